@@ -1,0 +1,44 @@
+"""Turn Hugging Face language models into block-diffusion models.
+
+The names in `__all__` are the public interface. They load on first use, so that the command line starts without JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from blockzoo.checkpoints.diffusion import to_block_diffusion
+    from blockzoo.checkpoints.exporting import save
+    from blockzoo.checkpoints.loading import load
+    from blockzoo.errors import BlockzooError
+    from blockzoo.sampling.generation import generate
+    from blockzoo.training.batching import batches
+    from blockzoo.training.evaluation import evaluate
+    from blockzoo.training.loop import train
+    from blockzoo.training.objective import loss
+
+__all__ = ["BlockzooError", "batches", "evaluate", "generate", "load", "loss", "save", "to_block_diffusion", "train"]
+
+_MODULES = {
+    "BlockzooError": "errors",
+    "batches": "training.batching",
+    "evaluate": "training.evaluation",
+    "generate": "sampling.generation",
+    "load": "checkpoints.loading",
+    "loss": "training.objective",
+    "save": "checkpoints.exporting",
+    "to_block_diffusion": "checkpoints.diffusion",
+    "train": "training.loop",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'blockzoo' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"blockzoo.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

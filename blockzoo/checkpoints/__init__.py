@@ -1,0 +1,1 @@
+"""Hugging Face folders to NNX models, and back."""

@@ -1,0 +1,90 @@
+"""Write stock Hugging Face folders, from a model in memory or straight from another checkpoint."""
+
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from blockzoo.checkpoints import shards
+from blockzoo.checkpoints.blueprint import CONFIG, Blueprint, Source
+from blockzoo.checkpoints.card import model_card
+from blockzoo.checkpoints.diffusion import settle
+from blockzoo.checkpoints.loading import dtype_name
+from blockzoo.checkpoints.publishing import CARD, check_destination, publishing
+from blockzoo.checkpoints.reading import WeightReader
+from blockzoo.checkpoints.tensors import Tensor, describe
+from blockzoo.contracts.settings import CONFIG_KEY
+from blockzoo.errors import BlockzooError
+from blockzoo.models.decoder import LanguageModel
+from blockzoo.options import DiffusionOptions, given
+
+# These describe the source's code and storage, not the export's.
+_DROPPED_KEYS = ("auto_map", "quantization_config")
+
+
+def save(model: LanguageModel, output_dir: Source, dtype: Any = None) -> None:
+    """Export to a new or empty folder, or over an earlier export. Weights keep their type unless `dtype` is given."""
+    if not isinstance(model, LanguageModel):
+        raise BlockzooError("save takes the model that blockzoo.load returned, and then the folder.")
+    export(model, Path(output_dir).expanduser(), dtype_name(dtype))
+
+
+def export(model: LanguageModel, folder: Path, dtype: str | None, shared: bool = False) -> None:
+    _write(model, lambda tensor: np.asarray(tensor.variable[...]), folder, dtype, shared)
+
+
+def convert(source: Source, folder: Path, dtype: str | None, options: DiffusionOptions) -> Blueprint:
+    """Check a checkpoint and write it again, a tensor at a time. Any diffusion option makes it a diffusion one."""
+    blueprint = Blueprint.read(source)
+    if given(options):
+        blueprint = settle(blueprint, options)
+    check_apart(blueprint, folder)
+    check_destination(folder)
+    reader = WeightReader(blueprint)
+    _write(reader.blueprint.build(), reader.read, folder, dtype)
+    return reader.blueprint
+
+
+def check_apart(blueprint: Blueprint, folder: Path) -> None:
+    if folder.resolve() == blueprint.folder.resolve():
+        raise BlockzooError(f"{folder} is the model itself, which would be overwritten. Choose another --output-dir.")
+
+
+def _write(
+    model: LanguageModel,
+    values_of: Callable[[Tensor], np.ndarray],
+    folder: Path,
+    dtype: str | None,
+    shared: bool = False,
+) -> None:
+    blueprint = Blueprint.of(model)
+    dtypes = set()
+
+    def tensors() -> Iterator[tuple[str, np.ndarray]]:
+        for tensor in describe(model):
+            values = _cast(tensor.name, values_of(tensor), dtype)
+            dtypes.add(values.dtype.name)
+            yield tensor.name, values
+
+    with publishing(folder, shared=shared) as staging:
+        shards.write_tensors(tensors(), staging)
+        for name, content in blueprint.files:
+            (staging / name).write_bytes(content)
+        (staging / CARD).write_text(model_card(blueprint), encoding="utf-8")
+        config = {key: value for key, value in blueprint.json.items() if key not in _DROPPED_KEYS}
+        config["architectures"] = [blueprint.architecture.class_name]
+        # transformers rounds every tensor to the recorded type, so a mixture is recorded as the one that holds all.
+        config["torch_dtype"] = dtypes.pop() if len(dtypes) == 1 else "float32"
+        if blueprint.diffusion:
+            config[CONFIG_KEY] = blueprint.diffusion.to_record()
+        (staging / CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+
+
+def _cast(name: str, values: np.ndarray, dtype: str | None) -> np.ndarray:
+    try:
+        with np.errstate(over="raise"):
+            return values.astype(dtype or values.dtype, copy=False)
+    except FloatingPointError:
+        raise BlockzooError(f"{name} holds values too large for {dtype}. Use bfloat16 or float32.") from None

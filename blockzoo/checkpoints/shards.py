@@ -1,0 +1,129 @@
+"""Safetensors files, read and written a tensor at a time."""
+
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from blockzoo.data.tokenizer import parse_json_object
+from blockzoo.errors import BlockzooError, some
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+PATTERNS = ("model*.safetensors", INDEX)
+SHARD_BYTES = 2**30  # a shard is held in memory while it is written
+
+# transformers wants "format". The other key versions our exports, and tells them from folders we must not replace.
+_METADATA = {"format": "pt", "blockzoo_format": "1"}
+_DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "F8_E4M3": ml_dtypes.float8_e4m3fn}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    file: Path
+    offset: int
+    shape: tuple[int, ...]
+    stored_type: str
+
+    def read(self) -> np.ndarray:
+        # The library's own reader knows no FP8, and its memory map would count the whole file against the process.
+        if self.stored_type not in _DTYPES:
+            raise BlockzooError(
+                f"{self.name} is stored as {self.stored_type}. Use weights in {', '.join(_DTYPES)}, not quantized ones."
+            )
+        values = np.fromfile(self.file, _DTYPES[self.stored_type], math.prod(self.shape), offset=self.offset)
+        return values.reshape(self.shape)
+
+    def first_bytes(self) -> bytes:
+        return np.fromfile(self.file, np.uint8, min(math.prod(self.shape), 4096), offset=self.offset).tobytes()
+
+
+def list_tensors(folder: Path, source: str) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for file in _weight_files(folder, source):
+        header, start = _header(file)
+        for name, entry in header.items():
+            if name == "__metadata__":
+                continue
+            if name in tensors:
+                raise BlockzooError(
+                    f"{name} is stored twice, in {tensors[name].file.name} and {file.name}. Remove the stale file."
+                )
+            offset = start + entry["data_offsets"][0]
+            tensors[name] = StoredTensor(name, file, offset, tuple(entry["shape"]), entry["dtype"])
+    return tensors
+
+
+def write_tensors(tensors: Iterable[tuple[str, np.ndarray]], folder: Path) -> None:
+    """Write one file, or shards and their index, into an empty folder."""
+    shards: list[list[str]] = []
+    pending: dict[str, np.ndarray] = {}
+    total = written = 0
+
+    def flush() -> None:
+        file = folder / f"{len(shards)}.part"
+        try:
+            safetensors.numpy.save_file(pending, file, _METADATA)
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from None
+        file.chmod(folder.stat().st_mode & 0o666)  # the library leaves it private
+        shards.append(list(pending))
+        pending.clear()
+
+    for name, tensor in tensors:
+        if pending and total - written + tensor.nbytes > SHARD_BYTES:
+            flush()
+            written = total
+        pending[name] = np.ascontiguousarray(tensor)  # the library would write a strided view wrongly
+        total += tensor.nbytes
+    flush()
+
+    files = [f"model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
+    for number, file in enumerate(files if len(shards) > 1 else [SINGLE]):
+        (folder / f"{number}.part").rename(folder / file)
+    if len(shards) > 1:
+        weight_map = {name: file for file, names in zip(files, shards, strict=True) for name in names}
+        (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2))
+
+
+def written_by_blockzoo(file: Path) -> bool:
+    try:
+        return "blockzoo_format" in (_header(file)[0].get("__metadata__") or {})
+    except BlockzooError:
+        return False
+
+
+def _weight_files(folder: Path, source: str) -> list[Path]:
+    if not (folder / INDEX).is_file():
+        if files := sorted(folder.glob(PATTERNS[0])):
+            return files
+        raise BlockzooError(
+            f"{source} holds no {SINGLE}. Pickled weights (.bin, .pt) are never opened, since they can run code. "
+            "If you trust them, load them in transformers and call save_pretrained."
+        )
+    weight_map = parse_json_object((folder / INDEX).read_bytes(), f"{source}/{INDEX}").get("weight_map")
+    if not isinstance(weight_map, dict) or any(Path(str(name)).name != name for name in weight_map.values()):
+        raise BlockzooError(f"{source}/{INDEX} must map tensors to files in the same folder. Download it again.")
+    names = sorted({*weight_map.values(), *([SINGLE] if (folder / SINGLE).is_file() else [])})
+    if missing := [name for name in names if not (folder / name).is_file()]:
+        raise BlockzooError(f"{source} lacks {some(missing)}, which its index names. Download the model again.")
+    return [folder / name for name in names]
+
+
+def _header(file: Path) -> tuple[dict, int]:
+    """The table of tensors, and where their data starts."""
+    try:
+        with safetensors.safe_open(file, "numpy"):  # checks the table against the size of the file
+            pass
+    except safetensors.SafetensorError as error:
+        raise BlockzooError(f"{file} is cut short or damaged ({error}). Download or copy it again.") from None
+    with file.open("rb") as stream:
+        size = int.from_bytes(stream.read(8), "little")
+        return json.loads(stream.read(size)), 8 + size

@@ -1,0 +1,47 @@
+"""Training state on disk, through Orbax: a flat dict of named arrays for each saved step."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+
+from blockzoo.errors import BlockzooError
+
+
+class StateStore:
+    """A step is written under a temporary name and renamed, so it is there whole or not at all."""
+
+    def __init__(self, folder: Path, keep: int) -> None:
+        self._folder = folder
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=keep, enable_async_checkpointing=False, cleanup_tmp_directories=True
+        )
+        self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
+
+    def save(self, step: int, arrays: dict[str, Any]) -> None:
+        try:
+            self._manager.save(step, args=ocp.args.StandardSave(arrays), force=True)
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+            for partial in self._folder.glob(f"{step}.*"):
+                shutil.rmtree(partial, ignore_errors=True)
+            raise OSError(str(error).splitlines()[0][:200]) from None
+
+    def restore(self, step: int, like: dict[str, Any]) -> dict[str, Any]:
+        try:
+            abstract = jax.tree.map(ocp.utils.to_shape_dtype_struct, like)
+            return self._manager.restore(step, args=ocp.args.StandardRestore(abstract))
+        except Exception as error:  # Orbax raises plain exceptions for damaged files
+            raise BlockzooError(
+                f"The checkpoint {self._folder / str(step)} cannot be read ({str(error).splitlines()[0][:200]}). "
+                "Move it away to resume from the one before."
+            ) from None
+
+    def close(self) -> None:
+        self._manager.close()
+
+
+def latest_step(folder: Path) -> int:
+    """0 if nothing is saved."""
+    return max((int(path.name) for path in folder.glob("[0-9]*") if path.name.isdigit()), default=0)

@@ -1,0 +1,51 @@
+"""The command line: the only part that prints. Commands import JAX when they run, so that --help is quick."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+import cyclopts
+
+from blockzoo import __version__
+from blockzoo.cli import convert, evaluate, generate, terminal, train
+from blockzoo.errors import BlockzooError
+from blockzoo.options import refuse_unsupported_mode
+
+app = cyclopts.App(
+    name="blockzoo",
+    help="Turn a Hugging Face language model into one that writes several tokens a pass.",
+    version=__version__,
+    help_format="plaintext",
+    default_parameter=cyclopts.Parameter(negative=()),
+)
+app.command(train.train)
+app.command(evaluate.evaluate, name="eval")
+app.command(generate.generate)
+app.command(convert.convert)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        with terminal.notes():
+            _run(list(sys.argv[1:] if arguments is None else arguments))
+    except BlockzooError as error:
+        terminal.error(str(error))
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # as after `| head`; Python would complain again while it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except OSError as error:
+        terminal.error(f"{error}. Check the path, its permissions and the free space.")
+        sys.exit(2)
+
+
+def _run(arguments: list[str]) -> None:
+    try:
+        command, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
+    except cyclopts.CycloptsError as error:
+        if isinstance(error, cyclopts.UnknownOptionError):
+            refuse_unsupported_mode((error.token.keyword or error.token.value).partition("=")[0])
+        raise BlockzooError(f"{error} See --help.") from None
+    command(*bound.args, **bound.kwargs)

@@ -1,0 +1,30 @@
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from blockzoo import options
+from blockzoo.cli import flags, terminal
+
+
+def convert(
+    *,
+    model: flags.Model,
+    output_dir: flags.OutputDir,
+    dtype: Annotated[options.Dtype | None, Parameter(group=flags.MAIN, help="Default: as stored.")] = None,
+    json: flags.Json = False,
+    diffusion: flags.Diffusion = options.DiffusionOptions(),
+) -> None:
+    """Check a checkpoint and write it as a stock Hugging Face folder.
+
+    Any diffusion flag records diffusion settings in it. No weight changes.
+    """
+    asked = options.Keywords(options.flatten(diffusion), options.DiffusionOptions)[options.DiffusionOptions]
+    from blockzoo.checkpoints import exporting
+
+    settings = exporting.convert(model, Path(output_dir).expanduser(), dtype, asked).diffusion
+    if json:
+        terminal.emit({"output_dir": output_dir, "block_diffusion": settings and settings.to_record()})
+    else:
+        kind = f"{settings.contract}, blocks of {settings.block_size}" if settings else "causal"
+        terminal.say(f"Wrote {output_dir} ({kind}).")

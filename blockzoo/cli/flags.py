@@ -1,0 +1,28 @@
+"""Flags that several commands share."""
+
+from typing import Annotated
+
+from cyclopts import Group, Parameter
+
+from blockzoo import options
+
+
+def _group(title: str) -> Parameter:
+    return Parameter(name="*", group=Group.create_ordered(title))
+
+
+MAIN = Group.create_ordered("Main")
+
+Model = Annotated[str, Parameter(group=MAIN, help="A Hugging Face Hub id, or a folder.")]
+OutputDir = Annotated[str, Parameter(group=MAIN, help="The folder to write.")]
+Data = Annotated[list[str], Parameter(group=MAIN, consume_multiple=True, help="Files of chats or text.")]
+Json = Annotated[bool, Parameter(group=MAIN, help="Print JSON, one object a line.")]
+
+Run = Annotated[options.RunOptions, _group("Run")]
+Diffusion = Annotated[options.DiffusionOptions, _group("Diffusion")]
+Reading = Annotated[options.DataOptions, _group("Data")]
+Batching = Annotated[options.BatchOptions, _group("Batches")]
+Optimizer = Annotated[options.OptimizerOptions, _group("Optimizer")]
+Execution = Annotated[options.ExecutionOptions, _group("Execution (may change when a run resumes)")]
+Bound = Annotated[options.EvalOptions, _group("Bound")]
+Sampling = Annotated[options.SamplingOptions, _group("Sampling")]

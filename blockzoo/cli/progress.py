@@ -1,0 +1,50 @@
+"""A progress bar on a terminal, and a line now and then in a log file."""
+
+import time
+from datetime import timedelta
+from types import TracebackType
+from typing import Self
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from blockzoo.cli import terminal
+
+_SECONDS_BETWEEN_LINES = 20
+
+
+class Bar:
+    def __init__(self, unit: str) -> None:
+        self._unit = unit
+        columns = TextColumn(unit), MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}", markup=False)
+        # Results must stay on standard output, so it is only drawn around if it is the same screen.
+        self._progress = Progress(
+            *columns,
+            console=terminal.err,
+            refresh_per_second=2,
+            transient=True,
+            redirect_stdout=terminal.out.is_terminal,
+        )
+        self._task = self._progress.add_task("")
+        self._first: tuple[int, float] | None = None
+        self._printed_at = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if self._progress.live.is_started:
+            self._progress.stop()
+
+    def show(self, done: int, total: int, status: str = "") -> None:
+        now = time.monotonic()
+        if self._first is None:
+            self._first, self._printed_at = (done, now), now
+        elif done > self._first[0]:
+            pace = (now - self._first[1]) / (done - self._first[0])
+            status = f"{status}  {timedelta(seconds=round(pace * (total - done)))} left".strip()
+        if terminal.err.is_terminal:
+            self._progress.update(self._task, completed=done, total=total, description=status)
+            self._progress.start()
+        elif now - self._printed_at > _SECONDS_BETWEEN_LINES:
+            terminal.note(f"{self._unit} {done}/{total}  {status}")
+            self._printed_at = now

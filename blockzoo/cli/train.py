@@ -1,0 +1,46 @@
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+import blockzoo
+from blockzoo import options
+from blockzoo.cli import flags, terminal
+from blockzoo.cli.allocator import keep_freed_memory
+from blockzoo.cli.progress import Bar
+
+
+def train(
+    *,
+    model: flags.Model,
+    data: flags.Data,
+    output_dir: flags.OutputDir,
+    eval_data: Annotated[
+        list[str] | None, Parameter(group=flags.MAIN, consume_multiple=True, help="Held-out data to evaluate on.")
+    ] = None,
+    json: flags.Json = False,
+    run: flags.Run = options.RunOptions(),
+    diffusion: flags.Diffusion = options.DiffusionOptions(),
+    reading: flags.Reading = options.DataOptions(),
+    batching: flags.Batching = options.BatchOptions(),
+    optimizer: flags.Optimizer = options.OptimizerOptions(),
+    execution: flags.Execution = options.ExecutionOptions(),
+) -> None:
+    """Fine-tune a model, and export it. Run the same command again to resume."""
+    keep_freed_memory()
+    settings = options.flatten(run, diffusion, reading, batching, optimizer, execution)
+    with Bar("step") as bar:
+
+        def on_step(metrics: dict[str, Any], steps: int) -> None:
+            bar.show(
+                metrics["step"], steps, f"loss {metrics['loss']:.3f}  {metrics['tokens_per_second']:,.0f} tokens/s"
+            )
+            if json:
+                terminal.emit(metrics)
+
+        result = blockzoo.train(model, data, output_dir, eval_data=eval_data, on_step=on_step, **settings)
+    if result.metrics and not json:
+        first, last = result.metrics[0], result.metrics[-1]
+        terminal.say(
+            f"Trained {last['step']:,} steps on {last['num_tokens']:,} tokens. "
+            f"The loss was {first['loss']:.3f} in the first step and {last['loss']:.3f} in the last."
+        )

@@ -1,0 +1,63 @@
+"""The diffusion settings that a checkpoint records, and the grid that they imply."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field
+
+from blockzoo.contracts.registry import get_contract
+from blockzoo.errors import BlockzooError, validated
+from blockzoo.options import Context
+
+CONFIG_KEY = "block_diffusion"
+FORMAT = 1
+
+
+class Grid(NamedTuple):
+    block_size: int
+    offset: int  # the read offset, which is also the count of seeds
+
+
+# Next-token prediction is the limiting case: blocks of one token, and every token a seed.
+CAUSAL = Grid(block_size=1, offset=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiffusionSettings:
+    contract: str
+    block_size: Annotated[int, Field(ge=1, strict=True)]
+    mask_token_id: Annotated[int, Field(ge=0, strict=True)]
+    context: Context = "clean"
+    fresh_mask_token: bool = False  # its embedding row is still to be initialised
+
+    def __post_init__(self) -> None:
+        seeds = get_contract(self.contract).canvas.seeds
+        if self.block_size <= seeds:
+            raise BlockzooError(
+                f"A block of {self.block_size} leaves nothing to mask under {self.contract}. "
+                f"Use a --block-size of at least {seeds + 1}."
+            )
+
+    @classmethod
+    def from_record(cls, record: object) -> "DiffusionSettings":
+        where = f"{CONFIG_KEY!r} in config.json"
+        if not isinstance(record, dict) or "format" not in record:
+            raise BlockzooError(f"{where} must be an object with a 'format'. Restore it, or remove it and convert.")
+        if record["format"] != FORMAT:
+            raise BlockzooError(f"{where} has format {record['format']!r}, but {FORMAT} is known. Upgrade blockzoo.")
+        if unknown := record.keys() - {"format", *(field.name for field in dataclasses.fields(cls))}:
+            raise BlockzooError(f"{where} has the unknown key {min(unknown)!r}. Remove it, or upgrade blockzoo.")
+        return validated(cls, record, lambda key: f"{key!r} of {where}")
+
+    def to_record(self) -> dict[str, Any]:
+        record = {"format": FORMAT, **dataclasses.asdict(self)}
+        if not self.fresh_mask_token:
+            del record["fresh_mask_token"]
+        return record
+
+
+def grid_of(diffusion: DiffusionSettings | None) -> Grid:
+    if diffusion is None:
+        return CAUSAL
+    return Grid(diffusion.block_size, get_contract(diffusion.contract).alignment.offset)

@@ -1,0 +1,54 @@
+"""Per-token fields that say who sees whom, and which output predicts which token."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+PADDING = -1  # the example of a slot that holds no token
+CLEAN = 0  # the canvas of a slot that is in none
+
+
+class Slots(NamedTuple):
+    """Each field is an integer array, [batch, length]. The order of slots in a row carries no meaning."""
+
+    example: Array
+    position: Array
+    block: Array
+    canvas: Array
+
+    @classmethod
+    def at(cls, position: Array, block_size: int) -> "Slots":
+        """Clean tokens, one example a row."""
+        return cls(jnp.zeros_like(position), position, position // block_size, jnp.full_like(position, CLEAN))
+
+
+def visibility(queries: Slots, keys: Slots) -> Array:
+    """[batch, queries, keys]. Every slot sees itself, padding too, so no softmax is over nothing."""
+    query = Slots(*(field[:, :, None] for field in queries))
+    key = Slots(*(field[:, None, :] for field in keys))
+    history = (key.canvas == CLEAN) & (key.block < query.block)
+    own_block = (key.canvas == query.canvas) & (key.block == query.block)
+    return (key.example == query.example) & (history | own_block)
+
+
+def source_slots(slots: Slots, offset: int) -> Array:
+    """[batch, length]: for each slot, the index in its row of the output that predicts its token.
+
+    That is the slot `offset` positions back in the same canvas. Where the canvas does not reach that far, it is the
+    example's clean slot at that position. The result is meaningless for positions below `offset`.
+    """
+
+    def in_row(row: Slots) -> Array:
+        # Sorted, an example is its clean tokens from position 0, then each of its canvases.
+        order = jnp.lexsort((row.position, row.canvas, row.example))
+        example, position, _, canvas = (field[order] for field in row)
+        behind = jnp.arange(len(order)) - offset
+        same_canvas = (behind >= 0) & (example[behind] == example) & (canvas[behind] == canvas)
+        clean = jnp.searchsorted(example, example) + position - offset
+        return jnp.zeros_like(order).at[order].set(order[jnp.where(same_canvas, behind, clean)])
+
+    if offset == 0:
+        return jnp.broadcast_to(jnp.arange(slots.position.shape[1]), slots.position.shape)
+    return jax.vmap(in_row)(slots)

@@ -1,0 +1,1 @@
+"""From files of text and chats to packed, corrupted batches."""

@@ -1,0 +1,119 @@
+"""Turn rows into examples that fit, and count what did not."""
+
+import logging
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass, field
+from os.path import commonprefix
+
+import numpy as np
+
+from blockzoo.data.chat import Span, encode_chat
+from blockzoo.data.examples import Example, Recipe
+from blockzoo.data.rows import Chat, Completion, Document, Row, recognise
+from blockzoo.data.tokenizer import Tokenizer
+from blockzoo.errors import BlockzooError
+
+log = logging.getLogger(__name__)
+
+_LOSSES = {
+    "empty": "skipped for having no answer or text to score",
+    "too_long": "skipped as too long for {limits}",
+    "shortened": "cut after an earlier answer to fit {limits}",
+}
+
+
+@dataclass
+class Encoder:
+    tokenizer: Tokenizer
+    recipe: Recipe
+    max_length: int
+    row_length: int | None = None
+    rows: int = 0
+    losses: Counter[str] = field(default_factory=Counter)
+    _first_place: dict[str, str] = field(default_factory=dict)
+
+    def examples(self, rows: Iterable[tuple[str, object]]) -> Iterator[Example]:
+        for place, row in rows:
+            self.rows += 1
+            try:
+                loss = yield from self._encode(recognise(row))
+            except BlockzooError as error:
+                raise BlockzooError(f"{place}: {error}") from None
+            if loss:
+                self.losses[loss] += 1
+                self._first_place.setdefault(loss, place)
+
+    def report(self, *, kept_any: bool) -> None:
+        notes = self._notes()
+        if not kept_any:
+            reasons = " ".join(notes) or "It holds no rows."
+            raise BlockzooError(f"The data has nothing to score. {reasons} Give rows with answers that fit, or text.")
+        for note in notes:
+            log.warning(note)
+
+    def _notes(self) -> list[str]:
+        """A sentence for each kind of row that was not used whole."""
+        limits = f"--max-length {self.max_length}" + (f" and --row-length {self.row_length}" if self.row_length else "")
+        return [
+            f"{count} of {self.rows} rows {_LOSSES[loss].format(limits=limits)} (first: {self._first_place[loss]})."
+            for loss, count in self.losses.items()
+        ]
+
+    def _encode(self, row: Row) -> Generator[Example, None, str | None]:
+        """Yields the row's examples, and returns what was lost of it."""
+        if isinstance(row, Document):
+            kept = 0
+            for chunk in filter(self.recipe.scored_tokens, self._chunks(row)):
+                kept += 1
+                yield chunk
+            return None if kept else "empty"
+        ids, answers = self._answers(row)
+        whole = Example(np.array(ids, np.int32), tuple(answers))
+        if not answers or not self.recipe.scored_tokens(whole):
+            return "empty"
+        for count in range(len(answers), 0, -1):
+            if self._fits(example := whole.up_to(count)):
+                yield example
+                return None if count == len(answers) else "shortened"
+        return "too_long"
+
+    def _answers(self, row: Chat | Completion) -> tuple[list[int], list[Span]]:
+        if isinstance(row, Chat):
+            if not any(message["role"] == "assistant" for message in row.messages[row.first_scored :]):
+                return [], []
+            return encode_chat(self.tokenizer, row.messages, row.first_scored, **row.variables)
+        if not row.completion:
+            return [], []
+        ids = self.tokenizer.encode(row.prompt + row.completion, add_special_tokens=True)
+        ids += self._ending(ids)
+        # A token that spans the joint belongs to the completion.
+        start = len(commonprefix([self.tokenizer.encode(row.prompt, add_special_tokens=True), ids[:-1]]))
+        return ids, [(start, len(ids))]
+
+    def _chunks(self, document: Document) -> Iterator[Example]:
+        """Text is cut at block edges, so that only its real end needs fill."""
+        room = (self.row_length or np.inf) // (2 if self.recipe.has_canvases else 1)
+        size = int(min(self.max_length, room)) // self.recipe.grid.block_size * self.recipe.grid.block_size
+        if size <= self.recipe.grid.offset:
+            raise BlockzooError("No block of text fits in an example. Raise --max-length or --row-length.")
+        pending: list[int] = []
+        for piece in document.pieces:
+            if pending or piece.strip():
+                pending += self.tokenizer.encode(piece, add_special_tokens=not pending)
+            while len(pending) > size:
+                yield _text(pending[:size])
+                del pending[:size]
+        if pending:
+            pending += self._ending(pending)
+            yield from (_text(pending[start : start + size]) for start in range(0, len(pending), size))
+
+    def _ending(self, ids: list[int]) -> list[int]:
+        return [] if ids[-1:] == [self.tokenizer.eos_id] else [self.tokenizer.eos_id]
+
+    def _fits(self, example: Example) -> bool:
+        return len(example.token_ids) <= self.max_length and self.recipe.slots(example) <= (self.row_length or np.inf)
+
+
+def _text(ids: list[int]) -> Example:
+    return Example(np.array(ids, np.int32), ((0, len(ids)),))

@@ -1,0 +1,54 @@
+"""The endless sequence of training batches. Batch n is a function of the data, the options and n alone."""
+
+import math
+from collections.abc import Iterator
+from itertools import chain, count, islice
+from typing import NamedTuple
+
+import numpy as np
+
+from blockzoo.data.batch import Batch, collate
+from blockzoo.data.layout import lay_out
+from blockzoo.data.packing import pack
+from blockzoo.data.store import ExampleStore
+from blockzoo.options import BatchOptions
+
+_ORDER, _NOISE = 0, 1  # separate random streams of one seed
+_ROW_MULTIPLE = 16
+
+
+class Place(NamedTuple):
+    epoch: int
+    example: int
+
+
+class BatchStream:
+    def __init__(self, store: ExampleStore, options: BatchOptions) -> None:
+        self.store, self.batch_size, self.seed = store, options.batch_size, options.seed
+        self.row_length = options.row_length or math.ceil(max(store.slots) / _ROW_MULTIPLE) * _ROW_MULTIPLE
+
+    def steps(self, epochs: float) -> int:
+        return math.ceil(self._count_rows(epochs) / self.batch_size)
+
+    def batches(self, start: int = 0, epochs: float | None = None) -> Iterator[tuple[Batch, int]]:
+        """Batches from number `start` on, each with its count of real tokens. The last of `epochs` may be short."""
+        end = None if epochs is None else self._count_rows(epochs)
+        rows = islice(chain.from_iterable(map(self.rows, count())), start * self.batch_size, end)
+        while group := list(islice(rows, self.batch_size)):
+            tokens = 0
+            segments: list[list] = [[] for _ in group]
+            for row, places in zip(segments, group, strict=True):
+                for place in places:
+                    example = self.store[place.example]
+                    row.append(lay_out(example, self.store.recipe, np.random.default_rng([self.seed, _NOISE, *place])))
+                    tokens += len(example.token_ids) - example.repeated
+            yield collate(segments, self.batch_size, self.row_length), tokens
+
+    def rows(self, epoch: int) -> Iterator[list[Place]]:
+        order = np.random.default_rng([self.seed, _ORDER, epoch]).permutation(len(self.store))
+        places = (Place(epoch, int(index)) for index in order)
+        return pack(places, lambda place: self.store.slots[place.example], self.row_length)
+
+    def _count_rows(self, epochs: float) -> int:
+        shares = (min(epochs - epoch, 1) for epoch in range(math.ceil(epochs)))
+        return sum(math.ceil(share * sum(1 for _ in self.rows(epoch))) for epoch, share in enumerate(shares))

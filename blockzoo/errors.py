@@ -1,0 +1,48 @@
+"""The one error that users are meant to see, and helpers that word it."""
+
+import difflib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
+from typing import Any, TypeVar
+
+import pydantic
+
+T = TypeVar("T")
+
+
+class BlockzooError(ValueError):
+    """A mistake in the input. The message names the cause and the fix."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or else all of them."""
+    choices = sorted(known)
+    if nearest := difflib.get_close_matches(word, choices, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(choices)}."
+
+
+def some(items: Sequence[object], limit: int = 8) -> str:
+    """A comma-separated list that stays short."""
+    rest = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(map(str, items[:limit])) + rest
+
+
+def validated(kind: type[T], values: Mapping[str, Any], describe: Callable[[str], str]) -> T:
+    """Build a dataclass from untrusted values, by its annotations. `describe` names a field for the user."""
+    try:
+        return _adapter(kind).validate_python(dict(values))  # type: ignore[arg-type]
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        if isinstance(cause := problem.get("ctx", {}).get("error"), BlockzooError):
+            raise cause from None
+        name = describe(str(problem["loc"][0]))
+        if problem["type"] == "missing":
+            raise BlockzooError(f"{name} is missing. Add it.") from None
+        expected = problem["msg"].replace("Input should", "It should")
+        raise BlockzooError(f"{name} cannot be {problem['input']!r}. {expected}.") from None
+
+
+@cache
+def _adapter(kind: type) -> pydantic.TypeAdapter:
+    return pydantic.TypeAdapter(kind)

@@ -1,0 +1,48 @@
+"""The settings that every decoder has, under Hugging Face's names."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from blockzoo.errors import BlockzooError, validated
+from blockzoo.models.rope import Rope
+from blockzoo.options import Count, Positive
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderConfig:
+    """A family subclasses this. Defaults are those of `transformers`; a `Literal` refuses what is not implemented."""
+
+    vocab_size: Count
+    hidden_size: Count
+    intermediate_size: Count
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    max_position_embeddings: Count = 2048
+    rms_norm_eps: Positive = 1e-6
+    initializer_range: Positive = 0.02
+    tie_word_embeddings: bool = False
+    attention_bias: bool = False
+    hidden_act: Literal["silu", "swish"] = "silu"
+    rope: Rope
+
+    def __post_init__(self) -> None:
+        if self.num_attention_heads % self.key_value_heads:
+            raise BlockzooError(
+                f"config.json has {self.num_attention_heads} attention heads, which is no multiple of its "
+                f"{self.key_value_heads} key-value heads. Correct num_key_value_heads."
+            )
+
+    @classmethod
+    def from_json(cls, config: Mapping[str, Any]) -> Self:
+        return validated(cls, {**config, "rope": Rope.from_json(config)}, lambda key: f"{key!r} in config.json")
+
+    @property
+    def key_value_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads

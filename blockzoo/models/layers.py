@@ -1,0 +1,69 @@
+"""Small layers. Attributes and weight shapes are Hugging Face's, so a parameter's path is its tensor's name.
+
+A new layer only describes its tensors. Loading a checkpoint, or drawing them at random, allocates them.
+"""
+
+import math
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+# Up to this many tokens, the CPU backend computes W @ x.T much faster than x @ W.T.
+_FEW_TOKENS = 64
+
+
+def parameter(*shape: int, init: Literal["normal", "ones", "zeros"] = "normal") -> nnx.Param:
+    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), init=init)
+
+
+def project(x: Array, weight: Array) -> Array:
+    """x [..., in] times weight [out, in], in the type of x."""
+    weight = weight.astype(x.dtype)
+    if jax.default_backend() == "cpu" and 1 < math.prod(x.shape[:-1]) <= _FEW_TOKENS:
+        # The barriers keep XLA from folding the transposes back into the product.
+        columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
+        return jax.lax.optimization_barrier(weight @ columns).T.reshape(*x.shape[:-1], -1)
+    return jnp.einsum("...i,oi->...o", x, weight)
+
+
+class Linear(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, *, bias: bool = False) -> None:
+        self.weight = parameter(outputs, inputs)
+        self.bias = parameter(outputs, init="zeros") if bias else None
+
+    def __call__(self, x: Array) -> Array:
+        y = project(x, self.weight[...])
+        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+
+
+class Embedding(nnx.Module):
+    def __init__(self, rows: int, size: int) -> None:
+        self.weight = parameter(rows, size)
+
+    def __call__(self, token_ids: Array) -> Array:
+        # Under jit an id cannot be checked. One outside the table gives NaN, not another token's row.
+        return self.weight[...].at[token_ids].get(mode="fill", wrap_negative_indices=False)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, size: int, epsilon: float) -> None:
+        self.weight = parameter(size, init="ones")
+        self.epsilon = epsilon
+
+    def __call__(self, x: Array) -> Array:
+        wide = x.astype(jnp.float32)
+        unit = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.epsilon)
+        return (unit * self.weight[...]).astype(x.dtype)
+
+
+class GatedMLP(nnx.Module):
+    def __init__(self, size: int, inner_size: int, *, bias: bool = False) -> None:
+        self.gate_proj = Linear(size, inner_size, bias=bias)
+        self.up_proj = Linear(size, inner_size, bias=bias)
+        self.down_proj = Linear(inner_size, size, bias=bias)
+
+    def __call__(self, x: Array) -> Array:
+        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))

@@ -1,0 +1,33 @@
+"""Llama 3, and the models that share its layout, such as SmolLM2."""
+
+from dataclasses import dataclass
+
+from blockzoo.contracts.registry import SAME_POSITION, SHIFTED
+from blockzoo.models.attention import GroupedQueryAttention
+from blockzoo.models.config import DecoderConfig
+from blockzoo.models.decoder import DecoderLayer
+from blockzoo.models.layers import GatedMLP
+from blockzoo.models.registry import register_architecture
+
+
+@dataclass(frozen=True, kw_only=True)
+class LlamaConfig(DecoderConfig):
+    mlp_bias: bool = False
+
+
+def llama_layer(config: LlamaConfig, index: int) -> DecoderLayer:
+    return DecoderLayer(
+        config,
+        self_attn=GroupedQueryAttention(config, qkv_bias=config.attention_bias, output_bias=config.attention_bias),
+        mlp=GatedMLP(config.hidden_size, config.intermediate_size, bias=config.mlp_bias),
+    )
+
+
+register_architecture(
+    "llama",
+    class_name="LlamaForCausalLM",
+    config=LlamaConfig,
+    layer=llama_layer,
+    contracts=[SHIFTED, SAME_POSITION],
+    default_contract=SHIFTED,
+)

@@ -1,0 +1,193 @@
+"""Every setting that a user can pass, in small groups. A field is both a keyword argument and a flag."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import Field
+
+from blockzoo.errors import BlockzooError, suggestion, validated
+
+T = TypeVar("T")
+
+Count = Annotated[int, Field(ge=1)]
+Natural = Annotated[int, Field(ge=0)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Fraction = Annotated[float, Field(gt=0, le=1)]
+
+Context = Literal["clean", "noisy"]
+Scope = Literal["completion", "all"]
+Weighting = Literal["uniform", "elbo"]
+Dtype = Literal["float32", "bfloat16", "float16"]
+
+OBJECTIVES = ("causal_lm", "block_diffusion")
+_UNSUPPORTED_MODES = {
+    "preference pairs": {"dpo", "orpo", "kto", "preference", "preferences"},
+    "multi-token prediction": {"mtp", "multi", "nextn"},
+    "images": {"image", "images", "vision", "multimodal"},
+    "audio": {"audio", "speech"},
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiffusionOptions:
+    contract: str | None = None
+    """shifted/seed_and_mask or same_position/all_masked. Default: the checkpoint's, else the architecture's."""
+    block_size: Count | None = None
+    """Tokens in a block. Default: the checkpoint's, else 4."""
+    mask_token_id: Natural | None = None
+    """The token that stands for a hidden one. Default: the checkpoint's, else an unused one."""
+    context: Context | None = None
+    """What earlier blocks look like in training. Default: the checkpoint's, else clean."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    scope: Scope = "completion"
+    """What is scored: the answers, or every token."""
+    max_length: Count | None = None
+    """The most real tokens in an example. Default: 1024, or the model's context if that is shorter."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchOptions:
+    batch_size: Count = 8
+    """Rows in one optimizer step."""
+    row_length: Count | None = None
+    """Slots in a packed row, canvases included. Default: the longest example fits."""
+    loss_weighting: Weighting | None = None
+    """How masks are drawn and weighted. Default: uniform."""
+    min_noise: Fraction | None = None
+    """The lowest masking rate under uniform weighting. Default: 0.001."""
+    seed: Seed = 0
+    """Fixes the data order and the noise."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerOptions:
+    learning_rate: Positive = 5e-5
+    """The peak rate, after the warm-up. It then falls along a cosine to a tenth."""
+    warmup_steps: Natural | None = None
+    """Steps of linear warm-up. Default: a tenth of the run, and 100 at most."""
+    weight_decay: NonNegative = 0.01
+    """AdamW's decay, on matrices only."""
+    max_grad_norm: Positive = 1.0
+    """Gradients are clipped to this global norm."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExecutionOptions:
+    """These do not change what is learned, so they may change when a run resumes."""
+
+    micro_batch_size: Count | None = None
+    """Rows computed at once. Lower it to save memory. Default: about 1024 slots, or 8192 off the CPU."""
+    eval_every: Count | None = None
+    """Steps between held-out evaluations. Default: only before and after the run."""
+    save_every: Count | None = None
+    """Steps between checkpoints. Default: one every ten minutes."""
+    keep_checkpoints: Count = 3
+    """How many of the latest checkpoints stay on disk."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    objective: str | None = None
+    """causal_lm or block_diffusion. Default: what the checkpoint is."""
+    max_steps: Count | None = None
+    """Optimizer steps. The data repeats as needed."""
+    epochs: Positive | None = None
+    """Passes over the data, if --max-steps is not given. Default: 1."""
+    eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Hold out this share of --data, in place of --eval-data. Default, with --eval-every: 5%, or 200 examples."""
+    dtype: Dtype = "float32"
+    """The type of the exported weights."""
+
+    def __post_init__(self) -> None:
+        if self.objective not in (None, *OBJECTIVES):
+            refuse_unsupported_mode(self.objective)
+            raise BlockzooError(f"Unknown --objective {self.objective!r}. {suggestion(self.objective, OBJECTIVES)}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalOptions:
+    exact: bool = False
+    """Sum over every mask pattern instead of sampling."""
+    samples: Annotated[int, Field(ge=2)] = 2
+    """Mask patterns drawn for each block. More give a smaller standard error."""
+    seed: Seed = 0
+    """Fixes the drawn masks."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingOptions:
+    raw: bool = False
+    """Continue the prompt as it is, without the chat template."""
+    max_new_tokens: Count | None = None
+    """The most tokens to write. Default: 256, or what is left of the model's context."""
+    threshold: NonNegative = 0.9
+    """A pass commits every token this confident, and always the most confident one."""
+    temperature: NonNegative = 0.0
+    """0 is greedy."""
+    top_k: Natural = 0
+    """Sample among this many likeliest tokens. 0 keeps all."""
+    top_p: Fraction = 1.0
+    """Sample among the likeliest tokens that hold this much probability."""
+    seed: Seed = 0
+    """Fixes the samples."""
+    batch_size: Count = 8
+    """Prompts decoded together."""
+
+
+TRAINING_GROUPS = (RunOptions, DiffusionOptions, DataOptions, BatchOptions, OptimizerOptions, ExecutionOptions)
+
+
+class Keywords:
+    """Flat keyword arguments, checked against the groups that a function takes."""
+
+    def __init__(self, values: Mapping[str, Any], *groups: type) -> None:
+        known = {name for group in groups for name in _names(group)}
+        for name in values.keys() - known:
+            refuse_unsupported_mode(name)
+            raise BlockzooError(f"Unknown option {name!r}. {suggestion(name, known)}")
+        self._groups: dict[type, Any] = {
+            group: validated(group, {name: values[name] for name in _names(group) if name in values}, flag)
+            for group in groups
+        }
+
+    def __getitem__(self, group: type[T]) -> T:
+        return self._groups[group]
+
+    def replace(self, **changes: Any) -> "Keywords":
+        return Keywords(flatten(*self._groups.values()) | changes, *self._groups)
+
+
+def flatten(*groups: Any) -> dict[str, Any]:
+    """The inverse of `Keywords`."""
+    return {name: value for group in groups for name, value in dataclasses.asdict(group).items()}
+
+
+def given(group: Any) -> dict[str, Any]:
+    """The fields that are not None."""
+    return {name: value for name, value in flatten(group).items() if value is not None}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def refuse_unsupported_mode(name: str) -> None:
+    """Raise if an objective or an option asks for a kind of training that blockzoo does not do."""
+    words = set(name.lower().replace("-", "_").split("_"))
+    for mode, spellings in _UNSUPPORTED_MODES.items():
+        if words & spellings:
+            raise BlockzooError(
+                f"{name!r} asks for {mode}, which blockzoo does not support. "
+                f"It trains on text and chats, with --objective {' or '.join(OBJECTIVES)}."
+            )
+
+
+def _names(group: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(group)]

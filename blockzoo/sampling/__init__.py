@@ -1,0 +1,1 @@
+"""Batched, compiled generation with an exact KV cache."""

@@ -1,0 +1,128 @@
+"""The compiled part of generation: a prefill, then passes over each row's current block.
+
+Every pass writes its block into the cache, so the last pass over a block, once it holds no mask, leaves it exact.
+Rows move from block to block at their own pace. Causal decoding is the case of blocks of one token, all seeds.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from blockzoo.contracts.slots import Slots
+from blockzoo.models.decoder import Cache, LanguageModel
+from blockzoo.sampling.policy import Policy
+
+
+class Rows(NamedTuple):
+    """Each field leads with the batch axis."""
+
+    tokens: Array  # [batch, capacity], by position; the mask token where open
+    is_open: Array  # [batch, capacity]
+    start: Array  # of the current block
+    end: Array  # of the output: the length asked for, or just past the first stop token
+    stale: Array  # the block before `start` is finished, but was cached while it still held masks
+    forwards: Array
+    key: Array
+
+    @property
+    def unfinished(self) -> Array:
+        return (self.is_open & (np.arange(self.is_open.shape[-1]) < self.end[..., None])).any(-1)
+
+
+class Decoding(NamedTuple):
+    rows: Rows
+    stored: tuple  # the layers of the cache
+
+
+class Rules(NamedTuple):
+    policy: Policy
+    stop_ids: Array
+
+
+@partial(jax.jit, static_argnums=(0, 4))
+def prefill(graph: nnx.GraphDef, state: nnx.State, rows: Rows, rules: Rules, width: int) -> Decoding:
+    """Cache the first `width` positions. Those from `start` on are written again later, and unseen until then."""
+    model = nnx.merge(graph, state)
+    size, offset = model.grid
+    hidden, stored = _run(model, Decoding(rows, ()), jnp.zeros_like(rows.start), width)
+    if offset:  # the prompt's last whole block gives the first seeds
+        previous = rows._replace(start=rows.start - size)
+        rows = _commit(model, previous, _window(hidden, jnp.maximum(previous.start, 0), size), rules)._replace(
+            start=rows.start
+        )
+    return Decoding(rows, stored)
+
+
+@partial(jax.jit, static_argnums=(0, 5), donate_argnums=2)
+def advance(
+    graph: nnx.GraphDef, state: nnx.State, decoding: Decoding, rules: Rules, max_passes: Array, wide: bool
+) -> Decoding:
+    """Make passes of one width, until all rows are finished or the other width is needed.
+
+    A wide pass takes in the block before too, and so makes a stale block exact while it starts on the next one.
+    """
+    model = nnx.merge(graph, state)
+    size = model.grid.block_size
+
+    def goes_on(carry: tuple[Array, Decoding]) -> Array:
+        passes, (rows, _) = carry
+        return (passes < max_passes) & rows.unfinished.any() & (needs_wide_pass(rows) == wide)
+
+    def one_pass(carry: tuple[Array, Decoding]) -> tuple[Array, Decoding]:
+        passes, decoding = carry
+        rows = decoding.rows
+        first = jnp.maximum(rows.start - size, 0) if wide else rows.start
+        hidden, stored = _run(model, decoding, first, 2 * size if wide else size)
+        rows = rows._replace(forwards=rows.forwards + rows.unfinished)
+        return passes + 1, Decoding(_commit(model, rows, _window(hidden, rows.start - first, size), rules), stored)
+
+    return jax.lax.while_loop(goes_on, one_pass, (jnp.int32(0), decoding))[1]
+
+
+def needs_wide_pass(rows: Rows) -> Array:
+    return (rows.stale & rows.unfinished).any()
+
+
+def _run(model: LanguageModel, decoding: Decoding, first: Array, width: int) -> tuple[Array, tuple]:
+    tokens, size = decoding.rows.tokens, model.grid.block_size
+    keys = Slots.at(jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape), size)
+    queries = Slots.at(first[:, None] + jnp.arange(width), size)
+    result = model.run(_window(tokens, first, width), queries, Cache(keys, first, decoding.stored))
+    return result.hidden, result.stored
+
+
+def _commit(model: LanguageModel, rows: Rows, hidden: Array, rules: Rules) -> Rows:
+    """Write tokens from the outputs [batch, block_size, hidden_size] of each row's current block."""
+    size, offset = model.grid
+    logits = model.logits(hidden)
+    if model.diffusion:
+        logits = logits.at[..., model.diffusion.mask_token_id].set(-jnp.inf)
+
+    def in_row(row: Rows, logits: Array) -> Rows:
+        position = row.start + offset + jnp.arange(size)  # that each output predicts
+        in_block = position < row.start + size  # the others are the next block's seeds
+        is_open = row.is_open[position] & (position >= 0) & row.unfinished
+        was_full = ~(is_open & in_block).any()
+        tokens, confidence = rules.policy.propose(logits, jax.random.fold_in(row.key, row.forwards))
+        chosen = jnp.where(was_full, is_open, rules.policy.select(confidence, is_open & in_block))
+        stops = chosen & jnp.isin(tokens, rules.stop_ids)
+        # Seeds need a pass over the full block. Without seeds, that pass is shared with the next block.
+        moves_on = row.unfinished & (was_full if offset else (chosen == is_open).all())
+        return row._replace(
+            tokens=row.tokens.at[position].set(jnp.where(chosen, tokens, row.tokens[position])),
+            is_open=row.is_open.at[position].set(row.is_open[position] & ~chosen),
+            start=row.start + size * moves_on,
+            end=jnp.minimum(row.end, jnp.where(stops, position + 1, row.end).min()),
+            stale=moves_on & (offset == 0),
+        )
+
+    return jax.vmap(in_row)(rows, logits)
+
+
+def _window(x: Array, first: Array, width: int) -> Array:
+    return jax.vmap(lambda row, start: jax.lax.dynamic_slice_in_dim(row, start, width))(x, first)

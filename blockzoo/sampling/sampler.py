@@ -1,0 +1,93 @@
+"""Drive the compiled passes over one batch of prompts."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from blockzoo.models.decoder import LanguageModel
+from blockzoo.options import SamplingOptions
+from blockzoo.sampling.passes import Rows, Rules, advance, needs_wide_pass, prefill
+from blockzoo.sampling.policy import Policy
+
+_PASSES_A_CALL = 32  # few enough for Ctrl-C to be heard
+
+
+class Request(NamedTuple):
+    prompt: list[int]
+    new_tokens: int
+    number: int  # its place among all prompts, which fixes its random numbers whatever the batch
+
+
+class Snapshot(NamedTuple):
+    rows: Rows  # in NumPy arrays
+    seconds: float
+
+
+class Sampler:
+    def __init__(self, model: LanguageModel, stop_ids: Sequence[int], options: SamplingOptions) -> None:
+        self._graph, state = nnx.split(model)
+        # Widened once here, and not in every pass.
+        self._state = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, model.compute_dtype)), state)
+        self._grid, self._seed = model.grid, options.seed
+        self._filler = model.diffusion.mask_token_id if model.diffusion else 0
+        policy = Policy(
+            threshold=options.threshold, temperature=options.temperature, top_k=options.top_k, top_p=options.top_p
+        )
+        self._rules = Rules(policy, np.array(stop_ids, np.int32))  # type: ignore[arg-type]
+        self._compiled: dict[tuple[int, ...], tuple[Any, dict[bool, Any]]] = {}
+
+    def decode(self, requests: Sequence[Request], batch_size: int, passes: int = _PASSES_A_CALL) -> Iterator[Snapshot]:
+        """The rows after the prefill, and then after every few passes. Rows past the requests are idle."""
+        rows, width = self._rows(requests, batch_size)
+        first, later = self._compile(rows, width)
+        seconds, started = 0.0, time.perf_counter()
+        decoding = first(self._state, rows, self._rules)
+        while True:
+            rows = jax.tree.map(np.array, decoding.rows)  # copies, since the next call reuses the memory
+            seconds += time.perf_counter() - started
+            yield Snapshot(rows, seconds)
+            if not rows.unfinished.any():
+                return
+            started = time.perf_counter()
+            decoding = later[bool(needs_wide_pass(rows))](self._state, decoding, self._rules, np.int32(passes))
+
+    def _rows(self, requests: Sequence[Request], batch_size: int) -> tuple[Rows, int]:
+        """The rows before the prefill, and its width."""
+        size = self._grid.block_size
+        lengths, ends, numbers = np.zeros((3, batch_size), np.int32)
+        for row, request in enumerate(requests):
+            lengths[row], numbers[row] = len(request.prompt), request.number
+            ends[row] = len(request.prompt) + request.new_tokens
+        starts = lengths // size * size
+        width = _bucket(max(int(starts.max()), size), 16)
+        # Room for the last canvas to be full, and for the seeds after it.
+        capacity = _bucket(max(int(ends.max()) + 2 * size, width), 64)
+        tokens = np.full((batch_size, capacity), self._filler, np.int32)
+        for row, request in enumerate(requests):
+            tokens[row, : len(request.prompt)] = request.prompt
+        keys = np.stack([np.random.SeedSequence([self._seed, number]).generate_state(2) for number in numbers])
+        is_open = np.arange(capacity) >= lengths[:, None]
+        fields: Any = (tokens, is_open, starts, ends, np.zeros(batch_size, bool), np.zeros_like(ends), keys)
+        return Rows(*fields), width
+
+    def _compile(self, rows: Rows, width: int) -> tuple[Any, dict[bool, Any]]:
+        """Ahead of time, so that the clock can leave it out."""
+        shape = (*rows.tokens.shape, width)
+        if shape not in self._compiled:
+            first = prefill.lower(self._graph, self._state, rows, self._rules, width)
+            arguments = (self._graph, self._state, first.out_info, self._rules, np.int32(0))
+            widths = (False,) if self._grid.offset else (False, True)
+            later = {wide: advance.lower(*arguments, wide).compile() for wide in widths}
+            self._compiled[shape] = first.compile(), later
+        return self._compiled[shape]
+
+
+def _bucket(length: int, smallest_step: int) -> int:
+    """Round up by at most a quarter, or the smallest step, so that few shapes are compiled."""
+    step = max(smallest_step, 1 << max(length.bit_length() - 3, 0))
+    return -(-length // step) * step

@@ -1,0 +1,104 @@
+"""From a checkpoint, some data and the options to examples and batches."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from blockzoo.checkpoints.blueprint import Blueprint
+from blockzoo.checkpoints.diffusion import refuse_diffusion_options
+from blockzoo.data.batch import Batch
+from blockzoo.data.encoding import Encoder
+from blockzoo.data.examples import Example, Recipe
+from blockzoo.data.sources import Data, read_rows
+from blockzoo.data.store import ExampleStore
+from blockzoo.data.stream import BatchStream
+from blockzoo.errors import BlockzooError
+from blockzoo.models.decoder import LanguageModel
+from blockzoo.options import BatchOptions, DataOptions, Keywords
+
+log = logging.getLogger(__name__)
+
+NEEDS_OBJECTIVE = "Add --objective block_diffusion, or leave it out."
+_DEFAULT_MAX_LENGTH = 1024
+
+
+def batches(model: LanguageModel, data: Data, *, epochs: float | None = 1, **options: Any) -> Iterator[Batch]:
+    """The batches that `train` would use for this model, as dicts of NumPy arrays. `epochs=None` never ends.
+
+    Options: `scope`, `max_length`, `batch_size`, `row_length`, `loss_weighting`, `min_noise`, `seed`.
+    """
+    keywords = Keywords(options, DataOptions, BatchOptions)
+    if epochs is not None and not 0 < epochs < math.inf:
+        raise BlockzooError(f"epochs cannot be {epochs!r}. Use a positive number, or None for no end.")
+    return (batch for batch, _ in open_stream(Blueprint.of(model), data, keywords).batches(epochs=epochs))
+
+
+def open_stream(blueprint: Blueprint, data: Data, options: Keywords) -> BatchStream:
+    recipe = training_recipe(blueprint, options)
+    examples = read_examples(blueprint, data, recipe, options[DataOptions], options[BatchOptions].row_length)
+    return BatchStream(training_store(examples, recipe), options[BatchOptions])
+
+
+def training_recipe(blueprint: Blueprint, options: Keywords) -> Recipe:
+    batching = options[BatchOptions]
+    if blueprint.diffusion is None:
+        noise = {"loss_weighting": batching.loss_weighting, "min_noise": batching.min_noise}
+        refuse_diffusion_options({name: value for name, value in noise.items() if value}, NEEDS_OBJECTIVE)
+    return Recipe(
+        diffusion=blueprint.diffusion,
+        scope=options[DataOptions].scope,
+        weighting=batching.loss_weighting or Recipe.weighting,
+        min_noise=batching.min_noise or Recipe.min_noise,
+    )
+
+
+def training_store(examples: Iterable[Example], recipe: Recipe) -> ExampleStore:
+    return ExampleStore((part for example in examples for part in recipe.parts(example)), recipe)
+
+
+def read_held_out(blueprint: Blueprint, data: Data, options: DataOptions) -> ExampleStore:
+    recipe = _held_out_recipe(Recipe(diffusion=blueprint.diffusion, scope=options.scope))
+    return ExampleStore(read_examples(blueprint, data, recipe, options), recipe)
+
+
+def hold_out(examples: Iterable[Example], recipe: Recipe, fraction: float | None) -> tuple[ExampleStore, ExampleStore]:
+    """Stores for training and evaluation. The split ignores the seed, so that runs can be compared."""
+    whole = ExampleStore(examples, recipe)
+    count = max(round(fraction * len(whole)) if fraction else min(len(whole) // 20, 200), 1)
+    if count >= len(whole):
+        raise BlockzooError(f"{len(whole)} examples are too few to hold some out. Give more data, or --eval-data.")
+    is_held = np.random.default_rng(0).permutation(len(whole)) < count
+    log.info("Holding out %d of %d examples for evaluation.", count, len(whole))
+    return (
+        training_store(compress(whole, ~is_held), recipe),
+        ExampleStore(compress(whole, is_held), _held_out_recipe(recipe)),
+    )
+
+
+def read_examples(
+    blueprint: Blueprint, data: Data, recipe: Recipe, options: DataOptions, row_length: int | None = None
+) -> Iterator[Example]:
+    """The examples that fit. At the end, it reports the rows that did not."""
+    if (length := max_length(blueprint, options)) > (context := blueprint.config.max_position_embeddings):
+        log.warning("--max-length %d is past the model's context of %d tokens.", length, context)
+    encoder = Encoder(blueprint.tokenizer, recipe, length, row_length)
+    kept_any = False
+    for example in encoder.examples(read_rows(data)):
+        kept_any = True
+        yield example
+    encoder.report(kept_any=kept_any)
+
+
+def max_length(blueprint: Blueprint, options: DataOptions) -> int:
+    return options.max_length or min(_DEFAULT_MAX_LENGTH, blueprint.config.max_position_embeddings)
+
+
+def _held_out_recipe(recipe: Recipe) -> Recipe:
+    """The bound is that of the model as it is sampled, so it takes clean context however the model was trained."""
+    diffusion = recipe.diffusion and dataclasses.replace(recipe.diffusion, context="clean")
+    return dataclasses.replace(recipe, diffusion=diffusion)

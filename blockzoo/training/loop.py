@@ -1,0 +1,190 @@
+"""The training loop, the same for every objective."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from blockzoo.checkpoints.blueprint import Blueprint, Source
+from blockzoo.checkpoints.diffusion import initialise_mask_token
+from blockzoo.checkpoints.exporting import check_apart, export
+from blockzoo.checkpoints.loading import load_weights
+from blockzoo.checkpoints.reading import WeightReader
+from blockzoo.checkpoints.state import StateStore
+from blockzoo.data.batch import Batch
+from blockzoo.data.sources import Data
+from blockzoo.errors import BlockzooError
+from blockzoo.options import (
+    TRAINING_GROUPS,
+    DiffusionOptions,
+    EvalOptions,
+    ExecutionOptions,
+    Keywords,
+    OptimizerOptions,
+    RunOptions,
+)
+from blockzoo.training.evaluation import Evaluator
+from blockzoo.training.interrupts import deferred_signals
+from blockzoo.training.plan import Plan, for_objective, make_plan
+from blockzoo.training.run_folder import RunFolder
+from blockzoo.training.step import Stepper, learning_rate
+from blockzoo.training.verdict import training_loss_change
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_SAVES = 600
+
+Metrics = dict[str, Any]
+OnStep = Callable[[Metrics, int], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainResult:
+    metrics: list[Metrics]  # the lines of metrics.jsonl
+    initial_eval_loss: float | None
+    eval_loss: float | None
+    loss_fell: bool
+
+
+def train(
+    model: Source,
+    data: Data,
+    output_dir: Source,
+    *,
+    eval_data: Data | None = None,
+    on_step: OnStep | None = None,
+    **options: Any,
+) -> TrainResult:
+    """Fine-tune a Hub id or a folder, and export it to `output_dir`. Called again, it resumes.
+
+    The options are the flags of `blockzoo train`. `on_step` gets each step's metrics and the run's count of steps.
+    """
+    keywords = Keywords(options, *TRAINING_GROUPS)
+    folder = RunFolder(Path(output_dir).expanduser())
+    blueprint = for_objective(Blueprint.read(model), keywords[RunOptions].objective, keywords[DiffusionOptions])
+    check_apart(blueprint, folder.path)
+    try:
+        with folder.claimed():
+            # Some templates write today's date, and a run must read the same data tomorrow.
+            started = folder.record.get("started", datetime.now().isoformat(timespec="seconds"))
+            if blueprint.tokenizer.template:
+                blueprint.tokenizer.template.now = datetime.fromisoformat(started)
+            plan = make_plan(blueprint, data, eval_data, keywords, folder.record.get("config", {}))
+            reader = WeightReader(blueprint)
+            digests = {"model": reader.digest(), "data": plan.stream.store.digest}
+            digests["held-out data"] = plan.held_out.digest if plan.held_out else ""
+            folder.check_resumable(plan.config, digests, plan.steps)
+            run = _Run(plan, folder, reader)
+            return run.to_the_end(
+                folder.begin(plan.config, digests=digests, steps=plan.steps, started=started), on_step
+            )
+    except OSError as error:
+        raise BlockzooError(
+            f"The run in {folder.path} stopped: {error}. {_kept(folder)} "
+            "Check that the disk has room and can be written, and run the same command again."
+        ) from None
+
+
+class _Run:
+    def __init__(self, plan: Plan, folder: RunFolder, reader: WeightReader) -> None:
+        self._plan, self._folder = plan, folder
+        self._execution = plan.options[ExecutionOptions]
+        self._evaluator = Evaluator(plan.held_out, EvalOptions()) if plan.held_out else None
+        stream = plan.stream
+        log.info(
+            "Training on %s examples (%s tokens) for %s steps, each of %d x %d slots.",
+            *(f"{number:,}" for number in (len(stream.store), stream.store.tokens, plan.steps)),
+            *(stream.batch_size, stream.row_length),
+        )
+        model = initialise_mask_token(load_weights(reader, "float32"))
+        self._stepper = Stepper(model, plan.options, (stream.batch_size, stream.row_length))
+        self._tokens = 0
+
+    def to_the_end(self, history: list[Metrics], on_step: OnStep | None) -> TrainResult:
+        folder = self._folder
+        with closing(StateStore(folder.state, self._execution.keep_checkpoints)) as store:
+            if folder.saved_step:
+                log.info("Resuming from step %d.", folder.saved_step)
+                arrays = store.restore(folder.saved_step, self._arrays())
+                self._tokens = int(arrays.pop("num_tokens"))
+                self._stepper.restore(arrays)
+            else:
+                folder.update_record(initial_eval_loss=self._evaluate("before training"))
+            self._make_steps(store, history, on_step)
+        export(self._stepper.model(), folder.path, self._plan.options[RunOptions].dtype, shared=True)
+        folder.update_record(finished=True)
+        log.info("Exported the model to %s.", folder.path)
+        return self._result(history)
+
+    def _make_steps(self, store: StateStore, history: list[Metrics], on_step: OnStep | None) -> None:
+        plan, folder, every = self._plan, self._folder, self._execution.save_every
+        batches = plan.stream.batches(folder.saved_step, plan.options[RunOptions].epochs)
+        saved_at = time.monotonic()
+        with deferred_signals() as signals:
+            for step in range(folder.saved_step + 1, plan.steps + 1):
+                metrics = self._step(step, *next(batches))
+                is_due = step % every == 0 if every else time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
+                saves = is_due or step == plan.steps
+                folder.log(metrics, durable=saves)
+                history.append(metrics)
+                if on_step:
+                    on_step(metrics, plan.steps)
+                if saves or signals:
+                    store.save(step, self._arrays())
+                    folder.saved_step, saved_at = step, time.monotonic()
+                if signals and folder.saved_step == step:
+                    log.warning("Stopped, and saved step %d. Run the same command again to resume.", step)
+                    return
+
+    def _arrays(self) -> dict[str, Any]:
+        """The step's number fixes the noise and the place in the data, so these are all that a checkpoint needs."""
+        return self._stepper.arrays() | {"num_tokens": self._tokens}
+
+    def _step(self, step: int, batch: Batch, tokens: int) -> Metrics:
+        optimizer, steps = self._plan.options[OptimizerOptions], self._plan.steps
+        rate = learning_rate(step, peak=optimizer.learning_rate, warmup=optimizer.warmup_steps or 0, steps=steps)
+        started = time.perf_counter()
+        loss, grad_norm = self._stepper.step(batch, rate)
+        if not math.isfinite(loss + grad_norm):
+            raise BlockzooError(
+                f"The loss or its gradient is not finite at step {step}, so the run stopped. {_kept(self._folder)} "
+                "Start again in another --output-dir, with a lower --learning-rate."
+            )
+        self._tokens += tokens
+        metrics = {"step": step, "loss": loss, "learning_rate": rate, "grad_norm": grad_norm}
+        metrics |= {"num_tokens": self._tokens, "tokens_per_second": tokens / (time.perf_counter() - started)}
+        if self._evaluator and step == 1:
+            metrics["initial_eval_loss"] = self._folder.record["initial_eval_loss"]
+        if self._evaluator and (step == steps or step % (self._execution.eval_every or steps) == 0):
+            metrics["eval_loss"] = self._evaluate(f"at step {step}")  # type: ignore[assignment]
+        return metrics
+
+    def _evaluate(self, when: str) -> float | None:
+        if self._evaluator is None:
+            return None
+        result = self._evaluator(self._stepper.model())
+        log.info("Held-out %s %s: %.3f", "bound" if result.is_bound else "loss", when, result.loss)
+        return result.loss
+
+    def _result(self, history: list[Metrics]) -> TrainResult:
+        before, after = self._folder.record["initial_eval_loss"], history[-1].get("eval_loss") if history else None
+        if before is not None and after is not None:
+            kind, first, last, fell = "held-out", before, after, after < before - 1e-3
+        else:
+            kind, (first, last, fell) = "training", training_loss_change([line["loss"] for line in history] or [0.0])
+        if not fell:
+            log.warning(
+                "The loss has not fallen: the %s loss went from about %.3f to %.3f. If it rose, try a lower "
+                "--learning-rate; if it stayed level, a higher one or more steps.",
+                *(kind, first, last),
+            )
+        return TrainResult(metrics=history, initial_eval_loss=before, eval_loss=after, loss_fell=fell)
+
+
+def _kept(folder: RunFolder) -> str:
+    return f"The checkpoint of step {folder.saved_step} is kept." if folder.saved_step else "Nothing was saved yet."

@@ -1,0 +1,27 @@
+"""The loss. Both objectives are this one function: they differ in the batch and in the model's read offset."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from blockzoo.data.batch import Batch, check_batch, slots_of
+from blockzoo.models.decoder import LanguageModel
+from blockzoo.models.scoring import Scores, align, score
+
+
+def loss(model: LanguageModel, batch: Batch) -> tuple[Array, Array]:
+    """The sum of weight times cross-entropy, and the sum of weights.
+
+    Add each up over all microbatches before dividing. The weight is 0 for a batch with nothing to score.
+    """
+    check_batch(batch, model.diffusion, model.config.vocab_size)
+    return scores(model, batch).total, jnp.sum(weights_of(batch))
+
+
+def scores(model: LanguageModel, batch: Batch) -> Scores:
+    slots = slots_of(batch)
+    aligned = align(model.run(batch["token_ids"], slots).hidden, slots, model.grid.offset)
+    return score(aligned, model.unembedding, batch["target_ids"], weights_of(batch))
+
+
+def weights_of(batch: Batch) -> Array:
+    return jnp.where(batch["validity_mask"], batch["targets_loss_mask"], 0).astype(jnp.float32)

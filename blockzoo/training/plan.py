@@ -1,0 +1,110 @@
+"""Everything about a run that is settled before the weights load: the model, the data and each default."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from blockzoo.checkpoints.blueprint import Blueprint
+from blockzoo.checkpoints.diffusion import refuse_diffusion_options, settle
+from blockzoo.data.sources import Data
+from blockzoo.data.store import ExampleStore
+from blockzoo.data.stream import BatchStream
+from blockzoo.errors import BlockzooError
+from blockzoo.options import (
+    TRAINING_GROUPS,
+    BatchOptions,
+    DataOptions,
+    DiffusionOptions,
+    ExecutionOptions,
+    Keywords,
+    OptimizerOptions,
+    RunOptions,
+    flatten,
+    given,
+)
+from blockzoo.training import batching
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Plan:
+    options: Keywords  # with every default filled in
+    sources: dict[str, Any]  # the model and the data, as a config file names them
+    stream: BatchStream
+    held_out: ExampleStore | None
+    steps: int
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """Passed to `train`, this repeats the run."""
+        return self.sources | flatten(*(self.options[group] for group in TRAINING_GROUPS))
+
+
+def for_objective(blueprint: Blueprint, objective: str | None, options: DiffusionOptions) -> Blueprint:
+    if blueprint.diffusion and objective == "causal_lm":
+        raise BlockzooError(
+            f"{blueprint.source} is a block-diffusion model, which --objective causal_lm cannot train. "
+            "Leave the flag out, or start from its causal base."
+        )
+    if blueprint.diffusion or objective == "block_diffusion":
+        return settle(blueprint, options)
+    refuse_diffusion_options(given(options), batching.NEEDS_OBJECTIVE)
+    return blueprint
+
+
+def make_plan(
+    blueprint: Blueprint, data: Data, eval_data: Data | None, options: Keywords, earlier: Mapping[str, Any]
+) -> Plan:
+    """`earlier` is the config of the run that is being resumed, if any."""
+    run = options[RunOptions]
+    store, held_out = _read_data(blueprint, data, eval_data, options)
+    stream = BatchStream(store, options[BatchOptions])
+    if run.max_steps and run.epochs:
+        log.warning("--max-steps is given, so --epochs is ignored.")
+    epochs = None if run.max_steps else run.epochs or 1.0
+    steps = run.max_steps or stream.steps(run.epochs or 1.0)
+
+    resolved = {
+        "objective": "block_diffusion" if blueprint.diffusion else "causal_lm",
+        "epochs": epochs,
+        "max_length": batching.max_length(blueprint, options[DataOptions]),
+    }
+    if options[OptimizerOptions].warmup_steps is None:  # a run that is extended keeps its warm-up
+        resolved["warmup_steps"] = earlier.get("warmup_steps", min(math.ceil(steps / 10), 100))
+    if settings := blueprint.diffusion:
+        resolved |= {"contract": settings.contract, "block_size": settings.block_size, "context": settings.context}
+        resolved |= {"loss_weighting": store.recipe.weighting, "min_noise": store.recipe.min_noise}
+        # The mask token is left as asked: to name the one that was picked would keep its row from being initialised.
+    sources = {"model": _named(blueprint.source), "data": _named(data), "eval_data": _named(eval_data)}
+    return Plan(options.replace(**resolved), sources, stream, held_out, steps)
+
+
+def _read_data(
+    blueprint: Blueprint, data: Data, eval_data: Data | None, options: Keywords
+) -> tuple[ExampleStore, ExampleStore | None]:
+    fraction = options[RunOptions].eval_fraction
+    if fraction and eval_data is not None:
+        raise BlockzooError("--eval-data and --eval-fraction both name held-out data. Give one of them.")
+    recipe = batching.training_recipe(blueprint, options)
+    examples = batching.read_examples(blueprint, data, recipe, options[DataOptions], options[BatchOptions].row_length)
+    if eval_data is not None:
+        held_out = batching.read_held_out(blueprint, eval_data, options[DataOptions])  # first: it is the smaller
+        return batching.training_store(examples, recipe), held_out
+    if fraction or options[ExecutionOptions].eval_every:
+        return batching.hold_out(examples, recipe, fraction)
+    return batching.training_store(examples, recipe), None
+
+
+def _named(source: Any) -> Any:
+    """A source as a config file can hold it: paths made absolute, and None for rows that came from Python."""
+    if isinstance(source, str | PathLike):
+        path = Path(source).expanduser()
+        return str(path.resolve() if path.exists() else source)
+    if isinstance(source, list | tuple) and all(isinstance(item, str | PathLike) for item in source):
+        return [_named(item) for item in source]
+    return None

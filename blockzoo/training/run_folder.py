@@ -1,0 +1,135 @@
+"""The output folder of a run: who owns it, what it was started with, and its log."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+import yaml
+
+from blockzoo.checkpoints.publishing import check_destination
+from blockzoo.checkpoints.state import latest_step
+from blockzoo.data.tokenizer import parse_json_object
+from blockzoo.errors import BlockzooError
+from blockzoo.options import ExecutionOptions, flag
+
+FORMAT = 1
+STATE = "state"
+METRICS = "metrics.jsonl"
+CONFIG = "train_config.yaml"
+# Sources are compared by their content, so they may move. A run's length is compared in steps.
+_FREE_TO_CHANGE = {"model", "data", "eval_data", "max_steps", "epochs"} | {
+    field.name for field in dataclasses.fields(ExecutionOptions)
+}
+_ELSEWHERE = "or choose another --output-dir."
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.state = path, path / STATE
+        self._record_file = self.state / "run.json"
+        self.saved_step = 0
+        self.record: dict[str, Any] = {}  # empty unless there is a checkpoint to resume
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the folder against other processes. A run that never began leaves nothing behind."""
+        lock_file = self.state / "lock"
+        if not lock_file.exists() and not self._record_file.exists():
+            check_destination(self.path)
+            if self.path.exists() and any(self.path.iterdir()):
+                raise BlockzooError(f"{self.path} holds a model, and no run to resume. Remove it, {_ELSEWHERE}")
+        created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        lock = filelock.FileLock(lock_file, blocking=False)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise BlockzooError(f"Another process is training in {self.path}. Wait for it, {_ELSEWHERE}") from None
+        try:
+            self._read_record()
+            yield
+        finally:
+            if not self._record_file.exists():
+                lock_file.unlink(missing_ok=True)
+                for folder in (self.state, *created):
+                    with suppress(OSError):
+                        folder.rmdir()
+            lock.release()
+
+    def check_resumable(self, config: dict[str, Any], digests: dict[str, str], steps: int) -> None:
+        if not self.record:
+            return
+        earlier = self.record["config"]
+        changes = [
+            f"{flag(name)} was {_shown(earlier[name])} and is now {_shown(value)}"
+            for name, value in config.items()
+            if name not in _FREE_TO_CHANGE and earlier.get(name, value) != value
+        ]
+        changes = changes or [
+            f"the {name} differs" for name in digests if digests[name] != self.record["digests"][name]
+        ]
+        if changes:
+            raise BlockzooError(
+                f"{self.path} holds a run that was started otherwise: {'; '.join(changes)}. "
+                f"Go back to the settings in its {CONFIG}, {_ELSEWHERE}"
+            )
+        if self.record["finished"] and steps <= self.record["steps"]:
+            raise BlockzooError(
+                f"The run in {self.path} is finished, at step {self.record['steps']}. "
+                f"Raise --max-steps to extend it, {_ELSEWHERE}"
+            )
+        if steps < self.record["steps"]:
+            raise BlockzooError(
+                f"The run in {self.path} was started for {self.record['steps']} steps, and a run cannot be shortened. "
+                f"Give --max-steps {self.record['steps']} or more, {_ELSEWHERE}"
+            )
+
+    def begin(self, config: dict[str, Any], **facts: Any) -> list[dict[str, Any]]:
+        """Record the run, and return its log. Steps past the checkpoint are dropped, since they will be made again."""
+        self.update_record(format=FORMAT, config=config, finished=False, **facts)
+        self._write(self.path / CONFIG, yaml.safe_dump(config | {"output_dir": str(self.path)}, sort_keys=False))
+        log = self.path / METRICS
+        lines = log.read_text().splitlines(keepends=True)[: self.saved_step] if log.exists() else []
+        self._write(log, "".join(lines))
+        return [json.loads(line) for line in lines]
+
+    def update_record(self, **changes: Any) -> None:
+        self.record |= changes
+        self._write(self._record_file, json.dumps(self.record, indent=2))
+
+    def log(self, metrics: dict[str, Any], *, durable: bool) -> None:
+        with (self.path / METRICS).open("a") as file:
+            file.write(json.dumps(metrics) + "\n")
+            file.flush()
+            if durable:
+                os.fsync(file.fileno())
+
+    def _read_record(self) -> None:
+        self.saved_step = latest_step(self.state)
+        if self._record_file.exists():
+            record = parse_json_object(self._record_file.read_bytes(), str(self._record_file))
+            if record.get("format") != FORMAT:
+                raise BlockzooError(f"{self.path} holds a run of format {record.get('format')!r}. Upgrade blockzoo.")
+            if record["finished"] and not self.saved_step:
+                raise BlockzooError(
+                    f"The run in {self.path} is finished, and its checkpoints are gone. Remove it, {_ELSEWHERE}"
+                )
+            self.record = record if self.saved_step else {}
+        elif self.saved_step:
+            raise BlockzooError(f"{self._record_file} is missing, so the run cannot resume. Restore it, {_ELSEWHERE}")
+
+    def _write(self, file: Path, text: str) -> None:
+        partial = self.state / "writing"
+        with partial.open("w", encoding="utf-8") as stream:
+            stream.write(text)
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(file)
+
+
+def _shown(value: object) -> str:
+    return "not given" if value is None else str(value)

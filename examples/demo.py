@@ -1,0 +1,90 @@
+"""Teach SmolLM2-135M-Instruct to turn booking requests into JSON, several tokens a pass.
+
+The data is generated here, from a seed. Run it with `make demo`.
+"""
+
+import argparse
+import json
+import random
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import blockzoo
+
+NAMES = ["Anna", "Ben", "Carla", "David", "Elena", "Frank", "Grace", "Henry", "Irene", "Jack", "Karen", "Leo"]
+DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
+REQUESTS = [
+    "Book a table for {guests} on {day} at {time}. The name is {name}.",
+    "This is {name}. Can {guests} of us come on {day} at {time}?",
+    "{name} needs a table at {time} on {day}, for {guests} people.",
+    "On {day} at {time}, please keep {guests} seats for {name}.",
+]
+HELD_OUT = 32
+
+
+def generate_chats(seed: int, count: int) -> list[dict]:
+    """No booking comes twice, so the held-out ones are new to the model."""
+    rng = random.Random(seed)
+    bookings = [
+        {"name": name, "day": day, "time": f"{hour} pm", "guests": guests}
+        for name in NAMES
+        for day in DAYS
+        for hour in range(5, 10)
+        for guests in range(2, 10)
+    ]
+    return [
+        {
+            "messages": [
+                {"role": "system", "content": "Write JSON."},
+                {"role": "user", "content": rng.choice(REQUESTS).format(**booking)},
+                {"role": "assistant", "content": json.dumps(booking)},
+            ]
+        }
+        for booking in rng.sample(bookings, count)
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--folder", type=Path, default=Path("demo-output"))
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=60)
+    args = parser.parse_args()
+
+    folder = args.folder / f"seed-{args.seed}"
+    shutil.rmtree(folder, ignore_errors=True)  # an earlier demo's
+    folder.mkdir(parents=True)
+    chats = generate_chats(args.seed, 1000)
+    held_out = chats[:HELD_OUT]
+    for name, rows in (("eval", held_out), ("train", chats[HELD_OUT:])):
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    model = folder / "model"
+    command = [
+        *("blockzoo", "train", "--model", args.model, "--output-dir", model),
+        *("--data", folder / "train.jsonl", "--eval-data", folder / "eval.jsonl"),
+        *("--objective", "block_diffusion", "--block-size", 8, "--max-steps", args.steps, "--seed", args.seed),
+        *("--batch-size", 1, "--row-length", 512, "--learning-rate", "1e-4"),
+    ]
+    print("$", *command, flush=True)
+    if status := subprocess.call([sys.executable, "-m", *map(str, command)]):
+        sys.exit(status)
+
+    answers = blockzoo.generate(model, [chat["messages"][:-1] for chat in held_out], max_new_tokens=48)
+    for chat, answer in zip(held_out[:4], answers, strict=False):
+        print(f"\n> {chat['messages'][1]['content']}\n  {answer.text!r}")
+        print(f"  {len(answer.token_ids)} tokens in {answer.forwards} passes")
+
+    metrics = [json.loads(line) for line in (model / "metrics.jsonl").read_text().splitlines()]
+    right = sum(answer.text == chat["messages"][-1]["content"] for chat, answer in zip(held_out, answers, strict=True))
+    tokens, passes = sum(len(answer.token_ids) for answer in answers), sum(answer.forwards for answer in answers)
+    print(f"\nHeld-out bound   {metrics[0]['initial_eval_loss']:.2f} before, {metrics[-1]['eval_loss']:.2f} after")
+    print(f"Exact match      {right} of {HELD_OUT} ({right / HELD_OUT:.0%})")
+    print(f"Tokens per pass  {tokens / max(passes, 1):.2f} (a causal model writes 1)")
+
+
+if __name__ == "__main__":
+    main()
