@@ -13,21 +13,39 @@ if TYPE_CHECKING:
     from blockzoo.checkpoints.exporting import save
     from blockzoo.checkpoints.loading import load
     from blockzoo.errors import BlockzooError
+    from blockzoo.models.registry import register_architecture, register_contract
     from blockzoo.sampling.generation import generate
     from blockzoo.training.batching import batches
     from blockzoo.training.evaluation import evaluate
     from blockzoo.training.loop import train
     from blockzoo.training.objective import loss
+    from blockzoo.verification.conformance import check
 
-__all__ = ["BlockzooError", "batches", "evaluate", "generate", "load", "loss", "save", "to_block_diffusion", "train"]
+__all__ = [
+    "BlockzooError",
+    "batches",
+    "check",
+    "evaluate",
+    "generate",
+    "load",
+    "loss",
+    "register_architecture",
+    "register_contract",
+    "save",
+    "to_block_diffusion",
+    "train",
+]
 
 _MODULES = {
     "BlockzooError": "errors",
     "batches": "training.batching",
+    "check": "verification.conformance",
     "evaluate": "training.evaluation",
     "generate": "sampling.generation",
     "load": "checkpoints.loading",
     "loss": "training.objective",
+    "register_architecture": "models.registry",
+    "register_contract": "models.registry",
     "save": "checkpoints.exporting",
     "to_block_diffusion": "checkpoints.diffusion",
     "train": "training.loop",

@@ -68,22 +68,30 @@ class BatchOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerOptions:
-    learning_rate: Positive = 5e-5
-    """The peak rate, after the warm-up. It then falls along a cosine to a tenth."""
+    learning_rate: Positive | None = None
+    """The peak rate. It falls along a cosine to a tenth. Default: 5e-5; 2e-4 with LoRA; 6e-4 from scratch."""
     warmup_steps: Natural | None = None
     """Steps of linear warm-up. Default: a tenth of the run, and 100 at most."""
     weight_decay: NonNegative = 0.01
     """AdamW's decay, on matrices only."""
     max_grad_norm: Positive = 1.0
     """Gradients are clipped to this global norm."""
+    balance_loss_weight: NonNegative | None = None
+    """The weight of the loss that balances experts. Default: the config's router_aux_loss_coef, for Qwen."""
+    router_bias_rate: NonNegative | None = None
+    """How far a step moves a DeepSeek router's bias. Default: 0.001, or 0 with LoRA."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExecutionOptions:
-    """These do not change what is learned, so they may change when a run resumes."""
+    """These change what is learned by rounding at most, so they may change when a run resumes."""
 
     micro_batch_size: Count | None = None
     """Rows computed at once. Lower it to save memory. Default: about 1024 slots, or 8192 off the CPU."""
+    remat: bool = False
+    """Compute each layer again in the backward pass: a third more work, and far less memory."""
+    compute_dtype: Literal["float32", "bfloat16"] | None = None
+    """Default: float32 on the CPU, and bfloat16 elsewhere. The trained weights are float32 either way."""
     eval_every: Count | None = None
     """Steps between held-out evaluations. Default: only before and after the run."""
     save_every: Count | None = None
@@ -102,6 +110,14 @@ class RunOptions:
     """Passes over the data, if --max-steps is not given. Default: 1."""
     eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Hold out this share of --data, in place of --eval-data. Default, with --eval-every: 5%, or 200 examples."""
+    lora_rank: Count | None = None
+    """Train low-rank adapters and the mask token's row, and nothing else. The export is merged."""
+    lora_alpha: Positive | None = None
+    """Adapters are scaled by this over the rank. Default: twice the rank."""
+    from_scratch: bool = False
+    """Start from random weights. --model then needs only a config and a tokenizer."""
+    tokenizer: str | None = None
+    """With --from-scratch: a Hub id or folder to take the tokenizer from. Default: --model."""
     dtype: Dtype = "float32"
     """The type of the exported weights."""
 
@@ -109,6 +125,14 @@ class RunOptions:
         if self.objective not in (None, *OBJECTIVES):
             refuse_unsupported_mode(self.objective)
             raise BlockzooError(f"Unknown --objective {self.objective!r}. {suggestion(self.objective, OBJECTIVES)}")
+        if self.lora_alpha and not self.lora_rank:
+            raise BlockzooError("--lora-alpha scales adapters, and there are none. Add --lora-rank, or leave it out.")
+        if self.lora_rank and self.from_scratch:
+            raise BlockzooError("--lora-rank would freeze the random weights of --from-scratch. Give one of them.")
+        if self.tokenizer and not self.from_scratch:
+            raise BlockzooError(
+                "Trained weights need their own tokenizer. Leave --tokenizer out, or add --from-scratch."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,6 +166,8 @@ class SamplingOptions:
 
 
 TRAINING_GROUPS = (RunOptions, DiffusionOptions, DataOptions, BatchOptions, OptimizerOptions, ExecutionOptions)
+EVALUATION_GROUPS = (DataOptions, EvalOptions, DiffusionOptions)
+GENERATION_GROUPS = (SamplingOptions, DiffusionOptions)
 
 
 class Keywords:

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from blockzoo.checkpoints import hub
+from blockzoo.checkpoints.published import PUBLISHED, Published
 from blockzoo.checkpoints.spelling import old_spelling
 from blockzoo.contracts.settings import CONFIG_KEY, DiffusionSettings
 from blockzoo.data.tokenizer import TOKENIZER_FILES, Tokenizer, parse_json_object
 from blockzoo.errors import BlockzooError
 from blockzoo.models.config import DecoderConfig
 from blockzoo.models.decoder import LanguageModel
-from blockzoo.models.registry import Architecture, get_architecture
+from blockzoo.models.registry import Architecture, get_architecture, load_plugins
 
 Source = str | PathLike[str]
 
@@ -33,10 +34,12 @@ class Blueprint:
     config_text: str = field(repr=False)  # in the old spelling, without the diffusion settings
     files: tuple[tuple[str, bytes], ...] = field(repr=False)  # copied into every export
     diffusion: DiffusionSettings | None = None
+    published: Published | None = None  # the family, until its settings are settled
     new_rows: int = field(default=0, compare=False)  # of the vocabulary, which the stored tables lack
 
     @classmethod
     def read(cls, source: Source) -> "Blueprint":
+        load_plugins()
         source = fspath(source)
         folder = hub.fetch(source, [CONFIG, *COPIED_FILES])
         if not (folder / CONFIG).is_file():
@@ -46,9 +49,11 @@ class Blueprint:
             if key in config:
                 raise BlockzooError(f"{source} takes {modality}, which blockzoo does not support. Use a text model.")
         record = config.pop(CONFIG_KEY, None)
-        files = tuple((name, (folder / name).read_bytes()) for name in COPIED_FILES if (folder / name).is_file())
         diffusion = None if record is None else DiffusionSettings.from_record(record)
-        return cls(source, folder, json.dumps(config), files).with_diffusion(diffusion)
+        if published := PUBLISHED.get(str(config.get("model_type"))):
+            config["model_type"] = published.backbone
+        blueprint = cls(source, folder, json.dumps(config), _read_files(folder, COPIED_FILES), published=published)
+        return blueprint.with_diffusion(diffusion)
 
     @classmethod
     def of(cls, model: LanguageModel | Source) -> "Blueprint":
@@ -75,11 +80,19 @@ class Blueprint:
         return Tokenizer(dict(self.files), self.json, self.source)
 
     @property
+    def is_diffusion(self) -> bool:
+        return bool(self.diffusion or self.published)
+
+    @property
     def has_tokenizer(self) -> bool:
         return "tokenizer.json" in dict(self.files)
 
     def with_config(self, **changes: Any) -> "Blueprint":
         return dataclasses.replace(self, config_text=json.dumps(self.json | changes))
+
+    def with_tokenizer(self, source: Source) -> "Blueprint":
+        folder = hub.fetch(fspath(source), TOKENIZER_FILES)
+        return dataclasses.replace(self, files=_read_files(folder, TOKENIZER_FILES))
 
     def with_diffusion(self, diffusion: DiffusionSettings | None) -> "Blueprint":
         """The one way to set diffusion settings: it holds them against the architecture and the vocabulary."""
@@ -93,7 +106,7 @@ class Blueprint:
             raise BlockzooError(
                 f"The mask token id {diffusion.mask_token_id} is outside the vocabulary. Use 0 to {vocab_size - 1}."
             )
-        return dataclasses.replace(self, diffusion=diffusion)
+        return dataclasses.replace(self, diffusion=diffusion, published=None if diffusion else self.published)
 
     def build(self) -> LanguageModel:
         """The model, with its tensors described but not allocated."""
@@ -102,3 +115,7 @@ class Blueprint:
     def attach(self, model: LanguageModel) -> LanguageModel:
         model.config, model.diffusion, model.origin = self.config, self.diffusion, self
         return model
+
+
+def _read_files(folder: Path, names: tuple[str, ...]) -> tuple[tuple[str, bytes], ...]:
+    return tuple((name, (folder / name).read_bytes()) for name in names if (folder / name).is_file())

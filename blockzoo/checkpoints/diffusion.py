@@ -7,9 +7,10 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from blockzoo.checkpoints.blueprint import Blueprint
+from blockzoo.checkpoints.blueprint import Blueprint, Source
+from blockzoo.checkpoints.published import Published
 from blockzoo.contracts.settings import DiffusionSettings
-from blockzoo.errors import BlockzooError
+from blockzoo.errors import BlockzooError, validated
 from blockzoo.models.decoder import LanguageModel
 from blockzoo.options import DiffusionOptions, Keywords, flag, given
 
@@ -25,31 +26,35 @@ def to_block_diffusion(model: LanguageModel, **options: Any) -> LanguageModel:
     Options: `contract`, `block_size`, `mask_token_id`, `context`. A fresh mask token's row is initialised.
     """
     blueprint = settle(Blueprint.of(model), Keywords(options, DiffusionOptions)[DiffusionOptions])
-    for table in filter(None, (model.model.embed_tokens, model.lm_head)):
-        table.weight.set_value(grown(table.weight[...], blueprint.config.vocab_size))
+    for table in (model.model.embed_tokens, model.lm_head):
+        if table is not None:
+            table.weight.set_value(grown(table.weight[...], blueprint.config.vocab_size))
     return initialise_mask_token(blueprint.attach(model))
+
+
+def open_checkpoint(model: LanguageModel | Source, options: DiffusionOptions) -> Blueprint:
+    """A checkpoint to use as what it is. The options may override the settings of a diffusion one."""
+    blueprint = Blueprint.of(model)
+    if isinstance(model, LanguageModel):
+        refuse_diffusion_options(given(options), "For a loaded model, set it with blockzoo.to_block_diffusion.")
+    elif blueprint.is_diffusion:
+        return settle(blueprint, options)
+    refuse_diffusion_options(given(options), "This model is causal: train it with --objective block_diffusion first.")
+    return blueprint
 
 
 def settle(blueprint: Blueprint, options: DiffusionOptions) -> Blueprint:
     """The blueprint as a diffusion model. Options beat recorded settings, which beat defaults."""
     asked = given(options)
     if recorded := blueprint.diffusion:
-        changes = {name: value for name, value in asked.items() if value != getattr(recorded, name)}
-        for name, value in changes.items():
-            log.info("%s %s overrides the checkpoint's %s.", flag(name), value, getattr(recorded, name))
-        if "mask_token_id" in changes:
-            changes["fresh_mask_token"] = False
-        settings = dataclasses.replace(recorded, **changes)
+        settings = _overridden(recorded, asked)
+    elif blueprint.published:
+        settings = _from_published(blueprint, blueprint.published, asked)
     else:
-        defaults: dict[str, Any] = {"contract": blueprint.architecture.default_contract}
-        settings = DiffusionSettings(**defaults | {"block_size": DEFAULT_BLOCK_SIZE, "mask_token_id": 0} | asked)
-        if options.mask_token_id is None:
-            token_id, fresh, reason = _pick_mask_token(blueprint)
-            log.info("The mask token is %d, %s.", token_id, reason)
-            settings = dataclasses.replace(settings, mask_token_id=token_id, fresh_mask_token=fresh)
-            if fresh and token_id == blueprint.config.vocab_size:
-                blueprint = dataclasses.replace(blueprint.with_config(vocab_size=token_id + 1), new_rows=1)
-    if asked and blueprint.has_tokenizer and settings.mask_token_id in blueprint.tokenizer.stop_ids:
+        settings = _from_causal(blueprint, asked)
+        if settings.fresh_mask_token and settings.mask_token_id == blueprint.config.vocab_size:
+            blueprint = dataclasses.replace(blueprint.with_config(vocab_size=settings.mask_token_id + 1), new_rows=1)
+    if "mask_token_id" in asked and blueprint.has_tokenizer and settings.mask_token_id in blueprint.tokenizer.stop_ids:
         raise BlockzooError(
             f"The mask token id {settings.mask_token_id} is a stop token, and a mask is never written, so answers "
             "could not end. Choose another --mask-token-id, or leave the flag out."
@@ -59,7 +64,7 @@ def settle(blueprint: Blueprint, options: DiffusionOptions) -> Blueprint:
 
 def refuse_diffusion_options(options: dict[str, Any], fix: str) -> None:
     if options:
-        raise BlockzooError(f"{flag(next(iter(options)))} applies to block diffusion only. {fix}")
+        raise BlockzooError(f"{flag(next(iter(options)))} is a diffusion setting. {fix}")
 
 
 def grown(table: Any, rows: int) -> Any:
@@ -81,7 +86,47 @@ def initialise_mask_token(model: LanguageModel) -> LanguageModel:
     return Blueprint.of(model).with_diffusion(settings).attach(model)
 
 
-def _pick_mask_token(blueprint: Blueprint) -> tuple[int, bool, str]:
+def _overridden(recorded: DiffusionSettings, asked: dict[str, Any]) -> DiffusionSettings:
+    changes = {name: value for name, value in asked.items() if value != getattr(recorded, name)}
+    for name, value in changes.items():
+        log.info("%s %s overrides the checkpoint's %s.", flag(name), value, getattr(recorded, name))
+    if "mask_token_id" in changes:
+        changes["fresh_mask_token"] = False
+    return dataclasses.replace(recorded, **changes)
+
+
+def _from_published(blueprint: Blueprint, family: Published, asked: dict[str, Any]) -> DiffusionSettings:
+    config = blueprint.json
+    found = {"block_size": config.get(family.block_size_key), "mask_token_id": config.get("mask_token_id")}
+    assumed: dict[str, Any] = {"contract": family.contract, "block_size": family.block_size, "context": "clean"}
+    assumed["mask_token_id"] = family.mask_token_id or (
+        blueprint.tokenizer.mask_id if blueprint.has_tokenizer else None
+    )
+    values = assumed | asked | {name: value for name, value in found.items() if value is not None}
+    for name in found:
+        if values[name] is None:
+            raise BlockzooError(
+                f"This {family.family} checkpoint does not record its {name.replace('_', ' ')}. Give the {flag(name)} "
+                "that it was trained with. A fully bidirectional model has no blocks, and is not supported."
+            )
+    guesses = [
+        f"{flag(name)} {value}" for name, value in assumed.items() if name not in asked and found.get(name) is None
+    ]
+    log.info("Reading this as a checkpoint of %s. Assumed: %s.", family.family, ", ".join(guesses) or "nothing")
+    return _overridden(validated(DiffusionSettings, values, lambda name: f"{name!r} in config.json"), asked)
+
+
+def _from_causal(blueprint: Blueprint, asked: dict[str, Any]) -> DiffusionSettings:
+    values: dict[str, Any] = {"contract": blueprint.architecture.default_contract, "block_size": DEFAULT_BLOCK_SIZE}
+    settings = DiffusionSettings(**{**values, "mask_token_id": 0, **asked})
+    if "mask_token_id" in asked:
+        return settings
+    token_id, fresh, reason = pick_mask_token(blueprint)
+    log.info("The mask token is %d, %s.", token_id, reason)
+    return dataclasses.replace(settings, mask_token_id=token_id, fresh_mask_token=fresh)
+
+
+def pick_mask_token(blueprint: Blueprint) -> tuple[int, bool, str]:
     """The id, whether its row is untrained, and why it was chosen."""
     if isinstance(own := blueprint.json.get("mask_token_id"), int):
         return own, False, "the checkpoint's own"

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from flax import nnx
 
 from blockzoo.checkpoints import shards
 from blockzoo.checkpoints.blueprint import CONFIG, Blueprint, Source
@@ -18,10 +19,11 @@ from blockzoo.checkpoints.tensors import Tensor, describe
 from blockzoo.contracts.settings import CONFIG_KEY
 from blockzoo.errors import BlockzooError
 from blockzoo.models.decoder import LanguageModel
+from blockzoo.models.layers import Matrix
 from blockzoo.options import DiffusionOptions, given
 
 # These describe the source's code and storage, not the export's.
-_DROPPED_KEYS = ("auto_map", "quantization_config")
+_DROPPED_KEYS = ("auto_map", "attn_implementation", "quantization_config")
 
 
 def save(model: LanguageModel, output_dir: Source, dtype: Any = None) -> None:
@@ -32,13 +34,23 @@ def save(model: LanguageModel, output_dir: Source, dtype: Any = None) -> None:
 
 
 def export(model: LanguageModel, folder: Path, dtype: str | None, shared: bool = False) -> None:
-    _write(model, lambda tensor: np.asarray(tensor.variable[...]), folder, dtype, shared)
+    modules: dict[str, Any] = {".".join(map(str, path)): module for path, module in nnx.iter_modules(model)}
+
+    def values_of(tensor: Tensor, dtype: str | None) -> np.ndarray:
+        owner, _, leaf = tensor.name.rpartition(".")
+        # Adapters are merged here, a tensor at a time.
+        is_matrix = leaf == "weight" and isinstance(modules.get(owner), Matrix)
+        values = np.asarray(modules[owner].matrix if is_matrix else tensor.variable[...])
+        part = values if tensor.expert is None else values[tensor.expert]
+        return shards.cast(tensor.name, part, tensor.dtype_for(dtype))
+
+    _write(model, values_of, folder, dtype, shared)
 
 
 def convert(source: Source, folder: Path, dtype: str | None, options: DiffusionOptions) -> Blueprint:
     """Check a checkpoint and write it again, a tensor at a time. Any diffusion option makes it a diffusion one."""
     blueprint = Blueprint.read(source)
-    if given(options):
+    if blueprint.is_diffusion or given(options):
         blueprint = settle(blueprint, options)
     check_apart(blueprint, folder)
     check_destination(folder)
@@ -54,7 +66,7 @@ def check_apart(blueprint: Blueprint, folder: Path) -> None:
 
 def _write(
     model: LanguageModel,
-    values_of: Callable[[Tensor], np.ndarray],
+    values_of: Callable[[Tensor, str | None], np.ndarray],
     folder: Path,
     dtype: str | None,
     shared: bool = False,
@@ -64,8 +76,9 @@ def _write(
 
     def tensors() -> Iterator[tuple[str, np.ndarray]]:
         for tensor in describe(model):
-            values = _cast(tensor.name, values_of(tensor), dtype)
-            dtypes.add(values.dtype.name)
+            values = values_of(tensor, dtype)
+            if tensor.is_parameter:
+                dtypes.add(values.dtype.name)
             yield tensor.name, values
 
     with publishing(folder, shared=shared) as staging:
@@ -80,11 +93,3 @@ def _write(
         if blueprint.diffusion:
             config[CONFIG_KEY] = blueprint.diffusion.to_record()
         (staging / CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
-
-
-def _cast(name: str, values: np.ndarray, dtype: str | None) -> np.ndarray:
-    try:
-        with np.errstate(over="raise"):
-            return values.astype(dtype or values.dtype, copy=False)
-    except FloatingPointError:
-        raise BlockzooError(f"{name} holds values too large for {dtype}. Use bfloat16 or float32.") from None

@@ -27,7 +27,7 @@ def fetch(source: str, patterns: Sequence[str], revision: str | None = None) -> 
         ) from None
     except errors.RepositoryNotFoundError:
         raise BlockzooError(
-            f"{source!r} is neither a folder nor a repository on the Hub. {hint} For a private one, run `hf auth login`."
+            f"{source!r} is neither a folder nor on the Hub. {hint} For a private model, run `hf auth login`."
         ) from None
     except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
         reason = str(error).strip().splitlines()[0]

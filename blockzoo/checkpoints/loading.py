@@ -1,33 +1,39 @@
 """From a Hugging Face checkpoint to an NNX model."""
 
+from itertools import groupby
 from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from blockzoo.checkpoints.blueprint import Blueprint, Source
+from blockzoo.checkpoints.diffusion import open_checkpoint
 from blockzoo.checkpoints.reading import WeightReader
 from blockzoo.checkpoints.tensors import describe
 from blockzoo.errors import BlockzooError
 from blockzoo.models.decoder import LanguageModel
-from blockzoo.options import Dtype
+from blockzoo.options import DiffusionOptions, Dtype, Keywords
 
 
-def load(model: Source, dtype: Any = None) -> LanguageModel:
+def load(model: Source, dtype: Any = None, **options: Any) -> LanguageModel:
     """Load a Hub id or a folder. Weights keep their stored type unless `dtype` is given.
 
-    The CPU computes in float32, and other devices in the type of the weights.
+    The CPU computes in float32, and other devices in the type of the weights. The options `contract`, `block_size`,
+    `mask_token_id` and `context` override the settings of a diffusion checkpoint.
     """
     name = dtype_name(dtype)
-    return load_weights(WeightReader(Blueprint.read(model)), name)
+    blueprint = open_checkpoint(model, Keywords(options, DiffusionOptions)[DiffusionOptions])
+    return load_weights(WeightReader(blueprint), name)
 
 
 def load_weights(reader: WeightReader, dtype: str | None) -> LanguageModel:
     model = reader.blueprint.build()
-    for tensor in describe(model):
-        values = reader.read(tensor)
-        tensor.variable.set_value(jnp.asarray(values.astype(dtype or values.dtype, copy=False)))
-    model.compute_dtype = "float32" if _on_cpu() else model.unembedding.dtype.name
+    for _, group in groupby(describe(model), key=lambda tensor: id(tensor.variable)):
+        tensors = list(group)
+        parts = [reader.read(tensor, dtype) for tensor in tensors]
+        tensors[0].variable.set_value(jnp.asarray(parts[0] if tensors[0].expert is None else np.stack(parts)))
+    model.compute_dtype = "float32" if on_cpu() else model.unembedding.dtype.name
     return model
 
 
@@ -35,7 +41,7 @@ def for_inference(model: LanguageModel | Source, blueprint: Blueprint) -> Langua
     """The model itself, or its checkpoint loaded in the type that this device computes in."""
     if isinstance(model, LanguageModel):
         return model
-    return load_weights(WeightReader(blueprint), "float32" if _on_cpu() else None)
+    return load_weights(WeightReader(blueprint), "float32" if on_cpu() else None)
 
 
 def dtype_name(dtype: Any) -> str | None:
@@ -47,5 +53,5 @@ def dtype_name(dtype: Any) -> str | None:
     return name
 
 
-def _on_cpu() -> bool:
+def on_cpu() -> bool:
     return jax.default_backend() == "cpu"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from blockzoo.checkpoints import hub, shards
+from blockzoo.checkpoints import hub, layouts, shards
 from blockzoo.checkpoints.blueprint import Blueprint
 from blockzoo.checkpoints.diffusion import grown
 from blockzoo.checkpoints.tensors import EMBEDDING, HEAD, Tensor, describe
@@ -17,21 +17,34 @@ log = logging.getLogger(__name__)
 
 
 class WeightReader:
-    """Opening checks every name and shape. `blueprint` is then the one that the weights really fit."""
+    """Opening checks every name, shape and type. `blueprint` is then the one that the weights really fit."""
 
     def __init__(self, blueprint: Blueprint) -> None:
-        folder = blueprint.folder
+        self._fp8_block = layouts.fp8_block(blueprint.json)
+        self.folder = blueprint.folder
         if not Path(blueprint.source).expanduser().is_dir():
-            folder = hub.fetch(blueprint.source, shards.PATTERNS, revision=folder.name)
-        stored = shards.list_tensors(folder, blueprint.source)
-        # Old Llama files hold RoPE's frequencies, which follow from the config.
-        self._stored = {name: tensor for name, tensor in stored.items() if not name.endswith("rotary_emb.inv_freq")}
-        self.blueprint = self._settle_head(blueprint)
+            self.folder = hub.fetch(blueprint.source, shards.PATTERNS, revision=self.folder.name)
+        self._stored: dict[str, shards.StoredTensor] = {}
+        for whole in shards.list_tensors(self.folder, blueprint.source):
+            for tensor in layouts.unfused(whole):
+                if (other := self._stored.setdefault(tensor.name, tensor)) is not tensor:
+                    raise BlockzooError(
+                        f"{tensor.name} is stored twice, in {other.file.name} and {tensor.file.name}. "
+                        "Remove the stale file, or download the model again."
+                    )
+        self.blueprint = self._settle_head(self._skip_unused(blueprint))
         self._check()
 
-    def read(self, tensor: Tensor) -> np.ndarray:
-        values = self._stored[tensor.name].read()
-        return np.asarray(grown(values, tensor.shape[0])) if tensor.name in (EMBEDDING, HEAD) else values
+    def read(self, tensor: Tensor, dtype: str | None) -> np.ndarray:
+        """In `dtype`, or else as stored, with FP8 as bfloat16."""
+        stored, dtype = self._stored[tensor.name], tensor.dtype_for(dtype)
+        values = stored.read()
+        if self._fp8_block and stored.stored_type == layouts.FP8:
+            scales = self._stored[tensor.name + layouts.SCALE_SUFFIX].read()
+            values, dtype = layouts.dequantized(values, scales, self._fp8_block), dtype or "bfloat16"
+        if tensor.name in (EMBEDDING, HEAD):
+            values = np.asarray(grown(values, tensor.shape[0]))
+        return shards.cast(tensor.name, values, dtype)
 
     def digest(self) -> str:
         """Tells one checkpoint from another quickly: by its config, and the first values of each tensor."""
@@ -40,11 +53,23 @@ class WeightReader:
             digest.update(self._stored[name].first_bytes())
         return digest.hexdigest()
 
+    def _skip_unused(self, blueprint: Blueprint) -> Blueprint:
+        # Old Llama files hold RoPE's frequencies, which follow from the config.
+        self._stored = {name: t for name, t in self._stored.items() if not name.endswith("rotary_emb.inv_freq")}
+        first, count = blueprint.config.num_hidden_layers, blueprint.config.prediction_layers
+        prefixes = tuple(f"model.layers.{index}." for index in range(first, first + count))
+        if not (skipped := [name for name in self._stored if name.startswith(prefixes)]):
+            return blueprint
+        log.info("Skipped the %d tensors of the multi-token-prediction layer, %s*.", len(skipped), prefixes[0])
+        for name in skipped:
+            del self._stored[name]
+        return blueprint.with_config(num_nextn_predict_layers=0)
+
     def _settle_head(self, blueprint: Blueprint) -> Blueprint:
         """A tied checkpoint may store its head too. If the two differ, transformers uses the stored one."""
         if not (blueprint.config.tie_word_embeddings and self._stored.keys() >= {EMBEDDING, HEAD}):
             return blueprint
-        if np.array_equal(self._stored[HEAD].read(), self._stored[EMBEDDING].read()):
+        if self._stored[HEAD].equals(self._stored[EMBEDDING]):
             del self._stored[HEAD]
             return blueprint
         log.info("The config ties the head to the embedding, but the stored head differs. It is kept, untied.")
@@ -53,6 +78,13 @@ class WeightReader:
     def _check(self) -> None:
         as_stored = self.blueprint.with_config(vocab_size=self.blueprint.config.vocab_size - self.blueprint.new_rows)
         expected = {tensor.name: tensor.shape for tensor in describe(as_stored.build())}
+        unreadable = []
+        for name in filter(expected.__contains__, self._stored):
+            stored_type = self._stored[name].stored_type
+            if stored_type == layouts.FP8 and self._fp8_block and len(expected[name]) == 2:
+                expected[name + layouts.SCALE_SUFFIX] = layouts.scale_shape(expected[name], self._fp8_block)
+            elif stored_type == layouts.FP8 or stored_type not in shards.DTYPES:
+                unreadable.append(f"{name} is {stored_type}")
         found = {name: tensor.shape for name, tensor in self._stored.items()}
         problems = {
             "Missing": [name for name in expected if name not in found],
@@ -62,6 +94,7 @@ class WeightReader:
                 for name, shape in expected.items()
                 if found.get(name, shape) != shape
             ],
+            "Not a float type, or FP8 without a quantization_config": unreadable,
         }
         if lines := [f"\n  {kind} ({len(names)}): {some(names, 20)}" for kind, names in problems.items() if names]:
             raise BlockzooError(

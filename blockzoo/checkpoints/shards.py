@@ -1,8 +1,7 @@
 """Safetensors files, read and written a tensor at a time."""
 
 import json
-import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,44 +20,48 @@ SHARD_BYTES = 2**30  # a shard is held in memory while it is written
 
 # transformers wants "format". The other key versions our exports, and tells them from folders we must not replace.
 _METADATA = {"format": "pt", "blockzoo_format": "1"}
-_DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "F8_E4M3": ml_dtypes.float8_e4m3fn}
+DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "F8_E4M3": ml_dtypes.float8_e4m3fn}
 
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """Read by offset: the library's reader knows no FP8, and its memory map counts the whole file as in use."""
+
     name: str
     file: Path
     offset: int
+    size: int  # in bytes
     shape: tuple[int, ...]
     stored_type: str
 
     def read(self) -> np.ndarray:
-        # The library's own reader knows no FP8, and its memory map would count the whole file against the process.
-        if self.stored_type not in _DTYPES:
-            raise BlockzooError(
-                f"{self.name} is stored as {self.stored_type}. Use weights in {', '.join(_DTYPES)}, not quantized ones."
-            )
-        values = np.fromfile(self.file, _DTYPES[self.stored_type], math.prod(self.shape), offset=self.offset)
-        return values.reshape(self.shape)
+        if self.stored_type not in DTYPES:
+            raise BlockzooError(f"{self.name} is stored as {self.stored_type}. Use weights in {', '.join(DTYPES)}.")
+        return self._bytes(self.size).view(DTYPES[self.stored_type]).reshape(self.shape)
 
     def first_bytes(self) -> bytes:
-        return np.fromfile(self.file, np.uint8, min(math.prod(self.shape), 4096), offset=self.offset).tobytes()
+        return self._bytes(min(self.size, 4096)).tobytes()
+
+    def equals(self, other: "StoredTensor") -> bool:
+        return np.array_equal(self.read(), other.read())
+
+    def _bytes(self, count: int) -> np.ndarray:
+        return np.fromfile(self.file, np.uint8, count, offset=self.offset)
 
 
-def list_tensors(folder: Path, source: str) -> dict[str, StoredTensor]:
-    tensors: dict[str, StoredTensor] = {}
+def list_tensors(folder: Path, source: str) -> Iterator[StoredTensor]:
     for file in _weight_files(folder, source):
         header, start = _header(file)
+        header.pop("__metadata__", None)
         for name, entry in header.items():
-            if name == "__metadata__":
-                continue
-            if name in tensors:
-                raise BlockzooError(
-                    f"{name} is stored twice, in {tensors[name].file.name} and {file.name}. Remove the stale file."
-                )
-            offset = start + entry["data_offsets"][0]
-            tensors[name] = StoredTensor(name, file, offset, tuple(entry["shape"]), entry["dtype"])
-    return tensors
+            first, end = entry["data_offsets"]
+            yield StoredTensor(name, file, start + first, end - first, tuple(entry["shape"]), entry["dtype"])
+
+
+def cast(name: str, values: np.ndarray, dtype: str | None) -> np.ndarray:
+    if dtype == "float16" and float(np.abs(values).max()) > float(np.finfo(np.float16).max):
+        raise BlockzooError(f"{name} holds values too large for float16. Use bfloat16 or float32.")
+    return values.astype(dtype or values.dtype, copy=False)
 
 
 def write_tensors(tensors: Iterable[tuple[str, np.ndarray]], folder: Path) -> None:

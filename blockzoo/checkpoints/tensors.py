@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from flax import nnx
 
 from blockzoo.models.decoder import LanguageModel
+from blockzoo.models.lora import Adapter
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -15,14 +16,33 @@ HEAD = "lm_head.weight"
 
 @dataclass(frozen=True)
 class Tensor:
+    """One tensor in a file. It is a whole variable, or one expert's part of a stacked one."""
+
     name: str
     variable: nnx.Variable
+    expert: int | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.variable.shape
+        return self.variable.shape if self.expert is None else self.variable.shape[1:]
+
+    @property
+    def is_parameter(self) -> bool:
+        return isinstance(self.variable, nnx.Param)
+
+    def dtype_for(self, asked: str | None) -> str | None:
+        """State that is no parameter, such as a router's bias, is never narrowed."""
+        return asked if self.is_parameter or asked is None else "float32"
 
 
 def describe(model: LanguageModel) -> list[Tensor]:
-    nodes = nnx.iter_graph(model)
-    return [Tensor(".".join(map(str, path)), node) for path, node in nodes if isinstance(node, nnx.Variable)]
+    """The parts of a variable follow each other, in order."""
+    tensors = []
+    for path, variable in nnx.to_flat_state(nnx.state(model, nnx.Not(Adapter))):
+        name = ".".join(map(str, path))
+        if getattr(variable, "stacked", False):
+            owner, _, projection = name.rpartition(".")
+            tensors += [Tensor(f"{owner}.{i}.{projection}.weight", variable, i) for i in range(variable.shape[0])]
+        else:
+            tensors.append(Tensor(name, variable))
+    return tensors

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import cyclopts
 
 from blockzoo import __version__
-from blockzoo.cli import convert, evaluate, generate, terminal, train
+from blockzoo.cli import check, convert, evaluate, generate, inspect, parity, terminal, train
 from blockzoo.errors import BlockzooError
 from blockzoo.options import refuse_unsupported_mode
 
@@ -18,10 +18,17 @@ app = cyclopts.App(
     help_format="plaintext",
     default_parameter=cyclopts.Parameter(negative=()),
 )
-app.command(train.train)
-app.command(evaluate.evaluate, name="eval")
-app.command(generate.generate)
-app.command(convert.convert)
+_COMMANDS = {
+    "train": train.train,
+    "eval": evaluate.evaluate,
+    "generate": generate.generate,
+    "convert": convert.convert,
+    "inspect": inspect.inspect,
+    "check": check.check,
+    "parity": parity.parity,
+}
+for place, (name, function) in enumerate(_COMMANDS.items()):
+    app.command(function, name=name, sort_key=place)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -12,9 +12,10 @@ def evaluate(
     json: flags.Json = False,
     reading: flags.Reading = options.DataOptions(),
     bound: flags.Bound = options.EvalOptions(),
+    diffusion: flags.Diffusion = options.DiffusionOptions(),
 ) -> None:
     """Measure the loss on held-out data. For a diffusion model, it is an upper bound."""
-    keywords = options.Keywords(options.flatten(reading, bound), options.DataOptions, options.EvalOptions)
+    keywords = options.Keywords(options.flatten(reading, bound, diffusion), *options.EVALUATION_GROUPS)
     from blockzoo.training.evaluation import run_evaluation
 
     with Bar("example") as bar:

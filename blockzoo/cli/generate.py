@@ -16,9 +16,10 @@ def generate(
     ],
     json: flags.Json = False,
     sampling: flags.Sampling = options.SamplingOptions(),
+    diffusion: flags.Diffusion = options.DiffusionOptions(),
 ) -> None:
     """Answer a prompt."""
-    for result in blockzoo.generate(model, prompt, **options.flatten(sampling)):
+    for result in blockzoo.generate(model, prompt, **options.flatten(sampling, diffusion)):
         if json:
             terminal.emit(asdict(result))
         else:

@@ -29,7 +29,7 @@ FIELDS = {
 
 
 def collate(rows: Sequence[Sequence[Segment]], batch_size: int, row_length: int) -> Batch:
-    batch = {name: np.zeros((batch_size, row_length), dtype) for name, dtype in FIELDS.items()}
+    batch: Batch = {name: np.zeros((batch_size, row_length), dtype) for name, dtype in FIELDS.items()}
     batch["example"][:] = PADDING
     for row, segments in enumerate(rows):
         end = 0

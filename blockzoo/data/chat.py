@@ -26,7 +26,7 @@ def encode_chat(
     tokenizer: Tokenizer, messages: Sequence[Message], first_scored: int = 0, **variables: Any
 ) -> tuple[list[int], list[Span]]:
     """Token ids up to the end of the last answer, and the spans of the answers from message `first_scored` on."""
-    render = partial(tokenizer.require_template().render, **variables)
+    render: Render = partial(tokenizer.require_template().render, **variables)
     text = render(messages)
     ids, ends = tokenizer.encode_with_ends(text)
     spans: list[Span] = []

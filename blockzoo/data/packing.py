@@ -17,7 +17,8 @@ def pack(items: Iterable[T], size_of: Callable[[T], int], row_length: int) -> It
     sized = ((item, size_of(item)) for item in items)
     waiting = list(islice(sized, _LOOKAHEAD))
     while waiting:
-        row, passed_over, room = [], [], row_length
+        row: list[T] = []
+        passed_over, room = [], row_length
         for item, size in waiting:  # grows as items are taken
             if size <= room or not row:
                 row.append(item)

@@ -39,7 +39,7 @@ class ExampleStore:
         record = np.frombuffer(self._file.read(self._offsets[index + 1] - self._offsets[index]), np.int32)
         repeated, length = record[:2].tolist()
         answers = record[2 + length :].reshape(-1, 2).tolist()
-        return Example(record[2 : 2 + length], tuple(map(tuple, answers)), repeated)
+        return Example(record[2 : 2 + length], tuple((start, end) for start, end in answers), repeated)
 
     def _append(self, example: Example) -> None:
         parts = ([example.repeated, len(example.token_ids)], example.token_ids, np.ravel(example.answers))

@@ -29,6 +29,10 @@ class View:
     write_at: Array | None = None  # [b]: where the new slots go in the cache; None without one
     stored: tuple[Array, ...] = ()
 
+    @property
+    def has_cache(self) -> bool:
+        return self.write_at is not None
+
     def remember(self, *states: Array) -> tuple[Array, ...]:
         """Store the new slots' states [b, h, q, d], and return those of all keys [b, h, k, d]."""
         if self.write_at is None:

@@ -23,6 +23,7 @@ class DecoderConfig:
     max_position_embeddings: Count = 2048
     rms_norm_eps: Positive = 1e-6
     initializer_range: Positive = 0.02
+    pad_token_id: int | None = None
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     hidden_act: Literal["silu", "swish"] = "silu"
@@ -34,6 +35,8 @@ class DecoderConfig:
                 f"config.json has {self.num_attention_heads} attention heads, which is no multiple of its "
                 f"{self.key_value_heads} key-value heads. Correct num_key_value_heads."
             )
+        if self.rotated_size % 2:
+            raise BlockzooError(f"config.json gives heads of {self.rotated_size} features. RoPE needs an even number.")
 
     @classmethod
     def from_json(cls, config: Mapping[str, Any]) -> Self:
@@ -46,3 +49,16 @@ class DecoderConfig:
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def rotated_size(self) -> int:
+        return self.head_size
+
+    @property
+    def prediction_layers(self) -> int:
+        """Multi-token-prediction layers that a file may hold after the real ones. They are skipped."""
+        return 0
+
+    @property
+    def balance_loss_weight(self) -> float:
+        return 0.0

@@ -1,6 +1,7 @@
 """The stack of layers that every family shares."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,11 +12,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from blockzoo.contracts.settings import DiffusionSettings, Grid, grid_of
-from blockzoo.contracts.slots import Slots
+from blockzoo.contracts.slots import PADDING, Slots
 from blockzoo.errors import BlockzooError
 from blockzoo.models.attention import View
 from blockzoo.models.config import DecoderConfig
 from blockzoo.models.layers import Embedding, Linear, RMSNorm, project
+from blockzoo.models.moe import MixtureOfExperts, Routing
 
 
 class Cache(NamedTuple):
@@ -27,6 +29,7 @@ class Cache(NamedTuple):
 class Pass(NamedTuple):
     hidden: Array  # [batch, length, hidden_size], after the final norm
     stored: tuple[tuple[Array, ...], ...]  # the new `Cache.layers`
+    routing: dict[int, Routing]  # by layer, for those with experts
 
 
 class DecoderLayer(nnx.Module):
@@ -36,9 +39,13 @@ class DecoderLayer(nnx.Module):
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = mlp
 
-    def __call__(self, x: Array, view: View) -> Array:
+    def __call__(self, x: Array, view: View) -> tuple[Array, Routing | None]:
         x = x + self.self_attn(self.input_layernorm(x), view)
-        return x + self.mlp(self.post_attention_layernorm(x))
+        normed = self.post_attention_layernorm(x)
+        if isinstance(self.mlp, MixtureOfExperts):
+            y, routing = self.mlp(normed, view.queries.example != PADDING)
+            return x + y, routing
+        return x + self.mlp(normed), None
 
 
 class Decoder(nnx.Module):
@@ -55,6 +62,7 @@ class LanguageModel(nnx.Module):
         self.lm_head = None if config.tie_word_embeddings else Linear(config.hidden_size, config.vocab_size)
         self.diffusion: DiffusionSettings | None = None
         self.compute_dtype = "float32"
+        self.rematerialise = False  # compute each layer again in the backward pass, instead of storing its insides
         self.origin: Hashable = None  # whatever the loader needs to write the model out again
 
     def __call__(self, token_ids: ArrayLike) -> Array:
@@ -65,14 +73,17 @@ class LanguageModel(nnx.Module):
 
     def run(self, token_ids: Array, slots: Slots, cache: Cache | None = None) -> Pass:
         x = self.model.embed_tokens(token_ids).astype(self.compute_dtype)
-        stored = []
+        stored, routing = [], {}
         for index, layer in enumerate(self.model.layers):
             view = View(slots, slots)
             if cache is not None:
                 view = View(slots, cache.keys, cache.write_at, cache.layers[index] if cache.layers else ())
-            x = layer(x, view)
+            apply = partial(layer, view=view)
+            x, routed = (jax.checkpoint(apply) if self.rematerialise and cache is None else apply)(x)
             stored.append(view.stored)
-        return Pass(self.model.norm(x), tuple(stored))
+            if routed is not None:
+                routing[index] = routed
+        return Pass(self.model.norm(x), tuple(stored), routing)
 
     def logits(self, hidden: Array) -> Array:
         return project(hidden, self.unembedding).astype(jnp.float32)
@@ -80,7 +91,7 @@ class LanguageModel(nnx.Module):
     @property
     def unembedding(self) -> Array:
         """[vocab, hidden_size]. A tied head is the embedding itself, so training cannot untie it."""
-        return (self.lm_head or self.model.embed_tokens).weight[...]
+        return (self.lm_head or self.model.embed_tokens).matrix
 
     @property
     def grid(self) -> Grid:

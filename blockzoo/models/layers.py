@@ -15,8 +15,9 @@ from jax import Array
 _FEW_TOKENS = 64
 
 
-def parameter(*shape: int, init: Literal["normal", "ones", "zeros"] = "normal") -> nnx.Param:
-    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), init=init)
+def parameter(*shape: int, init: Literal["normal", "ones", "zeros"] = "normal", stacked: bool = False) -> nnx.Param:
+    """Describe a tensor. `init` is for pre-training. If `stacked`, files hold a tensor for each first index."""
+    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), init=init, stacked=stacked)
 
 
 def project(x: Array, weight: Array) -> Array:
@@ -29,7 +30,16 @@ def project(x: Array, weight: Array) -> Array:
     return jnp.einsum("...i,oi->...o", x, weight)
 
 
-class Linear(nnx.Module):
+class Matrix(nnx.Module):
+    weight: nnx.Param
+
+    @property
+    def matrix(self) -> Array:
+        """The weight in effect. With an adapter, that is more than `weight`."""
+        return self.weight[...]
+
+
+class Linear(Matrix):
     def __init__(self, inputs: int, outputs: int, *, bias: bool = False) -> None:
         self.weight = parameter(outputs, inputs)
         self.bias = parameter(outputs, init="zeros") if bias else None
@@ -39,7 +49,7 @@ class Linear(nnx.Module):
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
-class Embedding(nnx.Module):
+class Embedding(Matrix):
     def __init__(self, rows: int, size: int) -> None:
         self.weight = parameter(rows, size)
 

@@ -1,10 +1,13 @@
 """The architectures that blockzoo can build, by Hugging Face's `model_type`."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import entry_points
 from typing import Any
 
-from blockzoo.contracts.registry import get_contract
+from blockzoo.contracts.registry import Alignment, CanvasPolicy, Contract, add_contract, get_contract
 from blockzoo.errors import BlockzooError
 from blockzoo.models.config import DecoderConfig
 from blockzoo.models.decoder import DecoderLayer, LanguageModel
@@ -47,6 +50,28 @@ def register_architecture(
     if default_contract not in names:
         raise BlockzooError(f"The default contract of {model_type!r} must be among its contracts: {list(names)}.")
     ARCHITECTURES[model_type] = Architecture(model_type, class_name, config, layer, names, default_contract)
+
+
+def register_contract(name: str, *, offset: int, seeds: int, architectures: Sequence[str] = ()) -> None:
+    """Add the contract "alignment/canvas_policy", and declare it for some registered `architectures`.
+
+    A token is read from the output `offset` positions before it, and the first `seeds` slots of a block stay clean.
+    """
+    alignment, _, canvas = name.partition("/")
+    if not alignment or not canvas or "/" in canvas:
+        raise BlockzooError(f"A contract is named 'alignment/canvas_policy', and {name!r} is not. Rename it.")
+    supporting = [get_architecture(model_type) for model_type in architectures]
+    add_contract(Contract(Alignment(alignment, offset), CanvasPolicy(canvas, seeds)))
+    for architecture in supporting:
+        contracts = tuple(dict.fromkeys([*architecture.contracts, name]))
+        ARCHITECTURES[architecture.model_type] = dataclasses.replace(architecture, contracts=contracts)
+
+
+@cache
+def load_plugins() -> None:
+    """Import the installed packages that register architectures or contracts, so that commands know them too."""
+    for plugin in entry_points(group="blockzoo.plugins"):
+        plugin.load()
 
 
 def get_architecture(model_type: object) -> Architecture:

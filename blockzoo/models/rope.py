@@ -15,13 +15,21 @@ from blockzoo.options import Count, Positive
 
 @dataclass(frozen=True, kw_only=True)
 class Rope:
-    rope_type: Literal["default", "linear", "llama3"] = "default"
+    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
     rope_theta: Positive = 10_000.0
     partial_rotary_factor: Literal[1] | None = None
     factor: Positive = 1.0
     original_max_position_embeddings: Count = 2048
+    # llama3
     low_freq_factor: Positive = 1.0
     high_freq_factor: Positive = 4.0
+    # yarn
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    truncate: bool = True
+    attention_factor: Positive | None = None
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
 
     @classmethod
     def from_json(cls, config: Mapping[str, Any]) -> "Rope":
@@ -42,7 +50,7 @@ class Rope:
     def __call__(self, x: Array, position: Array) -> Array:
         """Rotate x [batch, heads, length, size] by position [batch, length]. Feature i pairs with i + size / 2."""
         angle = position[:, None, :, None].astype(jnp.float32) * self.frequencies(x.shape[-1])
-        cos, sin = jnp.cos(angle), jnp.sin(angle)
+        cos, sin = jnp.cos(angle) * self.amplitude, jnp.sin(angle) * self.amplitude
         first, second = jnp.split(x, 2, axis=-1)
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
 
@@ -57,4 +65,29 @@ class Rope:
             case "llama3":
                 turns = self.original_max_position_embeddings * plain / math.tau
                 slowed = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [1, 0])
+            case "yarn":
+                slowed = np.interp(np.arange(size // 2), self._yarn_ramp(size), [0, 1])
         return (plain * (1 - slowed + slowed / self.factor)).astype(np.float32)
+
+    @property
+    def amplitude(self) -> float:
+        """YaRN lengthens queries and keys, to keep attention as sharp over a longer context."""
+        if self.rope_type != "yarn":
+            return 1.0
+        if self.mscale and self.mscale_all_dim:
+            return self.attention_factor or self.gain(self.mscale) / self.gain(self.mscale_all_dim)
+        return self.attention_factor or self.gain(1.0)
+
+    def gain(self, mscale: float) -> float:
+        return 1.0 if self.rope_type == "default" else 1 + 0.1 * mscale * math.log(max(self.factor, 1))
+
+    def _yarn_ramp(self, size: int) -> tuple[float, float]:
+        """The pairs that turn beta_fast and beta_slow times within the original context."""
+        low, high = (
+            size / 2 * math.log(self.original_max_position_embeddings / (turns * math.tau), self.rope_theta)
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        if self.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, size - 1)
+        return low, max(high, low + 0.001)

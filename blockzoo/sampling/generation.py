@@ -9,14 +9,15 @@ from typing import Any, overload
 
 import numpy as np
 
-from blockzoo.checkpoints.blueprint import Blueprint, Source
+from blockzoo.checkpoints.blueprint import Source
+from blockzoo.checkpoints.diffusion import open_checkpoint
 from blockzoo.checkpoints.loading import for_inference
 from blockzoo.contracts.settings import grid_of
 from blockzoo.data.rows import read_messages
 from blockzoo.data.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError
 from blockzoo.models.decoder import LanguageModel
-from blockzoo.options import Keywords, SamplingOptions
+from blockzoo.options import GENERATION_GROUPS, DiffusionOptions, Keywords, SamplingOptions
 from blockzoo.sampling.sampler import Request, Sampler, Snapshot
 
 log = logging.getLogger(__name__)
@@ -37,15 +38,16 @@ class Generation:
 
 
 @overload
-def generate(model: LanguageModel | Source, prompts: str, **options: Any) -> Generation: ...  # type: ignore[overload-overlap]
+def generate(model: LanguageModel | Source, prompts: str, **options: Any) -> Generation: ...
 @overload
 def generate(model: LanguageModel | Source, prompts: Sequence[Prompt], **options: Any) -> list[Generation]: ...
 def generate(model: LanguageModel | Source, prompts: str | Sequence[Prompt], **options: Any) -> Any:
     """Answer one string, or a list of prompts: each a string, a list of messages, or a list of token ids.
 
-    Options: `raw`, `max_new_tokens`, `threshold`, `temperature`, `top_k`, `top_p`, `seed`, `batch_size`.
+    Options: `raw`, `max_new_tokens`, `threshold`, `temperature`, `top_k`, `top_p`, `seed`, `batch_size`, and the
+    overrides that `load` takes.
     """
-    generator = Generator(model, Keywords(options, SamplingOptions)[SamplingOptions])
+    generator = Generator(model, Keywords(options, *GENERATION_GROUPS))
     listed = [prompts] if isinstance(prompts, str) else prompts
     results = list(generator.answer([generator.request(prompt, number) for number, prompt in enumerate(listed)]))
     return results[0] if isinstance(prompts, str) else results
@@ -54,9 +56,10 @@ def generate(model: LanguageModel | Source, prompts: str | Sequence[Prompt], **o
 class Generator:
     """The weights load when first needed, so that bad prompts are refused before."""
 
-    def __init__(self, model: LanguageModel | Source, options: SamplingOptions) -> None:
+    def __init__(self, model: LanguageModel | Source, keywords: Keywords) -> None:
+        options = keywords[SamplingOptions]
         self._model, self._options = model, options
-        self._blueprint = Blueprint.of(model)
+        self._blueprint = open_checkpoint(model, keywords[DiffusionOptions])
         self._tokenizer = self._blueprint.tokenizer
         self._raw = options.raw or self._tokenizer.template is None
         if self._raw and not options.raw:

@@ -49,7 +49,7 @@ def prefill(graph: nnx.GraphDef, state: nnx.State, rows: Rows, rules: Rules, wid
     """Cache the first `width` positions. Those from `start` on are written again later, and unseen until then."""
     model = nnx.merge(graph, state)
     size, offset = model.grid
-    hidden, stored = _run(model, Decoding(rows, ()), jnp.zeros_like(rows.start), width)
+    hidden, stored = run_window(model, rows.tokens, (), jnp.zeros_like(rows.start), width)
     if offset:  # the prompt's last whole block gives the first seeds
         previous = rows._replace(start=rows.start - size)
         rows = _commit(model, previous, _window(hidden, jnp.maximum(previous.start, 0), size), rules)._replace(
@@ -77,7 +77,7 @@ def advance(
         passes, decoding = carry
         rows = decoding.rows
         first = jnp.maximum(rows.start - size, 0) if wide else rows.start
-        hidden, stored = _run(model, decoding, first, 2 * size if wide else size)
+        hidden, stored = run_window(model, rows.tokens, decoding.stored, first, 2 * size if wide else size)
         rows = rows._replace(forwards=rows.forwards + rows.unfinished)
         return passes + 1, Decoding(_commit(model, rows, _window(hidden, rows.start - first, size), rules), stored)
 
@@ -88,11 +88,12 @@ def needs_wide_pass(rows: Rows) -> Array:
     return (rows.stale & rows.unfinished).any()
 
 
-def _run(model: LanguageModel, decoding: Decoding, first: Array, width: int) -> tuple[Array, tuple]:
-    tokens, size = decoding.rows.tokens, model.grid.block_size
+def run_window(model: LanguageModel, tokens: Array, stored: tuple, first: Array, width: int) -> tuple[Array, tuple]:
+    """The outputs of `width` tokens from each row's position `first` on, and the cache with them in it."""
+    size = model.grid.block_size
     keys = Slots.at(jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape), size)
     queries = Slots.at(first[:, None] + jnp.arange(width), size)
-    result = model.run(_window(tokens, first, width), queries, Cache(keys, first, decoding.stored))
+    result = model.run(_window(tokens, first, width), queries, Cache(keys, first, stored))
     return result.hidden, result.stored
 
 

@@ -10,7 +10,8 @@ import jax
 import numpy as np
 from flax import nnx
 
-from blockzoo.checkpoints.blueprint import Blueprint, Source
+from blockzoo.checkpoints.blueprint import Source
+from blockzoo.checkpoints.diffusion import open_checkpoint
 from blockzoo.checkpoints.loading import for_inference
 from blockzoo.data.batch import Batch, Segment, collate
 from blockzoo.data.corruption import all_noise, draw_noise
@@ -21,7 +22,7 @@ from blockzoo.data.sources import Data
 from blockzoo.data.store import ExampleStore
 from blockzoo.errors import BlockzooError
 from blockzoo.models.decoder import LanguageModel
-from blockzoo.options import DataOptions, EvalOptions, Keywords
+from blockzoo.options import EVALUATION_GROUPS, DataOptions, DiffusionOptions, EvalOptions, Keywords
 from blockzoo.training.batching import read_held_out
 from blockzoo.training.objective import scores
 
@@ -41,14 +42,14 @@ class Evaluation:
 
 
 def evaluate(model: LanguageModel | Source, data: Data, **options: Any) -> Evaluation:
-    """Options: `scope`, `max_length`, `exact`, `samples`, `seed`."""
-    return run_evaluation(model, data, Keywords(options, DataOptions, EvalOptions))
+    """Options: `scope`, `max_length`, `exact`, `samples`, `seed`, and the overrides that `load` takes."""
+    return run_evaluation(model, data, Keywords(options, *EVALUATION_GROUPS))
 
 
 def run_evaluation(
     model: LanguageModel | Source, data: Data, options: Keywords, progress: Progress | None = None
 ) -> Evaluation:
-    blueprint = Blueprint.of(model)
+    blueprint = open_checkpoint(model, options[DiffusionOptions])
     evaluator = Evaluator(read_held_out(blueprint, data, options[DataOptions]), options[EvalOptions])
     return evaluator(for_inference(model, blueprint), progress)
 
@@ -135,4 +136,4 @@ class Evaluator:
 
 @partial(jax.jit, static_argnums=0)
 def _slot_losses(graph: nnx.GraphDef, state: nnx.State, batch: Batch) -> jax.Array:
-    return scores(nnx.merge(graph, state), batch).per_slot
+    return scores(nnx.merge(graph, state), batch)[0].per_slot

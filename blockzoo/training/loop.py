@@ -10,18 +10,14 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from blockzoo.checkpoints.blueprint import Blueprint, Source
-from blockzoo.checkpoints.diffusion import initialise_mask_token
+from blockzoo.checkpoints.blueprint import Source
 from blockzoo.checkpoints.exporting import check_apart, export
-from blockzoo.checkpoints.loading import load_weights
-from blockzoo.checkpoints.reading import WeightReader
 from blockzoo.checkpoints.state import StateStore
 from blockzoo.data.batch import Batch
 from blockzoo.data.sources import Data
 from blockzoo.errors import BlockzooError
 from blockzoo.options import (
     TRAINING_GROUPS,
-    DiffusionOptions,
     EvalOptions,
     ExecutionOptions,
     Keywords,
@@ -30,8 +26,10 @@ from blockzoo.options import (
 )
 from blockzoo.training.evaluation import Evaluator
 from blockzoo.training.interrupts import deferred_signals
-from blockzoo.training.plan import Plan, for_objective, make_plan
+from blockzoo.training.memory import check_step_fits, explaining_memory_errors
+from blockzoo.training.plan import Plan, blueprint_to_train, make_plan
 from blockzoo.training.run_folder import RunFolder
+from blockzoo.training.starting import StartingPoint
 from blockzoo.training.step import Stepper, learning_rate
 from blockzoo.training.verdict import training_loss_change
 
@@ -66,20 +64,20 @@ def train(
     """
     keywords = Keywords(options, *TRAINING_GROUPS)
     folder = RunFolder(Path(output_dir).expanduser())
-    blueprint = for_objective(Blueprint.read(model), keywords[RunOptions].objective, keywords[DiffusionOptions])
+    blueprint = blueprint_to_train(model, keywords)
     check_apart(blueprint, folder.path)
     try:
-        with folder.claimed():
+        with folder.claimed(), explaining_memory_errors():
             # Some templates write today's date, and a run must read the same data tomorrow.
             started = folder.record.get("started", datetime.now().isoformat(timespec="seconds"))
             if blueprint.tokenizer.template:
                 blueprint.tokenizer.template.now = datetime.fromisoformat(started)
             plan = make_plan(blueprint, data, eval_data, keywords, folder.record.get("config", {}))
-            reader = WeightReader(blueprint)
-            digests = {"model": reader.digest(), "data": plan.stream.store.digest}
+            start = StartingPoint(blueprint, keywords)
+            digests = {"model": start.digest, "data": plan.stream.store.digest}
             digests["held-out data"] = plan.held_out.digest if plan.held_out else ""
             folder.check_resumable(plan.config, digests, plan.steps)
-            run = _Run(plan, folder, reader)
+            run = _Run(plan, folder, start)
             return run.to_the_end(
                 folder.begin(plan.config, digests=digests, steps=plan.steps, started=started), on_step
             )
@@ -91,7 +89,7 @@ def train(
 
 
 class _Run:
-    def __init__(self, plan: Plan, folder: RunFolder, reader: WeightReader) -> None:
+    def __init__(self, plan: Plan, folder: RunFolder, start: StartingPoint) -> None:
         self._plan, self._folder = plan, folder
         self._execution = plan.options[ExecutionOptions]
         self._evaluator = Evaluator(plan.held_out, EvalOptions()) if plan.held_out else None
@@ -101,8 +99,8 @@ class _Run:
             *(f"{number:,}" for number in (len(stream.store), stream.store.tokens, plan.steps)),
             *(stream.batch_size, stream.row_length),
         )
-        model = initialise_mask_token(load_weights(reader, "float32"))
-        self._stepper = Stepper(model, plan.options, (stream.batch_size, stream.row_length))
+        self._stepper = Stepper(start.model(), plan.options, (stream.batch_size, stream.row_length))
+        check_step_fits(self._stepper.compiled)
         self._tokens = 0
 
     def to_the_end(self, history: list[Metrics], on_step: OnStep | None) -> TrainResult:
@@ -147,7 +145,7 @@ class _Run:
 
     def _step(self, step: int, batch: Batch, tokens: int) -> Metrics:
         optimizer, steps = self._plan.options[OptimizerOptions], self._plan.steps
-        rate = learning_rate(step, peak=optimizer.learning_rate, warmup=optimizer.warmup_steps or 0, steps=steps)
+        rate = learning_rate(step, peak=optimizer.learning_rate or 0, warmup=optimizer.warmup_steps or 0, steps=steps)
         started = time.perf_counter()
         loss, grad_norm = self._stepper.step(batch, rate)
         if not math.isfinite(loss + grad_norm):

@@ -5,6 +5,7 @@ from jax import Array
 
 from blockzoo.data.batch import Batch, check_batch, slots_of
 from blockzoo.models.decoder import LanguageModel
+from blockzoo.models.moe import Routing
 from blockzoo.models.scoring import Scores, align, score
 
 
@@ -14,13 +15,19 @@ def loss(model: LanguageModel, batch: Batch) -> tuple[Array, Array]:
     Add each up over all microbatches before dividing. The weight is 0 for a batch with nothing to score.
     """
     check_batch(batch, model.diffusion, model.config.vocab_size)
-    return scores(model, batch).total, jnp.sum(weights_of(batch))
+    return scores(model, batch)[0].total, jnp.sum(weights_of(batch))
 
 
-def scores(model: LanguageModel, batch: Batch) -> Scores:
+def scores(model: LanguageModel, batch: Batch) -> tuple[Scores, dict[int, Routing]]:
+    aligned, routing = aligned_outputs(model, batch)
+    return score(aligned, model.unembedding, batch["target_ids"], weights_of(batch)), routing
+
+
+def aligned_outputs(model: LanguageModel, batch: Batch) -> tuple[Array, dict[int, Routing]]:
+    """For each slot, the hidden state that predicts its token."""
     slots = slots_of(batch)
-    aligned = align(model.run(batch["token_ids"], slots).hidden, slots, model.grid.offset)
-    return score(aligned, model.unembedding, batch["target_ids"], weights_of(batch))
+    result = model.run(batch["token_ids"], slots)
+    return align(result.hidden, slots, model.grid.offset), result.routing
 
 
 def weights_of(batch: Batch) -> Array:

@@ -8,7 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from blockzoo.checkpoints.blueprint import Blueprint
+from blockzoo.checkpoints.blueprint import Blueprint, Source
 from blockzoo.checkpoints.diffusion import refuse_diffusion_options, settle
 from blockzoo.data.sources import Data
 from blockzoo.data.store import ExampleStore
@@ -45,13 +45,17 @@ class Plan:
         return self.sources | flatten(*(self.options[group] for group in TRAINING_GROUPS))
 
 
-def for_objective(blueprint: Blueprint, objective: str | None, options: DiffusionOptions) -> Blueprint:
-    if blueprint.diffusion and objective == "causal_lm":
+def blueprint_to_train(source: Source, keywords: Keywords) -> Blueprint:
+    run, options = keywords[RunOptions], keywords[DiffusionOptions]
+    blueprint, objective = Blueprint.read(source), run.objective
+    if run.tokenizer:
+        blueprint = blueprint.with_tokenizer(run.tokenizer)
+    if blueprint.is_diffusion and objective == "causal_lm":
         raise BlockzooError(
             f"{blueprint.source} is a block-diffusion model, which --objective causal_lm cannot train. "
             "Leave the flag out, or start from its causal base."
         )
-    if blueprint.diffusion or objective == "block_diffusion":
+    if blueprint.is_diffusion or objective == "block_diffusion":
         return settle(blueprint, options)
     refuse_diffusion_options(given(options), batching.NEEDS_OBJECTIVE)
     return blueprint
@@ -74,14 +78,25 @@ def make_plan(
         "epochs": epochs,
         "max_length": batching.max_length(blueprint, options[DataOptions]),
     }
-    if options[OptimizerOptions].warmup_steps is None:  # a run that is extended keeps its warm-up
-        resolved["warmup_steps"] = earlier.get("warmup_steps", min(math.ceil(steps / 10), 100))
+    resolved |= optimizer_defaults(blueprint, options, steps, earlier) | given(options[OptimizerOptions])
     if settings := blueprint.diffusion:
         resolved |= {"contract": settings.contract, "block_size": settings.block_size, "context": settings.context}
         resolved |= {"loss_weighting": store.recipe.weighting, "min_noise": store.recipe.min_noise}
         # The mask token is left as asked: to name the one that was picked would keep its row from being initialised.
     sources = {"model": _named(blueprint.source), "data": _named(data), "eval_data": _named(eval_data)}
     return Plan(options.replace(**resolved), sources, stream, held_out, steps)
+
+
+def optimizer_defaults(
+    blueprint: Blueprint, options: Keywords, steps: int, earlier: Mapping[str, Any]
+) -> dict[str, Any]:
+    run = options[RunOptions]
+    return {
+        "learning_rate": 6e-4 if run.from_scratch else 2e-4 if run.lora_rank else 5e-5,
+        "warmup_steps": earlier.get("warmup_steps", min(math.ceil(steps / 10), 100)),  # kept when a run is extended
+        "balance_loss_weight": blueprint.config.balance_loss_weight,
+        "router_bias_rate": 0.0 if run.lora_rank else 0.001,
+    }
 
 
 def _read_data(

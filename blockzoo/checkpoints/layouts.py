@@ -1,0 +1,59 @@
+"""Bring the other ways of storing weights to the one that is described and written."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from blockzoo.checkpoints.shards import StoredTensor
+from blockzoo.errors import BlockzooError
+
+FP8 = "F8_E4M3"
+SCALE_SUFFIX = "_scale_inv"
+
+_FUSED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
+
+
+def unfused(tensor: StoredTensor) -> Iterator[StoredTensor]:
+    """Fused experts, [experts, out, in], as a tensor for each. Each is a stretch of the same file."""
+    fused = _FUSED.fullmatch(tensor.name)
+    projections = ("gate_proj", "up_proj") if fused and fused[2] == "gate_up_proj" else ("down_proj",)
+    if not fused or len(tensor.shape) != 3 or tensor.shape[1] % len(projections):
+        yield tensor
+        return
+    names = [f"{fused[1]}.{expert}.{name}.weight" for expert in range(tensor.shape[0]) for name in projections]
+    shape = (tensor.shape[1] // len(projections), tensor.shape[2])
+    for index, name in enumerate(names):
+        size = tensor.size // len(names)
+        yield dataclasses.replace(tensor, name=name, shape=shape, offset=tensor.offset + index * size, size=size)
+
+
+def fp8_block(config: Mapping[str, Any]) -> tuple[int, int] | None:
+    """The rows and columns that share a scale, or None if the weights are not quantized."""
+    match config.get("quantization_config"):
+        case None:
+            return None
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
+            return rows, columns
+        case other:
+            method = other.get("quant_method") if isinstance(other, dict) else other
+            raise BlockzooError(
+                f"The weights are quantized with {method!r}. Only FP8 with a weight_block_size can be read. "
+                "Use the model's unquantized checkpoint."
+            )
+
+
+def scale_shape(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, ...]:
+    """The last block can be partial."""
+    return tuple(math.ceil(length / size) for length, size in zip(shape, block, strict=False))
+
+
+def dequantized(values: np.ndarray, scales: np.ndarray, block: tuple[int, int]) -> np.ndarray:
+    rows, columns = values.shape
+    wide = values.astype(np.float32)
+    for index, start in enumerate(range(0, rows, block[0])):
+        wide[start : start + block[0]] *= scales[index].astype(np.float32).repeat(block[1])[:columns]
+    return wide

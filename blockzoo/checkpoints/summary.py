@@ -1,0 +1,42 @@
+"""What can be said of a checkpoint from its config alone."""
+
+import logging
+import math
+from typing import Any
+
+from blockzoo.checkpoints.blueprint import Blueprint, Source
+from blockzoo.checkpoints.diffusion import pick_mask_token, settle
+from blockzoo.checkpoints.tensors import describe
+from blockzoo.errors import BlockzooError
+from blockzoo.options import DiffusionOptions
+
+log = logging.getLogger(__name__)
+
+
+def summarise(source: Source) -> dict[str, Any]:
+    blueprint = Blueprint.read(source)
+    if blueprint.published:
+        try:
+            blueprint = settle(blueprint, DiffusionOptions())
+        except BlockzooError as error:  # the rest is still worth knowing
+            log.warning(str(error))
+    mask_id, reason = None, "to be picked once there is a tokenizer"
+    if blueprint.diffusion:
+        mask_id, reason = blueprint.diffusion.mask_token_id, "the checkpoint's own"
+    elif blueprint.has_tokenizer or "mask_token_id" in blueprint.json:
+        mask_id, _, reason = pick_mask_token(blueprint)
+    architecture, config = blueprint.architecture, blueprint.config
+    tensors = [tensor for tensor in describe(blueprint.build()) if tensor.is_parameter]
+    return {
+        "architecture": architecture.model_type,
+        "parameters": sum(math.prod(tensor.shape) for tensor in tensors),
+        "layers": config.num_hidden_layers,
+        "hidden_size": config.hidden_size,
+        "vocab_size": config.vocab_size,
+        "context_length": config.max_position_embeddings,
+        "contracts": list(architecture.contracts),
+        "default_contract": blueprint.diffusion.contract if blueprint.diffusion else architecture.default_contract,
+        "mask_token_id": mask_id,
+        "mask_token_source": reason,
+        "block_diffusion": blueprint.diffusion.to_record() if blueprint.diffusion else None,
+    }

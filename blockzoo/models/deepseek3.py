@@ -1,0 +1,160 @@
+"""DeepSeek-V3: latent attention, and experts that are picked by group, with a bias that keeps them balanced.
+
+Shapes: b batch, h heads, q slots, r latent size, n key features without RoPE, v value features.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from einops import rearrange
+from flax import nnx
+from jax import Array
+
+from blockzoo.contracts.registry import SAME_POSITION, SHIFTED
+from blockzoo.errors import BlockzooError
+from blockzoo.models.attention import View, attend, join_heads, split_heads
+from blockzoo.models.config import DecoderConfig
+from blockzoo.models.decoder import DecoderLayer
+from blockzoo.models.layers import GatedMLP, Linear, RMSNorm
+from blockzoo.models.moe import Choice, MixtureOfExperts, Router, RouterBias
+from blockzoo.models.registry import register_architecture
+from blockzoo.options import Count, Natural, Positive
+
+_LATENT_EPSILON = 1e-6  # whatever rms_norm_eps says
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeepseekV3Config(DecoderConfig):
+    max_position_embeddings: Count = 4096
+    q_lora_rank: Count | None = 1536  # None is a plain q_proj
+    kv_lora_rank: Count = 512
+    qk_nope_head_dim: Count = 128
+    qk_rope_head_dim: Count = 64
+    v_head_dim: Count = 128
+    rope_interleave: bool = True
+    first_k_dense_replace: Natural = 3
+    moe_intermediate_size: Count = 2048
+    n_routed_experts: Count = 256
+    n_shared_experts: Natural = 1
+    num_experts_per_tok: Count = 8
+    n_group: Count = 8
+    topk_group: Count = 4
+    norm_topk_prob: bool = True
+    routed_scaling_factor: Positive = 2.5
+    num_nextn_predict_layers: Natural = 1
+    # transformers ignores these three, so another value would load there and be wrong.
+    scoring_func: Literal["sigmoid"] = "sigmoid"
+    topk_method: Literal["noaux_tc"] = "noaux_tc"
+    moe_layer_freq: Literal[1] = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        group_size, rest = divmod(self.n_routed_experts, self.n_group)
+        enough = self.topk_group <= self.n_group and self.num_experts_per_tok <= self.topk_group * group_size
+        if rest or group_size < 2 or not enough:
+            raise BlockzooError(
+                "In config.json, n_routed_experts must split into n_group equal groups of at least two, and "
+                "topk_group of those must hold num_experts_per_tok experts. Correct these four."
+            )
+
+    @property
+    def prediction_layers(self) -> int:
+        return self.num_nextn_predict_layers
+
+    @property
+    def rotated_size(self) -> int:
+        return self.qk_rope_head_dim
+
+
+class LatentAttention(nnx.Module):
+    """Keys and values of all heads are made from one small latent. That, and one rotated key, is all that is cached."""
+
+    def __init__(self, config: DeepseekV3Config) -> None:
+        self.config = config
+        size, heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
+        self.key_size = config.qk_nope_head_dim + config.qk_rope_head_dim
+        if config.q_lora_rank is None:
+            self.q_proj = Linear(size, heads * self.key_size)
+        else:
+            self.q_a_proj = Linear(size, config.q_lora_rank, bias=bias)
+            self.q_a_layernorm = RMSNorm(config.q_lora_rank, _LATENT_EPSILON)
+            self.q_b_proj = Linear(config.q_lora_rank, heads * self.key_size)
+        self.kv_a_proj_with_mqa = Linear(size, config.kv_lora_rank + config.qk_rope_head_dim, bias=bias)
+        self.kv_a_layernorm = RMSNorm(config.kv_lora_rank, _LATENT_EPSILON)
+        self.kv_b_proj = Linear(config.kv_lora_rank, heads * (config.qk_nope_head_dim + config.v_head_dim))
+        self.o_proj = Linear(heads * config.v_head_dim, size, bias=bias)
+        # Under YaRN the scores grow once more, on top of the gain in the rotation.
+        self.scale = self.key_size**-0.5 * config.rope.gain(config.rope.mscale_all_dim) ** 2
+
+    def __call__(self, x: Array, view: View) -> Array:
+        config, position = self.config, view.queries.position
+        query = self.q_proj(x) if config.q_lora_rank is None else self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)))
+        query, query_rope = jnp.split(split_heads(query, self.key_size), [config.qk_nope_head_dim], axis=-1)
+        latent, key_rope = jnp.split(self.kv_a_proj_with_mqa(x), [config.kv_lora_rank], axis=-1)
+        query_rope, key_rope = self._rotate(query_rope, position), self._rotate(key_rope[:, None], position)
+        mix = self._absorbed if view.has_cache else self._expanded
+        return self.o_proj(join_heads(mix(query, query_rope, self.kv_a_layernorm(latent), key_rope, view)))
+
+    def _expanded(self, query: Array, query_rope: Array, latent: Array, key_rope: Array, view: View) -> Array:
+        """Make every head's keys and values. That is cheaper when there are as many queries as keys."""
+        config = self.config
+        both = split_heads(self.kv_b_proj(latent), config.qk_nope_head_dim + config.v_head_dim)
+        key, value = jnp.split(both, [config.qk_nope_head_dim], axis=-1)
+        key = jnp.concatenate([key, jnp.broadcast_to(key_rope, query_rope.shape)], axis=-1)
+        return attend(jnp.concatenate([query, query_rope], axis=-1), key, value, view, self.scale)
+
+    def _absorbed(self, query: Array, query_rope: Array, latent: Array, key_rope: Array, view: View) -> Array:
+        """Attend on the latent itself, by moving kv_b_proj over to the queries and the outputs."""
+        config = self.config
+        weight = rearrange(self.kv_b_proj.matrix, "(h f) r -> h f r", h=config.num_attention_heads)
+        to_key, to_value = jnp.split(weight.astype(query.dtype), [config.qk_nope_head_dim], axis=1)
+        query = jnp.concatenate([jnp.einsum("bhqn,hnr->bhqr", query, to_key), query_rope], axis=-1)
+        (key,) = view.remember(jnp.concatenate([latent[:, None], key_rope], axis=-1))
+        mixed = attend(query, key, key[..., : config.kv_lora_rank], view, self.scale)
+        return jnp.einsum("bhqr,hvr->bhqv", mixed, to_value)
+
+    def _rotate(self, x: Array, position: Array) -> Array:
+        if self.config.rope_interleave:  # neighbouring features form the pairs
+            x = rearrange(x, "b h q (pair two) -> b h q (two pair)", two=2)
+        return self.config.rope(x, position)
+
+
+class GroupedRouter(Router):
+    def __init__(self, config: DeepseekV3Config) -> None:
+        super().__init__(config.hidden_size, config.n_routed_experts)
+        self.config = config
+        shape = jax.ShapeDtypeStruct((config.n_routed_experts,), jnp.float32)
+        self.e_score_correction_bias = RouterBias(shape, init="zeros", stacked=False)
+
+    def __call__(self, x: Array) -> Choice:
+        config = self.config
+        scores = jax.nn.sigmoid(self.logits(x))
+        biased = (scores + self.e_score_correction_bias[...]).reshape(len(x), config.n_group, -1)
+        best_groups = jax.lax.top_k(jax.lax.top_k(biased, 2)[0].sum(-1), config.topk_group)[1]
+        is_kept = jax.nn.one_hot(best_groups, config.n_group, dtype=bool).any(axis=1)
+        # Not 0: with a negative bias, a dropped group would win.
+        candidates = jnp.where(is_kept[:, :, None], biased, -jnp.inf).reshape(scores.shape)
+        chosen = jax.lax.top_k(candidates, config.num_experts_per_tok)[1]
+        gates = jnp.take_along_axis(scores, chosen, axis=-1)  # the bias steers the choice only
+        if config.norm_topk_prob:
+            gates /= gates.sum(-1, keepdims=True) + 1e-20
+        return Choice(scores, chosen, gates * config.routed_scaling_factor)
+
+
+def deepseek3_layer(config: DeepseekV3Config, index: int) -> DecoderLayer:
+    mlp: nnx.Module = GatedMLP(config.hidden_size, config.intermediate_size)
+    if index >= config.first_k_dense_replace:
+        mlp = MixtureOfExperts(GroupedRouter(config), config.moe_intermediate_size, config.n_shared_experts)
+    return DecoderLayer(config, self_attn=LatentAttention(config), mlp=mlp)
+
+
+register_architecture(
+    "deepseek_v3",
+    class_name="DeepseekV3ForCausalLM",
+    config=DeepseekV3Config,
+    layer=deepseek3_layer,
+    contracts=[SHIFTED, SAME_POSITION],
+    default_contract=SHIFTED,
+)

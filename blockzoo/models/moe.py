@@ -1,0 +1,70 @@
+"""The one mixture-of-experts layer. A family brings its own router."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from blockzoo.models.experts import mix_experts
+from blockzoo.models.layers import GatedMLP, parameter, project
+
+
+class RouterBias(nnx.Variable):
+    """Steers a router's choice. It is float32 state: no gradient, no decay and no cast."""
+
+
+class Routing(NamedTuple):
+    """Sums over the real tokens of a pass, [experts]."""
+
+    load: Array  # how often each was chosen
+    score: Array  # the router's scores for it
+
+
+class Choice(NamedTuple):
+    scores: Array  # [tokens, experts]
+    chosen: Array  # [tokens, k]
+    gates: Array  # [tokens, k]
+
+
+class Router(nnx.Module):
+    def __init__(self, size: int, experts: int) -> None:
+        self.weight = parameter(experts, size)
+
+    def logits(self, x: Array) -> Array:
+        with jax.default_matmul_precision("float32"):  # a rounded score can flip a choice
+            return project(x.astype(jnp.float32), self.weight[...])
+
+    def __call__(self, x: Array) -> Choice:
+        raise NotImplementedError
+
+
+class Experts(nnx.Module):
+    """Each weight holds all experts. In a file it is a tensor for each: `experts.7.gate_proj.weight`."""
+
+    def __init__(self, count: int, size: int, inner_size: int) -> None:
+        self.gate_proj = parameter(count, inner_size, size, stacked=True)
+        self.up_proj = parameter(count, inner_size, size, stacked=True)
+        self.down_proj = parameter(count, size, inner_size, stacked=True)
+
+    def __call__(self, x: Array, gates: Array, chosen: Array) -> Array:
+        return mix_experts(x, gates, chosen, (self.gate_proj[...], self.up_proj[...], self.down_proj[...]))
+
+
+class MixtureOfExperts(nnx.Module):
+    def __init__(self, gate: Router, inner_size: int, shared_experts: int = 0) -> None:
+        count, size = gate.weight.shape
+        self.gate = gate
+        self.experts = Experts(count, size, inner_size)
+        self.shared_experts = GatedMLP(size, inner_size * shared_experts) if shared_experts else None
+
+    def __call__(self, x: Array, is_real: Array) -> tuple[Array, Routing]:
+        """x is [batch, length, size]. Slots where is_real is false go to no expert and into no statistic."""
+        tokens, is_real = x.reshape(-1, x.shape[-1]), is_real.reshape(-1, 1)
+        scores, chosen, gates = self.gate(tokens)
+        count = scores.shape[1]
+        chosen = jnp.where(is_real, chosen, count)
+        y = self.experts(tokens, gates, chosen).reshape(x.shape)
+        routing = Routing(jnp.bincount(chosen.ravel(), length=count), jnp.where(is_real, scores, 0).sum(0))
+        return y if self.shared_experts is None else y + self.shared_experts(x), routing

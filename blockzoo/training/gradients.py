@@ -1,0 +1,68 @@
+"""The gradient of a whole batch, accumulated so that the split into microbatches cannot change it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from blockzoo.data.batch import Batch, slots_of
+from blockzoo.models.decoder import LanguageModel
+from blockzoo.training.balancing import balance_loss, pooled_load
+from blockzoo.training.objective import scores, weights_of
+
+T = TypeVar("T")
+
+
+class Gradient(NamedTuple):
+    loss: Array  # the mean cross-entropy, without the balance loss
+    of_params: Any
+    loads: dict[int, Array]  # by layer: how often each expert was chosen
+
+
+def batch_gradient(
+    model_of: Callable[[Any], LanguageModel],
+    params: Any,
+    batch: Batch,
+    micro_batch_size: int,
+    balance_weight: float = 0,
+) -> Gradient:
+    """Every microbatch is divided by the weight of the whole batch, so their sum is its mean."""
+    weight = weights_of(batch).sum()
+    real_slots = jnp.sum(batch["validity_mask"])
+    load = None
+    if balance_weight and micro_batch_size < len(batch["token_ids"]):
+        # The balance loss multiplies two means over the whole batch. A pass without gradients finds the first.
+        model = model_of(params)
+        load = summed(
+            lambda part: pooled_load(model.run(part["token_ids"], slots_of(part)).routing), batch, micro_batch_size
+        )
+
+    def objective(params: Any, part: Batch) -> tuple[Array, tuple[Array, dict[int, Array]]]:
+        result, routing = scores(model_of(params), part)
+        total = share = result.total / jnp.where(weight > 0, weight, 1)
+        if balance_weight and routing:
+            total += balance_weight * (weight > 0) * balance_loss(routing, real_slots, load)
+        return total, (share, {layer: routed.load for layer, routed in routing.items()})
+
+    of_params, (loss, loads) = summed(
+        lambda part: jax.grad(objective, has_aux=True)(params, part), batch, micro_batch_size
+    )
+    return Gradient(loss, of_params, loads)
+
+
+def summed(function: Callable[[Batch], T], batch: Batch, micro_batch_size: int) -> T:
+    """The sum of a function's results over the microbatches, one at a time."""
+    rows = len(batch["token_ids"])
+    if micro_batch_size >= rows:
+        return function(batch)
+
+    def split(field: Array) -> Array:  # a row of zeros is padding
+        return jnp.pad(field, [(0, -rows % micro_batch_size), (0, 0)]).reshape(-1, micro_batch_size, field.shape[1])
+
+    parts = jax.tree.map(split, batch)
+    traced_once = jax.jit(function, inline=True)
+    shapes = traced_once.eval_shape(jax.tree.map(lambda field: field[0], parts))
+    zeros = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
+    return jax.lax.scan(lambda sums, part: (jax.tree.map(jnp.add, sums, traced_once(part)), None), zeros, parts)[0]

@@ -1,0 +1,43 @@
+"""Say what to lower when a step does not fit in memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import jax
+import psutil
+
+from blockzoo.errors import BlockzooError
+
+_ADVICE = (
+    "Lower --micro-batch-size, which leaves the result as it is. If that is 1 already, add --remat, "
+    "lower --max-length or --row-length, or train with --lora-rank 16."
+)
+
+
+@contextmanager
+def explaining_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        text = str(error).lower()
+        if isinstance(error, MemoryError) or "resource_exhausted" in text or "out of memory" in text:
+            raise BlockzooError(f"The device ran out of memory. {_ADVICE}") from None
+        raise
+
+
+def check_step_fits(step: jax.stages.Compiled) -> None:
+    """On the CPU, the kernel would kill the process without a word."""
+    analysis = step.memory_analysis()
+    if jax.default_backend() == "cpu" and analysis and analysis.temp_size_in_bytes > (free := _free_memory()):
+        raise BlockzooError(
+            f"A step would run out of memory: it needs {analysis.temp_size_in_bytes / 1e9:.1f} GB beside the weights, "
+            f"and {free / 1e9:.1f} GB are free. {_ADVICE}"
+        )
+
+
+def _free_memory() -> int:
+    free = psutil.virtual_memory().available + psutil.swap_memory().free
+    with suppress(OSError, ValueError):  # a container's limit, if there is one
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
+    return free

@@ -1,0 +1,1 @@
+"""Checks that a user can run: contract conformance, and parity with `transformers`."""

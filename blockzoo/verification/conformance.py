@@ -1,0 +1,90 @@
+"""Does a model keep its contract? This is judged by its behaviour alone, so it works for any architecture."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from flax import nnx
+
+from blockzoo.checkpoints.blueprint import Blueprint, Source
+from blockzoo.checkpoints.diffusion import DEFAULT_BLOCK_SIZE, open_checkpoint
+from blockzoo.checkpoints.loading import for_inference
+from blockzoo.contracts.registry import get_contract
+from blockzoo.contracts.settings import DiffusionSettings
+from blockzoo.models.decoder import LanguageModel
+from blockzoo.options import DiffusionOptions, Keywords, given
+from blockzoo.verification.probe import Probe
+from blockzoo.verification.properties import PROPERTIES
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    contract: str  # or "causal"
+    name: str
+    passed: bool
+    error: float  # relative to the largest logit
+    fault: str | None
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    findings: list[Finding]
+
+    @property
+    def passed(self) -> bool:
+        return all(finding.passed for finding in self.findings)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        faults = [f"{item.contract}, {item.name}: {item.fault}" for item in self.findings if not item.passed]
+        return "\n".join(faults) or f"All {len(self.findings)} checks passed."
+
+
+def check(model: LanguageModel | Source, **options: Any) -> CheckReport:
+    """Check a diffusion model under its contract, or a causal one as it is and under each contract that it declares.
+
+    The options `contract`, `block_size`, `mask_token_id` and `context` choose other settings. The model is not changed.
+    """
+    asked = Keywords(options, DiffusionOptions)[DiffusionOptions]
+    blueprint = Blueprint.of(model)
+    if blueprint.published:
+        blueprint = open_checkpoint(model, asked)
+    variants = [blueprint.with_diffusion(settings).diffusion for settings in _variants(blueprint, given(asked))]
+    graph, state = nnx.split(for_inference(model, blueprint))
+    findings = []
+    with jax.default_matmul_precision("highest"):
+        for settings in variants:
+            variant = nnx.merge(graph, state)
+            variant.diffusion, variant.compute_dtype = settings, "float32"
+            findings += _findings(variant)
+    return CheckReport(findings)
+
+
+def _variants(blueprint: Blueprint, asked: dict[str, Any]) -> Iterator[DiffusionSettings | None]:
+    if blueprint.diffusion:
+        yield dataclasses.replace(blueprint.diffusion, **asked)
+        return
+    if not asked:
+        yield None
+    for name in [asked["contract"]] if "contract" in asked else blueprint.architecture.contracts:
+        size = max(DEFAULT_BLOCK_SIZE, 2 * get_contract(name).canvas.seeds)
+        # Any id can stand for the mask here: no property depends on what it has learned.
+        yield DiffusionSettings(**{"contract": name, "block_size": size, "mask_token_id": 0, **asked})
+
+
+def _findings(model: LanguageModel) -> Iterator[Finding]:
+    settings = model.diffusion
+    probe = as_sampled = Probe(model)
+    if settings and settings.context != "clean":
+        clean = nnx.clone(model)
+        clean.diffusion = dataclasses.replace(settings, context="clean")
+        as_sampled = Probe(clean)
+    for name, fault, tolerance, measure, needs_clean_context in PROPERTIES:
+        error = measure(as_sampled if needs_clean_context else probe)
+        passed = error <= tolerance
+        contract = settings.contract if settings else "causal"
+        yield Finding(contract=contract, name=name, passed=passed, error=error, fault=None if passed else fault)

@@ -1,0 +1,108 @@
+"""Run a model beside `transformers`, and find the module where the two first depart."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from blockzoo.checkpoints.blueprint import Blueprint
+from blockzoo.checkpoints.diffusion import DEFAULT_BLOCK_SIZE
+from blockzoo.checkpoints.loading import load_weights
+from blockzoo.checkpoints.reading import WeightReader
+from blockzoo.contracts.slots import Slots
+from blockzoo.models.decoder import LanguageModel
+from blockzoo.verification.reference import Reference
+
+Outputs = dict[str, np.ndarray]  # by module name, in the order in which the modules finish
+
+_TEXT = "A block-diffusion model writes several tokens in one pass, and 12 + 30 = 42. Größe, 咖啡, café au lait.\n"
+_LENGTH = 48
+# Relative to a module's largest output. Rounding stays well below this, and a wrong formula well above.
+_DEPARTURE = 1e-3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    attention: str
+    max_abs_error: float  # of the logits
+    passed: bool
+    first_departure: str | None
+    errors: dict[str, float]  # by module, relative to its largest output
+
+
+def parity(blueprint: Blueprint, tolerance: float) -> list[Comparison]:
+    Reference.require()
+    reader = WeightReader(blueprint)
+    return compare(load_weights(reader, "float32"), Reference(reader), tolerance)
+
+
+def compare(model: LanguageModel, reference: Reference, tolerance: float) -> list[Comparison]:
+    """Under causal and under block-causal attention."""
+    token_ids = _token_ids(Blueprint.of(model))
+    block_size = max(model.grid.block_size if model.diffusion else DEFAULT_BLOCK_SIZE, 2)
+    comparisons = []
+    for attention, size in (("causal", 1), ("block-causal", block_size)):
+        ours, theirs = _outputs(model, token_ids, size), reference.outputs(token_ids, size)
+        errors = dict(_relative_errors(ours, theirs))
+        error = _largest(ours["logits"] - theirs["logits"])
+        passed = error <= tolerance
+        # A slight fault may stay under the usual bar. Then the first module near the worst one is named.
+        bar = min(_DEPARTURE, max(errors.values()) / 10)
+        departure = None if passed else next(name for name, relative in errors.items() if relative >= bar)
+        comparisons.append(
+            Comparison(
+                attention=attention, max_abs_error=error, passed=passed, first_departure=departure, errors=errors
+            )
+        )
+    return comparisons
+
+
+def _token_ids(blueprint: Blueprint) -> np.ndarray:
+    """[2, length]: real text if there is a tokenizer, since a trained model is touchy about noise."""
+    if blueprint.has_tokenizer:
+        return np.resize(blueprint.tokenizer.encode(_TEXT * 4, add_special_tokens=True), (2, _LENGTH))
+    return np.random.default_rng(0).integers(blueprint.config.vocab_size, size=(2, _LENGTH))
+
+
+def _relative_errors(ours: Outputs, theirs: Outputs) -> Iterator[tuple[str, float]]:
+    for name, expected in theirs.items():
+        # Outputs that are split into heads are laid out differently, and show in their parent anyway.
+        if name in ours and expected.ndim == 3 and ours[name].shape == expected.shape:
+            yield name, _largest(ours[name] - expected) / max(_largest(expected), 1e-30)
+
+
+def _largest(values: np.ndarray) -> float:
+    return float(np.nan_to_num(np.abs(values), nan=np.finfo(np.float32).max).max())
+
+
+def _outputs(model: LanguageModel, token_ids: np.ndarray, block_size: int) -> Outputs:
+    graph, state = nnx.split(model)
+
+    @jax.jit
+    def run(state: nnx.State) -> dict[str, jax.Array]:
+        copy = nnx.merge(graph, state)
+        outputs: dict[str, jax.Array] = {}
+        for path, module in list(nnx.iter_modules(copy)):
+            _record(module, ".".join(map(str, path)), outputs)
+        position = np.broadcast_to(np.arange(token_ids.shape[1]), token_ids.shape)
+        slots = Slots.at(jax.numpy.asarray(position), block_size)
+        logits = copy.logits(copy.run(token_ids, slots).hidden)
+        return outputs | {"logits": logits}
+
+    with jax.default_matmul_precision("highest"):
+        return jax.tree.map(np.asarray, run(state))
+
+
+def _record(module: Any, name: str, outputs: dict[str, jax.Array]) -> None:
+    """NNX has no forward hooks, so the module of this throwaway copy gets a subclass that notes its output."""
+
+    class Recording(type(module)):  # type: ignore[misc]
+        def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+            result = super().__call__(*arguments, **keywords)
+            outputs[name] = result[0] if isinstance(result, tuple) else result
+            return result
+
+    object.__setattr__(module, "__class__", Recording)

@@ -1,0 +1,84 @@
+"""Made-up examples, and the logits that training and sampling give for them."""
+
+from functools import partial
+
+import jax
+import numpy as np
+from flax import nnx
+
+from blockzoo.data.batch import Batch, Segment, collate
+from blockzoo.data.examples import Example, Recipe
+from blockzoo.data.layout import lay_out
+from blockzoo.models.decoder import LanguageModel
+from blockzoo.sampling.passes import run_window
+from blockzoo.training.objective import aligned_outputs
+
+
+class Probe:
+    """A chat of random tokens with two answers. Both start inside a block, and the first ends inside one."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self.model, self.recipe = model, Recipe(diffusion=model.diffusion)
+        self._graph, self._state = nnx.split(model)
+        size = model.grid.block_size
+        unit = size * -(-3 // size)  # whole blocks, and at least 3 tokens
+        self.answers = ((unit + 1, 3 * unit + 1), (4 * unit - 1, 5 * unit))
+        rng = np.random.default_rng(0)
+        self.token_ids = rng.integers(model.config.vocab_size, size=5 * unit)
+        self.neighbour = lay_out(Example(self.changed(self.token_ids[: unit + 2]), ((1, unit + 2),)), self.recipe, rng)
+        self.segment = self.laid_out(self.token_ids)
+        self.length = len(self.segment["token_ids"])
+        self.row_length = self.length + len(self.neighbour["token_ids"]) + 3
+
+    def changed(self, token_ids: np.ndarray, where: np.ndarray | bool = True) -> np.ndarray:
+        vocab_size = self.model.config.vocab_size
+        return np.where(where, (token_ids + vocab_size // 3 + 1) % vocab_size, token_ids)
+
+    def laid_out(self, token_ids: np.ndarray) -> Segment:
+        """With the same noise every time."""
+        return lay_out(Example(token_ids, self.answers), self.recipe, np.random.default_rng(1))
+
+    def batch(self, *segments: Segment, padding: int = 0) -> Batch:
+        return collate([segments], 1, self.row_length + padding)
+
+    def training_logits(self, batch: Batch) -> np.ndarray:
+        """[slots, vocab]: for each slot of the one row, the logits that would score its token."""
+        return np.asarray(_training_logits(self._graph, self._state, batch))[0]
+
+    def plain_logits(self, token_ids: np.ndarray) -> np.ndarray:
+        """[length, vocab] of an ordinary forward pass over whole blocks."""
+        return np.asarray(_plain_logits(self._graph, self._state, self._padded(token_ids)))[0, : len(token_ids)]
+
+    def sampling_logits(self, token_ids: np.ndarray) -> np.ndarray:
+        """The same, as the sampler gets them: a block a pass, through a cache that first held other tokens."""
+        size, tokens = self.model.grid.block_size, self._padded(token_ids)
+        run = partial(_window_logits, self._graph, self._state)
+        stored = run(self.changed(tokens), (), np.zeros(1, np.int32), tokens.shape[1])[1]
+        blocks = []
+        for start in range(0, len(token_ids), size):
+            logits, stored = run(tokens, stored, np.array([start], np.int32), size)
+            blocks.append(logits[0])
+        return np.concatenate(blocks)
+
+    def _padded(self, token_ids: np.ndarray) -> np.ndarray:
+        return np.pad(token_ids, (0, len(self.token_ids) - len(token_ids)))[None].astype(np.int32)
+
+
+@partial(jax.jit, static_argnums=0)
+def _training_logits(graph: nnx.GraphDef, state: nnx.State, batch: Batch) -> jax.Array:
+    model = nnx.merge(graph, state)
+    return model.logits(aligned_outputs(model, batch)[0])
+
+
+@partial(jax.jit, static_argnums=0)
+def _plain_logits(graph: nnx.GraphDef, state: nnx.State, token_ids: jax.Array) -> jax.Array:
+    return nnx.merge(graph, state)(token_ids)
+
+
+@partial(jax.jit, static_argnums=(0, 5))
+def _window_logits(
+    graph: nnx.GraphDef, state: nnx.State, tokens: jax.Array, stored: tuple, first: jax.Array, width: int
+) -> tuple[jax.Array, tuple]:
+    model = nnx.merge(graph, state)
+    hidden, stored = run_window(model, tokens, stored, first, width)
+    return model.logits(hidden), stored

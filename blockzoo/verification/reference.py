@@ -1,0 +1,73 @@
+"""The same checkpoint in `transformers`. This is the only module that needs torch."""
+
+import importlib.util
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from blockzoo.checkpoints.blueprint import CONFIG
+from blockzoo.checkpoints.published import PUBLISHED
+from blockzoo.checkpoints.reading import WeightReader
+from blockzoo.data.tokenizer import parse_json_object
+from blockzoo.errors import BlockzooError, some
+
+
+class Reference:
+    @staticmethod
+    def require() -> None:
+        if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+            raise BlockzooError('parity needs torch and transformers. In the checkout, run: pip install ".[parity]"')
+
+    def __init__(self, reader: WeightReader) -> None:
+        import torch
+        import transformers
+
+        # The config is taken from the file, so that a fault in how we read it shows too.
+        config = parse_json_object((reader.folder / CONFIG).read_bytes(), CONFIG)
+        model_type = config.pop("model_type")
+        for key in ("auto_map", "attn_implementation"):
+            config.pop(key, None)
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        try:
+            backbone = PUBLISHED[model_type].backbone if model_type in PUBLISHED else model_type
+            self._model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+                reader.folder,
+                config=transformers.AutoConfig.for_model(backbone, **config),
+                dtype=torch.float32,
+                attn_implementation="eager",
+                output_loading_info=True,
+                use_safetensors=True,
+                trust_remote_code=False,
+            )
+        except Exception as error:  # its errors have no common base
+            raise BlockzooError(
+                f"transformers cannot load this checkpoint ({str(error).strip().splitlines()[0]}). "
+                "Upgrade it, or run blockzoo convert and compare the result."
+            ) from None
+        if missing := sorted(loading["missing_keys"]):
+            raise BlockzooError(
+                f"transformers would invent {some(missing)}. Run blockzoo convert, and compare the result."
+            )
+
+    def outputs(self, token_ids: np.ndarray, block_size: int) -> dict[str, np.ndarray]:
+        """Each module's output by name, in the order in which they finish, and last the logits."""
+        import torch
+
+        outputs = {}
+
+        def note(name: str, _module: Any, _inputs: Any, result: Any) -> None:
+            if isinstance(first := result[0] if isinstance(result, tuple) else result, torch.Tensor):
+                outputs[name] = first.numpy().copy()
+
+        block = np.arange(token_ids.shape[1]) // block_size
+        # Eager attention adds the mask to the scores, whatever its type.
+        bias = np.where(block[None, :] > block[:, None], np.float32(-1e30), np.float32(0))
+        hooks = [module.register_forward_hook(partial(note, name)) for name, module in self._model.named_modules()]
+        with torch.no_grad():
+            mask = torch.tensor(bias).expand(len(token_ids), 1, -1, -1)
+            logits = self._model(torch.tensor(token_ids), attention_mask=mask, use_cache=False).logits
+        for hook in hooks:
+            hook.remove()
+        return outputs | {"logits": logits.numpy()}
