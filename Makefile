@@ -21,8 +21,9 @@ lint: .venv-test/installed
 	.venv-demo/bin/pip install --quiet --editable .
 	touch $@
 
-# The tests compare against transformers, on one known version of torch.
+# The tests compare against transformers, on one known version of torch. Of trl they read only its chat templates.
 .venv-test/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-test
-	.venv-test/bin/pip install --quiet torch==2.13.0 --editable ".[parity,dev]"
+	.venv-test/bin/pip install --quiet torch==2.13.0 --editable ".[parity,tensorboard,dev]"
+	.venv-test/bin/pip install --quiet --no-deps trl==1.20.0
 	touch $@

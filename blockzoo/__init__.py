@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from blockzoo.checkpoints.loading import load
     from blockzoo.errors import BlockzooError
     from blockzoo.models.registry import register_architecture, register_contract
-    from blockzoo.sampling.generation import generate
+    from blockzoo.sampling.generation import generate, stream
     from blockzoo.training.batching import batches
     from blockzoo.training.evaluation import evaluate
     from blockzoo.training.loop import train
@@ -32,6 +32,7 @@ __all__ = [
     "register_architecture",
     "register_contract",
     "save",
+    "stream",
     "to_block_diffusion",
     "train",
 ]
@@ -47,6 +48,7 @@ _MODULES = {
     "register_architecture": "models.registry",
     "register_contract": "models.registry",
     "save": "checkpoints.exporting",
+    "stream": "sampling.generation",
     "to_block_diffusion": "checkpoints.diffusion",
     "train": "training.loop",
 }

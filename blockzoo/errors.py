@@ -1,7 +1,8 @@
 """The one error that users are meant to see, and helpers that word it."""
 
 import difflib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -12,6 +13,15 @@ T = TypeVar("T")
 
 class BlockzooError(ValueError):
     """A mistake in the input. The message names the cause and the fix."""
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Put a file and line in front of an error that does not name them yet."""
+    try:
+        yield
+    except BlockzooError as error:
+        raise BlockzooError(str(error) if str(error).startswith(place) else f"{place}: {error}") from None
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from blockzoo.errors import BlockzooError, suggestion, validated
 
@@ -24,6 +24,7 @@ Weighting = Literal["uniform", "elbo"]
 Dtype = Literal["float32", "bfloat16", "float16"]
 
 OBJECTIVES = ("causal_lm", "block_diffusion")
+_ROW_KEYS = "text prompt completion messages conversations instruction input output history system tools".split()  # noqa: SIM905
 _UNSUPPORTED_MODES = {
     "preference pairs": {"dpo", "orpo", "kto", "preference", "preferences"},
     "multi-token prediction": {"mtp", "multi", "nextn"},
@@ -42,6 +43,42 @@ class DiffusionOptions:
     """The token that stands for a hidden one. Default: the checkpoint's, else an unused one."""
     context: Context | None = None
     """What earlier blocks look like in training. Default: the checkpoint's, else clean."""
+
+
+def join_columns(columns: Any) -> Any:
+    """Python and YAML may give the columns as a mapping."""
+    return ",".join(f"{ours}={theirs}" for ours, theirs in columns.items()) if isinstance(columns, Mapping) else columns
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceOptions:
+    columns: Annotated[str | None, BeforeValidator(join_columns)] = None
+    """Map other column names, as in prompt=question,completion=answer."""
+    split: str | None = None
+    """The split of a data set or folder. Default: train, or for eval a held-out one."""
+    subset: str | None = None
+    """The configuration of a data set on the Hub."""
+    streaming: bool = False
+    """Download nothing ahead, and with --max-steps read only as much as the run needs."""
+    encoding: str | None = None
+    """Of text files without a byte order mark. Default: UTF-8."""
+
+    def __post_init__(self) -> None:
+        for ours, theirs in self.column_names.items():
+            if not theirs:
+                raise BlockzooError(f"--columns takes pairs, as in prompt=question,completion=answer, not {ours!r}.")
+            if ours not in _ROW_KEYS:
+                raise BlockzooError(f"--columns maps to {ours!r}, which no format has. {suggestion(ours, _ROW_KEYS)}")
+        try:
+            b"\0\0\0\0".decode(self.encoding or "utf-8")
+        except (LookupError, UnicodeError):
+            raise BlockzooError(f"Unknown --encoding {self.encoding!r}. Use a name such as cp1252.") from None
+
+    @property
+    def column_names(self) -> dict[str, str]:
+        """From our key to the data's."""
+        pairs = (pair.partition("=") for pair in (self.columns or "").split(",") if pair.strip())
+        return {ours.strip().lower(): theirs.strip() for ours, _, theirs in pairs}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +135,8 @@ class ExecutionOptions:
     """Steps between checkpoints. Default: one every ten minutes."""
     keep_checkpoints: Count = 3
     """How many of the latest checkpoints stay on disk."""
+    tensorboard: bool = False
+    """Also log to the folder tensorboard in --output-dir."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +147,8 @@ class RunOptions:
     """Optimizer steps. The data repeats as needed."""
     epochs: Positive | None = None
     """Passes over the data, if --max-steps is not given. Default: 1."""
+    eval_split: str | None = None
+    """The split to evaluate on: of --eval-data, or else of --data."""
     eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Hold out this share of --data, in place of --eval-data. Default, with --eval-every: 5%, or 200 examples."""
     lora_rank: Count | None = None
@@ -165,8 +206,9 @@ class SamplingOptions:
     """Prompts decoded together."""
 
 
-TRAINING_GROUPS = (RunOptions, DiffusionOptions, DataOptions, BatchOptions, OptimizerOptions, ExecutionOptions)
-EVALUATION_GROUPS = (DataOptions, EvalOptions, DiffusionOptions)
+BATCH_GROUPS = (SourceOptions, DataOptions, BatchOptions)
+TRAINING_GROUPS = (RunOptions, DiffusionOptions, *BATCH_GROUPS, OptimizerOptions, ExecutionOptions)
+EVALUATION_GROUPS = (SourceOptions, DataOptions, EvalOptions, DiffusionOptions)
 GENERATION_GROUPS = (SamplingOptions, DiffusionOptions)
 
 

@@ -2,12 +2,13 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import cyclopts
 
 from blockzoo import __version__
-from blockzoo.cli import check, convert, evaluate, generate, inspect, parity, terminal, train
+from blockzoo.cli import chat, check, convert, data, evaluate, generate, inspect, parity, terminal, train
+from blockzoo.cli.config_file import with_config
 from blockzoo.errors import BlockzooError
 from blockzoo.options import refuse_unsupported_mode
 
@@ -18,10 +19,12 @@ app = cyclopts.App(
     help_format="plaintext",
     default_parameter=cyclopts.Parameter(negative=()),
 )
-_COMMANDS = {
+_COMMANDS: dict[str, Callable[..., None]] = {
     "train": train.train,
     "eval": evaluate.evaluate,
     "generate": generate.generate,
+    "chat": chat.chat,
+    "data": data.data,
     "convert": convert.convert,
     "inspect": inspect.inspect,
     "check": check.check,
@@ -49,6 +52,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _run(arguments: list[str]) -> None:
+    if arguments[:1] == ["train"]:
+        arguments = with_config(arguments)
     try:
         command, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
     except cyclopts.CycloptsError as error:

@@ -10,12 +10,13 @@ def evaluate(
     model: flags.Model,
     data: flags.Data,
     json: flags.Json = False,
+    source: flags.Source = options.SourceOptions(),
     reading: flags.Reading = options.DataOptions(),
     bound: flags.Bound = options.EvalOptions(),
     diffusion: flags.Diffusion = options.DiffusionOptions(),
 ) -> None:
     """Measure the loss on held-out data. For a diffusion model, it is an upper bound."""
-    keywords = options.Keywords(options.flatten(reading, bound, diffusion), *options.EVALUATION_GROUPS)
+    keywords = options.Keywords(options.flatten(source, reading, bound, diffusion), *options.EVALUATION_GROUPS)
     from blockzoo.training.evaluation import run_evaluation
 
     with Bar("example") as bar:

@@ -15,11 +15,14 @@ MAIN = Group.create_ordered("Main")
 
 Model = Annotated[str, Parameter(group=MAIN, help="A Hugging Face Hub id, or a folder.")]
 OutputDir = Annotated[str, Parameter(group=MAIN, help="The folder to write.")]
-Data = Annotated[list[str], Parameter(group=MAIN, consume_multiple=True, help="Files of chats or text.")]
+Data = Annotated[
+    list[str], Parameter(group=MAIN, consume_multiple=True, help="Files, folders, globs, or a Hugging Face data set.")
+]
 Json = Annotated[bool, Parameter(group=MAIN, help="Print JSON, one object a line.")]
 
 Run = Annotated[options.RunOptions, _group("Run")]
 Diffusion = Annotated[options.DiffusionOptions, _group("Diffusion")]
+Source = Annotated[options.SourceOptions, _group("Source")]
 Reading = Annotated[options.DataOptions, _group("Data")]
 Batching = Annotated[options.BatchOptions, _group("Batches")]
 Optimizer = Annotated[options.OptimizerOptions, _group("Optimizer")]

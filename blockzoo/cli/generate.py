@@ -1,27 +1,66 @@
+from contextlib import nullcontext
 from dataclasses import asdict
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-import blockzoo
 from blockzoo import options
 from blockzoo.cli import flags, terminal
+from blockzoo.cli.progress import Bar
+from blockzoo.errors import BlockzooError
+
+if TYPE_CHECKING:
+    from blockzoo.sampling.generation import Generation
 
 
 def generate(
     *,
     model: flags.Model,
     prompt: Annotated[
-        list[str], Parameter(group=flags.MAIN, allow_leading_hyphen=True, help="A message to answer. May be repeated.")
-    ],
+        list[str] | None,
+        Parameter(group=flags.MAIN, allow_leading_hyphen=True, help="A message to answer. May be repeated."),
+    ] = None,
+    data: Annotated[
+        list[str] | None,
+        Parameter(group=flags.MAIN, consume_multiple=True, help="Rows to answer, in any format that train reads."),
+    ] = None,
+    output: Annotated[
+        Path | None, Parameter(group=flags.MAIN, help="Write the answered rows here, as JSON Lines.")
+    ] = None,
     json: flags.Json = False,
     sampling: flags.Sampling = options.SamplingOptions(),
+    source: flags.Source = options.SourceOptions(),
     diffusion: flags.Diffusion = options.DiffusionOptions(),
 ) -> None:
-    """Answer a prompt."""
-    for result in blockzoo.generate(model, prompt, **options.flatten(sampling, diffusion)):
-        if json:
-            terminal.emit(asdict(result))
-        else:
-            terminal.say(result.text)
-            terminal.note(f"{len(result.token_ids)} tokens in {result.forwards} passes, {result.seconds:.2f} s")
+    """Answer a prompt, or a file of prompts."""
+    if bool(prompt) == bool(data):
+        raise BlockzooError("Give either --prompt or --data.")
+    keywords = options.Keywords(
+        options.flatten(sampling, source, diffusion), *options.GENERATION_GROUPS, options.SourceOptions
+    )
+    from blockzoo.sampling.answering import Questions, row_writer
+    from blockzoo.sampling.generation import Generator
+
+    with row_writer(output.expanduser()) if output else nullcontext() as write, Bar("prompt") as bar:
+        rows: list = list(data or ()) or [{"text": text} for text in prompt or ()]
+        questions = Questions(Generator(model, keywords), rows, keywords[options.SourceOptions])
+        unfinished = 0
+        for done, (row, result) in enumerate(questions.answers(), 1):
+            unfinished += not result.stopped
+            if write:
+                write(row)
+                bar.show(done, questions.count)
+            if json:
+                terminal.emit(asdict(result))
+            elif not write:
+                terminal.say(result.text)
+                terminal.note(describe(result))
+    if output:
+        cut = f" {unfinished} of them reached --max-new-tokens, and are cut short." if unfinished else ""
+        terminal.note(f"Wrote {questions.count} answers to {output}.{cut}")
+
+
+def describe(result: "Generation") -> str:
+    cut = "" if result.stopped else ", cut short at --max-new-tokens"
+    return f"({len(result.token_ids)} tokens in {result.forwards} passes, {result.seconds:.2f} s{cut})"

@@ -24,9 +24,9 @@ def plain(text: str) -> str:
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def say(text: str) -> None:
+def say(text: str, end: str = "\n") -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    print(plain(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    print(plain(text).encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
 
 
 def emit(record: dict[str, Any]) -> None:
@@ -52,6 +52,7 @@ def notes() -> Iterator[None]:
     """Show what the library logs."""
     if not err.is_terminal:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     logger, handler = logging.getLogger("blockzoo"), _Notes()
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)

@@ -17,9 +17,13 @@ def train(
     eval_data: Annotated[
         list[str] | None, Parameter(group=flags.MAIN, consume_multiple=True, help="Held-out data to evaluate on.")
     ] = None,
+    config: Annotated[
+        str | None, Parameter(group=flags.MAIN, help="A YAML file of these flags. Flags override it.")
+    ] = None,
     json: flags.Json = False,
     run: flags.Run = options.RunOptions(),
     diffusion: flags.Diffusion = options.DiffusionOptions(),
+    source: flags.Source = options.SourceOptions(),
     reading: flags.Reading = options.DataOptions(),
     batching: flags.Batching = options.BatchOptions(),
     optimizer: flags.Optimizer = options.OptimizerOptions(),
@@ -27,7 +31,7 @@ def train(
 ) -> None:
     """Fine-tune a model, and export it. Run the same command again to resume."""
     keep_freed_memory()
-    settings = options.flatten(run, diffusion, reading, batching, optimizer, execution)
+    settings = options.flatten(run, diffusion, source, reading, batching, optimizer, execution)
     with Bar("step") as bar:
 
         def on_step(metrics: dict[str, Any], steps: int) -> None:

@@ -31,7 +31,7 @@ def encode_chat(
     ids, ends = tokenizer.encode_with_ends(text)
     spans: list[Span] = []
     for index in range(first_scored, len(messages)):
-        if messages[index]["role"] != "assistant":
+        if not is_answer(messages[index]):
             continue
         before, after = _split(render([*messages[:index], _MARKED_ANSWER, *messages[index + 1 :]]), index)
         start = bisect_right(ends, _answer_start(render, messages, index, text, before))
@@ -42,6 +42,11 @@ def encode_chat(
             raise _not_found(index)
         spans.append((start, end))
     return ids[: spans[-1][1]] if spans else ids, spans
+
+
+def is_answer(message: Message) -> bool:
+    """A weight of 0 is OpenAI's way to show an answer without teaching it."""
+    return message["role"] == "assistant" and message.get("weight") != 0
 
 
 def _answer_start(render: Render, messages: Sequence[Message], index: int, text: str, before: str) -> int:

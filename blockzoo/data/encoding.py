@@ -8,11 +8,11 @@ from os.path import commonprefix
 
 import numpy as np
 
-from blockzoo.data.chat import Span, encode_chat
+from blockzoo.data.chat import Span, encode_chat, is_answer
 from blockzoo.data.examples import Example, Recipe
-from blockzoo.data.rows import Chat, Completion, Document, Row, recognise
+from blockzoo.data.rows import Chat, Columns, Completion, Document, Row, recognise
 from blockzoo.data.tokenizer import Tokenizer
-from blockzoo.errors import BlockzooError
+from blockzoo.errors import BlockzooError, located
 
 log = logging.getLogger(__name__)
 
@@ -31,26 +31,32 @@ class Encoder:
     row_length: int | None = None
     rows: int = 0
     losses: Counter[str] = field(default_factory=Counter)
+    _closers: set[int] = field(default_factory=set)  # the tokens that end answers
     _first_place: dict[str, str] = field(default_factory=dict)
 
-    def examples(self, rows: Iterable[tuple[str, object]]) -> Iterator[Example]:
-        for place, row in rows:
-            self.rows += 1
-            try:
-                loss = yield from self._encode(recognise(row))
-            except BlockzooError as error:
-                raise BlockzooError(f"{place}: {error}") from None
-            if loss:
-                self.losses[loss] += 1
-                self._first_place.setdefault(loss, place)
-
-    def report(self, *, kept_any: bool) -> None:
-        notes = self._notes()
-        if not kept_any:
-            reasons = " ".join(notes) or "It holds no rows."
+    def examples(self, rows: Iterable[tuple[str, object]], columns: Columns) -> Iterator[Example]:
+        """The examples that fit. When the rows or the reader's interest end, it reports those that did not."""
+        try:
+            for place, row in rows:
+                self.rows += 1
+                with located(place):
+                    loss = yield from self._encode(recognise(row, columns))
+                if loss:
+                    self.losses[loss] += 1
+                    self._first_place.setdefault(loss, place)
+        except GeneratorExit:
+            pass
+        if self.rows == self.losses["empty"] + self.losses["too_long"]:
+            reasons = " ".join(self._notes()) or "It holds no rows."
             raise BlockzooError(f"The data has nothing to score. {reasons} Give rows with answers that fit, or text.")
-        for note in notes:
+        for note in self._notes():
             log.warning(note)
+        for token in sorted(self._closers - set(self.tokenizer.stop_ids)):
+            log.warning(
+                "Some answers end with %r, which is no stop token, so generation will run on past it. "
+                "To stop there, add %d to eos_token_id in generation_config.json.",
+                *(self.tokenizer.decode([token]), token),
+            )
 
     def _notes(self) -> list[str]:
         """A sentence for each kind of row that was not used whole."""
@@ -72,6 +78,7 @@ class Encoder:
         whole = Example(np.array(ids, np.int32), tuple(answers))
         if not answers or not self.recipe.scored_tokens(whole):
             return "empty"
+        self._closers.update(ids[end - 1] for _, end in answers)
         for count in range(len(answers), 0, -1):
             if self._fits(example := whole.up_to(count)):
                 yield example
@@ -80,7 +87,7 @@ class Encoder:
 
     def _answers(self, row: Chat | Completion) -> tuple[list[int], list[Span]]:
         if isinstance(row, Chat):
-            if not any(message["role"] == "assistant" for message in row.messages[row.first_scored :]):
+            if not any(map(is_answer, row.messages[row.first_scored :])):
                 return [], []
             return encode_chat(self.tokenizer, row.messages, row.first_scored, **row.variables)
         if not row.completion:

@@ -1,6 +1,6 @@
 """An example, and the recipe that says how it is trained on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,10 +16,6 @@ class Example:
     token_ids: np.ndarray  # ends with the last answer
     answers: tuple[Span, ...]
     repeated: int = 0  # leading tokens that another example holds too, and has counted
-
-    @property
-    def completion_mask(self) -> np.ndarray:
-        return covered(self.answers, len(self.token_ids))
 
     def up_to(self, answers: int) -> "Example":
         """The example, ended after this many answers."""
@@ -42,8 +38,11 @@ class Recipe:
         return self.diffusion is not None and self.diffusion.context == "clean"
 
     def spans(self, example: Example) -> tuple[Span, ...]:
-        """What may be corrupted and scored."""
+        """The answers, which may be corrupted and scored. Under the scope `all`, the whole example is one."""
         return ((0, len(example.token_ids)),) if self.scope == "all" else example.answers
+
+    def completion_mask(self, example: Example) -> np.ndarray:
+        return covered(self.spans(example), len(example.token_ids))
 
     def scored_tokens(self, example: Example) -> int:
         """The real tokens in scope. Those that stand before the read offset have no output to be read from."""
@@ -55,16 +54,17 @@ class Recipe:
         canvases = sum((end - 1) // size - start // size + 1 for start, end in self.spans(example))
         return len(example.token_ids) + (canvases * size if self.has_canvases else 0)
 
-    def parts(self, example: Example) -> Iterator[Example]:
+    def parts(self, examples: Iterable[Example]) -> Iterator[Example]:
         """In a single noisy stream, an answer would see a prompt that starts in its last block. End it there."""
         if self.has_canvases or self.scope == "all":
-            yield example
+            yield from examples
             return
-        first = repeated = 0
-        for count, (_, end) in enumerate(example.answers, 1):
-            if end % self.grid.block_size or count == len(example.answers):
-                yield Example(example.token_ids[:end], example.answers[first:count], repeated)
-                first, repeated = count, end
+        for example in examples:
+            first = repeated = 0
+            for count, (_, end) in enumerate(example.answers, 1):
+                if end % self.grid.block_size or count == len(example.answers):
+                    yield Example(example.token_ids[:end], example.answers[first:count], repeated)
+                    first, repeated = count, end
 
 
 def covered(spans: tuple[Span, ...], length: int) -> np.ndarray:

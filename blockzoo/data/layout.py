@@ -90,7 +90,7 @@ def _segment(
         "position": position,
         "block": position // recipe.grid.block_size,
         "canvas": canvas,
-        "completion_mask": example.completion_mask[source],
+        "completion_mask": recipe.completion_mask(example)[source],
         "corruption_mask": masked,
         "targets_loss_mask": weights,
     }

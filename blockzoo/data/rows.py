@@ -4,15 +4,22 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from blockzoo.data.messages import plain_keys, plain_name, read_messages, refuse_unsupported, text_of, unpacked
 from blockzoo.data.template import Message
 from blockzoo.errors import BlockzooError, some
 
-_ROLES = ("system", "user", "assistant", "tool")
-_UNSUPPORTED = {
-    "preference pairs": {"chosen", "rejected"},
-    "images": {"image", "images", "image_url", "video", "videos"},
-    "audio": {"audio", "audios", "input_audio", "audio_url"},
-}
+MAX_ROW = 2**24  # characters
+MAX_DEPTH = 64
+TOO_LARGE = f"The row is larger than the limit of {MAX_ROW:,} characters. Split it, or give a long text as a .txt file."
+TOO_DEEP = f"The row nests deeper than the limit of {MAX_DEPTH} levels. Flatten it."
+FORMATS_HINT = (
+    "Use 'messages', 'prompt' and 'completion', 'text', Alpaca's or ShareGPT's keys, "
+    "or map yours, as in --columns prompt=question,completion=answer."
+)
+_FORMATS = ("messages", "conversations", "prompt", "instruction", "text")  # each by its leading key
+_ANSWER_KEYS = {"prompt": "completion", "instruction": "output"}
+
+Columns = Mapping[str, str]  # from our key to the data's
 
 
 @dataclass(frozen=True)
@@ -36,55 +43,109 @@ class Chat:
 Row = Document | Completion | Chat
 
 
-def recognise(row: object) -> Row:
+def has_format(keys: Iterable[object], columns: Columns) -> bool:
+    names = set(map(plain_name, keys))
+    return names >= set(map(plain_name, columns.values())) if columns else not names.isdisjoint(_FORMATS)
+
+
+def recognise(row: object, columns: Columns, *, needs_answer: bool = True) -> Row:
     if isinstance(row, Document):
         return row
     if not isinstance(row, Mapping):
-        raise BlockzooError(f'A row must be an object such as {{"text": "..."}}, not {type(row).__name__}.')
-    _refuse_unsupported(key for key, value in row.items() if value)
-    variables = {"tools": row["tools"]} if row.get("tools") else {}
-    if "messages" in row:
-        return Chat(read_messages(row["messages"]), variables=variables)
-    if "prompt" in row and "completion" in row:
-        if isinstance(row["prompt"], list):
-            prompt = read_messages(row["prompt"])
-            return Chat(prompt + read_messages(row["completion"]), len(prompt), variables)
-        return Completion(_string(row, "prompt"), _string(row, "completion"))
-    if "text" in row:
-        return Document([_string(row, "text")])
-    raise BlockzooError(
-        f"The row has the keys {some(list(row))}. Give it 'text', or 'prompt' and 'completion', or 'messages'."
-    )
+        raise BlockzooError(f'A row must be an object such as {{"text": "..."}}, not a {type(row).__name__}.')
+    _check_size(row)
+    named = plain_keys(row)
+    if missing := [name for name in columns.values() if plain_name(name) not in named]:
+        raise BlockzooError(f"--columns names {missing[0]!r}, and the row has only {some(list(row))}. Correct it.")
+    fields = {key: value for key, value in named.items() if key not in map(plain_name, columns.values())}
+    fields |= {ours: named[plain_name(theirs)] for ours, theirs in columns.items()}
+    refuse_unsupported(key for key, value in fields.items() if not _is_blank(value))
+    if isinstance(fields.get("label"), bool) and "completion" in fields:
+        raise BlockzooError(
+            "A true or false 'label' marks preference data, which is not supported. Keep the good rows."
+        )
+
+    formats = [key for key in _FORMATS if key in columns] or [key for key in _FORMATS if key in fields]
+    formats = [key for key in formats if not _is_blank(fields[key])] or formats[:1]
+    # A prompt without its answer is only a note, if the row holds anything whole.
+    whole = [key for key in formats if _ANSWER_KEYS.get(key, key) in fields]
+    if not whole and (not formats or (needs_answer and len(fields) > 1)):
+        raise BlockzooError(f"The row has the keys {some(list(row)) or 'none'}. {FORMATS_HINT}")
+    key, *others = whole or formats
+    result = _read(key, fields)
+    if others and not (others == ["text"] and _last_text(result) in text_of(fields["text"], "text")):
+        raise BlockzooError(f"The row has both {key!r} and {others[0]!r}. Choose one, as in --columns {key}={key}.")
+    return result
 
 
-def read_messages(messages: object) -> list[Message]:
-    if not isinstance(messages, list) or not all(isinstance(message, Mapping) for message in messages):
-        raise BlockzooError('Messages must be a list such as [{"role": "user", "content": "..."}].')
-    return [_message(message) for message in messages]
+def _read(key: str, fields: dict[str, Any]) -> Row:
+    def text(name: str) -> str:
+        return "" if fields.get(name) is None else text_of(fields[name], name)
+
+    if key == "text":
+        return Document([text("text")])
+    if key == "prompt":
+        if not _is_conversation(fields["prompt"]):
+            return Completion(text("prompt"), text("completion"))
+        prompt = read_messages(fields["prompt"])
+        answer = [] if _is_blank(fields.get("completion")) else read_messages(fields["completion"])
+        return Chat(prompt + answer, len(prompt), _variables(fields))
+    if key == "instruction":
+        question = "\n\n".join(part for part in (text("instruction"), text("input")) if part.strip())
+        turns = [*_history(fields), question, *([text("output")] if text("output") else [])]
+        messages: list[Message] = [
+            {"role": ("user", "assistant")[i % 2], "content": turn} for i, turn in enumerate(turns)
+        ]
+    else:
+        messages = [] if _is_blank(fields[key]) else read_messages(fields[key])
+    if text("system") and messages and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": text("system")})
+    return Chat(messages, variables=_variables(fields))
 
 
-def _message(message: Message) -> Message:
-    if message.get("role") not in _ROLES:
-        raise BlockzooError(f"A message has the role {message.get('role')!r}. Use one of: {', '.join(_ROLES)}.")
-    content = message.get("content")
-    if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
-        _refuse_unsupported(str(part.get("type")) for part in content)
-        return {**message, "content": "".join(_string(part, "text") for part in content)}
-    if content is None and message.get("tool_calls"):
-        return {**message, "content": ""}
-    return {**message, "content": _string(message, "content")}
+def _history(fields: dict[str, Any]) -> list[str]:
+    pairs = unpacked(fields.get("history")) or []
+    if not isinstance(pairs, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+        raise BlockzooError("'history' must be a list of [question, answer] pairs.")
+    return [text_of(turn, "history") for pair in pairs for turn in pair]
 
 
-def _string(row: Mapping[str, Any], key: str) -> str:
-    if not isinstance(value := row.get(key), str):
-        raise BlockzooError(f"{key!r} must be a string, not {'missing' if value is None else type(value).__name__}.")
-    return value
+def _variables(fields: dict[str, Any]) -> dict[str, Any]:
+    variables = unpacked(fields.get("chat_template_kwargs")) or {}
+    if not isinstance(variables, dict) or variables.keys() & {"messages", "add_generation_prompt"}:
+        raise BlockzooError("'chat_template_kwargs' must be an object of the template's own variables.")
+    tools = unpacked(fields.get("tools"))
+    return variables | ({"tools": tools} if tools else {})
 
 
-def _refuse_unsupported(names: Iterable[str]) -> None:
-    for name in names:
-        for mode, keys in _UNSUPPORTED.items():
-            if name in keys:
-                raise BlockzooError(
-                    f"{name!r} stands for {mode}, which blockzoo does not support. Keep only the text to learn from."
-                )
+def _is_conversation(value: Any) -> bool:
+    value = unpacked(value)
+    return isinstance(value, list) and any(isinstance(item, Mapping) and "role" in plain_keys(item) for item in value)
+
+
+def _last_text(row: Row) -> str:
+    """Data sets often add a 'text' that is the same row, rendered. It is known by holding this."""
+    if isinstance(row, Chat) and row.messages:
+        return row.messages[-1]["content"].strip()
+    return row.completion.strip() if isinstance(row, Completion) else "\0"
+
+
+def _is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str | list) and not value)
+
+
+def _check_size(row: Mapping) -> None:
+    level: list[Any] = [row]
+    size = 0
+    for _ in range(MAX_DEPTH):
+        size += sum(len(item) for item in level if isinstance(item, str | list | tuple | Mapping))
+        if size > MAX_ROW:
+            raise BlockzooError(TOO_LARGE)
+        nested = (
+            item.values() if isinstance(item, Mapping) else item
+            for item in level
+            if isinstance(item, list | tuple | Mapping)
+        )
+        if not (level := [child for children in nested for child in children]):
+            return
+    raise BlockzooError(TOO_DEEP)

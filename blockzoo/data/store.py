@@ -18,15 +18,18 @@ class ExampleStore:
         self.slots = array("i")  # the room that each example takes in a row
         self.tokens = 0
         self._offsets = array("q", [0])
-        self._hash = hashlib.sha256()
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         for example in examples:
             self._append(example)
 
-    @property
-    def digest(self) -> str:
-        return self._hash.hexdigest()
+    def digest(self, count: int) -> str:
+        """Of the first `count` examples."""
+        digest, end = hashlib.sha256(), self._offsets[min(count, len(self))]
+        self._file.seek(0)
+        while piece := self._file.read(min(2**20, end - self._file.tell())):
+            digest.update(piece)
+        return digest.hexdigest()
 
     def __len__(self) -> int:
         return len(self.slots)
@@ -52,7 +55,6 @@ class ExampleStore:
             raise BlockzooError(
                 f"Could not keep the encoded data in {tempfile.gettempdir()}: {error}. Free some space, or set TMPDIR."
             ) from None
-        self._hash.update(record)
         self._offsets.append(self._offsets[-1] + len(record))
         self.slots.append(self.recipe.slots(example))
         self.tokens += len(example.token_ids) - example.repeated

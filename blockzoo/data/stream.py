@@ -1,13 +1,14 @@
 """The endless sequence of training batches. Batch n is a function of the data, the options and n alone."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, count, islice
 from typing import NamedTuple
 
 import numpy as np
 
-from blockzoo.data.batch import Batch, collate
+from blockzoo.data.batch import Batch, Segment, collate
+from blockzoo.data.examples import Example, Recipe
 from blockzoo.data.layout import lay_out
 from blockzoo.data.packing import pack
 from blockzoo.data.store import ExampleStore
@@ -15,6 +16,7 @@ from blockzoo.options import BatchOptions
 
 _ORDER, _NOISE = 0, 1  # separate random streams of one seed
 _ROW_MULTIPLE = 16
+_WINDOW = 1024  # examples; more than packing looks ahead
 
 
 class Place(NamedTuple):
@@ -23,9 +25,12 @@ class Place(NamedTuple):
 
 
 class BatchStream:
-    def __init__(self, store: ExampleStore, options: BatchOptions) -> None:
+    """If `windowed`, examples are shuffled within windows only, so that reading more leaves the start as it was."""
+
+    def __init__(self, store: ExampleStore, options: BatchOptions, *, windowed: bool = False) -> None:
         self.store, self.batch_size, self.seed = store, options.batch_size, options.seed
-        self.row_length = options.row_length or math.ceil(max(store.slots) / _ROW_MULTIPLE) * _ROW_MULTIPLE
+        self.row_length = options.row_length or _row_for(max(store.slots))
+        self.windowed = windowed
 
     def steps(self, epochs: float) -> int:
         return math.ceil(self._count_rows(epochs) / self.batch_size)
@@ -40,15 +45,39 @@ class BatchStream:
             for row, places in zip(segments, group, strict=True):
                 for place in places:
                     example = self.store[place.example]
-                    row.append(lay_out(example, self.store.recipe, np.random.default_rng([self.seed, _NOISE, *place])))
+                    row.append(self.segment(place, example))
                     tokens += len(example.token_ids) - example.repeated
             yield collate(segments, self.batch_size, self.row_length), tokens
 
+    def segment(self, place: Place, example: Example) -> Segment:
+        return lay_out(example, self.store.recipe, np.random.default_rng([self.seed, _NOISE, *place]))
+
     def rows(self, epoch: int) -> Iterator[list[Place]]:
-        order = np.random.default_rng([self.seed, _ORDER, epoch]).permutation(len(self.store))
-        places = (Place(epoch, int(index)) for index in order)
+        rng, total = np.random.default_rng([self.seed, _ORDER, epoch]), len(self.store)
+        window = _WINDOW if self.windowed else total
+        places = (
+            Place(epoch, first + int(index))
+            for first in range(0, total, window)
+            for index in rng.permutation(min(window, total - first))
+        )
         return pack(places, lambda place: self.store.slots[place.example], self.row_length)
 
     def _count_rows(self, epochs: float) -> int:
         shares = (min(epochs - epoch, 1) for epoch in range(math.ceil(epochs)))
         return sum(math.ceil(share * sum(1 for _ in self.rows(epoch))) for epoch, share in enumerate(shares))
+
+
+def enough_for(steps: int, examples: Iterable[Example], recipe: Recipe, options: BatchOptions) -> Iterator[Example]:
+    """Whole windows of examples, until they fill the steps and one window is left over."""
+    slots = longest = in_earlier_windows = 0
+    for number, example in enumerate(examples, 1):
+        yield example
+        slots, longest = slots + recipe.slots(example), max(longest, recipe.slots(example))
+        if number % _WINDOW == 0:
+            if in_earlier_windows >= steps * options.batch_size * (options.row_length or _row_for(longest)):
+                return
+            in_earlier_windows = slots
+
+
+def _row_for(slots: int) -> int:
+    return math.ceil(slots / _ROW_MULTIPLE) * _ROW_MULTIPLE

@@ -99,6 +99,11 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int]) -> str:
         return self._core.decode(list(token_ids), skip_special_tokens=False)
 
+    def decode_each(self, token_ids: Sequence[int]) -> list[str]:
+        """A text for each token. A character that spans tokens goes to the last of them."""
+        stream = tokenizers.decoders.DecodeStream(skip_special_tokens=False)
+        return [stream.step(self._core, token_id) or "" for token_id in token_ids]
+
     def decode_after(self, prompt: Sequence[int], token_ids: Sequence[int]) -> str:
         """The text of a continuation. Decoded alone, it would lose a leading space under some tokenizers."""
         before, whole = self.decode(prompt[-1:]), self.decode([*prompt[-1:], *token_ids])

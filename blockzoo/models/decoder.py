@@ -25,6 +25,9 @@ class Cache(NamedTuple):
     write_at: Array  # [batch]
     layers: tuple[tuple[Array, ...], ...] = ()  # the first pass allocates these
 
+    def stored(self, layer: int) -> tuple[Array, ...]:
+        return self.layers[layer] if self.layers else ()
+
 
 class Pass(NamedTuple):
     hidden: Array  # [batch, length, hidden_size], after the final norm
@@ -75,12 +78,10 @@ class LanguageModel(nnx.Module):
         x = self.model.embed_tokens(token_ids).astype(self.compute_dtype)
         stored, routing = [], {}
         for index, layer in enumerate(self.model.layers):
-            view = View(slots, slots)
-            if cache is not None:
-                view = View(slots, cache.keys, cache.write_at, cache.layers[index] if cache.layers else ())
-            apply = partial(layer, view=view)
-            x, routed = (jax.checkpoint(apply) if self.rematerialise and cache is None else apply)(x)
-            stored.append(view.stored)
+            sight = (slots, slots) if cache is None else (slots, cache.keys, cache.write_at, cache.stored(index))
+            apply = _rematerialised_layer if self.rematerialise and cache is None else _apply_layer
+            x, routed, kept = apply(*nnx.split(layer), x, sight)
+            stored.append(kept)
             if routed is not None:
                 routing[index] = routed
         return Pass(self.model.norm(x), tuple(stored), routing)
@@ -105,3 +106,14 @@ class LanguageModel(nnx.Module):
         if not traced and (ids.min() < 0 or ids.max() >= self.config.vocab_size):
             raise BlockzooError(f"A token id is outside the vocabulary. Use 0 to {self.config.vocab_size - 1}.")
         return jnp.asarray(ids)
+
+
+@partial(jax.jit, static_argnums=0)
+def _apply_layer(graph: nnx.GraphDef, state: nnx.State, x: Array, sight: tuple) -> tuple[Array, Routing | None, tuple]:
+    """Under its own `jit`, each kind of layer is traced once, however deep the model. XLA inlines the calls."""
+    view = View(*sight)
+    x, routing = nnx.merge(graph, state)(x, view)
+    return x, routing, view.stored
+
+
+_rematerialised_layer = jax.checkpoint(_apply_layer, static_argnums=(0,))

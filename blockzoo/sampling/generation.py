@@ -2,19 +2,18 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any, overload
-
-import numpy as np
 
 from blockzoo.checkpoints.blueprint import Source
 from blockzoo.checkpoints.diffusion import open_checkpoint
 from blockzoo.checkpoints.loading import for_inference
 from blockzoo.contracts.settings import grid_of
-from blockzoo.data.rows import read_messages
-from blockzoo.data.tokenizer import Tokenizer
+from blockzoo.data.prompts import Prompt, encode_prompt
+from blockzoo.data.rows import Chat
 from blockzoo.errors import BlockzooError
 from blockzoo.models.decoder import LanguageModel
 from blockzoo.options import GENERATION_GROUPS, DiffusionOptions, Keywords, SamplingOptions
@@ -23,8 +22,6 @@ from blockzoo.sampling.sampler import Request, Sampler, Snapshot
 log = logging.getLogger(__name__)
 
 DEFAULT_NEW_TOKENS = 256
-
-Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +32,13 @@ class Generation:
     forwards: int  # passes after the prefill, while this row was unfinished
     seconds: float  # of its whole batch, prefill included and compiling left out
     stopped: bool  # by a stop id, and not by the length limit
+
+
+@dataclass(frozen=True, kw_only=True)
+class Update:
+    text: str  # newly settled; all updates together give the whole text
+    canvas: list[str | None]  # the rest of the current block: each slot's token, or None while it is masked
+    result: Generation | None  # in the last update
 
 
 @overload
@@ -53,26 +57,31 @@ def generate(model: LanguageModel | Source, prompts: str | Sequence[Prompt], **o
     return results[0] if isinstance(prompts, str) else results
 
 
+def stream(model: LanguageModel | Source, prompt: Prompt, **options: Any) -> Iterator[Update]:
+    """Answer one prompt, with an update after every pass. It takes the options of `generate`."""
+    generator = Generator(model, Keywords(options, *GENERATION_GROUPS))
+    return generator.stream(generator.request(prompt, 0))
+
+
 class Generator:
     """The weights load when first needed, so that bad prompts are refused before."""
 
     def __init__(self, model: LanguageModel | Source, keywords: Keywords) -> None:
-        options = keywords[SamplingOptions]
-        self._model, self._options = model, options
+        self._model, self._options = model, keywords[SamplingOptions]
         self._blueprint = open_checkpoint(model, keywords[DiffusionOptions])
-        self._tokenizer = self._blueprint.tokenizer
-        self._raw = options.raw or self._tokenizer.template is None
-        if self._raw and not options.raw:
+        self._grid = grid_of(self._blueprint.diffusion)
+        self.tokenizer = self._blueprint.tokenizer
+        self.raw = self._options.raw or self.tokenizer.template is None
+        if self.raw and not self._options.raw:
             log.info("The model has no chat template, so a prompt is continued as it is.")
 
     @cached_property
-    def _sampler(self) -> Sampler:
-        return Sampler(for_inference(self._model, self._blueprint), self._tokenizer.stop_ids, self._options)
+    def sampler(self) -> Sampler:
+        return Sampler(for_inference(self._model, self._blueprint), self.tokenizer.stop_ids, self._options)
 
-    def request(self, prompt: Prompt, number: int) -> Request:
-        ids = encode_prompt(self._tokenizer, prompt, raw=self._raw)
-        shortest = max(grid_of(self._blueprint.diffusion).offset, 1)
-        if len(ids) < shortest:
+    def request(self, prompt: Prompt | Chat, number: int) -> Request:
+        ids = encode_prompt(self.tokenizer, prompt, raw=self.raw)
+        if len(ids) < (shortest := max(self._grid.offset, 1)):
             raise BlockzooError(f"The prompt has {len(ids)} tokens, and this model needs {shortest}. Give more text.")
         context = self._blueprint.config.max_position_embeddings
         room = context - len(ids)
@@ -82,38 +91,39 @@ class Generator:
             raise BlockzooError(f"The prompt takes {len(ids)} of the {context} tokens in the model's context. {fix}")
         return Request(ids, new_tokens, number)
 
-    def answer(self, requests: Sequence[Request]) -> Iterator[Generation]:
-        batch_size = max(min(self._options.batch_size, len(requests)), 1)
-        for first in range(0, len(requests), batch_size):
-            batch = requests[first : first + batch_size]
-            last = deque(self._sampler.decode(batch, batch_size), maxlen=1)[0]
+    def answer(self, requests: Iterable[Request]) -> Iterator[Generation]:
+        waiting, batch_size = iter(requests), 0
+        while batch := list(islice(waiting, self._options.batch_size)):
+            batch_size = max(batch_size, len(batch))  # a short last batch keeps the shape that is compiled
+            last = deque(self.sampler.decode(batch, batch_size), maxlen=1)[0]
             yield from (self._result(request, last, row) for row, request in enumerate(batch))
+
+    def stream(self, request: Request) -> Iterator[Update]:
+        shown = ""
+        for snapshot in self.sampler.decode([request], 1, passes=1):
+            tokens, is_open, start, end = (field[0] for field in snapshot.rows[:4])
+            if not snapshot.rows.unfinished[0]:
+                result = self._result(request, snapshot, 0)
+                yield Update(text=result.text[len(shown) :], canvas=[], result=result)
+                return
+            settled = int(is_open.argmax())
+            # A token may end inside a character, which then waits for the next one.
+            text = self.tokenizer.decode_after(request.prompt, tokens[len(request.prompt) : settled].tolist())
+            text = text.rstrip("\ufffd")
+            slots = range(settled, min(start + self._grid.block_size, end))
+            canvas = [None if is_open[slot] else self.tokenizer.decode([int(tokens[slot])]) for slot in slots]
+            yield Update(text=text[len(shown) :], canvas=canvas, result=None)
+            shown = max(shown, text, key=len)
 
     def _result(self, request: Request, snapshot: Snapshot, row: int) -> Generation:
         rows = snapshot.rows
         ids = rows.tokens[row, len(request.prompt) : rows.end[row]].tolist()
-        stopped = ids[-1] in self._tokenizer.stop_ids
+        stopped = ids[-1] in self.tokenizer.stop_ids
         return Generation(
-            text=self._tokenizer.decode_after(request.prompt, ids[:-1] if stopped else ids),
+            text=self.tokenizer.decode_after(request.prompt, ids[:-1] if stopped else ids),
             token_ids=ids,
             prompt_token_ids=request.prompt,
             forwards=int(rows.forwards[row]),
             seconds=snapshot.seconds,
             stopped=stopped,
         )
-
-
-def encode_prompt(tokenizer: Tokenizer, prompt: Any, *, raw: bool) -> list[int]:
-    if isinstance(prompt, str):
-        if raw:
-            return tokenizer.encode(prompt, add_special_tokens=True)
-        prompt = [{"role": "user", "content": prompt}]
-    if not isinstance(prompt, list | tuple | np.ndarray):
-        raise BlockzooError(
-            "Each prompt must be a string, a list of messages or a list of token ids. "
-            "Put a single conversation in a list of its own."
-        )
-    if all(isinstance(token, int | np.integer) for token in prompt):
-        return tokenizer.checked([int(token) for token in prompt])
-    text = tokenizer.require_template().render(read_messages(list(prompt)), add_generation_prompt=True)
-    return tokenizer.encode(text, add_special_tokens=False)

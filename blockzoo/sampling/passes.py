@@ -46,16 +46,24 @@ class Rules(NamedTuple):
 
 @partial(jax.jit, static_argnums=(0, 4))
 def prefill(graph: nnx.GraphDef, state: nnx.State, rows: Rows, rules: Rules, width: int) -> Decoding:
-    """Cache the first `width` positions. Those from `start` on are written again later, and unseen until then."""
+    """Cache the prompts' whole blocks, `width` positions at a time, so that their length is not compiled in.
+
+    What lands in the cache from a row's `start` on is written again later, and unseen until then.
+    """
     model = nnx.merge(graph, state)
     size, offset = model.grid
-    hidden, stored = run_window(model, rows.tokens, (), jnp.zeros_like(rows.start), width)
-    if offset:  # the prompt's last whole block gives the first seeds
-        previous = rows._replace(start=rows.start - size)
-        rows = _commit(model, previous, _window(hidden, jnp.maximum(previous.start, 0), size), rules)._replace(
-            start=rows.start
-        )
-    return Decoding(rows, stored)
+    previous = rows._replace(start=rows.start - size)  # the prompt's last whole block, which gives the first seeds
+
+    def run_chunk(index: Array, carry: tuple[Array, tuple]) -> tuple[Array, tuple]:
+        first = jnp.full_like(rows.start, index * width)
+        hidden, stored = run_window(model, rows.tokens, carry[1], first, width)
+        is_reached = (previous.start >= first)[:, None, None]
+        return jnp.where(is_reached, _window(hidden, jnp.maximum(previous.start - first, 0), size), carry[0]), stored
+
+    shapes = jax.eval_shape(lambda: run_window(model, rows.tokens, (), rows.start, size))
+    empty = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
+    hidden, stored = jax.lax.fori_loop(0, -(-rows.start.max() // width), run_chunk, empty)
+    return Decoding(_commit(model, previous, hidden, rules)._replace(start=rows.start) if offset else rows, stored)
 
 
 @partial(jax.jit, static_argnums=(0, 5), donate_argnums=2)

@@ -57,16 +57,17 @@ class Sampler:
             decoding = later[bool(needs_wide_pass(rows))](self._state, decoding, self._rules, np.int32(passes))
 
     def _rows(self, requests: Sequence[Request], batch_size: int) -> tuple[Rows, int]:
-        """The rows before the prefill, and its width."""
+        """The rows before the prefill, and its width. Capacities go in steps, so that few shapes are compiled."""
         size = self._grid.block_size
         lengths, ends, numbers = np.zeros((3, batch_size), np.int32)
         for row, request in enumerate(requests):
             lengths[row], numbers[row] = len(request.prompt), request.number
             ends[row] = len(request.prompt) + request.new_tokens
         starts = lengths // size * size
-        width = _bucket(max(int(starts.max()), size), 16)
-        # Room for the last canvas to be full, and for the seeds after it.
-        capacity = _bucket(max(int(ends.max()) + 2 * size, width), 64)
+        width = _round_up(32 if jax.default_backend() == "cpu" else 256, size)
+        # Room for the last canvas to be full, and for the seeds after it. Spare room costs little for a single row.
+        needed = max(int(ends.max()) + 2 * size, _round_up(int(starts.max()), width))
+        capacity = _round_up(needed, max(512 if batch_size == 1 else 64, width, 1 << max(needed.bit_length() - 3, 0)))
         tokens = np.full((batch_size, capacity), self._filler, np.int32)
         for row, request in enumerate(requests):
             tokens[row, : len(request.prompt)] = request.prompt
@@ -77,7 +78,7 @@ class Sampler:
 
     def _compile(self, rows: Rows, width: int) -> tuple[Any, dict[bool, Any]]:
         """Ahead of time, so that the clock can leave it out."""
-        shape = (*rows.tokens.shape, width)
+        shape = rows.tokens.shape
         if shape not in self._compiled:
             first = prefill.lower(self._graph, self._state, rows, self._rules, width)
             arguments = (self._graph, self._state, first.out_info, self._rules, np.int32(0))
@@ -87,7 +88,5 @@ class Sampler:
         return self._compiled[shape]
 
 
-def _bucket(length: int, smallest_step: int) -> int:
-    """Round up by at most a quarter, or the smallest step, so that few shapes are compiled."""
-    step = max(smallest_step, 1 << max(length.bit_length() - 3, 0))
+def _round_up(length: int, step: int) -> int:
     return -(-length // step) * step

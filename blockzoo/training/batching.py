@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from itertools import compress
 from typing import Any
 
@@ -19,7 +19,7 @@ from blockzoo.data.store import ExampleStore
 from blockzoo.data.stream import BatchStream
 from blockzoo.errors import BlockzooError
 from blockzoo.models.decoder import LanguageModel
-from blockzoo.options import BatchOptions, DataOptions, Keywords
+from blockzoo.options import BATCH_GROUPS, BatchOptions, DataOptions, Keywords, SourceOptions
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +30,9 @@ _DEFAULT_MAX_LENGTH = 1024
 def batches(model: LanguageModel, data: Data, *, epochs: float | None = 1, **options: Any) -> Iterator[Batch]:
     """The batches that `train` would use for this model, as dicts of NumPy arrays. `epochs=None` never ends.
 
-    Options: `scope`, `max_length`, `batch_size`, `row_length`, `loss_weighting`, `min_noise`, `seed`.
+    The options are those of `train` for sources, data and batches.
     """
-    keywords = Keywords(options, DataOptions, BatchOptions)
+    keywords = Keywords(options, *BATCH_GROUPS)
     if epochs is not None and not 0 < epochs < math.inf:
         raise BlockzooError(f"epochs cannot be {epochs!r}. Use a positive number, or None for no end.")
     return (batch for batch, _ in open_stream(Blueprint.of(model), data, keywords).batches(epochs=epochs))
@@ -40,8 +40,9 @@ def batches(model: LanguageModel, data: Data, *, epochs: float | None = 1, **opt
 
 def open_stream(blueprint: Blueprint, data: Data, options: Keywords) -> BatchStream:
     recipe = training_recipe(blueprint, options)
-    examples = read_examples(blueprint, data, recipe, options[DataOptions], options[BatchOptions].row_length)
-    return BatchStream(training_store(examples, recipe), options[BatchOptions])
+    return BatchStream(
+        ExampleStore(recipe.parts(read_examples(blueprint, data, recipe, options)), recipe), options[BatchOptions]
+    )
 
 
 def training_recipe(blueprint: Blueprint, options: Keywords) -> Recipe:
@@ -57,13 +58,9 @@ def training_recipe(blueprint: Blueprint, options: Keywords) -> Recipe:
     )
 
 
-def training_store(examples: Iterable[Example], recipe: Recipe) -> ExampleStore:
-    return ExampleStore((part for example in examples for part in recipe.parts(example)), recipe)
-
-
-def read_held_out(blueprint: Blueprint, data: Data, options: DataOptions) -> ExampleStore:
-    recipe = _held_out_recipe(Recipe(diffusion=blueprint.diffusion, scope=options.scope))
-    return ExampleStore(read_examples(blueprint, data, recipe, options), recipe)
+def read_held_out(blueprint: Blueprint, data: Data, options: Keywords) -> ExampleStore:
+    recipe = _held_out_recipe(Recipe(diffusion=blueprint.diffusion, scope=options[DataOptions].scope))
+    return ExampleStore(read_examples(blueprint, data, recipe, options, held_out=True), recipe)
 
 
 def hold_out(examples: Iterable[Example], recipe: Recipe, fraction: float | None) -> tuple[ExampleStore, ExampleStore]:
@@ -75,23 +72,20 @@ def hold_out(examples: Iterable[Example], recipe: Recipe, fraction: float | None
     is_held = np.random.default_rng(0).permutation(len(whole)) < count
     log.info("Holding out %d of %d examples for evaluation.", count, len(whole))
     return (
-        training_store(compress(whole, ~is_held), recipe),
+        ExampleStore(recipe.parts(compress(whole, ~is_held)), recipe),
         ExampleStore(compress(whole, is_held), _held_out_recipe(recipe)),
     )
 
 
 def read_examples(
-    blueprint: Blueprint, data: Data, recipe: Recipe, options: DataOptions, row_length: int | None = None
-) -> Iterator[Example]:
-    """The examples that fit. At the end, it reports the rows that did not."""
-    if (length := max_length(blueprint, options)) > (context := blueprint.config.max_position_embeddings):
+    blueprint: Blueprint, data: Data, recipe: Recipe, options: Keywords, *, held_out: bool = False
+) -> Generator[Example, None, None]:
+    length, context = max_length(blueprint, options[DataOptions]), blueprint.config.max_position_embeddings
+    if length > context:
         log.warning("--max-length %d is past the model's context of %d tokens.", length, context)
-    encoder = Encoder(blueprint.tokenizer, recipe, length, row_length)
-    kept_any = False
-    for example in encoder.examples(read_rows(data)):
-        kept_any = True
-        yield example
-    encoder.report(kept_any=kept_any)
+    encoder = Encoder(blueprint.tokenizer, recipe, length, None if held_out else options[BatchOptions].row_length)
+    source = options[SourceOptions]
+    yield from encoder.examples(read_rows(data, source, held_out=held_out), source.column_names)
 
 
 def max_length(blueprint: Blueprint, options: DataOptions) -> int:

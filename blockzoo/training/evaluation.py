@@ -22,7 +22,7 @@ from blockzoo.data.sources import Data
 from blockzoo.data.store import ExampleStore
 from blockzoo.errors import BlockzooError
 from blockzoo.models.decoder import LanguageModel
-from blockzoo.options import EVALUATION_GROUPS, DataOptions, DiffusionOptions, EvalOptions, Keywords
+from blockzoo.options import EVALUATION_GROUPS, DiffusionOptions, EvalOptions, Keywords
 from blockzoo.training.batching import read_held_out
 from blockzoo.training.objective import scores
 
@@ -42,7 +42,7 @@ class Evaluation:
 
 
 def evaluate(model: LanguageModel | Source, data: Data, **options: Any) -> Evaluation:
-    """Options: `scope`, `max_length`, `exact`, `samples`, `seed`, and the overrides that `load` takes."""
+    """The held-out loss of a model. The options are the flags of `blockzoo eval`."""
     return run_evaluation(model, data, Keywords(options, *EVALUATION_GROUPS))
 
 
@@ -50,7 +50,7 @@ def run_evaluation(
     model: LanguageModel | Source, data: Data, options: Keywords, progress: Progress | None = None
 ) -> Evaluation:
     blueprint = open_checkpoint(model, options[DiffusionOptions])
-    evaluator = Evaluator(read_held_out(blueprint, data, options[DataOptions]), options[EvalOptions])
+    evaluator = Evaluator(read_held_out(blueprint, data, options), options[EvalOptions])
     return evaluator(for_inference(model, blueprint), progress)
 
 

@@ -4,9 +4,8 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +23,12 @@ from blockzoo.options import (
     OptimizerOptions,
     RunOptions,
 )
+from blockzoo.training import charts
 from blockzoo.training.evaluation import Evaluator
 from blockzoo.training.interrupts import deferred_signals
 from blockzoo.training.memory import check_step_fits, explaining_memory_errors
 from blockzoo.training.plan import Plan, blueprint_to_train, make_plan
-from blockzoo.training.run_folder import RunFolder
+from blockzoo.training.run_folder import TENSORBOARD, RunFolder
 from blockzoo.training.starting import StartingPoint
 from blockzoo.training.step import Stepper, learning_rate
 from blockzoo.training.verdict import training_loss_change
@@ -36,6 +36,7 @@ from blockzoo.training.verdict import training_loss_change
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_SAVES = 600
+_SECONDS_BETWEEN_PLOTS = 120
 
 Metrics = dict[str, Any]
 OnStep = Callable[[Metrics, int], None]
@@ -66,21 +67,17 @@ def train(
     folder = RunFolder(Path(output_dir).expanduser())
     blueprint = blueprint_to_train(model, keywords)
     check_apart(blueprint, folder.path)
+    if keywords[ExecutionOptions].tensorboard:
+        charts.require_tensorboard()
     try:
         with folder.claimed(), explaining_memory_errors():
-            # Some templates write today's date, and a run must read the same data tomorrow.
-            started = folder.record.get("started", datetime.now().isoformat(timespec="seconds"))
-            if blueprint.tokenizer.template:
-                blueprint.tokenizer.template.now = datetime.fromisoformat(started)
-            plan = make_plan(blueprint, data, eval_data, keywords, folder.record.get("config", {}))
+            if template := blueprint.tokenizer.template:
+                template.now = folder.started  # some write the date, and a run must read the same data tomorrow
             start = StartingPoint(blueprint, keywords)
-            digests = {"model": start.digest, "data": plan.stream.store.digest}
-            digests["held-out data"] = plan.held_out.digest if plan.held_out else ""
-            folder.check_resumable(plan.config, digests, plan.steps)
+            plan = make_plan(blueprint, data, eval_data, keywords, folder.record)
+            folder.check_resumable(plan, start.digest)
             run = _Run(plan, folder, start)
-            return run.to_the_end(
-                folder.begin(plan.config, digests=digests, steps=plan.steps, started=started), on_step
-            )
+            return run.to_the_end(folder.begin(plan, start.digest), on_step)
     except OSError as error:
         raise BlockzooError(
             f"The run in {folder.path} stopped: {error}. {_kept(folder)} "
@@ -115,6 +112,7 @@ class _Run:
                 folder.update_record(initial_eval_loss=self._evaluate("before training"))
             self._make_steps(store, history, on_step)
         export(self._stepper.model(), folder.path, self._plan.options[RunOptions].dtype, shared=True)
+        folder.draw(history)
         folder.update_record(finished=True)
         log.info("Exported the model to %s.", folder.path)
         return self._result(history)
@@ -122,19 +120,25 @@ class _Run:
     def _make_steps(self, store: StateStore, history: list[Metrics], on_step: OnStep | None) -> None:
         plan, folder, every = self._plan, self._folder, self._execution.save_every
         batches = plan.stream.batches(folder.saved_step, plan.options[RunOptions].epochs)
-        saved_at = time.monotonic()
-        with deferred_signals() as signals:
+        saved_at = drawn_at = time.monotonic()
+        board = charts.tensorboard(folder.path / TENSORBOARD, history) if self._execution.tensorboard else nullcontext()
+        with deferred_signals() as signals, board as to_tensorboard:
             for step in range(folder.saved_step + 1, plan.steps + 1):
                 metrics = self._step(step, *next(batches))
                 is_due = step % every == 0 if every else time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
                 saves = is_due or step == plan.steps
                 folder.log(metrics, durable=saves)
                 history.append(metrics)
+                if to_tensorboard:
+                    to_tensorboard(metrics)
                 if on_step:
                     on_step(metrics, plan.steps)
                 if saves or signals:
                     store.save(step, self._arrays())
                     folder.saved_step, saved_at = step, time.monotonic()
+                if signals or time.monotonic() - drawn_at > _SECONDS_BETWEEN_PLOTS:
+                    folder.draw(history)
+                    drawn_at = time.monotonic()
                 if signals and folder.saved_step == step:
                     log.warning("Stopped, and saved step %d. Run the same command again to resume.", step)
                     return

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
+from contextlib import closing
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -10,9 +11,9 @@ from typing import Any
 
 from blockzoo.checkpoints.blueprint import Blueprint, Source
 from blockzoo.checkpoints.diffusion import refuse_diffusion_options, settle
-from blockzoo.data.sources import Data
+from blockzoo.data.sources import Data, is_named
 from blockzoo.data.store import ExampleStore
-from blockzoo.data.stream import BatchStream
+from blockzoo.data.stream import BatchStream, enough_for
 from blockzoo.errors import BlockzooError
 from blockzoo.options import (
     TRAINING_GROUPS,
@@ -23,6 +24,7 @@ from blockzoo.options import (
     Keywords,
     OptimizerOptions,
     RunOptions,
+    SourceOptions,
     flatten,
     given,
 )
@@ -64,10 +66,9 @@ def blueprint_to_train(source: Source, keywords: Keywords) -> Blueprint:
 def make_plan(
     blueprint: Blueprint, data: Data, eval_data: Data | None, options: Keywords, earlier: Mapping[str, Any]
 ) -> Plan:
-    """`earlier` is the config of the run that is being resumed, if any."""
+    """`earlier` is the record of the run that is being resumed, if any."""
     run = options[RunOptions]
-    store, held_out = _read_data(blueprint, data, eval_data, options)
-    stream = BatchStream(store, options[BatchOptions])
+    stream, held_out = _read_data(blueprint, data, eval_data, options, earlier.get("row_length"))
     if run.max_steps and run.epochs:
         log.warning("--max-steps is given, so --epochs is ignored.")
     epochs = None if run.max_steps else run.epochs or 1.0
@@ -78,10 +79,12 @@ def make_plan(
         "epochs": epochs,
         "max_length": batching.max_length(blueprint, options[DataOptions]),
     }
-    resolved |= optimizer_defaults(blueprint, options, steps, earlier) | given(options[OptimizerOptions])
+    resolved |= optimizer_defaults(blueprint, options, steps, earlier.get("config", {})) | given(
+        options[OptimizerOptions]
+    )
     if settings := blueprint.diffusion:
         resolved |= {"contract": settings.contract, "block_size": settings.block_size, "context": settings.context}
-        resolved |= {"loss_weighting": store.recipe.weighting, "min_noise": store.recipe.min_noise}
+        resolved |= {"loss_weighting": stream.store.recipe.weighting, "min_noise": stream.store.recipe.min_noise}
         # The mask token is left as asked: to name the one that was picked would keep its row from being initialised.
     sources = {"model": _named(blueprint.source), "data": _named(data), "eval_data": _named(eval_data)}
     return Plan(options.replace(**resolved), sources, stream, held_out, steps)
@@ -100,19 +103,33 @@ def optimizer_defaults(
 
 
 def _read_data(
-    blueprint: Blueprint, data: Data, eval_data: Data | None, options: Keywords
-) -> tuple[ExampleStore, ExampleStore | None]:
-    fraction = options[RunOptions].eval_fraction
-    if fraction and eval_data is not None:
-        raise BlockzooError("--eval-data and --eval-fraction both name held-out data. Give one of them.")
-    recipe = batching.training_recipe(blueprint, options)
-    examples = batching.read_examples(blueprint, data, recipe, options[DataOptions], options[BatchOptions].row_length)
-    if eval_data is not None:
-        held_out = batching.read_held_out(blueprint, eval_data, options[DataOptions])  # first: it is the smaller
-        return batching.training_store(examples, recipe), held_out
-    if fraction or options[ExecutionOptions].eval_every:
-        return batching.hold_out(examples, recipe, fraction)
-    return batching.training_store(examples, recipe), None
+    blueprint: Blueprint, data: Data, eval_data: Data | None, options: Keywords, earlier_row_length: int | None
+) -> tuple[BatchStream, ExampleStore | None]:
+    run, held_out = options[RunOptions], None
+    if eval_data is not None or run.eval_split:
+        if run.eval_fraction:
+            raise BlockzooError("--eval-fraction makes held-out data, and some is named already. Give one of the two.")
+        if eval_data is None and not is_named(data):
+            raise BlockzooError("Rows from Python have no splits. Pass eval_data instead of eval_split.")
+        source = data if eval_data is None else eval_data
+        held_out = batching.read_held_out(blueprint, source, options.replace(split=run.eval_split))
+    splits = held_out is None and bool(run.eval_fraction or options[ExecutionOptions].eval_every)
+    # An iterable without a length may have no end.
+    streams = options[SourceOptions].streaming or not (splits or is_named(data) or isinstance(data, Sized))
+    if streams and splits:
+        raise BlockzooError("A stream cannot be split at random. Give --eval-data or --eval-split with --streaming.")
+    if streams and earlier_row_length and not options[BatchOptions].row_length:
+        options = options.replace(row_length=earlier_row_length)  # reading further must not change the rows
+
+    recipe, batches = batching.training_recipe(blueprint, options), options[BatchOptions]
+    with closing(batching.read_examples(blueprint, data, recipe, options)) as examples:
+        if splits:
+            store, held_out = batching.hold_out(examples, recipe, run.eval_fraction)
+        elif streams and run.max_steps:
+            store = ExampleStore(enough_for(run.max_steps, recipe.parts(examples), recipe, batches), recipe)
+        else:
+            store = ExampleStore(recipe.parts(examples), recipe)
+    return BatchStream(store, batches, windowed=streams), held_out
 
 
 def _named(source: Any) -> Any:
@@ -120,6 +137,4 @@ def _named(source: Any) -> Any:
     if isinstance(source, str | PathLike):
         path = Path(source).expanduser()
         return str(path.resolve() if path.exists() else source)
-    if isinstance(source, list | tuple) and all(isinstance(item, str | PathLike) for item in source):
-        return [_named(item) for item in source]
-    return None
+    return [_named(item) for item in source] if is_named(source) else None

@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,15 @@ from blockzoo.checkpoints.state import latest_step
 from blockzoo.data.tokenizer import parse_json_object
 from blockzoo.errors import BlockzooError
 from blockzoo.options import ExecutionOptions, flag
+from blockzoo.training.charts import loss_plot
+from blockzoo.training.plan import Plan
 
 FORMAT = 1
 STATE = "state"
 METRICS = "metrics.jsonl"
 CONFIG = "train_config.yaml"
+PLOT = "loss.png"
+TENSORBOARD = "tensorboard"
 # Sources are compared by their content, so they may move. A run's length is compared in steps.
 _FREE_TO_CHANGE = {"model", "data", "eval_data", "max_steps", "epochs"} | {
     field.name for field in dataclasses.fields(ExecutionOptions)
@@ -32,7 +37,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.state = path, path / STATE
         self._record_file = self.state / "run.json"
-        self.saved_step = 0
+        self.saved_step, self.started = 0, datetime.now()
         self.record: dict[str, Any] = {}  # empty unless there is a checkpoint to resume
 
     @contextmanager
@@ -60,10 +65,12 @@ class RunFolder:
                         folder.rmdir()
             lock.release()
 
-    def check_resumable(self, config: dict[str, Any], digests: dict[str, str], steps: int) -> None:
+    def check_resumable(self, plan: Plan, model_digest: str) -> None:
         if not self.record:
             return
-        earlier = self.record["config"]
+        earlier, config, steps = self.record["config"], plan.config, plan.steps
+        # A stream that is extended reads further, so only the part that was read before is compared.
+        digests = _digests(plan, model_digest, self.record["examples"] if plan.stream.windowed else None)
         changes = [
             f"{flag(name)} was {_shown(earlier[name])} and is now {_shown(value)}"
             for name, value in config.items()
@@ -88,18 +95,28 @@ class RunFolder:
                 f"Give --max-steps {self.record['steps']} or more, {_ELSEWHERE}"
             )
 
-    def begin(self, config: dict[str, Any], **facts: Any) -> list[dict[str, Any]]:
+    def begin(self, plan: Plan, model_digest: str) -> list[dict[str, Any]]:
         """Record the run, and return its log. Steps past the checkpoint are dropped, since they will be made again."""
-        self.update_record(format=FORMAT, config=config, finished=False, **facts)
-        self._write(self.path / CONFIG, yaml.safe_dump(config | {"output_dir": str(self.path)}, sort_keys=False))
+        self.update_record(
+            format=FORMAT,
+            config=plan.config,
+            digests=_digests(plan, model_digest),
+            examples=len(plan.stream.store),
+            row_length=plan.stream.row_length,
+            steps=plan.steps,
+            started=self.started.isoformat(),
+            finished=False,
+        )
+        config = plan.config | {"output_dir": str(self.path.resolve())}
+        self._write(self.path / CONFIG, yaml.safe_dump(config, sort_keys=False).encode())
         log = self.path / METRICS
         lines = log.read_text().splitlines(keepends=True)[: self.saved_step] if log.exists() else []
-        self._write(log, "".join(lines))
+        self._write(log, "".join(lines).encode())
         return [json.loads(line) for line in lines]
 
     def update_record(self, **changes: Any) -> None:
         self.record |= changes
-        self._write(self._record_file, json.dumps(self.record, indent=2))
+        self._write(self._record_file, json.dumps(self.record, indent=2).encode())
 
     def log(self, metrics: dict[str, Any], *, durable: bool) -> None:
         with (self.path / METRICS).open("a") as file:
@@ -107,6 +124,10 @@ class RunFolder:
             file.flush()
             if durable:
                 os.fsync(file.fileno())
+
+    def draw(self, history: list[dict[str, Any]]) -> None:
+        is_bound = self.record["config"]["objective"] == "block_diffusion"
+        self._write(self.path / PLOT, loss_plot(history, "held-out bound" if is_bound else "held-out"))
 
     def _read_record(self) -> None:
         self.saved_step = latest_step(self.state)
@@ -118,17 +139,27 @@ class RunFolder:
                 raise BlockzooError(
                     f"The run in {self.path} is finished, and its checkpoints are gone. Remove it, {_ELSEWHERE}"
                 )
-            self.record = record if self.saved_step else {}
+            if self.saved_step:
+                self.record, self.started = record, datetime.fromisoformat(record["started"])
         elif self.saved_step:
             raise BlockzooError(f"{self._record_file} is missing, so the run cannot resume. Restore it, {_ELSEWHERE}")
 
-    def _write(self, file: Path, text: str) -> None:
+    def _write(self, file: Path, content: bytes) -> None:
         partial = self.state / "writing"
-        with partial.open("w", encoding="utf-8") as stream:
-            stream.write(text)
+        with partial.open("wb") as stream:
+            stream.write(content)
             stream.flush()
             os.fsync(stream.fileno())
         partial.replace(file)
+
+
+def _digests(plan: Plan, model_digest: str, examples: int | None = None) -> dict[str, str | None]:
+    store, held_out = plan.stream.store, plan.held_out
+    return {
+        "model": model_digest,
+        "data": store.digest(examples or len(store)),
+        "held-out data": held_out.digest(len(held_out)) if held_out else None,
+    }
 
 
 def _shown(value: object) -> str:

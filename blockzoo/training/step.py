@@ -46,7 +46,8 @@ class Stepper:
             options[ExecutionOptions].micro_batch_size or _default_micro_batch(*shape), shape[0]
         )
         trained = Adapter if options[RunOptions].lora_rank else nnx.Param
-        self._graph, params, biases, self._frozen = nnx.split(model, trained, RouterBias, ...)
+        self._graph = nnx.graphdef(model)
+        params, biases, self._frozen = nnx.state(model, trained, RouterBias, ...)
         self._state = TrainState(params, biases, _ADAM.init(params))
         batch = {name: jax.ShapeDtypeStruct(shape, dtype) for name, dtype in FIELDS.items()}
         self.lowered = jax.jit(self._update, donate_argnums=0).lower(self._state, self._frozen, batch, np.float32(0))

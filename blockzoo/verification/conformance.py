@@ -55,7 +55,7 @@ def check(model: LanguageModel | Source, **options: Any) -> CheckReport:
         blueprint = open_checkpoint(model, asked)
     variants = [blueprint.with_diffusion(settings).diffusion for settings in _variants(blueprint, given(asked))]
     graph, state = nnx.split(for_inference(model, blueprint))
-    findings = []
+    findings: list[Finding] = []
     with jax.default_matmul_precision("highest"):
         for settings in variants:
             variant = nnx.merge(graph, state)

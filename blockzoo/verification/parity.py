@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -75,25 +76,19 @@ def _relative_errors(ours: Outputs, theirs: Outputs) -> Iterator[tuple[str, floa
 
 
 def _largest(values: np.ndarray) -> float:
-    return float(np.nan_to_num(np.abs(values), nan=np.finfo(np.float32).max).max())
+    return float(np.nan_to_num(np.abs(values), nan=1e30).max())
 
 
 def _outputs(model: LanguageModel, token_ids: np.ndarray, block_size: int) -> Outputs:
-    graph, state = nnx.split(model)
-
-    @jax.jit
-    def run(state: nnx.State) -> dict[str, jax.Array]:
-        copy = nnx.merge(graph, state)
-        outputs: dict[str, jax.Array] = {}
-        for path, module in list(nnx.iter_modules(copy)):
-            _record(module, ".".join(map(str, path)), outputs)
-        position = np.broadcast_to(np.arange(token_ids.shape[1]), token_ids.shape)
-        slots = Slots.at(jax.numpy.asarray(position), block_size)
-        logits = copy.logits(copy.run(token_ids, slots).hidden)
-        return outputs | {"logits": logits}
-
-    with jax.default_matmul_precision("highest"):
-        return jax.tree.map(np.asarray, run(state))
+    """Run op by op, so that each module's output can be noted."""
+    copy = nnx.clone(model)
+    outputs: dict[str, jax.Array] = {}
+    for path, module in list(nnx.iter_modules(copy)):
+        _record(module, ".".join(map(str, path)), outputs)
+    slots = Slots.at(jnp.broadcast_to(jnp.arange(token_ids.shape[1]), token_ids.shape), block_size)
+    with jax.default_matmul_precision("highest"), jax.disable_jit():
+        outputs["logits"] = copy.logits(copy.run(jnp.asarray(token_ids), slots).hidden)
+    return {name: np.asarray(output) for name, output in outputs.items()}
 
 
 def _record(module: Any, name: str, outputs: dict[str, jax.Array]) -> None:

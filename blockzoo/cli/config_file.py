@@ -1,0 +1,63 @@
+"""--config: a YAML file whose keys are the flags of `train`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from blockzoo import options
+from blockzoo.errors import BlockzooError, suggestion
+
+_MAIN_KEYS = ("model", "data", "output_dir", "eval_data")
+_KEYS = (*_MAIN_KEYS, *(field.name for group in options.TRAINING_GROUPS for field in dataclasses.fields(group)))
+_ALTERNATIVES = ({"max_steps", "epochs"}, {"eval_data", "eval_fraction"})  # a flag for one overrides both
+
+
+def with_config(arguments: list[str]) -> list[str]:
+    """The arguments, and a flag for each key of their config file that they do not set themselves."""
+    given = {}
+    for argument, following in zip(arguments, [*arguments[1:], ""], strict=True):
+        if argument.startswith("--"):
+            name, _, value = argument[2:].partition("=")
+            given[name.replace("-", "_")] = value or following
+    if not given.get("config") or "help" in given:
+        return arguments
+    overridden = set(given).union(*(pair for pair in _ALTERNATIVES if pair & given.keys()))
+    settings = _read(Path(given["config"]).expanduser())
+    return arguments + [flag for key, value in settings.items() if key not in overridden for flag in _flags(key, value)]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        content = path.read_bytes()
+        settings, node = yaml.safe_load(content), yaml.compose(content, yaml.SafeLoader)
+    except OSError as error:
+        raise BlockzooError(f"The config file {path} cannot be read ({error.strerror}). Check the path.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise BlockzooError(f"{path} is not valid YAML ({' '.join(str(error).split())}). Mend it.") from None
+    if not isinstance(settings, dict) or node is None:
+        raise BlockzooError(f"{path} must hold 'key: value' lines, such as 'learning_rate: 1e-4'.")
+    seen = set()
+    for key, _ in node.value:
+        name, place = _key(key.value), f"{path}, line {key.start_mark.line + 1}"
+        if name not in _KEYS:
+            options.refuse_unsupported_mode(name)
+            raise BlockzooError(f"{place}: unknown key {key.value!r}. {suggestion(name, _KEYS)}")
+        if name in seen:
+            raise BlockzooError(f"{place}: {name} is set twice. Keep one.")
+        seen.add(name)
+    return {_key(key): value for key, value in settings.items()}
+
+
+def _key(name: object) -> str:
+    return str(name).replace("-", "_")
+
+
+def _flags(key: str, value: Any) -> list[str]:
+    if isinstance(value, dict):
+        value = options.join_columns(value)
+    values = value if isinstance(value, list) else [] if value is None else [value]
+    if any(isinstance(item, list | dict) for item in values):
+        raise BlockzooError(f"{key} in the config file must be a value or a flat list.")
+    return [f"{options.flag(key)}={item}" for item in values]

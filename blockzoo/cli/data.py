@@ -1,0 +1,71 @@
+from itertools import islice
+from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import Parameter, validators
+from rich.text import Text
+
+from blockzoo import options
+from blockzoo.cli import flags, terminal
+
+if TYPE_CHECKING:
+    from blockzoo.training.preview import Token
+
+_PROMPT, _ANSWER, _MASKED, _EDGE = "dim", "green", "black on yellow", "blue"
+
+
+def data(
+    *,
+    model: flags.Model,
+    data: flags.Data,
+    objective: Annotated[str | None, Parameter(group=flags.MAIN, help="As for train.")] = None,
+    show: Annotated[int, Parameter(group=flags.MAIN, validator=validators.Number(gte=0), help="Examples to draw.")] = 3,
+    json: flags.Json = False,
+    source: flags.Source = options.SourceOptions(),
+    reading: flags.Reading = options.DataOptions(),
+    diffusion: flags.Diffusion = options.DiffusionOptions(),
+    batching: flags.Batching = options.BatchOptions(),
+) -> None:
+    """Show what would be trained on. With --json, print every example."""
+    values = options.flatten(source, reading, diffusion, batching) | {"objective": objective}
+    keywords = options.Keywords(values, *options.TRAINING_GROUPS)
+    from blockzoo.training.preview import Preview
+
+    preview = Preview(model, data, keywords)
+    if json:
+        for record in preview.records():
+            terminal.emit(record)
+        return
+    legend = Text.assemble(("prompt", _PROMPT), "  ", ("⟦answer⟧", _ANSWER))
+    if preview.is_diffusion:
+        legend += Text.assemble("  ", ("masked in one draw", _MASKED), "  ", ("│", _EDGE), " block edge")
+    terminal.out.print(legend)
+    for number, tokens in enumerate(islice(preview.tokens(), show), 1):
+        terminal.out.print(Text(f"\nExample {number}, {len(tokens)} tokens", "bold"))
+        terminal.out.print(_drawn(tokens))
+    terminal.say("\n" + _summary(preview.summary()))
+
+
+def _drawn(tokens: list["Token"]) -> Text:
+    text, in_answer = Text(), False
+    for token in tokens:
+        if in_answer and not token.is_answer:
+            text.append("⟧", _ANSWER)
+        if token.starts_block:
+            text.append("│", _EDGE)
+        if token.is_answer and not in_answer:
+            text.append("⟦", _ANSWER)
+        in_answer = token.is_answer
+        shown = terminal.plain(token.text).replace("\n", "↵\n")
+        if token.is_masked and not terminal.out.color_system:
+            shown = "░" * len(shown)
+        text.append(shown, _MASKED if token.is_masked else _ANSWER if in_answer else _PROMPT)
+    return text.append("⟧", _ANSWER)
+
+
+def _summary(facts: dict[str, Any]) -> str:
+    return (
+        "Examples  {examples:,}, with {tokens:,} tokens, of which {scored:,} are in scope\n"
+        "Lengths   shortest {shortest:,}, median {median:,}, 95% up to {high:,}, longest {longest:,}\n"
+        "Packing   {rows:,} rows of {row_length:,} slots, {fill:.1%} full\n"
+        "Epoch     {steps:,} steps of {batch_size} rows"
+    ).format(**facts)

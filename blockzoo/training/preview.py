@@ -1,0 +1,69 @@
+"""What a run would train on, for a person to look at. No weights are read."""
+
+import math
+from array import array
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from blockzoo.checkpoints.blueprint import Source
+from blockzoo.data.sources import Data
+from blockzoo.data.stream import Place
+from blockzoo.options import Keywords
+from blockzoo.training.batching import open_stream
+from blockzoo.training.plan import blueprint_to_train
+
+
+class Token(NamedTuple):
+    text: str
+    is_answer: bool
+    is_masked: bool
+    starts_block: bool
+
+
+class Preview:
+    def __init__(self, model: Source, data: Data, options: Keywords) -> None:
+        blueprint = blueprint_to_train(model, options)
+        self._tokenizer, self._stream = blueprint.tokenizer, open_stream(blueprint, data, options)
+        self._store, self._recipe = self._stream.store, self._stream.store.recipe
+        self.is_diffusion = blueprint.diffusion is not None
+
+    def records(self) -> Iterator[dict[str, list]]:
+        for example in self._store:
+            mask = self._recipe.completion_mask(example)
+            yield {"token_ids": example.token_ids.tolist(), "completion_mask": mask.tolist()}
+
+    def tokens(self) -> Iterator[list[Token]]:
+        """Each example in the order of the data, with the masks of its first epoch."""
+        for index, example in enumerate(self._store):
+            segment = self._stream.segment(Place(0, index), example)
+            masked = set(segment["position"][segment["corruption_mask"]].tolist())
+            is_answer, size = self._recipe.completion_mask(example), self._recipe.grid.block_size
+            yield [
+                Token(text, is_answer[at], at in masked, self.is_diffusion and at > 0 and at % size == 0)
+                for at, text in enumerate(self._tokenizer.decode_each(example.token_ids.tolist()))
+            ]
+
+    def summary(self) -> dict[str, Any]:
+        lengths, scored = array("i"), 0
+        for example in self._store:
+            lengths.append(len(example.token_ids))
+            scored += self._recipe.scored_tokens(example)
+        shortest, median, high, longest = np.percentile(lengths, [0, 50, 95, 100], method="higher").tolist()
+        stream = self._stream
+        rows = sum(1 for _ in stream.rows(0))
+        return {
+            "examples": len(lengths),
+            "tokens": self._store.tokens,
+            "scored": scored,
+            "shortest": shortest,
+            "median": median,
+            "high": high,
+            "longest": longest,
+            "rows": rows,
+            "row_length": stream.row_length,
+            "fill": sum(self._store.slots) / (rows * stream.row_length),
+            "batch_size": stream.batch_size,
+            "steps": math.ceil(rows / stream.batch_size),
+        }

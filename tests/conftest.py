@@ -1,0 +1,52 @@
+import json
+import os
+from types import SimpleNamespace
+
+# Tiny models spend their time compiling, not computing.
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+
+import hypothesis
+import pytest
+import tiny
+
+from blockzoo.cli import main
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """The folder of a tiny random checkpoint, by the name of its case. Tests must not change it."""
+    root = tmp_path_factory.mktemp("checkpoints")
+    return lambda case: root / case if (root / case).exists() else tiny.write(root / case, case)
+
+
+@pytest.fixture(scope="session")
+def llama(checkpoint):
+    return checkpoint("llama")
+
+
+@pytest.fixture
+def chats(tmp_path):
+    return tiny.write_rows(tmp_path / "chats.jsonl", tiny.CHATS)
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Run a command in this process. Keywords become flags."""
+    monkeypatch.setattr("blockzoo.cli.train.keep_freed_memory", lambda: None)
+
+    def run(*words, **flags):
+        capsys.readouterr()
+        try:
+            main([*map(str, words), *tiny.as_flags(flags)])
+            status = 0
+        except SystemExit as stop:
+            status = stop.code
+        out, err = capsys.readouterr()
+        records = [json.loads(line) for line in out.splitlines()] if flags.get("json") else None
+        return SimpleNamespace(status=status, out=out, err=err, records=records)
+
+    return run

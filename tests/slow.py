@@ -1,0 +1,71 @@
+"""The maths spelled out slowly on transformers: a whole forward pass for every prediction, and no cache."""
+
+import itertools
+from functools import cache
+
+import numpy as np
+import pytest
+from tiny import END, MASK
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+
+class Slow:
+    def __init__(self, folder, block_size=1, offset=1, mask_id=MASK):
+        self.model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        )
+        assert not any(report.values()), report
+        self.size, self.offset, self.mask_id = block_size, offset, mask_id
+        self._log_probs = cache(lambda ids: self.logits(ids).log_softmax(-1).detach().double().numpy())
+
+    def logits(self, ids):
+        block = np.arange(len(ids)) // self.size
+        bias = torch.tensor(np.where(np.less.outer(block, block), -1e30, 0), dtype=torch.float32)
+        return self.model(torch.tensor(np.array([ids])), attention_mask=bias[None, None]).logits[0]
+
+    def predict(self, ids, position):
+        """Log-probabilities of the token at a position. A seed is predicted before its block exists."""
+        if position % self.size < self.offset:
+            ids = ids[: position - position % self.size]
+        return self._log_probs(tuple(ids))[position - self.offset]
+
+    def bound(self, ids, start):
+        """The mean, over every order of revealing each block, of the exact loss of writing it in that order."""
+        ids = [*ids, *ids[-1:] * (-len(ids) % self.size)]
+        total = 0.0
+        for _, block in itertools.groupby(range(max(start, self.offset), len(ids)), lambda at: at // self.size):
+            positions = list(block)
+            hidden = [at for at in positions if at % self.size >= self.offset]
+            total -= sum(self.predict(ids, at)[ids[at]] for at in positions if at not in hidden)
+            orders = list(itertools.permutations(hidden))
+            for order, step in itertools.product(orders, range(len(hidden))):
+                canvas = [self.mask_id if at in order[step:] else ids[at] for at in range(positions[-1] + 1)]
+                total -= self.predict(canvas, order[step])[ids[order[step]]] / len(orders)
+        return total
+
+    def generate(self, prompt, count, threshold=0.9, stops=(END,)):
+        known = dict(enumerate(prompt))
+        while (first := next(at for at in itertools.count() if at not in known)) < len(prompt) + count:
+            end = first - first % self.size + self.size
+            canvas = [known.get(at, self.mask_id) for at in range(end)]
+            wanted = [first] if first % self.size < self.offset else [at for at in range(end) if at not in known]
+            chances = {at: self._without_mask(self.predict(canvas, at)) for at in wanted}
+            bar = min(threshold, max(chance.max() for chance in chances.values()))
+            known |= {at: int(chance.argmax()) for at, chance in chances.items() if chance.max() >= bar}
+        written = [known[at] for at in range(len(prompt), len(prompt) + count)]
+        ends = [index + 1 for index, token in enumerate(written) if token in stops]
+        return written[: min(ends, default=count)]
+
+    def _without_mask(self, log_probs):
+        chances = np.exp(log_probs)
+        if self.mask_id is not None:
+            chances[self.mask_id] = 0
+        return chances / chances.sum()
+
+
+def assert_same_logits(model, folder, ids, tolerance=1e-4):
+    reference = Slow(folder, model.grid.block_size)
+    for row, ours in zip(ids, np.asarray(model(ids)), strict=True):
+        np.testing.assert_allclose(ours, reference.logits(row).detach(), atol=tolerance, rtol=0)

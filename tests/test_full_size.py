@@ -1,0 +1,58 @@
+"""Published models, built from their dimensions without allocating anything."""
+
+import json
+
+import pytest
+
+from blockzoo.checkpoints.blueprint import Blueprint
+from blockzoo.checkpoints.tensors import describe
+
+KEYS = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
+MODELS = {
+    "Llama-3.1-8B": ("llama", (128256, 4096, 14336, 32, 32, 8), {}, 8_030_261_248),
+    "Qwen3-1.7B": ("qwen3", (151936, 2048, 6144, 28, 16, 8), {"tie_word_embeddings": True}, 1_720_574_976),
+    "Qwen3-30B-A3B": ("qwen3_moe", (151936, 2048, 6144, 48, 32, 4), {"head_dim": 128}, 30_532_122_624),
+    "DeepSeek-V3": ("deepseek_v3", (129280, 7168, 18432, 61, 128, 128), {}, 671_026_404_352),
+    "SDAR-4B": ("sdar", (151936, 2560, 9728, 36, 32, 8), {}, 4_411_424_256),
+}
+
+
+def write_config(folder, name):
+    model_type, sizes, rest, _ = MODELS[name]
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": model_type, **dict(zip(KEYS, sizes, strict=True)), **rest})
+    )
+    return folder
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_parameter_counts(name, tmp_path, cli):
+    assert cli("inspect", model=write_config(tmp_path, name), json=True).records[0]["parameters"] == MODELS[name][3]
+
+
+def test_sdar_has_the_tensor_names_of_qwen3(tmp_path):
+    parts = [f"self_attn.{name}" for name in ("q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm")]
+    parts += ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj", "input_layernorm", "post_attention_layernorm"]
+    modules = [
+        "model.embed_tokens",
+        "model.norm",
+        "lm_head",
+        *(f"model.layers.{i}.{p}" for i in range(36) for p in parts),
+    ]
+    tensors = describe(Blueprint.read(write_config(tmp_path, "SDAR-4B")).build())
+    assert sorted(tensor.name for tensor in tensors) == sorted(f"{module}.weight" for module in modules)
+
+
+def test_the_softmax_scale_of_deepseek_v3(tmp_path):
+    yarn = {"type": "yarn", "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0}
+    blueprint = Blueprint.read(write_config(tmp_path, "DeepSeek-V3")).with_config(
+        rope_scaling=yarn, num_hidden_layers=1
+    )
+    assert blueprint.build().model.layers[0].self_attn.scale * 192**0.5 == pytest.approx(1.87385, abs=1e-5)

@@ -1,0 +1,114 @@
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+import tiny
+
+import blockzoo
+from blockzoo.checkpoints.blueprint import Blueprint
+from blockzoo.checkpoints.reading import WeightReader
+from blockzoo.contracts import slots
+from blockzoo.models import attention, scoring
+from blockzoo.models.decoder import LanguageModel
+from blockzoo.verification.parity import compare
+from blockzoo.verification.reference import Reference
+
+pytest.importorskip("torch")
+
+
+@pytest.fixture
+def broken(monkeypatch):
+    """Patch the library, and keep compiled code from crossing the patch in either direction."""
+    jax.clear_caches()
+    yield monkeypatch.setattr
+    jax.clear_caches()
+
+
+def failures(model, **options):
+    report = blockzoo.check(model, **options)
+    assert not report.passed
+    return {finding.name for finding in report.findings if not finding.passed}, repr(report)
+
+
+def test_a_causal_model_is_checked_under_every_contract(llama, cli):
+    result = cli("check", model=llama, json=True)
+    assert (result.status, result.records[0]["passed"]) == (0, True)
+    assert {finding["contract"] for finding in result.records[0]["findings"]} == {"causal", *tiny.CONTRACTS}
+
+
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [("qwen3-moe", {"contract": tiny.SHIFTED, "context": "noisy"}), ("deepseek", {"contract": tiny.SAME_POSITION})],
+)
+def test_sound_models_pass(checkpoint, case, options, cli):
+    assert blockzoo.check(checkpoint(case), block_size=3, **options)
+    (record,) = cli("parity", model=checkpoint(case), json=True).records
+    assert record["passed"] and record["max_abs_error"] < 1e-4
+
+
+def outer(queries, keys, name):
+    return getattr(queries, name)[:, :, None], getattr(keys, name)[:, None, :]
+
+
+@pytest.mark.parametrize(
+    ("mask", "fault"),
+    [
+        (
+            lambda q, k: (
+                slots.visibility(q, k._replace(canvas=k.canvas * 0))
+                | slots.visibility(q._replace(canvas=q.canvas * 0), k)
+            ),
+            "targets",
+        ),
+        (lambda q, k: jnp.equal(*outer(q, k, "example")), "later blocks"),
+        (
+            lambda q, k: slots.visibility(*(s._replace(example=jnp.minimum(s.example, 0)) for s in (q, k))),
+            "other examples",
+        ),
+        (lambda q, k: slots.visibility(*(s._replace(example=jnp.maximum(s.example, 0)) for s in (q, k))), "padding"),
+        (lambda q, k: slots.visibility(q, k) & jnp.greater_equal(*outer(q, k, "position")), "context"),
+    ],
+)
+def test_check_names_a_wrong_mask(llama, broken, mask, fault):
+    broken(attention, "visibility", mask)
+    assert fault in failures(llama, contract=tiny.SHIFTED)[0]
+
+
+def test_check_names_a_wrong_alignment(llama, broken):
+    broken(scoring, "source_slots", lambda fields, offset: slots.source_slots(fields, 1 - offset))
+    for contract in tiny.CONTRACTS:
+        names, text = failures(llama, contract=contract)
+        assert {"alignment", "training = sampling"} <= names and "Wrong alignment" in text
+
+
+def test_check_names_outputs_that_are_moved_by_array_index(llama):
+    class Rolled(LanguageModel):
+        def run(self, *arguments):
+            result = super().run(*arguments)
+            return result._replace(hidden=jnp.roll(result.hidden, 1, axis=1))
+
+    model = blockzoo.load(llama)
+    object.__setattr__(model, "__class__", Rolled)
+    assert {"slot order", "alignment", "cached = uncached"} <= failures(model, contract=tiny.SAME_POSITION)[0]
+
+
+def test_parity_names_a_permuted_projection(llama):
+    model = blockzoo.load(llama)
+    weight = model.model.layers[1].self_attn.k_proj.weight
+    weight[...] = weight[...][::-1]
+    for comparison in compare(model, Reference(WeightReader(Blueprint.read(llama))), 1e-3):
+        assert (comparison.passed, comparison.first_departure) == (False, "model.layers.1.self_attn.k_proj")
+
+
+def test_parity_names_a_mask_that_is_wrong_only_in_blocks(llama, broken, cli):
+    broken(attention, "visibility", lambda q, k: jnp.greater_equal(*outer(q, k, "position")))
+    result = cli("parity", model=llama)
+    assert result.status == 1
+    assert result.out.splitlines()[-2].endswith("passed")
+    assert result.out.splitlines()[-1].endswith("FAILED, first departing at model.layers.0.self_attn")
+
+
+def test_parity_says_what_to_install(llama, cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert '".[parity]"' in cli("parity", model=llama).err

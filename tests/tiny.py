@@ -1,0 +1,163 @@
+"""Tiny random checkpoints, written by transformers, and a little data for them."""
+
+import json
+import shutil
+
+import numpy as np
+import safetensors.numpy
+import tokenizers
+
+SHIFTED, SAME_POSITION = CONTRACTS = ("shifted/seed_and_mask", "same_position/all_masked")
+SPECIAL = ("<pad>", "<turn>", "<end>", "<mask>")
+PAD, TURN, END, MASK = range(4)
+VOCAB = 264  # four rows more than the tokenizer has
+TEMPLATE = (
+    "{% for message in messages %}<turn>{{ message['role'][0] }}:{{ message['content'] }}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}<turn>a:{% endif %}"
+)
+
+_SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 32,
+    "intermediate_size": 40,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "rms_norm_eps": 1e-3,  # large enough to tell from DeepSeek's fixed one
+    "eos_token_id": END,
+    "bos_token_id": None,
+}
+_STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 24, "rope_theta": 500.0}
+_LLAMA3 = _STRETCHED | {"rope_type": "llama3", "low_freq_factor": 0.5, "high_freq_factor": 2.0}
+_YARN = _STRETCHED | {"rope_type": "yarn", "beta_fast": 2.0, "beta_slow": 0.25}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 12}
+_DEEPSEEK = _EXPERTS | {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 12,
+    "qk_nope_head_dim": 6,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 5,
+    "n_routed_experts": 12,
+    "n_group": 3,
+    "topk_group": 2,
+    "n_shared_experts": 2,
+    "first_k_dense_replace": 1,
+}
+CASES = {
+    "llama": ("llama", {"rope_parameters": _LLAMA3}),
+    "llama-tied-biased": (
+        "llama",
+        {
+            "tie_word_embeddings": True,
+            "attention_bias": True,
+            "mlp_bias": True,
+            "num_key_value_heads": 1,
+            "head_dim": 6,
+        },
+    ),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {"head_dim": 12, "rope_parameters": _YARN}),
+    "qwen3-moe": ("qwen3_moe", _EXPERTS | {"num_experts": 12, "norm_topk_prob": True, "mlp_only_layers": [0]}),
+    "deepseek": (
+        "deepseek_v3",
+        _DEEPSEEK | {"q_lora_rank": 10, "rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 1.2}},
+    ),
+    "deepseek-plain-q": (
+        "deepseek_v3",
+        _DEEPSEEK | {"q_lora_rank": None, "norm_topk_prob": False, "rope_interleave": False, "attention_bias": True},
+    ),
+}
+
+
+def chat(*turns):
+    return {"messages": [{"role": ("user", "assistant")[i % 2], "content": turn} for i, turn in enumerate(turns)]}
+
+
+CHATS = [chat("Tea?", "Yes."), chat("Hi", "Hello!", "?", "Bye"), chat("a", "b", "cc", "dd", "e", "fff"), chat("x", "x")]
+
+
+def byte_tokenizer(special=SPECIAL):
+    symbols = [*special, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(dict(zip(symbols, range(len(symbols)), strict=True)), []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    core.add_special_tokens(list(special))
+    return core
+
+
+def write(folder, case, **changes):
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    model_type, settings = CASES[case]
+    config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(_SIZES | settings | changes)))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(1)
+    for name, tensor in model.state_dict().items():  # norms and biases too, so that ignoring one shows
+        tensor.copy_(0.25 * torch.randn(tensor.shape, generator=generator) + ("norm" in name))
+    model.save_pretrained(folder, max_shard_size="60KB")
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    tokens = {"eos_token": "<end>", "mask_token": "<mask>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokens | {"tokenizer_class": "PreTrainedTokenizerFast"}))
+    return folder
+
+
+def read_tensors(folder):
+    return {name: x for file in folder.glob("*.safetensors") for name, x in safetensors.numpy.load_file(file).items()}
+
+
+def edited(source, folder, tensors=None, without=(), **config):
+    """A copy of a checkpoint, with other tensors or config values, and `without` some config keys."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*") if tensors is not None else None)
+    if tensors is not None:
+        contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+        safetensors.numpy.save_file(contiguous, folder / "model.safetensors", {"format": "pt"})
+    edit_json(folder / "config.json", without, **config)
+    return folder
+
+
+def edit_json(file, without=(), **changes):
+    content = read_json(file) | changes
+    file.write_text(json.dumps({key: value for key, value in content.items() if key not in without}))
+
+
+def read_json(file):
+    return json.loads(file.read_text())
+
+
+def write_rows(file, rows):
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return file
+
+
+def read_rows(file):
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+def token_ids(rows, length, seed=0):
+    return np.random.default_rng(seed).integers(VOCAB, size=(rows, length))
+
+
+def encoded_chat(row):
+    """Ids and answer spans, put together by hand from the template above."""
+    core, ids, spans = byte_tokenizer(), [], []
+    for message in row["messages"]:
+        ids += core.encode(f"<turn>{message['role'][0]}:").ids
+        start = len(ids)
+        ids += [*core.encode(message["content"]).ids, END]
+        if message["role"] == "assistant":
+            spans.append((start, len(ids)))
+        ids += core.encode("\n").ids
+    return ids[: spans[-1][1]], spans
+
+
+def as_flags(options):
+    return [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in options.items()]
+
+
+def assert_same_tensors(first, second):
+    assert first.keys() == second.keys()
+    for name in first:
+        assert (first[name].dtype, first[name].tobytes()) == (second[name].dtype, second[name].tobytes()), name
