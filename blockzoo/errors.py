@@ -46,11 +46,14 @@ def validated(kind: type[T], values: Mapping[str, Any], describe: Callable[[str]
         problem = error.errors()[0]
         if isinstance(cause := problem.get("ctx", {}).get("error"), BlockzooError):
             raise cause from None
-        name = describe(str(problem["loc"][0]))
-        if problem["type"] == "missing":
-            raise BlockzooError(f"{name} is missing. Add it.") from None
-        expected = problem["msg"].replace("Input should", "It should")
-        raise BlockzooError(f"{name} cannot be {problem['input']!r}. {expected}.") from None
+        raise reworded(error, describe(str(problem["loc"][0]))) from None
+
+
+def reworded(error: pydantic.ValidationError, name: str) -> BlockzooError:
+    problem = error.errors()[0]
+    if problem["type"] == "missing":
+        return BlockzooError(f"{name} is missing. Add it.")
+    return BlockzooError(f"{name} cannot be {problem['input']!r}. {problem['msg'].replace('Input', 'It')}.")
 
 
 @cache

@@ -23,6 +23,7 @@ Scope = Literal["completion", "all"]
 Weighting = Literal["uniform", "elbo"]
 Dtype = Literal["float32", "bfloat16", "float16"]
 
+MESH_AXES = ("data", "fsdp", "expert", "context", "tensor")  # from the least traffic to the most
 OBJECTIVES = ("causal_lm", "block_diffusion")
 _ROW_KEYS = "text prompt completion messages conversations instruction input output history system tools".split()  # noqa: SIM905
 _UNSUPPORTED_MODES = {
@@ -129,6 +130,10 @@ class ExecutionOptions:
     """Compute each layer again in the backward pass: a third more work, and far less memory."""
     compute_dtype: Literal["float32", "bfloat16"] | None = None
     """Default: float32 on the CPU, and bfloat16 elsewhere. The trained weights are float32 either way."""
+    offload_optimizer: bool = False
+    """Keep the optimizer's state in the host's memory between steps."""
+    attention: Literal["xla", "splash", "cudnn"] = "xla"
+    """xla runs anywhere. splash is for TPUs and cudnn for GPUs; neither has been run on its hardware."""
     eval_every: Count | None = None
     """Steps between held-out evaluations. Default: only before and after the run."""
     save_every: Count | None = None
@@ -177,6 +182,30 @@ class RunOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MeshOptions:
+    mesh: str | None = None
+    """Sizes of the axes data, fsdp, tensor, context and expert, as in fsdp=4,tensor=2. Default: all devices."""
+
+    def __post_init__(self) -> None:
+        if self.mesh is not None:
+            mesh_sizes(self.mesh)
+
+
+def mesh_sizes(spec: str) -> dict[str, int]:
+    """A size of -1 takes the devices that are left."""
+    sizes: dict[str, int] = {}
+    for part in spec.replace(" ", "").split(","):
+        axis, _, size = part.partition("=")
+        if axis not in MESH_AXES:
+            raise BlockzooError(f"--mesh has no axis {axis!r}. {suggestion(axis, MESH_AXES)}")
+        is_size = int(size) > 0 if size.isdecimal() else size == "-1" and -1 not in sizes.values()
+        if axis in sizes or not is_size:
+            raise BlockzooError(f"--mesh cannot take {part!r}. Give each axis one size, as in fsdp=4,tensor=2.")
+        sizes[axis] = int(size)
+    return sizes
+
+
+@dataclass(frozen=True, kw_only=True)
 class EvalOptions:
     exact: bool = False
     """Sum over every mask pattern instead of sampling."""
@@ -207,9 +236,9 @@ class SamplingOptions:
 
 
 BATCH_GROUPS = (SourceOptions, DataOptions, BatchOptions)
-TRAINING_GROUPS = (RunOptions, DiffusionOptions, *BATCH_GROUPS, OptimizerOptions, ExecutionOptions)
-EVALUATION_GROUPS = (SourceOptions, DataOptions, EvalOptions, DiffusionOptions)
-GENERATION_GROUPS = (SamplingOptions, DiffusionOptions)
+TRAINING_GROUPS = (RunOptions, DiffusionOptions, *BATCH_GROUPS, OptimizerOptions, ExecutionOptions, MeshOptions)
+EVALUATION_GROUPS = (SourceOptions, DataOptions, EvalOptions, DiffusionOptions, MeshOptions)
+GENERATION_GROUPS = (SamplingOptions, DiffusionOptions, MeshOptions)
 
 
 class Keywords:

@@ -1,6 +1,7 @@
 import json
 import os
 from types import SimpleNamespace
+from unittest import mock
 
 # Tiny models spend their time compiling, not computing.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
@@ -11,6 +12,8 @@ import pytest
 import tiny
 
 from blockzoo.cli import main
+from blockzoo.contracts.registry import _CONTRACTS
+from blockzoo.models.registry import ARCHITECTURES
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -26,6 +29,13 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama(checkpoint):
     return checkpoint("llama")
+
+
+@pytest.fixture
+def own_registries():
+    """What a test registers is forgotten after it."""
+    with mock.patch.dict(ARCHITECTURES), mock.patch.dict(_CONTRACTS):
+        yield
 
 
 @pytest.fixture

@@ -7,12 +7,18 @@ import numpy as np
 import pytest
 from tiny import END, MASK
 
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
+try:
+    import torch
+    import transformers
+except ImportError:  # then each test that reaches for them is skipped
+    torch = transformers = None
+
+needs_torch = pytest.mark.skipif(torch is None, reason="needs torch")
 
 
 class Slow:
     def __init__(self, folder, block_size=1, offset=1, mask_id=MASK):
+        pytest.importorskip("torch")
         self.model, report = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
         )

@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 import tiny
 from flax import nnx
-from slow import Slow, assert_same_logits, torch
+from slow import Slow, assert_same_logits, needs_torch, torch, transformers
 
 import blockzoo
 from blockzoo.checkpoints.tensors import describe
 from blockzoo.models.registry import ARCHITECTURES
 
+pytestmark = needs_torch
 over_cases = pytest.mark.parametrize("case", tiny.CASES)
 over_contracts = pytest.mark.parametrize(
     ("case", "contract"),
@@ -119,8 +120,6 @@ def test_a_trained_export_is_the_trained_model(checkpoint, case, lora_rank, tmp_
 
 @pytest.mark.parametrize("case", ["llama", "deepseek"])
 def test_from_scratch_draws_weights_as_transformers_does(checkpoint, case, tmp_path):
-    from slow import transformers
-
     from blockzoo.checkpoints.blueprint import Blueprint
     from blockzoo.models.initialisation import initialise
 

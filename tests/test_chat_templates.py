@@ -35,6 +35,7 @@ def with_template(template, eos="<end>", files=None):
 
 
 def real(name):
+    pytest.importorskip("torch")  # trl is installed beside it
     return metadata.distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text(encoding="utf-8")
 
 

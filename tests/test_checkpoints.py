@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import tiny
-from slow import Slow, assert_same_logits, torch
+from slow import Slow, assert_same_logits, needs_torch, torch, transformers
 
 import blockzoo
 from blockzoo import BlockzooError
@@ -62,9 +62,8 @@ def test_the_old_rope_spelling_is_read(llama, scaling, tmp_path):
 
 
 @pytest.mark.parametrize("case", ["llama", "qwen2", "qwen3", "qwen3-moe", "deepseek"])
+@needs_torch
 def test_absent_keys_mean_what_they_mean_in_transformers(checkpoint, case, tmp_path, cli):
-    from slow import transformers
-
     sizes = {"vocab_size": 64, "hidden_size": 512, "intermediate_size": 8, "num_hidden_layers": 4}
     config = sizes | {"num_attention_heads": 128, "model_type": tiny.CASES[case][0]}
     (tmp_path / "config.json").write_text(json.dumps(config))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import blockzoo
 from blockzoo import BlockzooError
 from blockzoo.contracts.settings import DiffusionSettings
-from blockzoo.contracts.slots import Slots, source_slots, visibility
+from blockzoo.contracts.slots import Slots, source_slots
 from blockzoo.models.llama3 import LlamaConfig, llama_layer
 
 
@@ -76,7 +76,7 @@ def as_slots(listed):
 
 
 def test_visibility_follows_the_written_rule():
-    seen = visibility(as_slots(SLOTS), as_slots(SLOTS))[0]
+    seen = as_slots(SLOTS).sees(as_slots(SLOTS))[0]
     for row, (example, _, block, canvas) in zip(seen, SLOTS, strict=True):
         for is_seen, (other_example, _, other_block, other_canvas) in zip(row, SLOTS, strict=True):
             if canvas:
@@ -86,7 +86,7 @@ def test_visibility_follows_the_written_rule():
             assert is_seen == (expected and example == other_example)
 
 
-@given(st.permutations(SLOTS), st.integers(0, 2))
+@given(st.permutations(SLOTS), st.integers(1, 2))
 def test_alignment_survives_any_order_of_slots(listed, offset):
     sources = np.asarray(jax.jit(source_slots, static_argnums=1)(as_slots(listed), offset))[0]
     for source, (example, position, block, canvas) in zip(sources, listed, strict=True):

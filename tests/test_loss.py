@@ -10,11 +10,9 @@ from slow import Slow
 
 import blockzoo
 from blockzoo import BlockzooError
-from blockzoo.contracts.slots import Slots
 from blockzoo.data.batch import FIELDS, collate
 from blockzoo.data.examples import Example, Recipe
 from blockzoo.data.layout import lay_out
-from blockzoo.models.attention import View, attend
 from blockzoo.models.scoring import score
 from blockzoo.training.gradients import batch_gradient
 
@@ -122,38 +120,6 @@ def test_training_holds_no_logits_for_the_whole_batch(model):
     text = jax.jit(jax.grad(lambda p: blockzoo.loss(nnx.merge(graph, p), batch)[0])).lower(params).as_text()
     shapes = {tuple(map(int, found.split("x"))) for found in re.findall(r"tensor<([\dx]+)x[a-z]", text)}
     assert max(math.prod(shape) for shape in shapes if tiny.VOCAB in shape) == 128 * tiny.VOCAB
-
-
-@pytest.mark.parametrize(("length", "block_size"), [(12, 3), (130, 4), (1100, 4)])
-def test_attention_equals_the_dense_mask_with_another_mask_in_each_row(length, block_size):
-    rng = np.random.default_rng(0)
-    settings = {"contract": tiny.SHIFTED, "block_size": block_size, "mask_token_id": 0}
-    recipe = Recipe(diffusion=blockzoo.contracts.settings.DiffusionSettings(**settings))
-    sizes = ([length // 4], [3, length // 4 - 1], [length // 3])
-    rows = [[lay_out(Example(np.ones(n, int), ((n - 1, n),)), recipe, rng) for n in row] for row in sizes]
-    batch = collate(rows, 3, length)
-    slots = Slots(*(batch[name] for name in Slots._fields))
-    query, key, value = (
-        rng.normal(size=(3, heads, length, size)).astype("f") for heads, size in ((4, 6), (2, 6), (2, 5))
-    )
-
-    def same(name):
-        return batch[name][:, :, None] == batch[name][:, None, :]
-
-    earlier = (batch["block"][:, :, None] > batch["block"][:, None, :]) & (batch["canvas"] == 0)[:, None, :]
-    mask = same("example") & (earlier | (same("canvas") & same("block")))
-
-    def dense(query, key, value):
-        scores = 0.3 * query @ key.repeat(2, axis=1).swapaxes(2, 3)
-        return jax.nn.softmax(scores, where=mask[:, None]) @ value.repeat(2, axis=1)
-
-    def with_gradients(function):
-        real = batch["validity_mask"][:, None, :, None]
-        weighted = jax.value_and_grad(lambda *inputs: (jax.numpy.sin(function(*inputs)) * real).sum(), (0, 1, 2))
-        return jax.jit(weighted)(query, key, value)
-
-    ours, theirs = with_gradients(lambda *inputs: attend(*inputs, View(slots, slots), 0.3)), with_gradients(dense)
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5, rtol=1e-4), ours, theirs)
 
 
 @pytest.mark.parametrize("name", FIELDS)

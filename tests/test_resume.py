@@ -64,7 +64,7 @@ def test_a_run_killed_at_several_moments_ends_bit_identical(llama, unbroken, cha
 
     kill_at("blockzoo.training.step:Stepper", "step", "", 2)
     assert saved_steps(out) == []
-    kill_at("orbax.checkpoint._src.path.atomicity", "on_commit_callback", "", 3)
+    kill_at("orbax.checkpoint._src.path.atomicity", "on_commit_callback", "", 2)
     assert saved_steps(out)[0] == "2" and "tmp" in saved_steps(out)[1]  # in the middle of a save
     kill_at("os", "replace", "config.json", 2)  # the first is the tokenizer's
     assert not (out / "config.json").exists()

@@ -37,7 +37,7 @@ def test_a_ragged_batch_equals_each_prompt_alone_and_uncached(llama, contract):
 @pytest.mark.parametrize("contract", KINDS)
 def test_stop_mask_and_pad_ids_in_a_prompt_are_ordinary(llama, contract):
     model, reference = load(llama, contract)
-    prompts = [[tiny.MASK, tiny.PAD, 9, tiny.MASK, tiny.PAD][:length] + [tiny.END] for length in range(6)]
+    prompts = [[*(tiny.MASK, tiny.PAD, 9, tiny.MASK, tiny.PAD)[:length], tiny.END] for length in range(6)]
     assert written(model, prompts) == [reference.generate(prompt, 10) for prompt in prompts]
 
 

@@ -38,7 +38,7 @@ def test_a_run_equals_adamw_in_torch(llama, tmp_path):
             group["lr"] = rate
         optimizer.step()
         assert (line["loss"], line["grad_norm"], line["learning_rate"]) == pytest.approx(
-            (loss.item(), norm, rate), rel=1e-4
+            (loss.item(), norm.item(), rate), rel=1e-4
         )
         assert line["num_tokens"] == line["step"] * sum(len(ids) for ids, _ in examples)
     assert tiny.read_rows(tmp_path / "out/metrics.jsonl") == result.metrics

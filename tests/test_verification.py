@@ -4,17 +4,19 @@ import jax
 import jax.numpy as jnp
 import pytest
 import tiny
+from slow import needs_torch
 
 import blockzoo
 from blockzoo.checkpoints.blueprint import Blueprint
 from blockzoo.checkpoints.reading import WeightReader
 from blockzoo.contracts import slots
-from blockzoo.models import attention, scoring
+from blockzoo.models import scoring
 from blockzoo.models.decoder import LanguageModel
+from blockzoo.training import objective
 from blockzoo.verification.parity import compare
 from blockzoo.verification.reference import Reference
 
-pytest.importorskip("torch")
+SEES = slots.Slots.sees
 
 
 @pytest.fixture
@@ -41,6 +43,7 @@ def test_a_causal_model_is_checked_under_every_contract(llama, cli):
     ("case", "options"),
     [("qwen3-moe", {"contract": tiny.SHIFTED, "context": "noisy"}), ("deepseek", {"contract": tiny.SAME_POSITION})],
 )
+@needs_torch
 def test_sound_models_pass(checkpoint, case, options, cli):
     assert blockzoo.check(checkpoint(case), block_size=3, **options)
     (record,) = cli("parity", model=checkpoint(case), json=True).records
@@ -55,28 +58,25 @@ def outer(queries, keys, name):
     ("mask", "fault"),
     [
         (
-            lambda q, k: (
-                slots.visibility(q, k._replace(canvas=k.canvas * 0))
-                | slots.visibility(q._replace(canvas=q.canvas * 0), k)
-            ),
+            lambda q, k: SEES(q, k._replace(canvas=k.canvas * 0)) | SEES(q._replace(canvas=q.canvas * 0), k),
             "targets",
         ),
         (lambda q, k: jnp.equal(*outer(q, k, "example")), "later blocks"),
         (
-            lambda q, k: slots.visibility(*(s._replace(example=jnp.minimum(s.example, 0)) for s in (q, k))),
+            lambda q, k: SEES(*(s._replace(example=jnp.minimum(s.example, 0)) for s in (q, k))),
             "other examples",
         ),
-        (lambda q, k: slots.visibility(*(s._replace(example=jnp.maximum(s.example, 0)) for s in (q, k))), "padding"),
-        (lambda q, k: slots.visibility(q, k) & jnp.greater_equal(*outer(q, k, "position")), "context"),
+        (lambda q, k: SEES(*(s._replace(example=jnp.maximum(s.example, 0)) for s in (q, k))), "padding"),
+        (lambda q, k: SEES(q, k) & jnp.greater_equal(*outer(q, k, "position")), "context"),
     ],
 )
 def test_check_names_a_wrong_mask(llama, broken, mask, fault):
-    broken(attention, "visibility", mask)
+    broken(slots.Slots, "sees", mask)
     assert fault in failures(llama, contract=tiny.SHIFTED)[0]
 
 
 def test_check_names_a_wrong_alignment(llama, broken):
-    broken(scoring, "source_slots", lambda fields, offset: slots.source_slots(fields, 1 - offset))
+    broken(objective, "align", lambda hidden, fields, offset: scoring.align(hidden, fields, 1 - offset))
     for contract in tiny.CONTRACTS:
         names, text = failures(llama, contract=contract)
         assert {"alignment", "training = sampling"} <= names and "Wrong alignment" in text
@@ -93,6 +93,7 @@ def test_check_names_outputs_that_are_moved_by_array_index(llama):
     assert {"slot order", "alignment", "cached = uncached"} <= failures(model, contract=tiny.SAME_POSITION)[0]
 
 
+@needs_torch
 def test_parity_names_a_permuted_projection(llama):
     model = blockzoo.load(llama)
     weight = model.model.layers[1].self_attn.k_proj.weight
@@ -101,12 +102,15 @@ def test_parity_names_a_permuted_projection(llama):
         assert (comparison.passed, comparison.first_departure) == (False, "model.layers.1.self_attn.k_proj")
 
 
+@needs_torch
 def test_parity_names_a_mask_that_is_wrong_only_in_blocks(llama, broken, cli):
-    broken(attention, "visibility", lambda q, k: jnp.greater_equal(*outer(q, k, "position")))
+    broken(slots.Slots, "sees", lambda q, k: jnp.greater_equal(*outer(q, k, "position")))
     result = cli("parity", model=llama)
     assert result.status == 1
     assert result.out.splitlines()[-2].endswith("passed")
-    assert result.out.splitlines()[-1].endswith("FAILED, first departing at model.layers.0.self_attn")
+    assert result.out.splitlines()[-1].endswith(
+        "FAILED, first departing at the input of model.layers.0.self_attn.o_proj"
+    )
 
 
 def test_parity_says_what_to_install(llama, cli, monkeypatch):

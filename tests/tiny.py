@@ -1,11 +1,17 @@
-"""Tiny random checkpoints, written by transformers, and a little data for them."""
+"""Tiny random checkpoints, and a little data for them."""
 
+import importlib.util
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import safetensors.numpy
 import tokenizers
+
+from blockzoo.checkpoints import shards
+from blockzoo.checkpoints.blueprint import Blueprint
+from blockzoo.checkpoints.tensors import describe
 
 SHIFTED, SAME_POSITION = CONTRACTS = ("shifted/seed_and_mask", "same_position/all_masked")
 SPECIAL = ("<pad>", "<turn>", "<end>", "<mask>")
@@ -87,21 +93,36 @@ def byte_tokenizer(special=SPECIAL):
 
 
 def write(folder, case, **changes):
-    import torch
-    import transformers
-
-    transformers.logging.disable_progress_bar()
     model_type, settings = CASES[case]
-    config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(_SIZES | settings | changes)))
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    generator = torch.Generator().manual_seed(1)
-    for name, tensor in model.state_dict().items():  # norms and biases too, so that ignoring one shows
-        tensor.copy_(0.25 * torch.randn(tensor.shape, generator=generator) + ("norm" in name))
-    model.save_pretrained(folder, max_shard_size="60KB")
+    config = json.loads(json.dumps(_SIZES | settings | changes))
+    (_by_transformers if importlib.util.find_spec("torch") else _by_ourselves)(folder, model_type, config)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     tokens = {"eos_token": "<end>", "mask_token": "<mask>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(tokens | {"tokenizer_class": "PreTrainedTokenizerFast"}))
     return folder
+
+
+def _by_transformers(folder, model_type, config):
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **config))
+    generator = torch.Generator().manual_seed(1)
+    for name, tensor in model.state_dict().items():  # norms and biases too, so that ignoring one shows
+        tensor.copy_(0.25 * torch.randn(tensor.shape, generator=generator) + ("norm" in name))
+    model.save_pretrained(folder, max_shard_size="60KB")
+
+
+def _by_ourselves(folder, model_type, config):
+    """For environments without torch, where nothing is compared with transformers."""
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config | {"model_type": model_type}))
+    (folder / "generation_config.json").write_text("{}")
+    rng, described = np.random.default_rng(1), describe(Blueprint.read(folder).build())
+    tensors = [(t.name, (rng.normal("norm" in t.name, 0.25, t.shape)).astype("f")) for t in described]
+    with mock.patch.multiple(shards, SHARD_BYTES=60_000, _METADATA={"format": "pt"}):
+        shards.write_tensors(tensors, folder)
 
 
 def read_tensors(folder):

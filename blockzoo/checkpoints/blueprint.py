@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from blockzoo.checkpoints import hub
 from blockzoo.checkpoints.published import PUBLISHED, Published
@@ -14,10 +14,12 @@ from blockzoo.checkpoints.spelling import old_spelling
 from blockzoo.contracts.settings import CONFIG_KEY, DiffusionSettings
 from blockzoo.data.tokenizer import TOKENIZER_FILES, Tokenizer, parse_json_object
 from blockzoo.errors import BlockzooError
+from blockzoo.models.base import Model
 from blockzoo.models.config import DecoderConfig
 from blockzoo.models.decoder import LanguageModel
 from blockzoo.models.registry import Architecture, get_architecture, load_plugins
 
+M = TypeVar("M", bound=Model)
 Source = str | PathLike[str]
 
 CONFIG = "config.json"
@@ -56,7 +58,7 @@ class Blueprint:
         return blueprint.with_diffusion(diffusion)
 
     @classmethod
-    def of(cls, model: LanguageModel | Source) -> "Blueprint":
+    def of(cls, model: Model | Source) -> "Blueprint":
         if isinstance(model, str | PathLike):
             return cls.read(model)
         if not isinstance(origin := getattr(model, "origin", None), cls):
@@ -112,7 +114,7 @@ class Blueprint:
         """The model, with its tensors described but not allocated."""
         return self.attach(self.architecture.build(self.config))
 
-    def attach(self, model: LanguageModel) -> LanguageModel:
+    def attach(self, model: M) -> M:
         model.config, model.diffusion, model.origin = self.config, self.diffusion, self
         return model
 

@@ -11,6 +11,7 @@ from blockzoo.checkpoints.blueprint import Blueprint, Source
 from blockzoo.checkpoints.published import Published
 from blockzoo.contracts.settings import DiffusionSettings
 from blockzoo.errors import BlockzooError, validated
+from blockzoo.models.base import Model
 from blockzoo.models.decoder import LanguageModel
 from blockzoo.options import DiffusionOptions, Keywords, flag, given
 
@@ -32,10 +33,10 @@ def to_block_diffusion(model: LanguageModel, **options: Any) -> LanguageModel:
     return initialise_mask_token(blueprint.attach(model))
 
 
-def open_checkpoint(model: LanguageModel | Source, options: DiffusionOptions) -> Blueprint:
+def open_checkpoint(model: Model | Source, options: DiffusionOptions) -> Blueprint:
     """A checkpoint to use as what it is. The options may override the settings of a diffusion one."""
     blueprint = Blueprint.of(model)
-    if isinstance(model, LanguageModel):
+    if isinstance(model, Model):
         refuse_diffusion_options(given(options), "For a loaded model, set it with blockzoo.to_block_diffusion.")
     elif blueprint.is_diffusion:
         return settle(blueprint, options)

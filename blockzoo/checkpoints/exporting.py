@@ -2,17 +2,20 @@
 
 import json
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from flax import nnx
+from jax.experimental import multihost_utils
 
 from blockzoo.checkpoints import shards
 from blockzoo.checkpoints.blueprint import CONFIG, Blueprint, Source
 from blockzoo.checkpoints.card import model_card
 from blockzoo.checkpoints.diffusion import settle
-from blockzoo.checkpoints.loading import dtype_name
+from blockzoo.checkpoints.loading import dtype_name, on_cpu
 from blockzoo.checkpoints.publishing import CARD, check_destination, publishing
 from blockzoo.checkpoints.reading import WeightReader
 from blockzoo.checkpoints.tensors import Tensor, describe
@@ -36,15 +39,26 @@ def save(model: LanguageModel, output_dir: Source, dtype: Any = None) -> None:
 def export(model: LanguageModel, folder: Path, dtype: str | None, shared: bool = False) -> None:
     modules: dict[str, Any] = {".".join(map(str, path)): module for path, module in nnx.iter_modules(model)}
 
-    def values_of(tensor: Tensor, dtype: str | None) -> np.ndarray:
-        owner, _, leaf = tensor.name.rpartition(".")
+    @lru_cache(1)  # a variable's experts follow each other
+    def whole(path: str) -> np.ndarray:
+        owner, _, leaf = path.rpartition(".")
         # Adapters are merged here, a tensor at a time.
-        is_matrix = leaf == "weight" and isinstance(modules.get(owner), Matrix)
-        values = np.asarray(modules[owner].matrix if is_matrix else tensor.variable[...])
-        part = values if tensor.expert is None else values[tensor.expert]
-        return shards.cast(tensor.name, part, tensor.dtype_for(dtype))
+        is_matrix = leaf == "weight" and isinstance(modules[owner], Matrix)
+        array = modules[owner].matrix if is_matrix else getattr(modules[owner], leaf)[...]
+        if not array.is_fully_addressable:
+            return np.asarray(multihost_utils.process_allgather(array, tiled=True))
+        # JAX keeps the host's copy of an array for as long as the array lives, so a throwaway one is fetched.
+        return np.asarray(array if on_cpu() and len(array.devices()) == 1 else array.copy())
 
-    _write(model, values_of, folder, dtype, shared)
+    def values_of(tensor: Tensor, dtype: str | None) -> np.ndarray:
+        values = whole(tensor.path)[... if tensor.expert is None else tensor.expert]
+        return shards.cast(tensor.name, values, tensor.dtype_for(dtype))
+
+    if jax.process_index() == 0:
+        _write(model, values_of, folder, dtype, shared)
+    else:  # only hands over its parts
+        for tensor in describe(model):
+            whole(tensor.path)
 
 
 def convert(source: Source, folder: Path, dtype: str | None, options: DiffusionOptions) -> Blueprint:

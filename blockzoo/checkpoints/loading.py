@@ -1,47 +1,66 @@
 """From a Hugging Face checkpoint to an NNX model."""
 
+from collections.abc import Callable
+from functools import cache
 from itertools import groupby
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from blockzoo.checkpoints.blueprint import Blueprint, Source
 from blockzoo.checkpoints.diffusion import open_checkpoint
 from blockzoo.checkpoints.reading import WeightReader
-from blockzoo.checkpoints.tensors import describe
+from blockzoo.checkpoints.tensors import Tensor, describe
 from blockzoo.errors import BlockzooError
+from blockzoo.models import placement
+from blockzoo.models.base import Model
 from blockzoo.models.decoder import LanguageModel
-from blockzoo.options import DiffusionOptions, Dtype, Keywords
+from blockzoo.options import DiffusionOptions, Dtype, Keywords, MeshOptions
+
+M = TypeVar("M", bound=Model)
 
 
 def load(model: Source, dtype: Any = None, **options: Any) -> LanguageModel:
     """Load a Hub id or a folder. Weights keep their stored type unless `dtype` is given.
 
     The CPU computes in float32, and other devices in the type of the weights. The options `contract`, `block_size`,
-    `mask_token_id` and `context` override the settings of a diffusion checkpoint.
+    `mask_token_id` and `context` override the settings of a diffusion checkpoint, and `mesh` splits it over devices.
     """
-    name = dtype_name(dtype)
-    blueprint = open_checkpoint(model, Keywords(options, DiffusionOptions)[DiffusionOptions])
-    return load_weights(WeightReader(blueprint), name)
+    name, keywords = dtype_name(dtype), Keywords(options, DiffusionOptions, MeshOptions)
+    mesh = placement.make_mesh(keywords[MeshOptions].mesh, default_axis=None)
+    return load_weights(WeightReader(open_checkpoint(model, keywords[DiffusionOptions])), name, mesh)
 
 
-def load_weights(reader: WeightReader, dtype: str | None) -> LanguageModel:
+def load_weights(reader: WeightReader, dtype: str | None, mesh: Mesh | None = None) -> LanguageModel:
     model = reader.blueprint.build()
-    for _, group in groupby(describe(model), key=lambda tensor: id(tensor.variable)):
+    for path, group in groupby(describe(model), key=lambda tensor: tensor.path):
         tensors = list(group)
-        parts = [reader.read(tensor, dtype) for tensor in tensors]
-        tensors[0].variable.set_value(jnp.asarray(parts[0] if tensors[0].expert is None else np.stack(parts)))
+        variable = tensors[0].variable
+        variable.set_value(placement.put(path, variable.shape, _slicer(reader, tensors, dtype), mesh))
     model.compute_dtype = "float32" if on_cpu() else model.unembedding.dtype.name
     return model
 
 
-def for_inference(model: LanguageModel | Source, blueprint: Blueprint) -> LanguageModel:
+def _slicer(reader: WeightReader, tensors: list[Tensor], dtype: str | None) -> Callable[[tuple], np.ndarray]:
+    """Gives parts of one variable. A host reads only the experts that its devices hold."""
+    read = cache(lambda number: reader.read(tensors[number], dtype))
+    if tensors[0].expert is None:
+        return lambda index: read(0)[index]
+    return lambda index: np.stack([read(number)[index[1:]] for number in range(len(tensors))[index[0]]])
+
+
+def for_inference(
+    model: M | Source, blueprint: Blueprint, mesh: str | None, default_axis: str | None
+) -> M | LanguageModel:
     """The model itself, or its checkpoint loaded in the type that this device computes in."""
-    if isinstance(model, LanguageModel):
+    if isinstance(model, Model):
+        if mesh:
+            raise BlockzooError("A loaded model stays where it is. Pass the mesh to blockzoo.load instead.")
         return model
-    return load_weights(WeightReader(blueprint), "float32" if on_cpu() else None)
+    devices = placement.make_mesh(mesh, default_axis)
+    return load_weights(WeightReader(blueprint), "float32" if on_cpu() else None, devices)
 
 
 def dtype_name(dtype: Any) -> str | None:

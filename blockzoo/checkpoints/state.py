@@ -4,7 +4,6 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import jax
 import orbax.checkpoint as ocp
 
 from blockzoo.errors import BlockzooError
@@ -30,8 +29,7 @@ class StateStore:
 
     def restore(self, step: int, like: dict[str, Any]) -> dict[str, Any]:
         try:
-            abstract = jax.tree.map(ocp.utils.to_shape_dtype_struct, like)
-            return self._manager.restore(step, args=ocp.args.StandardRestore(abstract))
+            return self._manager.restore(step, args=ocp.args.StandardRestore(like))
         except Exception as error:  # Orbax raises plain exceptions for damaged files
             raise BlockzooError(
                 f"The checkpoint {self._folder / str(step)} cannot be read ({str(error).splitlines()[0][:200]}). "

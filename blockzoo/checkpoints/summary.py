@@ -1,12 +1,11 @@
 """What can be said of a checkpoint from its config alone."""
 
 import logging
-import math
 from typing import Any
 
 from blockzoo.checkpoints.blueprint import Blueprint, Source
 from blockzoo.checkpoints.diffusion import pick_mask_token, settle
-from blockzoo.checkpoints.tensors import describe
+from blockzoo.checkpoints.tensors import count_parameters
 from blockzoo.errors import BlockzooError
 from blockzoo.options import DiffusionOptions
 
@@ -26,10 +25,9 @@ def summarise(source: Source) -> dict[str, Any]:
     elif blueprint.has_tokenizer or "mask_token_id" in blueprint.json:
         mask_id, _, reason = pick_mask_token(blueprint)
     architecture, config = blueprint.architecture, blueprint.config
-    tensors = [tensor for tensor in describe(blueprint.build()) if tensor.is_parameter]
     return {
         "architecture": architecture.model_type,
-        "parameters": sum(math.prod(tensor.shape) for tensor in tensors),
+        "parameters": count_parameters(blueprint.build()),
         "layers": config.num_hidden_layers,
         "hidden_size": config.hidden_size,
         "vocab_size": config.vocab_size,

@@ -3,6 +3,7 @@
 It is the model itself: a variable's path is its name in the file.
 """
 
+import math
 from dataclasses import dataclass
 
 from flax import nnx
@@ -20,6 +21,7 @@ class Tensor:
 
     name: str
     variable: nnx.Variable
+    path: str  # the variable's
     expert: int | None = None
 
     @property
@@ -42,7 +44,11 @@ def describe(model: LanguageModel) -> list[Tensor]:
         name = ".".join(map(str, path))
         if getattr(variable, "stacked", False):
             owner, _, projection = name.rpartition(".")
-            tensors += [Tensor(f"{owner}.{i}.{projection}.weight", variable, i) for i in range(variable.shape[0])]
+            tensors += [Tensor(f"{owner}.{i}.{projection}.weight", variable, name, i) for i in range(variable.shape[0])]
         else:
-            tensors.append(Tensor(name, variable))
+            tensors.append(Tensor(name, variable, name))
     return tensors
+
+
+def count_parameters(model: LanguageModel) -> int:
+    return sum(math.prod(tensor.shape) for tensor in describe(model) if tensor.is_parameter)

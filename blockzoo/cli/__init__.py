@@ -5,11 +5,12 @@ import sys
 from collections.abc import Callable, Sequence
 
 import cyclopts
+import pydantic
 
 from blockzoo import __version__
-from blockzoo.cli import chat, check, convert, data, evaluate, generate, inspect, parity, terminal, train
+from blockzoo.cli import chat, check, convert, data, evaluate, generate, inspect, parity, plan, terminal, train
 from blockzoo.cli.config_file import with_config
-from blockzoo.errors import BlockzooError
+from blockzoo.errors import BlockzooError, reworded
 from blockzoo.options import refuse_unsupported_mode
 
 app = cyclopts.App(
@@ -29,6 +30,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "inspect": inspect.inspect,
     "check": check.check,
     "parity": parity.parity,
+    "plan": plan.plan,
 }
 for place, (name, function) in enumerate(_COMMANDS.items()):
     app.command(function, name=name, sort_key=place)
@@ -52,11 +54,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _run(arguments: list[str]) -> None:
-    if arguments[:1] == ["train"]:
+    if arguments[:1] in (["train"], ["plan"]):
         arguments = with_config(arguments)
     try:
         command, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
     except cyclopts.CycloptsError as error:
+        if isinstance(error.__cause__, BlockzooError):
+            raise error.__cause__ from None
+        if isinstance(error.__cause__, pydantic.ValidationError) and error.argument:
+            raise reworded(error.__cause__, error.argument.name) from None
         if isinstance(error, cyclopts.UnknownOptionError):
             refuse_unsupported_mode((error.token.keyword or error.token.value).partition("=")[0])
         raise BlockzooError(f"{error} See --help.") from None

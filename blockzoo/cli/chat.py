@@ -24,9 +24,10 @@ def chat(
     json: flags.Json = False,
     sampling: flags.Sampling = options.SamplingOptions(),
     diffusion: flags.Diffusion = options.DiffusionOptions(),
+    devices: flags.Devices = options.MeshOptions(),
 ) -> None:
     """Talk to a model, and watch each block fill in."""
-    keywords = options.Keywords(options.flatten(sampling, diffusion), *options.GENERATION_GROUPS)
+    keywords = options.Keywords(options.flatten(sampling, diffusion, devices), *options.GENERATION_GROUPS)
     from blockzoo.sampling.generation import Generator
 
     generator = Generator(model, keywords)

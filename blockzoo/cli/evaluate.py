@@ -2,6 +2,7 @@ from dataclasses import asdict
 
 from blockzoo import options
 from blockzoo.cli import flags, terminal
+from blockzoo.cli.hosts import HostFlags, join
 from blockzoo.cli.progress import Bar
 
 
@@ -14,13 +15,18 @@ def evaluate(
     reading: flags.Reading = options.DataOptions(),
     bound: flags.Bound = options.EvalOptions(),
     diffusion: flags.Diffusion = options.DiffusionOptions(),
+    devices: flags.Devices = options.MeshOptions(),
+    hosts: flags.Hosts = HostFlags(),
 ) -> None:
     """Measure the loss on held-out data. For a diffusion model, it is an upper bound."""
-    keywords = options.Keywords(options.flatten(source, reading, bound, diffusion), *options.EVALUATION_GROUPS)
+    keywords = options.Keywords(options.flatten(source, reading, bound, diffusion, devices), *options.EVALUATION_GROUPS)
+    reports = join(hosts)
     from blockzoo.training.evaluation import run_evaluation
 
     with Bar("example") as bar:
-        result = run_evaluation(model, data, keywords, bar.show)
+        result = run_evaluation(model, data, keywords, bar.show if reports else None)
+    if not reports:
+        return
     if json:
         terminal.emit(asdict(result))
         return

@@ -32,12 +32,13 @@ def generate(
     sampling: flags.Sampling = options.SamplingOptions(),
     source: flags.Source = options.SourceOptions(),
     diffusion: flags.Diffusion = options.DiffusionOptions(),
+    devices: flags.Devices = options.MeshOptions(),
 ) -> None:
     """Answer a prompt, or a file of prompts."""
     if bool(prompt) == bool(data):
         raise BlockzooError("Give either --prompt or --data.")
     keywords = options.Keywords(
-        options.flatten(sampling, source, diffusion), *options.GENERATION_GROUPS, options.SourceOptions
+        options.flatten(sampling, source, diffusion, devices), *options.GENERATION_GROUPS, options.SourceOptions
     )
     from blockzoo.sampling.answering import Questions, row_writer
     from blockzoo.sampling.generation import Generator

@@ -6,6 +6,7 @@ import blockzoo
 from blockzoo import options
 from blockzoo.cli import flags, terminal
 from blockzoo.cli.allocator import keep_freed_memory
+from blockzoo.cli.hosts import HostFlags, join
 from blockzoo.cli.progress import Bar
 
 
@@ -17,9 +18,7 @@ def train(
     eval_data: Annotated[
         list[str] | None, Parameter(group=flags.MAIN, consume_multiple=True, help="Held-out data to evaluate on.")
     ] = None,
-    config: Annotated[
-        str | None, Parameter(group=flags.MAIN, help="A YAML file of these flags. Flags override it.")
-    ] = None,
+    config: flags.Config = None,
     json: flags.Json = False,
     run: flags.Run = options.RunOptions(),
     diffusion: flags.Diffusion = options.DiffusionOptions(),
@@ -28,10 +27,13 @@ def train(
     batching: flags.Batching = options.BatchOptions(),
     optimizer: flags.Optimizer = options.OptimizerOptions(),
     execution: flags.Execution = options.ExecutionOptions(),
+    devices: flags.Devices = options.MeshOptions(),
+    hosts: flags.Hosts = HostFlags(),
 ) -> None:
     """Fine-tune a model, and export it. Run the same command again to resume."""
     keep_freed_memory()
-    settings = options.flatten(run, diffusion, source, reading, batching, optimizer, execution)
+    settings = options.flatten(run, diffusion, source, reading, batching, optimizer, execution, devices)
+    reports = join(hosts)
     with Bar("step") as bar:
 
         def on_step(metrics: dict[str, Any], steps: int) -> None:
@@ -41,8 +43,10 @@ def train(
             if json:
                 terminal.emit(metrics)
 
-        result = blockzoo.train(model, data, output_dir, eval_data=eval_data, on_step=on_step, **settings)
-    if result.metrics and not json:
+        result = blockzoo.train(
+            model, data, output_dir, eval_data=eval_data, on_step=on_step if reports else None, **settings
+        )
+    if reports and result.metrics and not json:
         first, last = result.metrics[0], result.metrics[-1]
         terminal.say(
             f"Trained {last['step']:,} steps on {last['num_tokens']:,} tokens. "

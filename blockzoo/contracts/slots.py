@@ -23,14 +23,17 @@ class Slots(NamedTuple):
         """Clean tokens, one example a row."""
         return cls(jnp.zeros_like(position), position, position // block_size, jnp.full_like(position, CLEAN))
 
+    def sees(self, keys: "Slots") -> Array:
+        """[batch, queries, keys]. Every slot sees itself, padding too, so no softmax is over nothing."""
+        query = Slots(*(field[:, :, None] for field in self))
+        key = Slots(*(field[:, None, :] for field in keys))
+        history = (key.canvas == CLEAN) & (key.block < query.block)
+        own_block = (key.canvas == query.canvas) & (key.block == query.block)
+        return (key.example == query.example) & (history | own_block)
 
-def visibility(queries: Slots, keys: Slots) -> Array:
-    """[batch, queries, keys]. Every slot sees itself, padding too, so no softmax is over nothing."""
-    query = Slots(*(field[:, :, None] for field in queries))
-    key = Slots(*(field[:, None, :] for field in keys))
-    history = (key.canvas == CLEAN) & (key.block < query.block)
-    own_block = (key.canvas == query.canvas) & (key.block == query.block)
-    return (key.example == query.example) & (history | own_block)
+    def padded(self, multiple: int) -> "Slots":
+        extra = [(0, 0), (0, -self.example.shape[1] % multiple)]
+        return Slots(jnp.pad(self.example, extra, constant_values=PADDING), *(jnp.pad(x, extra) for x in self[1:]))
 
 
 def source_slots(slots: Slots, offset: int) -> Array:
@@ -49,6 +52,4 @@ def source_slots(slots: Slots, offset: int) -> Array:
         clean = jnp.searchsorted(example, example) + position - offset
         return jnp.zeros_like(order).at[order].set(order[jnp.where(same_canvas, behind, clean)])
 
-    if offset == 0:
-        return jnp.broadcast_to(jnp.arange(slots.position.shape[1]), slots.position.shape)
     return jax.vmap(in_row)(slots)

@@ -16,12 +16,16 @@ class ExampleStore:
     def __init__(self, examples: Iterable[Example], recipe: Recipe) -> None:
         self.recipe = recipe
         self.slots = array("i")  # the room that each example takes in a row
-        self.tokens = 0
+        self.counted = array("i")  # its real tokens, less those that another example has counted
         self._offsets = array("q", [0])
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         for example in examples:
             self._append(example)
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.counted)
 
     def digest(self, count: int) -> str:
         """Of the first `count` examples."""
@@ -57,4 +61,4 @@ class ExampleStore:
             ) from None
         self._offsets.append(self._offsets[-1] + len(record))
         self.slots.append(self.recipe.slots(example))
-        self.tokens += len(example.token_ids) - example.repeated
+        self.counted.append(len(example.token_ids) - example.repeated)

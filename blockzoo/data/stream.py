@@ -1,7 +1,7 @@
 """The endless sequence of training batches. Batch n is a function of the data, the options and n alone."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import chain, count, islice
 from typing import NamedTuple
 
@@ -35,18 +35,19 @@ class BatchStream:
     def steps(self, epochs: float) -> int:
         return math.ceil(self._count_rows(epochs) / self.batch_size)
 
-    def batches(self, start: int = 0, epochs: float | None = None) -> Iterator[tuple[Batch, int]]:
-        """Batches from number `start` on, each with its count of real tokens. The last of `epochs` may be short."""
+    def batches(
+        self, start: int = 0, epochs: float | None = None, own_rows: Container[int] | None = None
+    ) -> Iterator[tuple[Batch, int]]:
+        """Batches from number `start` on, each with its count of real tokens. The last of `epochs` may be short.
+
+        Rows that are not among `own_rows` are left empty, for another host to build.
+        """
         end = None if epochs is None else self._count_rows(epochs)
         rows = islice(chain.from_iterable(map(self.rows, count())), start * self.batch_size, end)
         while group := list(islice(rows, self.batch_size)):
-            tokens = 0
-            segments: list[list] = [[] for _ in group]
-            for row, places in zip(segments, group, strict=True):
-                for place in places:
-                    example = self.store[place.example]
-                    row.append(self.segment(place, example))
-                    tokens += len(example.token_ids) - example.repeated
+            own = (places if own_rows is None or row in own_rows else [] for row, places in enumerate(group))
+            segments = [[self.segment(place, self.store[place.example]) for place in places] for places in own]
+            tokens = sum(self.store.counted[place.example] for places in group for place in places)
             yield collate(segments, self.batch_size, self.row_length), tokens
 
     def segment(self, place: Place, example: Example) -> Segment:

@@ -12,12 +12,15 @@ from einops import rearrange
 from flax import nnx
 from jax import Array
 
-from blockzoo.contracts.slots import Slots, visibility
+from blockzoo.contracts.slots import Slots
 from blockzoo.models.config import DecoderConfig
+from blockzoo.models.kernels.dense import dense
+from blockzoo.models.kernels.fused import cudnn, splash
+from blockzoo.models.kernels.tiled import tile_size, tiled
 from blockzoo.models.layers import Linear
+from blockzoo.models.placement import HEADS, ROWS, SLOTS, WHOLE, constrain, dividing, per_device, spec
 
-# Above this many keys, the backward pass computes attention weights again instead of storing them.
-_LONG_ROW = 512
+_FUSED = {"splash": splash, "cudnn": cudnn}
 
 
 @dataclass
@@ -28,6 +31,7 @@ class View:
     keys: Slots
     write_at: Array | None = None  # [b]: where the new slots go in the cache; None without one
     stored: tuple[Array, ...] = ()
+    kernel: str = "xla"
 
     @property
     def has_cache(self) -> bool:
@@ -40,22 +44,25 @@ class View:
         capacity = self.keys.position.shape[1]
         stored = self.stored or [jnp.zeros((*new.shape[:2], capacity, new.shape[3]), new.dtype) for new in states]
         write = jax.vmap(partial(jax.lax.dynamic_update_slice_in_dim, axis=1))
-        self.stored = tuple(write(old, new, self.write_at) for old, new in zip(stored, states, strict=True))
+        self.stored = tuple(
+            constrain(write(old, new, self.write_at), ROWS, HEADS) for old, new in zip(stored, states, strict=True)
+        )
         return self.stored
 
 
 def attend(query: Array, key: Array, value: Array, view: View, scale: float) -> Array:
     """Block-causal attention of query [b, h * g, q, d] on key [b, h, k, d] and value [b, h, k, e]."""
-
-    def mix(query: Array, key: Array, value: Array) -> Array:
-        grouped = rearrange(query, "b (h g) q d -> b h g q d", h=key.shape[1])
-        scores = jnp.einsum("bhgqd,bhkd->bhgqk", grouped, key, preferred_element_type=jnp.float32) * scale
-        visible = visibility(view.queries, view.keys)[:, None, None]
-        weights = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(jnp.float32).min), axis=-1)
-        mixed = jnp.einsum("bhgqk,bhke->bhgqe", weights.astype(value.dtype), value)
-        return rearrange(mixed, "b h g q e -> b (h g) q e")
-
-    return (jax.checkpoint(mix) if key.shape[2] > _LONG_ROW else mix)(query, key, value)
+    grouped = rearrange(query * scale, "b (h g) q d -> b h g q d", h=key.shape[1])
+    if view.has_cache:
+        mixed = dense(grouped, key, value, view.queries, view.keys)
+    else:
+        kernel = _FUSED.get(view.kernel) or (tiled if key.shape[2] > 2 * tile_size() else dense)
+        # A device takes some rows, heads and queries, and all keys for those.
+        rows, heads, slots = dividing(ROWS, len(key)), dividing(HEADS, key.shape[1]), dividing(SLOTS, query.shape[2])
+        own, shared = spec(rows, heads, WHOLE, slots), spec(rows, heads)
+        split = per_device(kernel, (own, shared, shared, spec(rows, slots), spec(rows)), own)
+        mixed = split(grouped, key, value, view.queries, view.keys)
+    return rearrange(mixed, "b h g q e -> b (h g) q e")
 
 
 def split_heads(x: Array, size: int) -> Array:

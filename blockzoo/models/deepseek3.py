@@ -131,11 +131,13 @@ class GroupedRouter(Router):
     def __call__(self, x: Array) -> Choice:
         config = self.config
         scores = jax.nn.sigmoid(self.logits(x))
-        biased = (scores + self.e_score_correction_bias[...]).reshape(len(x), config.n_group, -1)
+        biased = rearrange(
+            scores + self.e_score_correction_bias[...], "b q (group e) -> b q group e", group=config.n_group
+        )
         best_groups = jax.lax.top_k(jax.lax.top_k(biased, 2)[0].sum(-1), config.topk_group)[1]
-        is_kept = jax.nn.one_hot(best_groups, config.n_group, dtype=bool).any(axis=1)
+        is_kept = jax.nn.one_hot(best_groups, config.n_group, dtype=bool).any(axis=-2)
         # Not 0: with a negative bias, a dropped group would win.
-        candidates = jnp.where(is_kept[:, :, None], biased, -jnp.inf).reshape(scores.shape)
+        candidates = jnp.where(is_kept[..., None], biased, -jnp.inf).reshape(scores.shape)
         chosen = jax.lax.top_k(candidates, config.num_experts_per_tok)[1]
         gates = jnp.take_along_axis(scores, chosen, axis=-1)  # the bias steers the choice only
         if config.norm_topk_prob:

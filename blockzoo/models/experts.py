@@ -3,7 +3,7 @@
 Assignments are sorted by expert and cut into tiles of one expert each. A loop runs over the tiles that are in use, so
 no token is dropped and the work follows the active experts on every backend; `ragged_dot` is dense on the CPU.
 JAX cannot differentiate a loop of varying length, so a second loop takes the gradient of each tile.
-Shapes: n tokens, k choices a token, e experts, d hidden size, t assignments in a tile.
+Shapes: b rows, n tokens, k choices a token, e experts, d hidden size, t assignments in a tile.
 """
 
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from blockzoo.models.layers import project
+from blockzoo.models.placement import EXPERTS, HEADS, ROWS, SLOTS, WHOLE, dividing, fitted, per_device, spec
 
 Weights = tuple[Array, Array, Array]  # gate, up and down, each [e, out, in]
 
@@ -24,11 +25,23 @@ class _Tiles(NamedTuple):
 
 
 def mix_experts(x: Array, gates: Array, chosen: Array, weights: Weights) -> Array:
-    """The sum over k of gates [n, k] times the output of the expert chosen [n, k], for x [n, d].
+    """The sum over k of gates times the output of the chosen expert. x is [b, length, d], the others [b, length, k].
 
     A choice of e, one past the last expert, is skipped.
     """
-    return _mix(x, gates.ravel().astype(x.dtype), weights, _tiles(chosen.ravel(), len(weights[0])))
+    # A device holds a slice of some experts. It runs them on the tokens of its group, and the group adds up.
+    experts, inner = dividing(EXPERTS, len(weights[0])), dividing(HEADS, weights[0].shape[1])
+    tokens = fitted((tuple(axis for axis in ROWS if axis not in experts), SLOTS), x.shape)
+
+    def on_device(x: Array, gates: Array, chosen: Array, weights: Weights) -> Array:
+        held = len(weights[0])
+        own = chosen.ravel() - (jax.lax.axis_index(experts) * held if experts else 0)
+        tiles = _tiles(jnp.where((own >= 0) & (own < held), own, held), held)
+        y = _mix(x.reshape(-1, x.shape[-1]), gates.ravel().astype(x.dtype), weights, tiles).reshape(x.shape)
+        return jax.lax.psum(y, experts + inner) if experts or inner else y
+
+    split = (spec(experts, inner), spec(experts, inner), spec(experts, WHOLE, inner))
+    return per_device(on_device, (tokens, tokens, tokens, split), tokens)(x, gates, chosen, weights)
 
 
 def _tiles(chosen: Array, experts: int) -> _Tiles:

@@ -1,22 +1,22 @@
 """Random weights for pre-training, drawn as `transformers` draws them."""
 
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
 
 from blockzoo.models.decoder import LanguageModel
+from blockzoo.models.placement import put
 
 
-def initialise(model: LanguageModel, seed: int) -> LanguageModel:
-    """Allocate every tensor of a model that is only described."""
+def initialise(model: LanguageModel, seed: int, mesh: Mesh | None = None) -> LanguageModel:
+    """Allocate every tensor of a model that is only described. They are drawn on the host, the same for any mesh."""
     rng, config = np.random.default_rng(seed), model.config
-    for _, variable in nnx.to_flat_state(nnx.state(model)):
+    for path, variable in nnx.to_flat_state(nnx.state(model)):
         if variable.init == "normal":
             values = rng.standard_normal(variable.shape, np.float32) * np.float32(config.initializer_range)
         else:
             values = np.full(variable.shape, variable.init == "ones", np.float32)
-        variable.set_value(jnp.asarray(values))
-    if config.pad_token_id is not None:
-        table = model.model.embed_tokens.weight
-        table[...] = table[...].at[config.pad_token_id].set(0)
+        if variable is model.model.embed_tokens.weight and config.pad_token_id is not None:
+            values[config.pad_token_id :][:1] = 0
+        variable.set_value(put(".".join(map(str, path)), values.shape, values.__getitem__, mesh))
     return model

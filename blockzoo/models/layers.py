@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from blockzoo.models.placement import current_mesh
+
 # Up to this many tokens, the CPU backend computes W @ x.T much faster than x @ W.T.
 _FEW_TOKENS = 64
 
@@ -23,7 +25,7 @@ def parameter(*shape: int, init: Literal["normal", "ones", "zeros"] = "normal", 
 def project(x: Array, weight: Array) -> Array:
     """x [..., in] times weight [out, in], in the type of x."""
     weight = weight.astype(x.dtype)
-    if jax.default_backend() == "cpu" and 1 < math.prod(x.shape[:-1]) <= _FEW_TOKENS:
+    if jax.default_backend() == "cpu" and current_mesh() is None and 1 < math.prod(x.shape[:-1]) <= _FEW_TOKENS:
         # The barriers keep XLA from folding the transposes back into the product.
         columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
         return jax.lax.optimization_barrier(weight @ columns).T.reshape(*x.shape[:-1], -1)

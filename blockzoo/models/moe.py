@@ -23,9 +23,9 @@ class Routing(NamedTuple):
 
 
 class Choice(NamedTuple):
-    scores: Array  # [tokens, experts]
-    chosen: Array  # [tokens, k]
-    gates: Array  # [tokens, k]
+    scores: Array  # [batch, length, experts]
+    chosen: Array  # [batch, length, k]
+    gates: Array  # [batch, length, k]
 
 
 class Router(nnx.Module):
@@ -61,10 +61,10 @@ class MixtureOfExperts(nnx.Module):
 
     def __call__(self, x: Array, is_real: Array) -> tuple[Array, Routing]:
         """x is [batch, length, size]. Slots where is_real is false go to no expert and into no statistic."""
-        tokens, is_real = x.reshape(-1, x.shape[-1]), is_real.reshape(-1, 1)
-        scores, chosen, gates = self.gate(tokens)
-        count = scores.shape[1]
+        scores, chosen, gates = self.gate(x)
+        count, is_real = scores.shape[-1], is_real[:, :, None]
         chosen = jnp.where(is_real, chosen, count)
-        y = self.experts(tokens, gates, chosen).reshape(x.shape)
-        routing = Routing(jnp.bincount(chosen.ravel(), length=count), jnp.where(is_real, scores, 0).sum(0))
+        y = self.experts(x, gates, chosen)
+        load = jax.nn.one_hot(chosen, count, dtype=jnp.int32).sum(axis=(0, 1, 2))
+        routing = Routing(load, jnp.where(is_real, scores, 0).sum(axis=(0, 1)))
         return y if self.shared_experts is None else y + self.shared_experts(x), routing

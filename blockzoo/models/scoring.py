@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from blockzoo.contracts.slots import Slots, source_slots
+from blockzoo.models.placement import HEADS, ROWS, SLOTS, fitted, per_device, spec
 
 
 class Scores(NamedTuple):
@@ -21,18 +23,34 @@ class Scores(NamedTuple):
 
 def align(hidden: Array, slots: Slots, offset: int) -> Array:
     """Move each output [batch, length, d] to the slot whose token it predicts."""
-    return jnp.take_along_axis(hidden, source_slots(slots, offset)[:, :, None], axis=1)
+    return jnp.take_along_axis(hidden, source_slots(slots, offset)[:, :, None], axis=1) if offset else hidden
 
 
 def score(aligned: Array, unembedding: Array, target_ids: Array, weights: Array) -> Scores:
     """Score target_ids [batch, length] from aligned outputs. Weights are constants: they get no gradient."""
+    slots = fitted((ROWS, (*SLOTS, *HEADS)), target_ids.shape)
+    totals, per_slot = per_device(_score, (slots, spec(), slots, slots), (slots, slots))(
+        aligned, unembedding, target_ids, weights
+    )
+    return Scores(totals.sum(), per_slot)
+
+
+def score_logits(aligned: Array, target_ids: Array, weights: Array) -> Scores:
+    """The same, for a model that has projected every slot already."""
+    losses = optax.softmax_cross_entropy_with_integer_labels(aligned.astype(jnp.float32), target_ids)
+    per_slot = jnp.where(weights != 0, losses, 0)
+    return Scores(jnp.sum(per_slot * weights), jax.lax.stop_gradient(per_slot))
+
+
+def _score(aligned: Array, unembedding: Array, target_ids: Array, weights: Array) -> tuple[Array, Array]:
+    """One device's total, as [1, 1], and its losses by slot."""
     chunk = min(128 if jax.default_backend() == "cpu" else 1024, max(target_ids.size // 2, 1))
     flat = (aligned.reshape(-1, aligned.shape[-1]), target_ids.ravel(), weights.ravel().astype(jnp.float32))
     padding = -target_ids.size % chunk
     hidden, targets, weights = (jnp.pad(x, [(0, padding)] + [(0, 0)] * (x.ndim - 1)) for x in flat)
     chunks = jnp.argsort(weights == 0, stable=True).reshape(-1, chunk)  # scored slots first
     total, per_slot = _chunked(hidden, unembedding, targets, weights, chunks)
-    return Scores(total, jax.lax.stop_gradient(per_slot)[: target_ids.size].reshape(target_ids.shape))
+    return total[None, None], jax.lax.stop_gradient(per_slot)[: target_ids.size].reshape(target_ids.shape)
 
 
 Gradients = tuple[Array, Array]  # of the total, by hidden [n, d] and by unembedding [v, d]

@@ -16,7 +16,7 @@ from blockzoo.data.prompts import Prompt, encode_prompt
 from blockzoo.data.rows import Chat
 from blockzoo.errors import BlockzooError
 from blockzoo.models.decoder import LanguageModel
-from blockzoo.options import GENERATION_GROUPS, DiffusionOptions, Keywords, SamplingOptions
+from blockzoo.options import GENERATION_GROUPS, DiffusionOptions, Keywords, MeshOptions, SamplingOptions
 from blockzoo.sampling.sampler import Request, Sampler, Snapshot
 
 log = logging.getLogger(__name__)
@@ -69,6 +69,7 @@ class Generator:
     def __init__(self, model: LanguageModel | Source, keywords: Keywords) -> None:
         self._model, self._options = model, keywords[SamplingOptions]
         self._blueprint = open_checkpoint(model, keywords[DiffusionOptions])
+        self._mesh = keywords[MeshOptions].mesh
         self._grid = grid_of(self._blueprint.diffusion)
         self.tokenizer = self._blueprint.tokenizer
         self.raw = self._options.raw or self.tokenizer.template is None
@@ -77,7 +78,10 @@ class Generator:
 
     @cached_property
     def sampler(self) -> Sampler:
-        return Sampler(for_inference(self._model, self._blueprint), self.tokenizer.stop_ids, self._options)
+        model = for_inference(self._model, self._blueprint, self._mesh, default_axis="tensor")
+        if not isinstance(model, LanguageModel):
+            raise BlockzooError("This model has no KV cache, so it cannot generate. Load it with blockzoo.load.")
+        return Sampler(model, self.tokenizer.stop_ids, self._options)
 
     def request(self, prompt: Prompt | Chat, number: int) -> Request:
         ids = encode_prompt(self.tokenizer, prompt, raw=self.raw)

@@ -15,6 +15,7 @@ from jax import Array
 
 from blockzoo.contracts.slots import Slots
 from blockzoo.models.decoder import Cache, LanguageModel
+from blockzoo.models.placement import HEADS, ROWS, constrain
 from blockzoo.sampling.policy import Policy
 
 
@@ -63,7 +64,7 @@ def prefill(graph: nnx.GraphDef, state: nnx.State, rows: Rows, rules: Rules, wid
     shapes = jax.eval_shape(lambda: run_window(model, rows.tokens, (), rows.start, size))
     empty = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
     hidden, stored = jax.lax.fori_loop(0, -(-rows.start.max() // width), run_chunk, empty)
-    return Decoding(_commit(model, previous, hidden, rules)._replace(start=rows.start) if offset else rows, stored)
+    return _placed(_commit(model, previous, hidden, rules)._replace(start=rows.start) if offset else rows, stored)
 
 
 @partial(jax.jit, static_argnums=(0, 5), donate_argnums=2)
@@ -89,7 +90,7 @@ def advance(
         rows = rows._replace(forwards=rows.forwards + rows.unfinished)
         return passes + 1, Decoding(_commit(model, rows, _window(hidden, rows.start - first, size), rules), stored)
 
-    return jax.lax.while_loop(goes_on, one_pass, (jnp.int32(0), decoding))[1]
+    return _placed(*jax.lax.while_loop(goes_on, one_pass, (jnp.int32(0), decoding))[1])
 
 
 def needs_wide_pass(rows: Rows) -> Array:
@@ -103,6 +104,11 @@ def run_window(model: LanguageModel, tokens: Array, stored: tuple, first: Array,
     queries = Slots.at(first[:, None] + jnp.arange(width), size)
     result = model.run(_window(tokens, first, width), queries, Cache(keys, first, stored))
     return result.hidden, result.stored
+
+
+def _placed(rows: Rows, stored: tuple) -> Decoding:
+    """On a mesh, one call's result must lie where the next call expects it."""
+    return Decoding(jax.tree.map(constrain, rows), jax.tree.map(lambda x: constrain(x, ROWS, HEADS), stored))
 
 
 def _commit(model: LanguageModel, rows: Rows, hidden: Array, rules: Rules) -> Rows:

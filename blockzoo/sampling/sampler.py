@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from blockzoo.models import placement
 from blockzoo.models.decoder import LanguageModel
 from blockzoo.options import SamplingOptions
 from blockzoo.sampling.passes import Rows, Rules, advance, needs_wide_pass, prefill
@@ -33,7 +34,7 @@ class Sampler:
         self._graph, state = nnx.split(model)
         # Widened once here, and not in every pass.
         self._state = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, model.compute_dtype)), state)
-        self._grid, self._seed = model.grid, options.seed
+        self._grid, self._seed, self._mesh = model.grid, options.seed, placement.mesh_of(model)
         self._filler = model.diffusion.mask_token_id if model.diffusion else 0
         policy = Policy(
             threshold=options.threshold, temperature=options.temperature, top_k=options.top_k, top_p=options.top_p
@@ -80,11 +81,11 @@ class Sampler:
         """Ahead of time, so that the clock can leave it out."""
         shape = rows.tokens.shape
         if shape not in self._compiled:
-            first = prefill.lower(self._graph, self._state, rows, self._rules, width)
-            arguments = (self._graph, self._state, first.out_info, self._rules, np.int32(0))
             widths = (False,) if self._grid.offset else (False, True)
-            later = {wide: advance.lower(*arguments, wide).compile() for wide in widths}
-            self._compiled[shape] = first.compile(), later
+            with placement.on(self._mesh):
+                first = prefill.lower(self._graph, self._state, rows, self._rules, width).compile()
+                arguments = (self._graph, self._state, first.out_info, self._rules, np.int32(0))
+                self._compiled[shape] = first, {wide: advance.lower(*arguments, wide).compile() for wide in widths}
         return self._compiled[shape]
 
 

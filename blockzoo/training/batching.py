@@ -18,7 +18,7 @@ from blockzoo.data.sources import Data, read_rows
 from blockzoo.data.store import ExampleStore
 from blockzoo.data.stream import BatchStream
 from blockzoo.errors import BlockzooError
-from blockzoo.models.decoder import LanguageModel
+from blockzoo.models.base import Model
 from blockzoo.options import BATCH_GROUPS, BatchOptions, DataOptions, Keywords, SourceOptions
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ NEEDS_OBJECTIVE = "Add --objective block_diffusion, or leave it out."
 _DEFAULT_MAX_LENGTH = 1024
 
 
-def batches(model: LanguageModel, data: Data, *, epochs: float | None = 1, **options: Any) -> Iterator[Batch]:
+def batches(model: Model, data: Data, *, epochs: float | None = 1, **options: Any) -> Iterator[Batch]:
     """The batches that `train` would use for this model, as dicts of NumPy arrays. `epochs=None` never ends.
 
     The options are those of `train` for sources, data and batches.

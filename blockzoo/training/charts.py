@@ -47,14 +47,14 @@ def require_tensorboard() -> None:
 
 
 @contextmanager
-def tensorboard(folder: Path, history: Sequence[Metrics]) -> Iterator[Callable[[Metrics], None]]:
+def tensorboard(folder: Path, history: Sequence[Metrics]) -> Iterator[Callable[[Metrics, int], None]]:
     """Yield a function that logs a step. Events start again from `history`, so no step shows twice after a resume."""
     from tensorboard.summary import Writer
 
     shutil.rmtree(folder, ignore_errors=True)
     with closing(Writer(str(folder))) as writer:
 
-        def write(metrics: Metrics) -> None:
+        def write(metrics: Metrics, _steps: int = 0) -> None:
             for name in metrics.keys() - {"step"}:
                 writer.add_scalar(name, metrics[name], metrics["step"])
             writer.flush()

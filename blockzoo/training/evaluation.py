@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from flax import nnx
 
 from blockzoo.checkpoints.blueprint import Source
 from blockzoo.checkpoints.diffusion import open_checkpoint
-from blockzoo.checkpoints.loading import for_inference
+from blockzoo.checkpoints.loading import for_inference, on_cpu
 from blockzoo.data.batch import Batch, Segment, collate
 from blockzoo.data.corruption import all_noise, draw_noise
 from blockzoo.data.examples import Example
@@ -21,9 +22,11 @@ from blockzoo.data.packing import pack
 from blockzoo.data.sources import Data
 from blockzoo.data.store import ExampleStore
 from blockzoo.errors import BlockzooError
-from blockzoo.models.decoder import LanguageModel
-from blockzoo.options import EVALUATION_GROUPS, DiffusionOptions, EvalOptions, Keywords
+from blockzoo.models import placement
+from blockzoo.models.base import Model
+from blockzoo.options import EVALUATION_GROUPS, DiffusionOptions, EvalOptions, Keywords, MeshOptions
 from blockzoo.training.batching import read_held_out
+from blockzoo.training.feeding import Feeder
 from blockzoo.training.objective import scores
 
 _MAX_EXACT_BLOCK = 8
@@ -41,17 +44,17 @@ class Evaluation:
     is_bound: bool
 
 
-def evaluate(model: LanguageModel | Source, data: Data, **options: Any) -> Evaluation:
+def evaluate(model: Model | Source, data: Data, **options: Any) -> Evaluation:
     """The held-out loss of a model. The options are the flags of `blockzoo eval`."""
     return run_evaluation(model, data, Keywords(options, *EVALUATION_GROUPS))
 
 
 def run_evaluation(
-    model: LanguageModel | Source, data: Data, options: Keywords, progress: Progress | None = None
+    model: Model | Source, data: Data, options: Keywords, progress: Progress | None = None
 ) -> Evaluation:
     blueprint = open_checkpoint(model, options[DiffusionOptions])
     evaluator = Evaluator(read_held_out(blueprint, data, options), options[EvalOptions])
-    return evaluator(for_inference(model, blueprint), progress)
+    return evaluator(for_inference(model, blueprint, options[MeshOptions].mesh, default_axis="fsdp"), progress)
 
 
 class _Piece(NamedTuple):
@@ -73,18 +76,13 @@ class Evaluator:
         longest = max(store.slots) + (options.samples * size if self._recipe.diffusion else 0)
         self._row_length = max(_MIN_ROW, 64 * math.ceil(longest / 64))
 
-    def __call__(self, model: LanguageModel, progress: Progress | None = None) -> Evaluation:
-        graph, state = nnx.split(model)
+    def __call__(self, model: Model, progress: Progress | None = None) -> Evaluation:
         total = variance = 0.0
-        done = 0
-        for row in pack(self._pieces(), lambda piece: len(piece.segment["token_ids"]), self._row_length):
-            batch = collate([[piece.segment for piece in row]], 1, self._row_length)
-            losses = np.asarray(_slot_losses(graph, state, batch), np.float64)[0] * batch["targets_loss_mask"][0]
+        for row, example, losses in self._row_losses(model):
             total += losses.sum()
-            variance += sum(self._variance(piece, losses[batch["example"][0] == i]) for i, piece in enumerate(row))
-            done = max(done, row[0].example)
+            variance += sum(self._variance(piece, losses[example == index]) for index, piece in enumerate(row))
             if progress:
-                progress(done, len(self._store))
+                progress(row[0].example, len(self._store))
         if not math.isfinite(total):
             raise BlockzooError("The held-out loss is not finite. Check the model's weights for NaN or infinity.")
         tokens = sum(map(self._recipe.scored_tokens, self._store))
@@ -96,6 +94,18 @@ class Evaluator:
             standard_error=math.sqrt(variance) / tokens,
             is_bound=self._recipe.diffusion is not None,
         )
+
+    def _row_losses(self, model: Model) -> Iterator[tuple[list[_Piece], np.ndarray, np.ndarray]]:
+        """Each row's pieces, and for its slots the number of their piece and their weighted loss."""
+        (graph, state), mesh = nnx.split(model), placement.mesh_of(model)
+        at_once = placement.shards(placement.ROWS, mesh) * (1 if on_cpu() else max(4096 // self._row_length, 1))
+        feeder = Feeder(mesh, at_once, self._row_length)
+        packed = pack(self._pieces(), lambda piece: len(piece.segment["token_ids"]), self._row_length)
+        while rows := list(islice(packed, at_once)):
+            batch = collate([[piece.segment for piece in row] for row in rows], at_once, self._row_length)
+            with placement.on(mesh):
+                losses = feeder.restored(np.asarray(_slot_losses(graph, state, feeder.put(batch)), np.float64))
+            yield from zip(rows, batch["example"], losses * batch["targets_loss_mask"], strict=False)
 
     def _pieces(self) -> Iterator[_Piece]:
         for index, example in enumerate(self._store):
@@ -136,4 +146,4 @@ class Evaluator:
 
 @partial(jax.jit, static_argnums=0)
 def _slot_losses(graph: nnx.GraphDef, state: nnx.State, batch: Batch) -> jax.Array:
-    return scores(nnx.merge(graph, state), batch)[0].per_slot
+    return placement.constrain(scores(nnx.merge(graph, state), batch)[0].per_slot)  # whole, for every host

@@ -9,6 +9,7 @@ from jax import Array
 
 from blockzoo.data.batch import Batch, slots_of
 from blockzoo.models.decoder import LanguageModel
+from blockzoo.models.placement import ROWS, SLOTS, WHOLE, constrain
 from blockzoo.training.balancing import balance_loss, pooled_load
 from blockzoo.training.objective import scores, weights_of
 
@@ -59,7 +60,8 @@ def summed(function: Callable[[Batch], T], batch: Batch, micro_batch_size: int) 
         return function(batch)
 
     def split(field: Array) -> Array:  # a row of zeros is padding
-        return jnp.pad(field, [(0, -rows % micro_batch_size), (0, 0)]).reshape(-1, micro_batch_size, field.shape[1])
+        padded = jnp.pad(field, [(0, -rows % micro_batch_size), (0, 0)])
+        return constrain(padded.reshape(-1, micro_batch_size, field.shape[1]), WHOLE, ROWS, SLOTS)
 
     parts = jax.tree.map(split, batch)
     traced_once = jax.jit(function, inline=True)

@@ -4,8 +4,9 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from blockzoo.options import (
     OptimizerOptions,
     RunOptions,
 )
-from blockzoo.training import charts
+from blockzoo.training import charts, hosts
 from blockzoo.training.evaluation import Evaluator
 from blockzoo.training.interrupts import deferred_signals
 from blockzoo.training.memory import check_step_fits, explaining_memory_errors
@@ -70,14 +71,20 @@ def train(
     if keywords[ExecutionOptions].tensorboard:
         charts.require_tensorboard()
     try:
-        with folder.claimed(), explaining_memory_errors():
-            if template := blueprint.tokenizer.template:
-                template.now = folder.started  # some write the date, and a run must read the same data tomorrow
-            start = StartingPoint(blueprint, keywords)
-            plan = make_plan(blueprint, data, eval_data, keywords, folder.record)
-            folder.check_resumable(plan, start.digest)
+        with ExitStack() as stack, explaining_memory_errors():
+            with hosts.together():
+                stack.enter_context(folder.claimed())
+            with hosts.together():
+                if template := blueprint.tokenizer.template:
+                    template.now = folder.started  # some write the date, and a run must read the same data tomorrow
+                start = StartingPoint(blueprint, keywords)
+                plan = make_plan(blueprint, data, eval_data, keywords, folder.record)
+                folder.check_resumable(plan, start.digest)
+            hosts.require_agreement(folder.identity(plan, start.digest))
             run = _Run(plan, folder, start)
-            return run.to_the_end(folder.begin(plan, start.digest), on_step)
+            with hosts.together():
+                history = folder.begin(plan, start.digest)
+            return run.to_the_end(history, on_step)
     except OSError as error:
         raise BlockzooError(
             f"The run in {folder.path} stopped: {error}. {_kept(folder)} "
@@ -98,50 +105,54 @@ class _Run:
         )
         self._stepper = Stepper(start.model(), plan.options, (stream.batch_size, stream.row_length))
         check_step_fits(self._stepper.compiled)
-        self._tokens = 0
+        self._tokens, self._has_board = 0, self._execution.tensorboard and hosts.is_leader()
 
     def to_the_end(self, history: list[Metrics], on_step: OnStep | None) -> TrainResult:
         folder = self._folder
         with closing(StateStore(folder.state, self._execution.keep_checkpoints)) as store:
             if folder.saved_step:
                 log.info("Resuming from step %d.", folder.saved_step)
-                arrays = store.restore(folder.saved_step, self._arrays())
-                self._tokens = int(arrays.pop("num_tokens"))
-                self._stepper.restore(arrays)
+                self._stepper.restore(partial(self._read, store))
             else:
                 folder.update_record(initial_eval_loss=self._evaluate("before training"))
-            self._make_steps(store, history, on_step)
+            with charts.tensorboard(folder.path / TENSORBOARD, history) if self._has_board else nullcontext() as board:
+                self._make_steps(store, history, [listener for listener in (board, on_step) if listener])
         export(self._stepper.model(), folder.path, self._plan.options[RunOptions].dtype, shared=True)
+        hosts.gathered(0)  # no process returns before the export is there
         folder.draw(history)
         folder.update_record(finished=True)
         log.info("Exported the model to %s.", folder.path)
         return self._result(history)
 
-    def _make_steps(self, store: StateStore, history: list[Metrics], on_step: OnStep | None) -> None:
+    def _make_steps(self, store: StateStore, history: list[Metrics], listeners: list[OnStep]) -> None:
         plan, folder, every = self._plan, self._folder, self._execution.save_every
-        batches = plan.stream.batches(folder.saved_step, plan.options[RunOptions].epochs)
+        batches = plan.stream.batches(folder.saved_step, plan.options[RunOptions].epochs, self._stepper.feeder.own_rows)
         saved_at = drawn_at = time.monotonic()
-        board = charts.tensorboard(folder.path / TENSORBOARD, history) if self._execution.tensorboard else nullcontext()
-        with deferred_signals() as signals, board as to_tensorboard:
+        with deferred_signals() as signals:
             for step in range(folder.saved_step + 1, plan.steps + 1):
-                metrics = self._step(step, *next(batches))
+                history.append(metrics := self._step(step, *next(batches)))
+                folder.log(metrics)
+                for listener in listeners:
+                    listener(metrics, plan.steps)
+                # Clocks and signals differ between hosts, so they vote.
                 is_due = step % every == 0 if every else time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
-                saves = is_due or step == plan.steps
-                folder.log(metrics, durable=saves)
-                history.append(metrics)
-                if to_tensorboard:
-                    to_tensorboard(metrics)
-                if on_step:
-                    on_step(metrics, plan.steps)
-                if saves or signals:
+                is_due, signal = hosts.gathered(is_due, signals[0] if signals else 0).max(axis=0).tolist()
+                if is_due or signal or step == plan.steps:
+                    folder.sync_log()
                     store.save(step, self._arrays())
                     folder.saved_step, saved_at = step, time.monotonic()
-                if signals or time.monotonic() - drawn_at > _SECONDS_BETWEEN_PLOTS:
+                if signal or time.monotonic() - drawn_at > _SECONDS_BETWEEN_PLOTS:
                     folder.draw(history)
                     drawn_at = time.monotonic()
-                if signals and folder.saved_step == step:
+                if signal:
+                    signals.append(signal)
                     log.warning("Stopped, and saved step %d. Run the same command again to resume.", step)
                     return
+
+    def _read(self, store: StateStore, shapes: dict[str, Any]) -> dict[str, Any]:
+        arrays = store.restore(self._folder.saved_step, shapes | {"num_tokens": 0})
+        self._tokens = int(arrays.pop("num_tokens"))
+        return arrays
 
     def _arrays(self) -> dict[str, Any]:
         """The step's number fixes the noise and the place in the data, so these are all that a checkpoint needs."""

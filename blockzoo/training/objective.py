@@ -4,12 +4,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from blockzoo.data.batch import Batch, check_batch, slots_of
-from blockzoo.models.decoder import LanguageModel
+from blockzoo.models.base import Model
 from blockzoo.models.moe import Routing
-from blockzoo.models.scoring import Scores, align, score
+from blockzoo.models.scoring import Scores, align
 
 
-def loss(model: LanguageModel, batch: Batch) -> tuple[Array, Array]:
+def loss(model: Model, batch: Batch) -> tuple[Array, Array]:
     """The sum of weight times cross-entropy, and the sum of weights.
 
     Add each up over all microbatches before dividing. The weight is 0 for a batch with nothing to score.
@@ -18,12 +18,12 @@ def loss(model: LanguageModel, batch: Batch) -> tuple[Array, Array]:
     return scores(model, batch)[0].total, jnp.sum(weights_of(batch))
 
 
-def scores(model: LanguageModel, batch: Batch) -> tuple[Scores, dict[int, Routing]]:
+def scores(model: Model, batch: Batch) -> tuple[Scores, dict[int, Routing]]:
     aligned, routing = aligned_outputs(model, batch)
-    return score(aligned, model.unembedding, batch["target_ids"], weights_of(batch)), routing
+    return model.score(aligned, batch["target_ids"], weights_of(batch)), routing
 
 
-def aligned_outputs(model: LanguageModel, batch: Batch) -> tuple[Array, dict[int, Routing]]:
+def aligned_outputs(model: Model, batch: Batch) -> tuple[Array, dict[int, Routing]]:
     """For each slot, the hidden state that predicts its token."""
     slots = slots_of(batch)
     result = model.run(batch["token_ids"], slots)

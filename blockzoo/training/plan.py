@@ -79,9 +79,7 @@ def make_plan(
         "epochs": epochs,
         "max_length": batching.max_length(blueprint, options[DataOptions]),
     }
-    resolved |= optimizer_defaults(blueprint, options, steps, earlier.get("config", {})) | given(
-        options[OptimizerOptions]
-    )
+    resolved |= optimizer_settings(blueprint, options, steps, earlier.get("config", {}))
     if settings := blueprint.diffusion:
         resolved |= {"contract": settings.contract, "block_size": settings.block_size, "context": settings.context}
         resolved |= {"loss_weighting": stream.store.recipe.weighting, "min_noise": stream.store.recipe.min_noise}
@@ -90,7 +88,7 @@ def make_plan(
     return Plan(options.replace(**resolved), sources, stream, held_out, steps)
 
 
-def optimizer_defaults(
+def optimizer_settings(
     blueprint: Blueprint, options: Keywords, steps: int, earlier: Mapping[str, Any]
 ) -> dict[str, Any]:
     run = options[RunOptions]
@@ -99,7 +97,7 @@ def optimizer_defaults(
         "warmup_steps": earlier.get("warmup_steps", min(math.ceil(steps / 10), 100)),  # kept when a run is extended
         "balance_loss_weight": blueprint.config.balance_loss_weight,
         "router_bias_rate": 0.0 if run.lora_rank else 0.001,
-    }
+    } | given(options[OptimizerOptions])
 
 
 def _read_data(

@@ -17,6 +17,7 @@ from blockzoo.checkpoints.state import latest_step
 from blockzoo.data.tokenizer import parse_json_object
 from blockzoo.errors import BlockzooError
 from blockzoo.options import ExecutionOptions, flag
+from blockzoo.training import hosts
 from blockzoo.training.charts import loss_plot
 from blockzoo.training.plan import Plan
 
@@ -27,7 +28,7 @@ CONFIG = "train_config.yaml"
 PLOT = "loss.png"
 TENSORBOARD = "tensorboard"
 # Sources are compared by their content, so they may move. A run's length is compared in steps.
-_FREE_TO_CHANGE = {"model", "data", "eval_data", "max_steps", "epochs"} | {
+_FREE_TO_CHANGE = {"model", "data", "eval_data", "max_steps", "epochs", "mesh"} | {
     field.name for field in dataclasses.fields(ExecutionOptions)
 }
 _ELSEWHERE = "or choose another --output-dir."
@@ -37,12 +38,17 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.state = path, path / STATE
         self._record_file = self.state / "run.json"
+        self._writes = hosts.is_leader()  # the other processes of a run only read
         self.saved_step, self.started = 0, datetime.now()
         self.record: dict[str, Any] = {}  # empty unless there is a checkpoint to resume
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Hold the folder against other processes. A run that never began leaves nothing behind."""
+        if not self._writes:
+            self._read_record()
+            yield
+            return
         lock_file = self.state / "lock"
         if not lock_file.exists() and not self._record_file.exists():
             check_destination(self.path)
@@ -118,11 +124,20 @@ class RunFolder:
         self.record |= changes
         self._write(self._record_file, json.dumps(self.record, indent=2).encode())
 
-    def log(self, metrics: dict[str, Any], *, durable: bool) -> None:
-        with (self.path / METRICS).open("a") as file:
-            file.write(json.dumps(metrics) + "\n")
-            file.flush()
-            if durable:
+    def identity(self, plan: Plan, model_digest: str) -> tuple:
+        """What all processes of a run must agree on."""
+        settings = {name: value for name, value in plan.config.items() if name not in plan.sources}
+        return self.saved_step, settings, _digests(plan, model_digest)
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        if self._writes:
+            with (self.path / METRICS).open("a") as file:
+                file.write(json.dumps(metrics) + "\n")
+
+    def sync_log(self) -> None:
+        """The log must reach the disk before a checkpoint that builds on it."""
+        if self._writes:
+            with (self.path / METRICS).open("a") as file:
                 os.fsync(file.fileno())
 
     def draw(self, history: list[dict[str, Any]]) -> None:
@@ -145,6 +160,8 @@ class RunFolder:
             raise BlockzooError(f"{self._record_file} is missing, so the run cannot resume. Restore it, {_ELSEWHERE}")
 
     def _write(self, file: Path, content: bytes) -> None:
+        if not self._writes:
+            return
         partial = self.state / "writing"
         with partial.open("wb") as stream:
             stream.write(content)

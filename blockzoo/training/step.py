@@ -1,7 +1,8 @@
 """One optimizer step: the gradient of the batch, clipping and AdamW."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +10,16 @@ import numpy as np
 import optax
 from flax import nnx
 from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
-from blockzoo.data.batch import FIELDS, Batch
+from blockzoo.data.batch import Batch
+from blockzoo.models import placement
 from blockzoo.models.decoder import LanguageModel
 from blockzoo.models.lora import Adapter
 from blockzoo.models.moe import RouterBias
 from blockzoo.options import ExecutionOptions, Keywords, OptimizerOptions, RunOptions
 from blockzoo.training.balancing import nudge_biases
+from blockzoo.training.feeding import Feeder
 from blockzoo.training.gradients import batch_gradient
 from blockzoo.training.objective import weights_of
 
@@ -26,7 +30,7 @@ _ADAM = optax.scale_by_adam(b1=0.9, b2=0.95)
 class TrainState(NamedTuple):
     params: nnx.State
     biases: nnx.State
-    adam: optax.OptState
+    adam: optax.ScaleByAdamState
 
 
 def learning_rate(step: int, *, peak: float, warmup: int, steps: int) -> float:
@@ -37,37 +41,40 @@ def learning_rate(step: int, *, peak: float, warmup: int, steps: int) -> float:
     return peak * (_FINAL_RATE + (1 - _FINAL_RATE) * (1 + math.cos(math.pi * progress)) / 2)
 
 
-class Stepper:
-    """Owns the weights and the optimizer's state. It takes over the memory of the model that it is given."""
+class Step:
+    """The step as a program. It needs only the shapes and places of the model's tensors."""
 
-    def __init__(self, model: LanguageModel, options: Keywords, shape: tuple[int, int]) -> None:
-        self._options = options[OptimizerOptions]
-        self.micro_batch_size = min(
-            options[ExecutionOptions].micro_batch_size or _default_micro_batch(*shape), shape[0]
-        )
-        trained = Adapter if options[RunOptions].lora_rank else nnx.Param
-        self._graph = nnx.graphdef(model)
-        params, biases, self._frozen = nnx.state(model, trained, RouterBias, ...)
-        self._state = TrainState(params, biases, _ADAM.init(params))
-        batch = {name: jax.ShapeDtypeStruct(shape, dtype) for name, dtype in FIELDS.items()}
-        self.lowered = jax.jit(self._update, donate_argnums=0).lower(self._state, self._frozen, batch, np.float32(0))
-        self.compiled = self.lowered.compile()
+    def __init__(self, model: LanguageModel, options: Keywords, mesh: Mesh | None, shape: tuple[int, int]) -> None:
+        execution = options[ExecutionOptions]
+        self._options, self._mesh, self.offloads = options[OptimizerOptions], mesh, execution.offload_optimizer
+        self.feeder = Feeder(mesh, *shape)
+        self.micro_batch_size = _micro_batch_size(execution.micro_batch_size, self.feeder.shape, mesh)
+        self.graph, self.trained = nnx.graphdef(model), Adapter if options[RunOptions].lora_rank else nnx.Param
 
-    def step(self, batch: Batch, rate: float) -> tuple[float, float]:
-        """The loss, and the gradient's norm before clipping."""
-        self._state, loss, norm = self.compiled(self._state, self._frozen, batch, np.float32(rate))
-        return float(loss), float(norm)
+        whole = NamedSharding(mesh, PartitionSpec()) if mesh else SingleDeviceSharding(jax.local_devices()[0])
 
-    def model(self) -> LanguageModel:
-        """The model as it stands. It is valid until the next step."""
-        return nnx.merge(self._graph, self._state.params, self._state.biases, self._frozen)
+        def described(x: Any, memory: str | None = None) -> jax.ShapeDtypeStruct:
+            sharding = x.sharding if mesh else whole
+            return jax.ShapeDtypeStruct(
+                x.shape, x.dtype, sharding=sharding.with_memory_kind(memory) if memory else sharding
+            )
 
-    def arrays(self) -> dict[str, Array]:
-        """The state by name. Checkpoints hold these names, so they must not change."""
-        return {_name(path): array for path, array in jax.tree.leaves_with_path(self._state)}
+        params, biases, self._frozen = jax.tree.map(described, nnx.state(model, self.trained, RouterBias, ...))
+        moment = jax.tree.map(lambda x: described(x, "pinned_host" if self.offloads else None), params)
+        count: Any = jax.ShapeDtypeStruct((), jnp.int32, sharding=whole)
+        self.shapes = TrainState(params, biases, optax.ScaleByAdamState(count, moment, moment))
+        self.shardings = jax.tree.map(lambda x: x.sharding, self.shapes)
+        self._whole = whole
 
-    def restore(self, arrays: dict[str, Array]) -> None:
-        self._state = jax.tree.map_with_path(lambda path, _: arrays[_name(path)], self._state)
+    def lower(self) -> jax.stages.Lowered:
+        update = jax.jit(self._update, donate_argnums=0, out_shardings=(self.shardings, self._whole, self._whole))
+        with placement.on(self._mesh):
+            return update.lower(self.shapes, self._frozen, self.feeder.abstract, np.float32(0))
+
+    def compile(self) -> jax.stages.Compiled:
+        # The CPU's usual schedule starts everything as early as it can, and so holds far more memory at once.
+        frugal = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
+        return self.lower().compile(frugal if jax.default_backend() == "cpu" else None)
 
     def _update(
         self, state: TrainState, frozen: nnx.State, batch: Batch, rate: Array
@@ -75,7 +82,9 @@ class Stepper:
         options = self._options
 
         def model_of(params: nnx.State) -> LanguageModel:
-            return nnx.merge(self._graph, params, state.biases, frozen, copy=True)
+            if self._mesh:  # this holds for gradients too, so that each device keeps only its part of them
+                params = jax.lax.with_sharding_constraint(params, self.shardings.params)
+            return nnx.merge(self.graph, params, state.biases, frozen, copy=True)
 
         def descend(param: Array, direction: Array) -> Array:
             return param - rate * (direction + options.weight_decay * param if param.ndim > 1 else direction)
@@ -85,6 +94,8 @@ class Stepper:
         )
         norm = optax.tree.norm(gradient.of_params)
         clipped = optax.tree.scale(jnp.minimum(1, options.max_grad_norm / norm), gradient.of_params)
+        if self.offloads:
+            state = state._replace(adam=jax.device_put(state.adam, jax.memory.Space.Device))
         directions, adam = _ADAM.update(clipped, state.adam)
         nudge_biases(nudged := model_of(state.params), gradient.loads, options.router_bias_rate or 0)
         updated = TrainState(jax.tree.map(descend, state.params, directions), nnx.state(nudged, RouterBias), adam)
@@ -92,11 +103,54 @@ class Stepper:
         return optax.tree.where(weights_of(batch).sum() > 0, updated, state), gradient.loss, norm
 
 
+class Stepper:
+    """Owns the weights and the optimizer's state. It takes over the memory of the model that it is given."""
+
+    def __init__(self, model: LanguageModel, options: Keywords, shape: tuple[int, int]) -> None:
+        step = Step(model, options, placement.mesh_of(model), shape)
+        self.compiled, self.feeder = step.compile(), step.feeder
+        self._graph, self._shapes = step.graph, step.shapes
+        params, biases, self._frozen = nnx.state(model, step.trained, RouterBias, ...)
+        self._state = TrainState(params, biases, jax.tree.map(_zeros, step.shapes.adam))
+
+    def step(self, batch: Batch, rate: float) -> tuple[float, float]:
+        """The loss, and the gradient's norm before clipping."""
+        self._state, loss, norm = self.compiled(self._state, self._frozen, self.feeder.put(batch), np.float32(rate))
+        return float(loss), float(norm)
+
+    def model(self) -> LanguageModel:
+        """The model as it stands. It is valid until the next step."""
+        return nnx.merge(self._graph, self._state.params, self._state.biases, self._frozen)
+
+    def arrays(self) -> dict[str, Any]:
+        """The state by name. Checkpoints hold these names, so they must not change."""
+        return _by_name(self._state)
+
+    def restore(self, read: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+        """`read` gets the shapes and places of `arrays`, and returns their values."""
+        jax.tree.map(lambda array: array.delete(), self._state)  # so that two states are never held at once
+        arrays = read(_by_name(self._shapes))
+        self._state = jax.tree.map_with_path(lambda path, _: arrays[_name(path)], self._shapes)
+
+
+def _zeros(like: jax.ShapeDtypeStruct) -> Array:
+    part = like.sharding.shard_shape(like.shape)
+    return jax.make_array_from_callback(like.shape, like.sharding, lambda _: np.zeros(part, like.dtype))
+
+
+def _by_name(state: TrainState) -> dict[str, Any]:
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+
+
 def _name(path: tuple) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
 
 
-def _default_micro_batch(batch_size: int, row_length: int) -> int:
-    """The largest even split of the batch within a budget of slots."""
+def _micro_batch_size(asked: int | None, shape: tuple[int, int], mesh: Mesh | None) -> int:
+    """Whole rows for each device. By default, the largest even split of the batch within a budget of slots."""
+    groups = placement.shards(placement.ROWS, mesh)
+    rows, slots = shape[0] // groups, shape[1] // placement.shards(placement.SLOTS, mesh)
+    if asked:
+        return groups * min(math.ceil(asked / groups), rows)
     budget = 1024 if jax.default_backend() == "cpu" else 8192
-    return max(rows for rows in range(1, max(budget // row_length, 1) + 1) if batch_size % rows == 0)
+    return groups * max(count for count in range(1, max(budget // slots, 1) + 1) if rows % count == 0)

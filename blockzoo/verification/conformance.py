@@ -13,10 +13,11 @@ from blockzoo.checkpoints.diffusion import DEFAULT_BLOCK_SIZE, open_checkpoint
 from blockzoo.checkpoints.loading import for_inference
 from blockzoo.contracts.registry import get_contract
 from blockzoo.contracts.settings import DiffusionSettings
+from blockzoo.models.base import Model
 from blockzoo.models.decoder import LanguageModel
 from blockzoo.options import DiffusionOptions, Keywords, given
 from blockzoo.verification.probe import Probe
-from blockzoo.verification.properties import PROPERTIES
+from blockzoo.verification.properties import CACHE_PROPERTIES, PROPERTIES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +45,7 @@ class CheckReport:
         return "\n".join(faults) or f"All {len(self.findings)} checks passed."
 
 
-def check(model: LanguageModel | Source, **options: Any) -> CheckReport:
+def check(model: Model | Source, **options: Any) -> CheckReport:
     """Check a diffusion model under its contract, or a causal one as it is and under each contract that it declares.
 
     The options `contract`, `block_size`, `mask_token_id` and `context` choose other settings. The model is not changed.
@@ -54,7 +55,7 @@ def check(model: LanguageModel | Source, **options: Any) -> CheckReport:
     if blueprint.published:
         blueprint = open_checkpoint(model, asked)
     variants = [blueprint.with_diffusion(settings).diffusion for settings in _variants(blueprint, given(asked))]
-    graph, state = nnx.split(for_inference(model, blueprint))
+    graph, state = nnx.split(for_inference(model, blueprint, mesh=None, default_axis=None))
     findings: list[Finding] = []
     with jax.default_matmul_precision("highest"):
         for settings in variants:
@@ -76,14 +77,15 @@ def _variants(blueprint: Blueprint, asked: dict[str, Any]) -> Iterator[Diffusion
         yield DiffusionSettings(**{"contract": name, "block_size": size, "mask_token_id": 0, **asked})
 
 
-def _findings(model: LanguageModel) -> Iterator[Finding]:
+def _findings(model: Model) -> Iterator[Finding]:
     settings = model.diffusion
     probe = as_sampled = Probe(model)
     if settings and settings.context != "clean":
         clean = nnx.clone(model)
         clean.diffusion = dataclasses.replace(settings, context="clean")
         as_sampled = Probe(clean)
-    for name, fault, tolerance, measure, needs_clean_context in PROPERTIES:
+    properties = PROPERTIES + (CACHE_PROPERTIES if isinstance(model, LanguageModel) else ())
+    for name, fault, tolerance, measure, needs_clean_context in properties:
         error = measure(as_sampled if needs_clean_context else probe)
         passed = error <= tolerance
         contract = settings.contract if settings else "causal"

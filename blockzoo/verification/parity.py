@@ -17,7 +17,7 @@ from blockzoo.contracts.slots import Slots
 from blockzoo.models.decoder import LanguageModel
 from blockzoo.verification.reference import Reference
 
-Outputs = dict[str, np.ndarray]  # by module name, in the order in which the modules finish
+Outputs = dict[str, np.ndarray]  # each module's input and output, in the order in which the modules finish
 
 _TEXT = "A block-diffusion model writes several tokens in one pass, and 12 + 30 = 42. Größe, 咖啡, café au lait.\n"
 _LENGTH = 48
@@ -97,6 +97,7 @@ def _record(module: Any, name: str, outputs: dict[str, jax.Array]) -> None:
     class Recording(type(module)):  # type: ignore[misc]
         def __call__(self, *arguments: Any, **keywords: Any) -> Any:
             result = super().__call__(*arguments, **keywords)
+            outputs[f"the input of {name}"] = arguments[0]
             outputs[name] = result[0] if isinstance(result, tuple) else result
             return result
 

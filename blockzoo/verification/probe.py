@@ -9,7 +9,7 @@ from flax import nnx
 from blockzoo.data.batch import Batch, Segment, collate
 from blockzoo.data.examples import Example, Recipe
 from blockzoo.data.layout import lay_out
-from blockzoo.models.decoder import LanguageModel
+from blockzoo.models.base import Model
 from blockzoo.sampling.passes import run_window
 from blockzoo.training.objective import aligned_outputs
 
@@ -17,7 +17,7 @@ from blockzoo.training.objective import aligned_outputs
 class Probe:
     """A chat of random tokens with two answers. Both start inside a block, and the first ends inside one."""
 
-    def __init__(self, model: LanguageModel) -> None:
+    def __init__(self, model: Model) -> None:
         self.model, self.recipe = model, Recipe(diffusion=model.diffusion)
         self._graph, self._state = nnx.split(model)
         size = model.grid.block_size

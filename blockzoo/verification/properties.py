@@ -133,6 +133,8 @@ PROPERTIES = (
     Property(
         "alignment", "Wrong alignment: a token is not read where its contract says.", _REORDERED, _alignment, True
     ),
+)
+CACHE_PROPERTIES = (
     Property(
         "training = sampling", "Training and sampling see other logits.", _REORDERED, _training_and_sampling, True
     ),

@@ -55,11 +55,15 @@ class Reference:
         """Each module's output by name, in the order in which they finish, and last the logits."""
         import torch
 
-        outputs = {}
+        outputs: dict[str, np.ndarray] = {}
 
-        def note(name: str, _module: Any, _inputs: Any, result: Any) -> None:
-            if isinstance(first := result[0] if isinstance(result, tuple) else result, torch.Tensor):
-                outputs[name] = first.numpy().copy()
+        def note(name: str, _module: Any, inputs: tuple, result: Any) -> None:
+            # An input that departs first shows a fault in the parent's own code, such as its attention mask.
+            seen = {
+                f"the input of {name}": inputs[0] if inputs else None,
+                name: result[0] if isinstance(result, tuple) else result,
+            }
+            outputs.update({key: x.numpy().copy() for key, x in seen.items() if isinstance(x, torch.Tensor)})
 
         block = np.arange(token_ids.shape[1]) // block_size
         # Eager attention adds the mask to the scores, whatever its type.

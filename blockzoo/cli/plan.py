@@ -1,0 +1,65 @@
+from dataclasses import asdict
+from typing import Annotated
+
+import pydantic
+from cyclopts import Parameter
+
+from blockzoo import options
+from blockzoo.cli import flags, terminal
+from blockzoo.errors import BlockzooError
+
+_UNUSED = Parameter(
+    show=False, consume_multiple=True
+)  # taken, so that a train command or config can be planned as it is
+
+
+def plan(
+    *,
+    model: flags.Model,
+    device_memory: Annotated[
+        str | None, Parameter(group=flags.MAIN, help="Such as 80GB or 32GiB; a bare number is in GB.")
+    ] = None,
+    config: flags.Config = None,
+    json: flags.Json = False,
+    data: Annotated[list[str] | None, _UNUSED] = None,
+    eval_data: Annotated[list[str] | None, _UNUSED] = None,
+    output_dir: Annotated[list[str] | None, _UNUSED] = None,
+    run: flags.Run = options.RunOptions(),
+    diffusion: flags.Diffusion = options.DiffusionOptions(),
+    source: flags.Source = options.SourceOptions(),
+    reading: flags.Reading = options.DataOptions(),
+    batching: flags.Batching = options.BatchOptions(),
+    optimizer: flags.Optimizer = options.OptimizerOptions(),
+    execution: flags.Execution = options.ExecutionOptions(),
+    devices: flags.Devices = options.MeshOptions(),
+) -> None:
+    """Estimate a run's memory for each device, from the model's config alone."""
+    values = options.flatten(run, diffusion, source, reading, batching, optimizer, execution, devices)
+    keywords = options.Keywords(values, *options.TRAINING_GROUPS)
+    limit = None if device_memory is None else _bytes(device_memory)
+    from blockzoo.training.estimate import estimate
+
+    terminal.note("Compiling the training step. For a large model, this takes minutes.")
+    result = estimate(model, keywords)
+    fits = None if limit is None else result.bytes_per_device <= limit
+    if json:
+        terminal.emit(asdict(result) | {"fits": fits})
+        return
+    terminal.say(
+        f"{result.parameters:,} parameters on {result.devices} devices; a step is {result.batch_size} rows of "
+        f"{result.row_length:,} slots, {result.micro_batch_size} at a time."
+    )
+    parts = {"Weights": result.weight_bytes, "Optimizer": result.optimizer_bytes, "Working": result.working_bytes}
+    parts |= {"Per device": result.bytes_per_device} | ({"On the host": result.host_bytes} if result.host_bytes else {})
+    for label, size in parts.items():
+        terminal.say(f"{label:<12}{size / 1e9:10,.2f} GB")
+    verdict = "" if fits is None else f"It {'fits' if fits else 'does not fit'} in {device_memory}. "
+    terminal.say(f"{verdict}This is an estimate, compiled for the CPU.")
+
+
+def _bytes(text: str) -> int:
+    try:
+        size = pydantic.TypeAdapter(pydantic.ByteSize).validate_python(text + "GB" * text[-1:].isdigit())
+    except pydantic.ValidationError:
+        raise BlockzooError(f"--device-memory cannot be {text!r}. Give a size such as 80GB or 32GiB.") from None
+    return int(size)

@@ -1,0 +1,1 @@
+"""Our objective in other trainers: Tunix and Linen."""

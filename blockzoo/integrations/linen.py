@@ -1,0 +1,106 @@
+"""Linen models under our objective, and our models as Linen modules."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from blockzoo.checkpoints.blueprint import Blueprint, Source
+from blockzoo.contracts.slots import Slots
+from blockzoo.data.batch import Batch
+from blockzoo.errors import BlockzooError
+from blockzoo.models.base import Model, Pass
+from blockzoo.models.scoring import Scores, score_logits
+from blockzoo.training import objective
+
+__all__ = ["from_linen", "to_linen"]
+
+Variables = Mapping[str, Any]
+
+
+def from_linen(module: nn.Module, variables: Variables, *, like: Model | Source) -> Model:
+    """A model for `blockzoo.batches`, `loss`, `evaluate` and `check`. It is cheap to make, also under `jax.grad`.
+
+    `module.apply(variables, token_ids, positions, visible)` must give logits, where `visible[b, q, k]` says whether
+    slot q may see slot k. If the module has a method `unembedding` that returns [vocab, size], it gives hidden states
+    instead, and only scored slots are projected. `like` lends its tokenizer, vocabulary size and diffusion settings.
+    """
+    blueprint = Blueprint.of(like)
+    return blueprint.attach(_Wrapped(module, variables, blueprint))
+
+
+def to_linen(model: Model) -> tuple[nn.Module, dict[str, Any]]:
+    """A module and its variables: weights in "params", by name, and a router's bias in "state".
+
+    `apply(variables, token_ids)` gives logits, and `apply(variables, batch, method="loss")` what `blockzoo.loss` gives.
+    """
+    graph, params, rest = nnx.split(model, nnx.Param, ...)
+    variables = {"params": _by_name(params), "state": _by_name(rest)}
+    return _Ours(graph, _Shapes(jax.eval_shape(lambda: nnx.state(model)))), variables
+
+
+class _Wrapped(Model):
+    def __init__(self, module: nn.Module, variables: Variables, blueprint: Blueprint) -> None:
+        super().__init__(blueprint.config)
+        arrays, self._structure = jax.tree.flatten(variables)
+        self._module, self.arrays = nnx.static(module), nnx.List(map(nnx.Param, arrays))
+        self._gives_logits = not hasattr(module, "unembedding")
+
+    def run(self, token_ids: Array, slots: Slots) -> Pass:
+        outputs = self._apply(token_ids, slots.position, slots.sees(slots))
+        if (size := (outputs.shape[-1] if self._gives_logits else len(self.unembedding))) != self.config.vocab_size:
+            raise BlockzooError(f"The module scores {size} tokens. Match the {self.config.vocab_size} of `like`.")
+        return Pass(outputs, (), {})
+
+    @property
+    def unembedding(self) -> Array:
+        return self._apply(method="unembedding")
+
+    def logits(self, hidden: Array) -> Array:
+        return hidden.astype(jnp.float32) if self._gives_logits else super().logits(hidden)
+
+    def score(self, aligned: Array, target_ids: Array, weights: Array) -> Scores:
+        return (score_logits if self._gives_logits else super().score)(aligned, target_ids, weights)
+
+    def _apply(self, *inputs: Array, **keywords: Any) -> Any:
+        variables = jax.tree.unflatten(self._structure, [array[...] for array in self.arrays])
+        return self._module.apply(variables, *inputs, **keywords)
+
+
+class _Shapes:
+    """Linen wants a module's fields to be hashable."""
+
+    def __init__(self, state: nnx.State) -> None:
+        self.state = state
+
+
+class _Ours(nn.Module):
+    graph: nnx.GraphDef
+    shapes: _Shapes
+
+    def __call__(self, token_ids: Array) -> Array:
+        return self._model()(token_ids)
+
+    def loss(self, batch: Batch) -> tuple[Array, Array]:
+        return objective.loss(self._model(), batch)
+
+    def _model(self) -> Model:
+        if self.is_initializing():
+            raise BlockzooError("This module holds a checkpoint, so it needs no init. Use the variables from to_linen.")
+        arrays = {**self.variables["params"], **self.variables.get("state", {})}
+        flat = nnx.to_flat_state(self.shapes.state)
+        return nnx.merge(
+            self.graph, nnx.from_flat_state([(path, old.replace(arrays[_name(path)])) for path, old in flat])
+        )
+
+
+def _by_name(state: nnx.State) -> dict[str, Array]:
+    return {_name(path): variable[...] for path, variable in nnx.to_flat_state(state)}
+
+
+def _name(path: tuple) -> str:
+    return ".".join(map(str, path))

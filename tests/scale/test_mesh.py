@@ -1,0 +1,116 @@
+"""These need four devices, so `make test` runs them in a process of their own, with JAX_NUM_CPU_DEVICES=4."""
+
+import itertools
+from functools import cache
+
+import jax
+import numpy as np
+import pytest
+import tiny
+
+import blockzoo
+from blockzoo import BlockzooError
+from blockzoo.models.kernels import tiled
+from blockzoo.options import MESH_AXES, TRAINING_GROUPS, Keywords
+from blockzoo.training.step import Stepper
+
+pytestmark = pytest.mark.skipif(jax.device_count() != 4, reason="needs JAX_NUM_CPU_DEVICES=4")
+
+MESHES = [f"{axis}=4" for axis in MESH_AXES] + [f"{a}=2,{b}=2" for a, b in itertools.combinations(MESH_AXES, 2)]
+
+
+@cache
+def one_step(folder, mesh, rows=4, row_length=70, **options):
+    """The loss, the gradient, and the state after a step. With no clipping, Adam's first moment is a tenth of it."""
+    model = blockzoo.to_block_diffusion(blockzoo.load(folder, mesh=mesh))
+    batch = next(blockzoo.batches(model, tiny.CHATS * 20, batch_size=rows, row_length=row_length))
+    keywords = Keywords({"max_grad_norm": 1e9, "router_bias_rate": 0.1} | options, *TRAINING_GROUPS)
+    stepper = Stepper(model, keywords, (rows, row_length))
+    loss, _ = stepper.step(batch, 0.0)
+    state = stepper.arrays()
+    compared = {name: np.asarray(x) * 10 for name, x in state.items() if name.startswith(("adam.mu", "biases"))}
+    return (loss, compared), state
+
+
+def assert_close(found, expected):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4, rtol=0), found, expected)
+
+
+@pytest.mark.parametrize("case", ["llama", "deepseek"])
+@pytest.mark.parametrize("mesh", MESHES)
+def test_a_mesh_gives_the_loss_and_gradients_of_one_device_and_splits_the_state(checkpoint, case, mesh):
+    result, state = one_step(checkpoint(case), mesh)
+    assert_close(result, one_step(checkpoint(case), None)[0])
+    parts = {"data=4": 1}.get(mesh, 2 if "data" in mesh else 4)
+    for group in ("params", "adam.mu", "adam.nu"):
+        arrays = [array for name, array in state.items() if name.startswith(group)]
+        share = sum(array.addressable_shards[0].data.size for array in arrays) / sum(array.size for array in arrays)
+        assert 1 / parts <= share < 1 / parts + 0.1  # vectors, and sizes that do not divide, stay whole
+
+
+def test_microbatches_uneven_rows_and_the_balance_loss(checkpoint):
+    options = {"rows": 5, "balance_loss_weight": 0.5}
+    result, _ = one_step(checkpoint("qwen3-moe"), "expert=2,context=2", micro_batch_size=1, **options)
+    assert_close(result, one_step(checkpoint("qwen3-moe"), None, **options)[0])
+
+
+def test_long_rows_go_through_tiles_on_the_context_axis(llama):
+    options = {"rows": 1, "row_length": 5 * tiled.tile_size() + 3}
+    assert_close(one_step(llama, "context=2,tensor=2", **options)[0], one_step(llama, None, **options)[0])
+
+
+@pytest.mark.parametrize("mesh", [None, "fsdp=4"])
+def test_offloaded_state_lives_on_the_host(llama, mesh):
+    result, state = one_step(llama, mesh, offload_optimizer=True)
+    assert_close(result, one_step(llama, None)[0])
+    kinds = {name: array.sharding.memory_kind for name, array in state.items()}
+    assert {name for name in kinds if kinds[name] == "pinned_host"} == {
+        n for n in kinds if n.startswith(("adam.mu", "adam.nu"))
+    }
+
+
+def test_no_device_is_sent_a_whole_matrix(checkpoint, monkeypatch):
+    sizes, make = [], jax.make_array_from_callback
+
+    def watched(shape, sharding, part):
+        sizes.append((np.prod(shape), part(next(iter(sharding.devices_indices_map(shape).values()))).size, len(shape)))
+        return make(shape, sharding, part)
+
+    monkeypatch.setattr(jax, "make_array_from_callback", watched)
+    blockzoo.load(checkpoint("qwen3-moe"), mesh="fsdp=2,expert=2")
+    assert len(sizes) > 20 and all(whole == 4 * part for whole, part, dimensions in sizes if dimensions > 1)
+
+
+@pytest.mark.parametrize(
+    ("case", "mesh"), [("llama", "tensor=4"), ("llama", "fsdp=2,tensor=2"), ("deepseek", "fsdp=2,expert=2")]
+)
+def test_generation_on_a_mesh(checkpoint, case, mesh):
+    """With tensor=4, there are more devices than key-value heads."""
+    one, many = (blockzoo.load(checkpoint(case), mesh=spec) for spec in (None, mesh))
+    assert_close(many(tiny.token_ids(3, 9)), one(tiny.token_ids(3, 9)))
+    for model in (one, many):
+        blockzoo.to_block_diffusion(model, contract=tiny.SAME_POSITION)
+    expected, found = (blockzoo.generate(model, ["Hi", "Tea, please"], max_new_tokens=9) for model in (one, many))
+    assert [answer.token_ids for answer in found] == [answer.token_ids for answer in expected]
+
+
+def test_a_run_uses_all_devices_and_resumes_on_another_mesh(llama, tmp_path):
+    def run(name, steps, **options):
+        options |= {"objective": "block_diffusion", "warmup_steps": 9, "learning_rate": 0.01, "lora_rank": 4}
+        result = blockzoo.train(llama, tiny.CHATS, tmp_path / name, eval_data=tiny.CHATS, max_steps=steps, **options)
+        return [line["loss"] for line in result.metrics], result.eval_loss, tiny.read_tensors(tmp_path / name)
+
+    run("moved", 2)
+    assert "fsdp" in (tmp_path / "moved/state/2/default/_sharding").read_text()
+    assert_close(run("moved", 4, mesh="context=2,tensor=2", offload_optimizer=True), run("one", 4, mesh="data=1"))
+
+
+def test_a_mesh_that_cannot_be_is_refused(llama):
+    for mesh, message in [
+        ("fsdp=8", "takes 8 devices, and there are 4"),
+        ("fspd=2", "Did you mean 'fsdp'"),
+        ("data", "one size"),
+    ]:
+        with pytest.raises(BlockzooError, match=message):
+            blockzoo.load(llama, mesh=mesh)
+    assert blockzoo.load(llama, mesh="tensor=2,fsdp=-1").unembedding.sharding.shard_shape((8, 8)) == (4, 4)

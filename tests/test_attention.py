@@ -1,0 +1,107 @@
+"""Every kernel equals the dense mask, with gradients."""
+
+import re
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tiny
+
+import blockzoo
+from blockzoo.contracts.settings import DiffusionSettings
+from blockzoo.contracts.slots import Slots
+from blockzoo.data.batch import collate, slots_of
+from blockzoo.data.examples import Example, Recipe
+from blockzoo.data.layout import lay_out
+from blockzoo.models.kernels import fused
+from blockzoo.models.kernels.dense import dense
+from blockzoo.models.kernels.tiled import seen_pairs, tiled
+from blockzoo.options import TRAINING_GROUPS, Keywords
+from blockzoo.training.step import Step
+
+KERNELS = {
+    "dense": dense,
+    "tiled": tiled,
+    "splash": partial(fused.splash, interpret=True),
+    "cudnn": partial(fused.cudnn, emulate=True),
+}
+
+
+def packed(length, block_size):
+    """Three rows, each with another mask."""
+    recipe = Recipe(diffusion=DiffusionSettings(contract=tiny.SHIFTED, block_size=block_size, mask_token_id=0))
+    sizes, rng = ([length // 2], [length // 4] * 2, [length // 3]), np.random.default_rng(0)
+    return collate(
+        [[lay_out(Example(np.ones(n, int), ((n // 3, n),)), recipe, rng) for n in row] for row in sizes], 3, length
+    )
+
+
+def inputs(length, dtype="float32", sizes=(6, 5)):
+    """Two key-value heads with two query heads each, and values of another size than keys, as in latent attention."""
+    shapes = ((3, 2, 2, length, sizes[0]), (3, 2, length, sizes[0]), (3, 2, length, sizes[1]))
+    return [jnp.asarray(np.random.default_rng(seed).normal(size=shape), dtype) for seed, shape in enumerate(shapes)]
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize(("length", "block_size"), [(12, 3), (130, 4), (400, 4)])
+def test_a_kernel_equals_the_dense_mask(name, length, block_size, monkeypatch):
+    monkeypatch.setattr(fused, "_STRIP", 256)
+    batch = packed(length, block_size)
+
+    def same(field):
+        return batch[field][:, :, None] == batch[field][:, None, :]
+
+    earlier = (batch["block"][:, :, None] > batch["block"][:, None, :]) & (batch["canvas"] == 0)[:, None, :]
+    mask = same("example") & (earlier | (same("canvas") & same("block")))
+
+    def by_hand(query, key, value, *_):
+        return jax.nn.softmax(query @ key[:, :, None].swapaxes(3, 4), where=mask[:, None, None]) @ value[:, :, None]
+
+    def with_gradients(kernel):
+        def summed(query, key, value, slots):
+            mixed = kernel(query, key, value, slots, slots) * batch["validity_mask"][:, None, None, :, None]
+            return jnp.sin(mixed).sum(), mixed
+
+        return jax.jit(jax.grad(summed, (0, 1, 2), has_aux=True))(*inputs(length), slots_of(batch))
+
+    compare = partial(np.testing.assert_allclose, atol=2e-5, rtol=1e-4)
+    jax.tree.map(compare, with_gradients(KERNELS[name]), with_gradients(by_hand))
+
+
+def test_tiles_that_nothing_sees_are_skipped():
+    position = jnp.arange(64)[None]
+    causal = Slots.at(position, 1)
+    assert seen_pairs(causal, causal, 8).count == 8 * 9 // 2
+    two_and_padding = Slots.at(position % 24, 1)._replace(example=jnp.where(position < 48, position // 24, -1))
+    assert seen_pairs(two_and_padding, two_and_padding, 8).count == 2 * (3 * 4 // 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "platform", "call"), [("splash", "tpu", "tpu_custom_call"), ("cudnn", "cuda", "__cudnn$fmha")]
+)
+def test_the_fused_kernels_lower_for_their_hardware(name, platform, call, monkeypatch):
+    from jax._src.cudnn import fused_attention_stablehlo as library
+
+    monkeypatch.setattr(library, "check_cudnn_version", lambda: 91200)  # these ask the GPU, and there is none
+    monkeypatch.setattr(library, "check_compute_capability", lambda _: True)
+    monkeypatch.setattr(library, "is_cuda_compute_capability_equal", lambda _: False)
+    gradient = jax.grad(lambda *arrays: getattr(fused, name)(*arrays).astype("float32").sum(), (0, 1, 2))
+    slots = slots_of(packed(2304, 4))
+    with jax.default_matmul_precision("default"):
+        traced = jax.jit(gradient).trace(*inputs(2304, "bfloat16", (192, 128)), slots, slots)
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert text.count(call) >= 2 and not re.search("2304x2304|3072x2304", text)
+
+
+def test_a_long_step_holds_no_length_by_length_array(llama):
+    model = blockzoo.to_block_diffusion(blockzoo.load(llama))
+    text = Step(model, Keywords({}, *TRAINING_GROUPS), None, (1, 10240)).lower().as_text()
+    sizes = [np.prod(list(map(int, shape.split("x")))) for shape in set(re.findall(r"tensor<([\dx]+)x[a-z]", text))]
+    assert max(sizes) <= 10240 * 128
+
+
+def test_a_kernel_for_other_hardware_is_refused(llama, tmp_path):
+    with pytest.raises(blockzoo.BlockzooError, match="needs a TPU"):
+        blockzoo.train(llama, tiny.CHATS, tmp_path / "out", attention="splash")
