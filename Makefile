@@ -1,20 +1,32 @@
 # Each target makes its own virtual environment.
 PYTHON ?= python3
+PYTHON_NEWEST ?= python3.12
 SEED ?= 0
 
-.PHONY: demo test lint
+SOURCES := pyproject.toml $(shell find blockzoo -name '*.py')
+PYTEST := pytest -n 2 --dist worksteal
+
+.PHONY: demo test lint test-newest test-tunix
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py --seed $(SEED)
 
 test: .venv-test/installed
-	.venv-test/bin/pytest -n 2 --dist loadfile
+	.venv-test/bin/$(PYTEST) --ignore tests/scale
+	JAX_NUM_CPU_DEVICES=4 .venv-test/bin/$(PYTEST) tests/scale
 
 lint: .venv-test/installed
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
+
+test-newest: .venv-newest/installed
+	.venv-newest/bin/$(PYTEST) --ignore tests/scale
+	JAX_NUM_CPU_DEVICES=4 .venv-newest/bin/$(PYTEST) tests/scale
+
+test-tunix: .venv-tunix/installed
+	.venv-tunix/bin/pytest tests/test_tunix.py tests/test_docs.py -k tunix
 
 .venv-demo/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
@@ -26,4 +38,17 @@ lint: .venv-test/installed
 	$(PYTHON) -m venv .venv-test
 	.venv-test/bin/pip install --quiet torch==2.13.0 --editable ".[parity,tensorboard,dev]"
 	.venv-test/bin/pip install --quiet --no-deps trl==1.20.0
+	touch $@
+
+# As a user gets it: a built wheel, no torch, and whatever versions are newest.
+.venv-newest/installed: $(SOURCES)
+	$(PYTHON_NEWEST) -m venv .venv-newest
+	.venv-newest/bin/pip install --quiet ".[tensorboard]" hypothesis pytest pytest-xdist
+	touch $@
+
+# Tunix pins older versions of JAX and safetensors.
+.venv-tunix/installed: pyproject.toml
+	$(PYTHON_NEWEST) -m venv .venv-tunix
+	.venv-tunix/bin/pip install --quiet --no-compile --editable ".[tunix]" hypothesis pytest
+	.venv-tunix/bin/python -c "import tunix.sft.diffusion"
 	touch $@

@@ -1,10 +1,18 @@
 import json
 import os
+from importlib.metadata import version
 from types import SimpleNamespace
 from unittest import mock
 
 # Tiny models spend their time compiling, not computing.
-os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+QUICK = [
+    "xla_backend_optimization_level=0",
+    "xla_llvm_disable_expensive_passes",
+    "xla_cpu_parallel_codegen_split_count=1",
+]
+if version("jaxlib").startswith("0.10."):
+    QUICK.append("xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join(f"--{flag}" for flag in QUICK)
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 
 import hypothesis

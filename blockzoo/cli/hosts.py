@@ -1,6 +1,8 @@
 """Join the other processes of a run."""
 
 import logging
+import os
+import sys
 from dataclasses import dataclass
 
 from blockzoo.errors import BlockzooError
@@ -34,6 +36,10 @@ def join(flags: HostFlags) -> bool:
         raise BlockzooError(
             f"Could not join the other hosts ({error}). Check --coordinator, --num-processes and --process-id."
         ) from None
+    if flags.coordinator or flags.distributed:
+        # The libraries that connect hosts greet on standard output, where only results may go.
+        sys.stdout = os.fdopen(os.dup(1), "w")
+        os.dup2(2, 1)
     if jax.process_index():
         logging.getLogger("blockzoo").setLevel(logging.ERROR)
     return jax.process_index() == 0

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import unicodedata
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -26,7 +27,7 @@ _UNSUPPORTED = {
 
 def plain_name(name: object) -> str:
     """A key, header or role, without regard to case and spacing."""
-    return "_".join(str(name).replace("\ufeff", "").replace("-", " ").lower().split())
+    return "_".join(unicodedata.normalize("NFKC", str(name)).replace("\ufeff", "").replace("-", " ").lower().split())
 
 
 def plain_keys(mapping: Mapping) -> dict[str, Any]:

@@ -86,12 +86,12 @@ def _read(key: str, fields: dict[str, Any]) -> Row:
         return Document([text("text")])
     if key == "prompt":
         if not _is_conversation(fields["prompt"]):
-            return Completion(text("prompt"), text("completion"))
+            return Completion(text_of(fields[key], key), text("completion"))
         prompt = read_messages(fields["prompt"])
         answer = [] if _is_blank(fields.get("completion")) else read_messages(fields["completion"])
         return Chat(prompt + answer, len(prompt), _variables(fields))
     if key == "instruction":
-        question = "\n\n".join(part for part in (text("instruction"), text("input")) if part.strip())
+        question = "\n\n".join(part for part in (text_of(fields[key], key), text("input")) if part.strip())
         turns = [*_history(fields), question, *([text("output")] if text("output") else [])]
         messages: list[Message] = [
             {"role": ("user", "assistant")[i % 2], "content": turn} for i, turn in enumerate(turns)

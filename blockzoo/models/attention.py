@@ -16,10 +16,11 @@ from blockzoo.contracts.slots import Slots
 from blockzoo.models.config import DecoderConfig
 from blockzoo.models.kernels.dense import dense
 from blockzoo.models.kernels.fused import cudnn, splash
-from blockzoo.models.kernels.tiled import tile_size, tiled
+from blockzoo.models.kernels.tiled import tiled
 from blockzoo.models.layers import Linear
 from blockzoo.models.placement import HEADS, ROWS, SLOTS, WHOLE, constrain, dividing, per_device, spec
 
+_LONGEST_DENSE = 512  # up to here, skipping tiles saves less than the loop costs
 _FUSED = {"splash": splash, "cudnn": cudnn}
 
 
@@ -56,7 +57,7 @@ def attend(query: Array, key: Array, value: Array, view: View, scale: float) -> 
     if view.has_cache:
         mixed = dense(grouped, key, value, view.queries, view.keys)
     else:
-        kernel = _FUSED.get(view.kernel) or (tiled if key.shape[2] > 2 * tile_size() else dense)
+        kernel = _FUSED.get(view.kernel) or (tiled if key.shape[2] > _LONGEST_DENSE else dense)
         # A device takes some rows, heads and queries, and all keys for those.
         rows, heads, slots = dividing(ROWS, len(key)), dividing(HEADS, key.shape[1]), dividing(SLOTS, query.shape[2])
         own, shared = spec(rows, heads, WHOLE, slots), spec(rows, heads)

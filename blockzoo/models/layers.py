@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from blockzoo.models.placement import current_mesh
+from blockzoo.models.placement import HEADS, constrain, current_mesh
 
 # Up to this many tokens, the CPU backend computes W @ x.T much faster than x @ W.T.
 _FEW_TOKENS = 64
@@ -57,7 +57,7 @@ class Embedding(Matrix):
 
     def __call__(self, token_ids: Array) -> Array:
         # Under jit an id cannot be checked. One outside the table gives NaN, not another token's row.
-        return self.weight[...].at[token_ids].get(mode="fill", wrap_negative_indices=False)
+        return constrain(self.weight[...], HEADS).at[token_ids].get(mode="fill", wrap_negative_indices=False)
 
 
 class RMSNorm(nnx.Module):

@@ -56,11 +56,16 @@ class _Reader:
         return f"{self._path}, line {self._line}"
 
     def peek(self) -> str:
-        """The next character that is not blank, or nothing at the end."""
+        """The next character that is not blank, or nothing at the end. Comment lines and code fences count as blank."""
         while True:
             self._move_to(_GAP.match(self._text, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
+            character = self._text[self._at : self._at + 1]
+            if character and character not in "`/#":
+                return character
+            if character and (line_end := self._text.find("\n", self._at)) >= 0:
+                self._move_to(line_end)
+            elif not self._read_more():
+                return ""
 
     def array(self) -> Iterator[Located]:
         opened = self._line

@@ -41,8 +41,8 @@ def read_delimited(path: Path, options: SourceOptions, usual_delimiter: str) -> 
                 ) from None
             if cells is None:
                 return
-            # Joined files repeat their header.
-            if any(cell.strip() for cell in cells) and _names(cells) != header.names:
+            # Joined files repeat their header, and a pasted one ends with a code fence.
+            if any(cell.strip() for cell in cells) and _names(cells) not in (header.names, ["```"]):
                 yield place, _row(cells, header, place)
 
 
@@ -83,6 +83,8 @@ def _find_header(lines: Iterator[str], path: Path, options: SourceOptions, usual
                         )
                     is_spaced = 0 < line.count(delimiter) == line.count(delimiter + " ") and delimiter != "\t"
                     return _Header(number, delimiter, names, is_spaced)
+    if not first:
+        raise BlockzooError(f"{path} is empty. Export the data again.")
     raise BlockzooError(
         f"{path}, line 1: no header names a known format; the file starts {first[:80]!r}. {FORMATS_HINT}"
     )

@@ -70,7 +70,7 @@ def _encoding(path: Path, head: bytes, asked: str | None) -> str:
     even, odd = head[::2].count(0), head[1::2].count(0)
     if max(even, odd) > len(head) / 8 and min(even, odd) < max(even, odd) / 10:
         return "utf-16-be" if even > odd else "utf-16-le"
-    if even or odd or head.startswith((b"PK\x03\x04", b"%PDF")):
+    if even + odd > max(len(head) / 50, 4) or head.startswith((b"PK\x03\x04", b"%PDF")):
         raise BlockzooError(f"{path} is a binary file, not text. Export it as JSON Lines, CSV, Parquet or UTF-8 text.")
     return "utf-8"
 

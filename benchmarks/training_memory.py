@@ -1,0 +1,59 @@
+"""How training memory grows with the length of a row and with the size of the data, and how close `plan` comes."""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from measuring import MODEL, idle_bytes, peak_bytes
+
+SMALL = {"model_type": "llama", "vocab_size": 49152, "hidden_size": 128, "intermediate_size": 384}
+SMALL |= {"num_hidden_layers": 4, "num_attention_heads": 4, "tie_word_embeddings": True}
+SMALL |= {"max_position_embeddings": 16384}
+WORDS = ["order", "latte", "please", "with", "milk", "large", "table", "morning", "thanks", "sugar"]
+RUN = ("--objective", "block_diffusion", "--batch-size", 1, "--max-steps", 2)
+
+
+def generated(file: Path, size: int, words: int) -> Path:
+    """About `size` bytes of rows, each of this many words."""
+    rng = random.Random(0)
+    with file.open("w") as rows:
+        while size > 0:
+            size -= rows.write(json.dumps({"text": " ".join(rng.choices(WORDS, k=words))}) + "\n")
+    return file
+
+
+def train(folder: Path, data: Path, *flags: object) -> float:
+    """The peak in GB."""
+    out = tempfile.mkdtemp(dir=folder)
+    return peak_bytes("-m", "blockzoo", "train", "--data", data, "--output-dir", out, *RUN, *flags) / 1e9
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["length", "data", "plan"])
+    what, idle = parser.parse_args().what, idle_bytes() / 1e9
+    print(f"idle: {idle:.2f} GB")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "config.json").write_text(json.dumps(SMALL))
+        small = ("--model", folder, "--from-scratch", "--tokenizer", MODEL)
+        text = generated(folder / "text.jsonl", 200_000, 12_000)
+        if what == "length":
+            for length in (1024, 2560, 5120, 10240):
+                print(f"{length} tokens: {train(folder, text, *small, '--max-length', length) - idle:.2f} GB over idle")
+        elif what == "data":
+            for megabytes in (50, 500):
+                data = generated(folder / "data.jsonl", megabytes * 10**6, 200)
+                print(f"{megabytes} MB: {train(folder, data, *small):.2f} GB")
+        else:
+            flags = ("--model", MODEL, "--row-length", 1024)
+            command = map(str, (sys.executable, "-m", "blockzoo", "plan", "--json", *RUN, *flags))
+            estimate = json.loads(subprocess.check_output(list(command)))["bytes_per_device"] / 1e9
+            print(f"estimate {estimate:.2f} GB, measured {train(folder, text, *flags) - idle:.2f} GB over idle")
+
+
+main()

@@ -1,0 +1,88 @@
+"""Run the examples of the README and the docs, on a tiny model and with fewer steps."""
+
+import io
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NEEDS = {"tunix": "tunix", "blockzoo parity": "torch"}
+
+
+def blocks(page, language):
+    text = page.read_text(encoding="utf-8").replace("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2")
+    text = re.sub(r"(max.steps.)60", r"\g<1>2", text)
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+def skip_without_extras(code):
+    for word, module in NEEDS.items():
+        if word in code:
+            pytest.importorskip(module)
+
+
+@pytest.fixture
+def workplace(llama, tmp_path, monkeypatch):
+    shutil.copytree(llama, tmp_path / "smollm2")
+    tiny.edited(llama, tmp_path / "my-mistral", model_type="mistral", sliding_window=None)
+    tiny.edited(llama, tmp_path / "my-config")
+    for name in ("train", "eval"):
+        tiny.write_rows(tmp_path / f"{name}.jsonl", tiny.CHATS)
+    (tmp_path / "book.txt").write_text("Once upon a time.")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
+
+
+@pytest.mark.usefixtures("workplace")
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "\nblockzoo " in "\n" + "".join(blocks(page, "sh"))], ids=lambda p: p.stem
+)
+def test_commands(page, cli):
+    for content in blocks(page, "yaml"):
+        Path(content.split()[1]).write_text(content)  # its first line names it
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    for line in lines:
+        if line.startswith("blockzoo "):
+            skip_without_extras(line)
+            result = cli(*shlex.split(line)[1:])
+            assert result.status == 0, f"{line}\n{result.err}"
+        elif line.startswith("JAX_NUM_CPU_DEVICES"):
+            subprocess.run(line.replace("blockzoo", f"{sys.executable} -m blockzoo", 1), shell=True, check=True)
+
+
+@pytest.mark.usefixtures("workplace", "own_registries")
+@pytest.mark.parametrize(
+    "code",
+    [
+        pytest.param(code, id=f"{page.stem}-{'tunix' if 'tunix' in code else number}")
+        for page in PAGES
+        for number, code in enumerate(blocks(page, "python"))
+    ],
+)
+def test_python(code):
+    skip_without_extras(code)
+    Path("example.py").write_text(code)
+    assert "blockzoo" in runpy.run_path("example.py")
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            text = (page.parent / file if file else page).read_text(encoding="utf-8")
+            assert not anchor or anchor in [
+                title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", text, re.M)
+            ]
+
+
+def test_the_demo_reports_its_figures(llama, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["demo", f"--model={llama}", f"--folder={tmp_path}", "--steps=2"])
+    runpy.run_path(str(ROOT / "examples/demo.py"), run_name="__main__")
+    assert re.search(r"bound +\d\.\d+ before.*\nExact match +0 of 32.*\nTokens per pass +\d", capsys.readouterr().out)
