@@ -25,7 +25,7 @@ Dtype = Literal["float32", "bfloat16", "float16"]
 
 MESH_AXES = ("data", "fsdp", "expert", "context", "tensor")  # from the least traffic to the most
 OBJECTIVES = ("causal_lm", "block_diffusion")
-_ROW_KEYS = "text prompt completion messages conversations instruction input output history system tools".split()  # noqa: SIM905
+ROW_KEYS = "text prompt completion messages conversations instruction input output history system tools".split()  # noqa: SIM905
 _UNSUPPORTED_MODES = {
     "preference pairs": {"dpo", "orpo", "kto", "preference", "preferences"},
     "multi-token prediction": {"mtp", "multi", "nextn"},
@@ -68,8 +68,8 @@ class SourceOptions:
         for ours, theirs in self.column_names.items():
             if not theirs:
                 raise BlockzooError(f"--columns takes pairs, as in prompt=question,completion=answer, not {ours!r}.")
-            if ours not in _ROW_KEYS:
-                raise BlockzooError(f"--columns maps to {ours!r}, which no format has. {suggestion(ours, _ROW_KEYS)}")
+            if ours not in ROW_KEYS:
+                raise BlockzooError(f"--columns maps to {ours!r}, which no format has. {suggestion(ours, ROW_KEYS)}")
         try:
             b"\0\0\0\0".decode(self.encoding or "utf-8")
         except (LookupError, UnicodeError):

@@ -73,9 +73,9 @@ def test_a_kernel_equals_the_dense_mask(name, length, block_size, monkeypatch):
 def test_tiles_that_nothing_sees_are_skipped():
     position = jnp.arange(64)[None]
     causal = Slots.at(position, 1)
-    assert seen_pairs(causal, causal, 8).count == 8 * 9 // 2
+    assert seen_pairs(causal, causal, 8).seen == 8 * 9 // 2
     two_and_padding = Slots.at(position % 24, 1)._replace(example=jnp.where(position < 48, position // 24, -1))
-    assert seen_pairs(two_and_padding, two_and_padding, 8).count == 2 * (3 * 4 // 2)
+    assert seen_pairs(two_and_padding, two_and_padding, 8).seen == 2 * (3 * 4 // 2)
 
 
 @pytest.mark.parametrize(

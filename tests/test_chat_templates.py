@@ -43,7 +43,7 @@ def answers(name, messages, **variables):
     """The text of each span, once the ids are known to be those of transformers' rendering of the whole."""
     transformers = pytest.importorskip("transformers")
     tokenizer = with_template(real(name), CLOSERS[name])
-    ids, spans = encode_chat(tokenizer, read_messages(messages), **variables)
+    ids, spans = encode_chat(tokenizer, read_messages(messages), variables=variables)
     theirs = transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer._core, bos_token="<s>", eos_token=CLOSERS[name]
     )

@@ -1,6 +1,7 @@
 """A night's training is never lost."""
 
 import errno
+import hashlib
 import os
 import shutil
 import signal
@@ -88,6 +89,27 @@ def test_a_signal_saves_first(llama, unbroken, tmp_path, number, stop):
     assert_same_run(tmp_path, unbroken)
 
 
+def test_a_failing_listener_saves_first_and_the_checkpoint_can_be_exported(llama, unbroken, tmp_path):
+    def closed_pipe(metrics, _):
+        if metrics["step"] == 9:
+            raise BrokenPipeError
+
+    with pytest.raises(BlockzooError, match="no checkpoint to export"):
+        blockzoo.train(llama, tiny.CHATS, tmp_path, export_only=True, **OPTIONS)
+    with pytest.raises(BrokenPipeError):
+        blockzoo.train(llama, tiny.CHATS, tmp_path, on_step=closed_pipe, **OPTIONS)
+    assert not (tmp_path / "config.json").exists()
+    blockzoo.train(llama, tiny.CHATS, tmp_path, export_only=True, **OPTIONS | {"max_steps": 50})
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_a_stream_with_large_blocks_resumes(llama, tmp_path):
+    for steps in (1, 2):
+        options = {"objective": "block_diffusion", "block_size": 32, "batch_size": 1, "max_steps": steps}
+        result = blockzoo.train(llama, iter([{"text": "x" * 39}]), tmp_path, **options)
+    assert result.metrics[-1]["num_tokens"] == 80
+
+
 def test_a_full_disk_keeps_the_last_checkpoint(llama, unbroken, tmp_path, monkeypatch):
     from orbax.checkpoint._src.path import atomicity
 
@@ -148,3 +170,14 @@ def test_a_template_that_writes_the_date_resumes_on_another_day(llama, tmp_path)
     for steps in (1, 2):
         result = blockzoo.train(model, tiny.CHATS, tmp_path / "out", max_steps=steps, batch_size=1, lora_rank=2)
     assert len(result.metrics) == 2
+
+
+def test_a_stored_run_of_format_1_would_meet_the_same_batches(llama):
+    """If this fails, stored runs would resume on other data or noise. Keep the old way for them, under a new format."""
+    model, digest = blockzoo.load(llama), hashlib.sha256()
+    rows = [*tiny.CHATS, {"text": "Some text. " * 9}, {"prompt": "a", "completion": "b"}]
+    for context, weighting in (("clean", "uniform"), ("noisy", "elbo")):
+        blockzoo.to_block_diffusion(model, context=context)
+        for batch in blockzoo.batches(model, rows, epochs=2, batch_size=2, max_length=48, loss_weighting=weighting):
+            digest.update(b"".join(batch[name].tobytes() for name in sorted(batch)))
+    assert digest.hexdigest()[:16] == "1030919b2c2e7917"

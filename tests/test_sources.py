@@ -94,6 +94,9 @@ def test_other_spellings_of_a_chat(read, row):
         ("a.json", json.dumps({"version": 1, "data": PAIRS})),
         ("a.jsonl", "```json\n// exported today\n" + LINES + "```"),
         ("a.csv", CSV),
+        ("a.txt", CSV),
+        ("a.txt", json.dumps(PAIRS, indent=1)),
+        ("a.csv", "Conversations\n" + CSV),
         ("a.csv", "```csv\n" + CSV + "```\n"),
         ("a.csv", ("\ufeff" + CSV.replace("\n", "\r\n")).encode("utf-16-le")),
         ("a.csv", "My data, 2024\n\n" + CSV.replace("prompt,completion", " Prompt ,COMPLETION,,") + ",\n\n"),
@@ -119,6 +122,9 @@ def test_folders_globs_and_splits(read, tmp_path):
         saved(tmp_path, name, json.dumps(row))
     saved(tmp_path, "README.md", "Not data")
     files = [tmp_path / "train/1.jsonl", tmp_path / "train-0.jsonl"]
+    saved(tmp_path, "run/config.json", "{}")
+    saved(tmp_path, "run/state/run.json", "{}")
+    assert read(f"{tmp_path}/*.jsonl", split="train") == read(PAIRS[:1])
     assert read(tmp_path) == read(files) == read(PAIRS[::-1])
     assert read(tmp_path, split="test") == read(f"{tmp_path}/te*.jsonl") == read([{"text": "held out"}])
 
@@ -173,6 +179,9 @@ def test_parquet_and_hugging_face_data_sets(read, llama, tmp_path, monkeypatch):
         ("a.csv", CSV + "a,b,c\n", "line 5: the row has 3 cells"),
         ("a.csv", CSV + '"a,b\nc,d\n', "line 5: the quoting is broken"),
         ("a.csv", "q,a\n1,2\n", "line 1: no header.*--columns"),
+        ("a.csv", "q,a,type\n1,2,text\n3,4,text\n", "line 1: no header"),
+        ("a.jsonl", '{"prompt": "Q", "text": "A"}', "both 'text' and 'prompt'"),
+        ("a.jsonl", '{"system": "S", "prompt": "a", "completion": "b"}', "'system' would be lost"),
         ("a.csv", "text,Text\n1,2\n", "line 1: the header has text twice"),
         ("a.parquet", "PAR1", "not a whole Parquet file"),
         ("a.xlsx", b"PK\x03\x04\0\0\0\0", "binary"),
@@ -221,3 +230,15 @@ def test_an_answer_that_ends_with_no_stop_token_is_reported(llama, tmp_path, cha
     folder = tiny.edited(llama, tmp_path / "model")
     (folder / "chat_template.jinja").write_text(tiny.TEMPLATE.replace("<end>", "<pad>"))
     assert "'<pad>', which is no stop token" in cli("data", model=folder, data=chats).err
+
+
+def test_a_tsv_without_quoting_keeps_its_quotation_marks(read, tmp_path):
+    file = saved(tmp_path, "a.tsv", 'prompt\tcompletion\n"a"\t"Hi," she said\n')
+    assert read(file) == read([{"prompt": '"a"', "completion": '"Hi," she said'}])
+
+
+def test_a_system_key_opens_any_chat(read):
+    question, answer = tiny.chat("a", "b")["messages"]
+    rows = [{"prompt": [question], "completion": [answer]}, tiny.chat("a", "b"), {"instruction": "a", "output": "b"}]
+    expected = read([{"messages": [{"role": "system", "content": "S"}, question, answer]}])
+    assert read([row | {"system": "S"} for row in rows]) == expected * 3

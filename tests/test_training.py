@@ -8,9 +8,10 @@ from slow import Slow, torch
 
 import blockzoo
 from blockzoo import BlockzooError
+from blockzoo.checkpoints.blueprint import Blueprint
 from blockzoo.options import TRAINING_GROUPS, Keywords
 from blockzoo.training import memory
-from blockzoo.training.step import Stepper
+from blockzoo.training.step import Step, Stepper
 from blockzoo.training.verdict import training_loss_change
 
 
@@ -179,3 +180,16 @@ def test_running_out_of_memory_says_what_to_lower(llama, tmp_path, monkeypatch):
         blockzoo.train(llama, tiny.CHATS, tmp_path / "out", batch_size=1)
     with pytest.raises(BlockzooError, match="--micro-batch-size"), memory.explaining_memory_errors():
         jax.numpy.zeros((2**25, 2**25)).block_until_ready()
+
+
+def test_remat_lowers_the_memory_that_the_compiler_asks_for(llama, tmp_path):
+    deep = tiny.edited(llama, tmp_path / "deep", num_hidden_layers=6)
+
+    def working_bytes(remat):
+        model = Blueprint.read(deep).build()
+        model.rematerialise = remat
+        return (
+            Step(model, Keywords({}, *TRAINING_GROUPS), None, (1, 256)).compile().memory_analysis().temp_size_in_bytes
+        )
+
+    assert working_bytes(True) < working_bytes(False) / 2

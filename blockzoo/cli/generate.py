@@ -40,12 +40,16 @@ def generate(
     keywords = options.Keywords(
         options.flatten(sampling, source, diffusion, devices), *options.GENERATION_GROUPS, options.SourceOptions
     )
+    from blockzoo.data.sources import read_rows
     from blockzoo.sampling.answering import Questions, row_writer
     from blockzoo.sampling.generation import Generator
 
     with row_writer(output.expanduser()) if output else nullcontext() as write, Bar("prompt") as bar:
-        rows: list = list(data or ()) or [{"text": text} for text in prompt or ()]
-        questions = Questions(Generator(model, keywords), rows, keywords[options.SourceOptions])
+        generator = Generator(model, keywords)
+        if data:
+            questions = Questions(generator, lambda: read_rows(data, source), source.column_names)
+        else:
+            questions = Questions(generator, lambda: [("--prompt", {"text": text}) for text in prompt or ()], {})
         unfinished = 0
         for done, (row, result) in enumerate(questions.answers(), 1):
             unfinished += not result.stopped

@@ -18,6 +18,9 @@ def train(
     eval_data: Annotated[
         list[str] | None, Parameter(group=flags.MAIN, consume_multiple=True, help="Held-out data to evaluate on.")
     ] = None,
+    export_only: Annotated[
+        bool, Parameter(group=flags.MAIN, help="Export the last checkpoint, and train no further.")
+    ] = False,
     config: flags.Config = None,
     json: flags.Json = False,
     run: flags.Run = options.RunOptions(),
@@ -44,7 +47,13 @@ def train(
                 terminal.emit(metrics)
 
         result = blockzoo.train(
-            model, data, output_dir, eval_data=eval_data, on_step=on_step if reports else None, **settings
+            model,
+            data,
+            output_dir,
+            eval_data=eval_data,
+            export_only=export_only,
+            on_step=on_step if reports else None,
+            **settings,
         )
     if reports and result.metrics and not json:
         first, last = result.metrics[0], result.metrics[-1]

@@ -5,8 +5,9 @@ answers, and searching for an answer's text goes wrong when the user said the sa
 rendering the chat again with a marker in its place: what stands before and after the marker is not the answer.
 """
 
+import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from os.path import commonprefix
 from typing import Any
@@ -23,10 +24,17 @@ _MARKED_ANSWER = {"role": "assistant", "content": _MARKER}
 
 
 def encode_chat(
-    tokenizer: Tokenizer, messages: Sequence[Message], first_scored: int = 0, **variables: Any
+    tokenizer: Tokenizer,
+    messages: Sequence[Message],
+    first_scored: int = 0,
+    variables: Mapping[str, Any] | None = None,
+    max_length: float = math.inf,
 ) -> tuple[list[int], list[Span]]:
-    """Token ids up to the end of the last answer, and the spans of the answers from message `first_scored` on."""
-    render: Render = partial(tokenizer.require_template().render, **variables)
+    """Token ids up to the end of the last answer, and the spans of the answers from message `first_scored` on.
+
+    The search stops with the first answer that ends past `max_length`.
+    """
+    render: Render = partial(tokenizer.require_template().render, **variables or {})
     text = render(messages)
     ids, ends = tokenizer.encode_with_ends(text)
     spans: list[Span] = []
@@ -41,6 +49,8 @@ def encode_chat(
         if not (spans[-1][1] if spans else 0) <= start < end:
             raise _not_found(index)
         spans.append((start, end))
+        if end > max_length:
+            break
     return ids[: spans[-1][1]] if spans else ids, spans
 
 

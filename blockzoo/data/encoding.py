@@ -1,6 +1,7 @@
 """Turn rows into examples that fit, and count what did not."""
 
 import logging
+import time
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from blockzoo.errors import BlockzooError, located
 
 log = logging.getLogger(__name__)
 
+_SECONDS_BETWEEN_NOTES = 30
 _LOSSES = {
     "empty": "skipped for having no answer or text to score",
     "too_long": "skipped as too long for {limits}",
@@ -36,9 +38,13 @@ class Encoder:
 
     def examples(self, rows: Iterable[tuple[str, object]], columns: Columns) -> Iterator[Example]:
         """The examples that fit. When the rows or the reader's interest end, it reports those that did not."""
+        noted_at = time.monotonic()
         try:
             for place, row in rows:
                 self.rows += 1
+                if time.monotonic() - noted_at > _SECONDS_BETWEEN_NOTES:
+                    log.info("Still reading the data, now at %s.", place)
+                    noted_at = time.monotonic()
                 with located(place):
                     loss = yield from self._encode(recognise(row, columns))
                 if loss:
@@ -89,7 +95,7 @@ class Encoder:
         if isinstance(row, Chat):
             if not any(map(is_answer, row.messages[row.first_scored :])):
                 return [], []
-            return encode_chat(self.tokenizer, row.messages, row.first_scored, **row.variables)
+            return encode_chat(self.tokenizer, row.messages, row.first_scored, row.variables, self.max_length)
         if not row.completion:
             return [], []
         ids = self.tokenizer.encode(row.prompt + row.completion, add_special_tokens=True)

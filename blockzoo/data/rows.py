@@ -10,7 +10,10 @@ from blockzoo.errors import BlockzooError, some
 
 MAX_ROW = 2**24  # characters
 MAX_DEPTH = 64
-TOO_LARGE = f"The row is larger than the limit of {MAX_ROW:,} characters. Split it, or give a long text as a .txt file."
+TOO_LARGE = (
+    f"The row is larger than the limit of {MAX_ROW:,} characters. "
+    "Split it, save many rows as JSON Lines, or give a long text as a .txt file."
+)
 TOO_DEEP = f"The row nests deeper than the limit of {MAX_DEPTH} levels. Flatten it."
 FORMATS_HINT = (
     "Use 'messages', 'prompt' and 'completion', 'text', Alpaca's or ShareGPT's keys, "
@@ -67,10 +70,12 @@ def recognise(row: object, columns: Columns, *, needs_answer: bool = True) -> Ro
 
     formats = [key for key in _FORMATS if key in columns] or [key for key in _FORMATS if key in fields]
     formats = [key for key in formats if not _is_blank(fields[key])] or formats[:1]
-    # A prompt without its answer is only a note, if the row holds anything whole.
+    # A prompt without its answer is only a note, if the row holds a whole chat.
     whole = [key for key in formats if _ANSWER_KEYS.get(key, key) in fields]
     if not whole and (not formats or (needs_answer and len(fields) > 1)):
         raise BlockzooError(f"The row has the keys {some(list(row)) or 'none'}. {FORMATS_HINT}")
+    if whole == ["text"] and any(str(fields[key]).strip() not in str(fields["text"]) for key in formats):
+        whole = formats[::-1]  # the text may be the answer to the prompt
     key, *others = whole or formats
     result = _read(key, fields)
     if others and not (others == ["text"] and _last_text(result) in text_of(fields["text"], "text")):
@@ -86,8 +91,12 @@ def _read(key: str, fields: dict[str, Any]) -> Row:
         return Document([text("text")])
     if key == "prompt":
         if not _is_conversation(fields["prompt"]):
+            if text("system"):
+                raise BlockzooError(
+                    "A prompt that is a string gets no template, so 'system' would be lost. Use 'messages'."
+                )
             return Completion(text_of(fields[key], key), text("completion"))
-        prompt = read_messages(fields["prompt"])
+        prompt = _with_system(text("system"), read_messages(fields["prompt"]))
         answer = [] if _is_blank(fields.get("completion")) else read_messages(fields["completion"])
         return Chat(prompt + answer, len(prompt), _variables(fields))
     if key == "instruction":
@@ -98,9 +107,12 @@ def _read(key: str, fields: dict[str, Any]) -> Row:
         ]
     else:
         messages = [] if _is_blank(fields[key]) else read_messages(fields[key])
-    if text("system") and messages and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": text("system")})
-    return Chat(messages, variables=_variables(fields))
+    return Chat(_with_system(text("system"), messages), variables=_variables(fields))
+
+
+def _with_system(system: str, messages: list[Message]) -> list[Message]:
+    is_wanted = system and messages and messages[0]["role"] != "system"
+    return [{"role": "system", "content": system}, *messages] if is_wanted else messages
 
 
 def _history(fields: dict[str, Any]) -> list[str]:

@@ -29,7 +29,7 @@ class BatchStream:
 
     def __init__(self, store: ExampleStore, options: BatchOptions, *, windowed: bool = False) -> None:
         self.store, self.batch_size, self.seed = store, options.batch_size, options.seed
-        self.row_length = options.row_length or _row_for(max(store.slots))
+        self.row_length = options.row_length or _row_for(max(store.slots), store.recipe)
         self.windowed = windowed
 
     def steps(self, epochs: float) -> int:
@@ -75,10 +75,12 @@ def enough_for(steps: int, examples: Iterable[Example], recipe: Recipe, options:
         yield example
         slots, longest = slots + recipe.slots(example), max(longest, recipe.slots(example))
         if number % _WINDOW == 0:
-            if in_earlier_windows >= steps * options.batch_size * (options.row_length or _row_for(longest)):
+            if in_earlier_windows >= steps * options.batch_size * (options.row_length or _row_for(longest, recipe)):
                 return
             in_earlier_windows = slots
 
 
-def _row_for(slots: int) -> int:
-    return math.ceil(slots / _ROW_MULTIPLE) * _ROW_MULTIPLE
+def _row_for(slots: int, recipe: Recipe) -> int:
+    """Whole blocks in each half, so that text is cut the same way when this length is then given as an option."""
+    multiple = math.lcm(_ROW_MULTIPLE, 2 * recipe.grid.block_size)
+    return math.ceil(slots / multiple) * multiple

@@ -38,9 +38,9 @@ def to_linen(model: Model) -> tuple[nn.Module, dict[str, Any]]:
 
     `apply(variables, token_ids)` gives logits, and `apply(variables, batch, method="loss")` what `blockzoo.loss` gives.
     """
-    graph, params, rest = nnx.split(model, nnx.Param, ...)
+    params, rest = nnx.state(model, nnx.Param, ...)
     variables = {"params": _by_name(params), "state": _by_name(rest)}
-    return _Ours(graph, _Shapes(jax.eval_shape(lambda: nnx.state(model)))), variables
+    return _Ours(nnx.graphdef(model), _Shapes(jax.eval_shape(lambda: nnx.state(model)))), variables
 
 
 class _Wrapped(Model):

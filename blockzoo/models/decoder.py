@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
@@ -86,4 +87,13 @@ def _apply_layer(
     return constrain(x, ROWS, SLOTS), routing, view.stored
 
 
-_rematerialised_layer = jax.checkpoint(_apply_layer, static_argnums=(0, 1))
+@partial(jax.jit, static_argnums=(0, 1))
+def _rematerialised_layer(kernel: str, graph: nnx.GraphDef, state: nnx.State, x: Array, sight: tuple) -> tuple:
+    layer = jax.checkpoint(partial(_apply_layer, kernel, graph))
+    if jax.default_backend() != "cpu":
+        return layer(state, x, sight)
+    # The CPU's compiler drops the barrier that holds the second run of a layer back, and then makes all of them early,
+    # which saves nothing. It cannot move work out of a branch, so the layer goes into one that is always taken.
+    shapes = jax.eval_shape(layer, state, x, sight)
+    never = lambda *_: jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)  # noqa: E731
+    return jax.lax.cond(sight[0].position.max() >= 0, layer, never, state, x, sight)

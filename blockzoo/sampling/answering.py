@@ -2,17 +2,16 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import tee
 from pathlib import Path
 from typing import Any
 
 from blockzoo.data.prompts import answered_row, question_of
-from blockzoo.data.rows import Chat, recognise
-from blockzoo.data.sources import Data, read_rows
+from blockzoo.data.rows import Chat, Columns, recognise
+from blockzoo.data.sources.text import Located
 from blockzoo.errors import BlockzooError, located
-from blockzoo.options import SourceOptions
 from blockzoo.sampling.generation import Generation, Generator
 from blockzoo.sampling.sampler import Request
 
@@ -20,8 +19,8 @@ from blockzoo.sampling.sampler import Request
 class Questions:
     """The data is read twice: once to find any bad row before the slow work, and once to answer it."""
 
-    def __init__(self, generator: Generator, data: Data, options: SourceOptions) -> None:
-        self._generator, self._data, self._options = generator, data, options
+    def __init__(self, generator: Generator, rows: Callable[[], Iterable[Located]], columns: Columns) -> None:
+        self._generator, self._rows, self._columns = generator, rows, columns
         self.count = sum(1 for _ in self._read())
         if not self.count:
             raise BlockzooError("The data holds no prompt. Give a file with at least one row.")
@@ -34,9 +33,9 @@ class Questions:
             yield answered_row(question, result.text), result
 
     def _read(self) -> Iterator[tuple[str | Chat, Request]]:
-        for number, (place, row) in enumerate(read_rows(self._data, self._options)):
+        for number, (place, row) in enumerate(self._rows()):
             with located(place):
-                known = recognise(row, self._options.column_names, needs_answer=False)
+                known = recognise(row, self._columns, needs_answer=False)
                 question = question_of(known, raw=self._generator.raw)
                 request = self._generator.request(question, number)
             yield question, request

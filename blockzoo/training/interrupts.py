@@ -1,4 +1,4 @@
-"""Let Ctrl-C and SIGTERM wait until the state is saved."""
+"""Let Ctrl-C, SIGTERM and a closed terminal wait until the state is saved."""
 
 import signal
 import threading
@@ -17,7 +17,7 @@ def deferred_signals() -> Iterator[list[int]]:
         received.append(number)
 
     # Python lets only the main thread handle signals.
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = _stop_signals() if threading.current_thread() is threading.main_thread() else []
     previous = {number: signal.signal(number, note) for number in numbers}
     try:
         yield received
@@ -26,3 +26,8 @@ def deferred_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
     if received:
         raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])
+
+
+def _stop_signals() -> list[int]:
+    hangs_up = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL  # not under nohup
+    return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hangs_up else [])]

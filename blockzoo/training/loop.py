@@ -4,10 +4,12 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from os import PathLike
 from pathlib import Path
+from signal import SIGTERM
 from typing import Any
 
 from blockzoo.checkpoints.blueprint import Source
@@ -58,6 +60,7 @@ def train(
     *,
     eval_data: Data | None = None,
     on_step: OnStep | None = None,
+    export_only: bool = False,
     **options: Any,
 ) -> TrainResult:
     """Fine-tune a Hub id or a folder, and export it to `output_dir`. Called again, it resumes.
@@ -65,6 +68,8 @@ def train(
     The options are the flags of `blockzoo train`. `on_step` gets each step's metrics and the run's count of steps.
     """
     keywords = Keywords(options, *TRAINING_GROUPS)
+    if not isinstance(model, str | PathLike):
+        raise BlockzooError("train takes a Hub id or a folder, so that it can resume. Save a loaded model first.")
     folder = RunFolder(Path(output_dir).expanduser())
     blueprint = blueprint_to_train(model, keywords)
     check_apart(blueprint, folder.path)
@@ -79,12 +84,16 @@ def train(
                     template.now = folder.started  # some write the date, and a run must read the same data tomorrow
                 start = StartingPoint(blueprint, keywords)
                 plan = make_plan(blueprint, data, eval_data, keywords, folder.record)
-                folder.check_resumable(plan, start.digest)
+                folder.check_resumable(plan, start.digest, export_only=export_only)
             hosts.require_agreement(folder.identity(plan, start.digest))
             run = _Run(plan, folder, start)
+            if export_only:
+                return run.export_saved()
             with hosts.together():
                 history = folder.begin(plan, start.digest)
             return run.to_the_end(history, on_step)
+    except BrokenPipeError:
+        raise
     except OSError as error:
         raise BlockzooError(
             f"The run in {folder.path} stopped: {error}. {_kept(folder)} "
@@ -109,20 +118,34 @@ class _Run:
 
     def to_the_end(self, history: list[Metrics], on_step: OnStep | None) -> TrainResult:
         folder = self._folder
-        with closing(StateStore(folder.state, self._execution.keep_checkpoints)) as store:
-            if folder.saved_step:
-                log.info("Resuming from step %d.", folder.saved_step)
-                self._stepper.restore(partial(self._read, store))
-            else:
+        with self._open_store() as store:
+            if not folder.saved_step:
                 folder.update_record(initial_eval_loss=self._evaluate("before training"))
             with charts.tensorboard(folder.path / TENSORBOARD, history) if self._has_board else nullcontext() as board:
                 self._make_steps(store, history, [listener for listener in (board, on_step) if listener])
-        export(self._stepper.model(), folder.path, self._plan.options[RunOptions].dtype, shared=True)
-        hosts.gathered(0)  # no process returns before the export is there
+        self._export()
         folder.draw(history)
         folder.update_record(finished=True)
-        log.info("Exported the model to %s.", folder.path)
         return self._result(history)
+
+    def export_saved(self) -> TrainResult:
+        """The run stays as it is, and can still be resumed."""
+        with self._open_store():
+            self._export()
+        return self._result(self._folder.saved_history())
+
+    def _open_store(self) -> AbstractContextManager[StateStore]:
+        """Also restores the last checkpoint, if there is one."""
+        store = StateStore(self._folder.state, self._execution.keep_checkpoints)
+        if self._folder.saved_step:
+            log.info("Restoring step %d.", self._folder.saved_step)
+            self._stepper.restore(partial(self._read, store))
+        return closing(store)
+
+    def _export(self) -> None:
+        export(self._stepper.model(), self._folder.path, self._plan.options[RunOptions].dtype, shared=True)
+        hosts.gathered(0)  # no process returns before the export is there
+        log.info("Exported the model to %s.", self._folder.path)
 
     def _make_steps(self, store: StateStore, history: list[Metrics], listeners: list[OnStep]) -> None:
         plan, folder, every = self._plan, self._folder, self._execution.save_every
@@ -132,11 +155,17 @@ class _Run:
             for step in range(folder.saved_step + 1, plan.steps + 1):
                 history.append(metrics := self._step(step, *next(batches)))
                 folder.log(metrics)
-                for listener in listeners:
-                    listener(metrics, plan.steps)
+                failure = None
+                try:
+                    for listener in listeners:
+                        listener(metrics, plan.steps)
+                except Exception as error:  # such as a closed pipe; the work is saved before it is raised
+                    failure = error
                 # Clocks and signals differ between hosts, so they vote.
                 is_due = step % every == 0 if every else time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
-                is_due, signal = hosts.gathered(is_due, signals[0] if signals else 0).max(axis=0).tolist()
+                is_due, signal = (
+                    hosts.gathered(is_due, signals[0] if signals else SIGTERM if failure else 0).max(axis=0).tolist()
+                )
                 if is_due or signal or step == plan.steps:
                     folder.sync_log()
                     store.save(step, self._arrays())
@@ -145,8 +174,10 @@ class _Run:
                     folder.draw(history)
                     drawn_at = time.monotonic()
                 if signal:
-                    signals.append(signal)
                     log.warning("Stopped, and saved step %d. Run the same command again to resume.", step)
+                    if failure and not signals:
+                        raise failure
+                    signals.append(signal)
                     return
 
     def _read(self, store: StateStore, shapes: dict[str, Any]) -> dict[str, Any]:

@@ -111,11 +111,13 @@ def _read_data(
             raise BlockzooError("Rows from Python have no splits. Pass eval_data instead of eval_split.")
         source = data if eval_data is None else eval_data
         held_out = batching.read_held_out(blueprint, source, options.replace(split=run.eval_split))
+        if eval_data is None:
+            options = options.replace(split=options[SourceOptions].split or "train")
     splits = held_out is None and bool(run.eval_fraction or options[ExecutionOptions].eval_every)
     # An iterable without a length may have no end.
-    streams = options[SourceOptions].streaming or not (splits or is_named(data) or isinstance(data, Sized))
+    streams = options[SourceOptions].streaming or not (is_named(data) or isinstance(data, Sized))
     if streams and splits:
-        raise BlockzooError("A stream cannot be split at random. Give --eval-data or --eval-split with --streaming.")
+        raise BlockzooError("A stream cannot be split at random. Name held-out data with --eval-data or --eval-split.")
     if streams and earlier_row_length and not options[BatchOptions].row_length:
         options = options.replace(row_length=earlier_row_length)  # reading further must not change the rows
 

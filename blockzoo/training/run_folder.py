@@ -28,7 +28,7 @@ CONFIG = "train_config.yaml"
 PLOT = "loss.png"
 TENSORBOARD = "tensorboard"
 # Sources are compared by their content, so they may move. A run's length is compared in steps.
-_FREE_TO_CHANGE = {"model", "data", "eval_data", "max_steps", "epochs", "mesh"} | {
+_FREE_TO_CHANGE = {"model", "data", "eval_data", "max_steps", "epochs", "mesh", "dtype"} | {
     field.name for field in dataclasses.fields(ExecutionOptions)
 }
 _ELSEWHERE = "or choose another --output-dir."
@@ -71,8 +71,10 @@ class RunFolder:
                         folder.rmdir()
             lock.release()
 
-    def check_resumable(self, plan: Plan, model_digest: str) -> None:
+    def check_resumable(self, plan: Plan, model_digest: str, *, export_only: bool) -> None:
         if not self.record:
+            if export_only:
+                raise BlockzooError(f"{self.path} holds no checkpoint to export. Leave --export-only out.")
             return
         earlier, config, steps = self.record["config"], plan.config, plan.steps
         # A stream that is extended reads further, so only the part that was read before is compared.
@@ -82,6 +84,8 @@ class RunFolder:
             for name, value in config.items()
             if name not in _FREE_TO_CHANGE and earlier.get(name, value) != value
         ]
+        if bool(plan.held_out) != bool(self.record["digests"]["held-out data"]):
+            changes.append("held-out data was added or removed, which --eval-every does if none is named")
         changes = changes or [
             f"the {name} differs" for name in digests if digests[name] != self.record["digests"][name]
         ]
@@ -90,6 +94,8 @@ class RunFolder:
                 f"{self.path} holds a run that was started otherwise: {'; '.join(changes)}. "
                 f"Go back to the settings in its {CONFIG}, {_ELSEWHERE}"
             )
+        if export_only:
+            return
         if self.record["finished"] and steps <= self.record["steps"]:
             raise BlockzooError(
                 f"The run in {self.path} is finished, at step {self.record['steps']}. "
@@ -98,7 +104,7 @@ class RunFolder:
         if steps < self.record["steps"]:
             raise BlockzooError(
                 f"The run in {self.path} was started for {self.record['steps']} steps, and a run cannot be shortened. "
-                f"Give --max-steps {self.record['steps']} or more, {_ELSEWHERE}"
+                f"Give that --max-steps or more, or add --export-only to export step {self.saved_step}."
             )
 
     def begin(self, plan: Plan, model_digest: str) -> list[dict[str, Any]]:
@@ -115,10 +121,14 @@ class RunFolder:
         )
         config = plan.config | {"output_dir": str(self.path.resolve())}
         self._write(self.path / CONFIG, yaml.safe_dump(config, sort_keys=False).encode())
+        history = self.saved_history()
+        self._write(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in history).encode())
+        return history
+
+    def saved_history(self) -> list[dict[str, Any]]:
         log = self.path / METRICS
-        lines = log.read_text().splitlines(keepends=True)[: self.saved_step] if log.exists() else []
-        self._write(log, "".join(lines).encode())
-        return [json.loads(line) for line in lines]
+        lines = log.read_text().splitlines()[: self.saved_step] if log.exists() else []
+        return [parse_json_object(line.encode(), f"{log}, line {number},") for number, line in enumerate(lines, 1)]
 
     def update_record(self, **changes: Any) -> None:
         self.record |= changes

@@ -24,7 +24,7 @@ from blockzoo.training.gradients import batch_gradient
 from blockzoo.training.objective import weights_of
 
 _FINAL_RATE = 0.1  # of the peak
-_ADAM = optax.scale_by_adam(b1=0.9, b2=0.95)
+_BETAS = (0.9, 0.95)
 
 
 class TrainState(NamedTuple):
@@ -73,7 +73,7 @@ class Step:
 
     def compile(self) -> jax.stages.Compiled:
         # The CPU's usual schedule starts everything as early as it can, and so holds far more memory at once.
-        frugal = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
+        frugal: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
         return self.lower().compile(frugal if jax.default_backend() == "cpu" else None)
 
     def _update(
@@ -86,21 +86,31 @@ class Step:
                 params = jax.lax.with_sharding_constraint(params, self.shardings.params)
             return nnx.merge(self.graph, params, state.biases, frozen, copy=True)
 
-        def descend(param: Array, direction: Array) -> Array:
-            return param - rate * (direction + options.weight_decay * param if param.ndim > 1 else direction)
-
         gradient = batch_gradient(
             model_of, state.params, batch, self.micro_batch_size, options.balance_loss_weight or 0
         )
         norm = optax.tree.norm(gradient.of_params)
-        clipped = optax.tree.scale(jnp.minimum(1, options.max_grad_norm / norm), gradient.of_params)
-        if self.offloads:
-            state = state._replace(adam=jax.device_put(state.adam, jax.memory.Space.Device))
-        directions, adam = _ADAM.update(clipped, state.adam)
-        nudge_biases(nudged := model_of(state.params), gradient.loads, options.router_bias_rate or 0)
-        updated = TrainState(jax.tree.map(descend, state.params, directions), nnx.state(nudged, RouterBias), adam)
-        # With nothing to score, decay and momentum would still move the weights.
-        return optax.tree.where(weights_of(batch).sum() > 0, updated, state), gradient.loss, norm
+        adam = jax.device_put(state.adam, jax.memory.Space.Device) if self.offloads else state.adam
+
+        def advance_moments(adam: optax.ScaleByAdamState) -> optax.ScaleByAdamState:
+            clipped = optax.tree.scale(jnp.minimum(1, options.max_grad_norm / norm), gradient.of_params)
+            return optax.scale_by_adam(*_BETAS).update(clipped, adam)[1]
+
+        def descend(params: nnx.State, biases: nnx.State) -> tuple[nnx.State, nnx.State]:
+            nudge_biases(nudged := model_of(params), gradient.loads, options.router_bias_rate or 0)
+            mu, nu = (optax.tree.bias_correction(x, beta, adam.count) for x, beta in zip(adam[1:], _BETAS, strict=True))
+            return jax.tree.map(move, params, mu, nu), nnx.state(nudged, RouterBias)
+
+        def move(param: Array, mu: Array, nu: Array) -> Array:
+            decay = options.weight_decay * param if param.ndim > 1 else 0
+            return param - rate * (mu / (jnp.sqrt(nu) + 1e-8) + decay)
+
+        # With nothing to score, decay and momentum would still move the weights. The two halves of the update are kept
+        # apart, since fused they read the old moments while the new ones are written, which costs a copy of them.
+        has_weight = weights_of(batch).sum() > 0
+        adam = jax.lax.cond(has_weight, advance_moments, lambda same: same, adam)
+        params, biases = jax.lax.cond(has_weight, descend, lambda *same: same, state.params, state.biases)
+        return TrainState(params, biases, adam), gradient.loss, norm
 
 
 class Stepper:

@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from os import PathLike, fspath
+from os.path import commonpath
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,7 @@ def _read_named(name: str, options: SourceOptions, held_out: bool) -> Iterator[L
         if datasets.is_saved(path):
             yield from datasets.read_saved(path, options, held_out)
             return
-        paths = _files_in(path, options.split, held_out)
+        paths = _of_split(name, _files_in(path), path, options.split, held_out)
     elif name and path.exists():
         if options.split:
             raise BlockzooError(f"{name} is one file, and has no split {options.split!r}. Leave the split out.")
@@ -58,6 +59,8 @@ def _read_named(name: str, options: SourceOptions, held_out: bool) -> Iterator[L
         paths = [found for found in map(Path, sorted(glob.glob(str(path), recursive=True))) if found.is_file()]  # noqa: PTH207
         if not paths:
             raise BlockzooError(f"No file matches {name}. Check the pattern.")
+        if options.split:
+            paths = _of_split(name, paths, Path(commonpath([found.parent for found in paths])), options.split, held_out)
     elif _HUB_ID.fullmatch(name) and not files.is_known(path):
         yield from datasets.read_hub(name, options, held_out)
         return
@@ -67,18 +70,29 @@ def _read_named(name: str, options: SourceOptions, held_out: bool) -> Iterator[L
         yield from files.read_file(path, options)
 
 
-def _files_in(folder: Path, split: str | None, held_out: bool) -> list[Path]:
-    """The data files under a folder. If their names show splits, only those of one, so that none leaks into another."""
-    found = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file()]
-    found = [path for path in found if not any(part.startswith((".", "__MACOSX")) for part in path.parts)]
+def _files_in(folder: Path) -> list[Path]:
+    """The data files under a folder, but for hidden ones and those of training runs."""
+    runs = {record.parents[1] for record in folder.rglob("state/run.json")}
+    found = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+        and runs.isdisjoint(path.parents)
+        and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
+    ]
     paths = [path for path in found if files.is_known(path) and not _NOT_DATA.fullmatch(path.name)]
     if not paths:
         raise BlockzooError(f"{folder} holds no data file. Known endings: {', '.join(files.SUFFIXES)}.")
-    words = {path: set(re.split(r"[\W_]+", str(path).lower())) for path in paths}
-    splits = [name for name in dict.fromkeys([*datasets.SPLITS, split]) if any(name in each for each in words.values())]
-    if split or ("train" in splits and len(splits) > 1):
-        chosen = datasets.choose_split(str(folder), [name for name in splits if name], split, held_out)
-        paths = [path for path in paths if chosen in words[path]]
-    if skipped := [path for path in found if path not in set(paths)]:
-        log.info("Not read from %s: %s.", folder, some(skipped))
-    return [folder / path for path in paths]
+    if skipped := sorted(set(found) - set(paths)):
+        log.info("Not read, as they are no data files: %s.", some(skipped))
+    return paths
+
+
+def _of_split(name: str, paths: list[Path], root: Path, split: str | None, held_out: bool) -> list[Path]:
+    """If the files' names show splits, only those of one, so that none leaks into another. The rest is "train"."""
+    splits: dict[str, list[Path]] = {}
+    for path in paths:
+        words = re.split(r"[\W_]+", str(path.relative_to(root)).lower())
+        own = next((word for word in (split, *datasets.SPLITS) if word in words), None)
+        splits.setdefault(own or "train", []).append(path)
+    return splits[datasets.choose_split(name, list(splits), split, held_out)]

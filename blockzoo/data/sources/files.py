@@ -51,13 +51,12 @@ def _suffix(path: Path) -> str:
 def _by_content(path: Path, options: SourceOptions) -> str | None:
     """Rows that were saved as .txt must not be learned as prose."""
     with open_text(path, options.encoding) as file:
-        first_line = file.read(2**20).lstrip().partition("\n")[0]
-    suffix = None
+        head = file.read(2**20).lstrip()
+    suffix = ".csv" if tables.is_header(head.partition("\n")[0], options.column_names) else None
     with suppress(ValueError, RecursionError):
-        if isinstance(row := json.loads(first_line), dict) and has_format(row, options.column_names):
-            suffix = ".jsonl"
-    if "\t" in first_line and has_format(first_line.replace('"', "").split("\t"), options.column_names):
-        suffix = ".tsv"
+        row = json.JSONDecoder().raw_decode(head.removeprefix("[").lstrip())[0]
+        if isinstance(row, dict) and has_format(row, options.column_names):
+            suffix = ".json"
     if suffix:
         log.info("%s holds rows, so it is read as %s.", path, suffix)
     return suffix

@@ -20,8 +20,8 @@ _LOWEST = -1e30
 class _Pairs(NamedTuple):
     queries: Slots  # [n, t]
     keys: Slots
-    count: Array
-    query_tile: Array  # of each pair, with the `count` pairs that are seen first
+    seen: Array  # how many
+    query_tile: Array  # of each pair, with those that are seen first
     key_tile: Array
 
 
@@ -93,7 +93,7 @@ def _forward(query: Array, key: Array, value: Array, pairs: _Pairs) -> tuple[Arr
 
     zeros = jnp.zeros((*query.shape[:3], 1), jnp.float32)
     start = jnp.zeros((*query.shape[:3], value.shape[-1]), jnp.float32), zeros + _LOWEST, zeros
-    mixed, peak, total = jax.lax.fori_loop(0, pairs.count, add_pair, start)
+    mixed, peak, total = jax.lax.fori_loop(0, pairs.seen, add_pair, start)
     total = jnp.maximum(total, 1)  # it is less only for a query that sees nothing
     mixed = (mixed / total).astype(value.dtype)
     return mixed, (query, key, value, pairs, mixed, peak + jnp.log(total))
@@ -115,7 +115,7 @@ def _backward(saved: tuple, cotangent: Array) -> tuple:
         )
 
     inputs = (query, key, value)
-    gradients = jax.lax.fori_loop(0, pairs.count, add_pair, tuple(jnp.zeros(x.shape, jnp.float32) for x in inputs))
+    gradients = jax.lax.fori_loop(0, pairs.seen, add_pair, tuple(jnp.zeros(x.shape, jnp.float32) for x in inputs))
     return *(gradient.astype(x.dtype) for gradient, x in zip(gradients, inputs, strict=True)), None
 
 
