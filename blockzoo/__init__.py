@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from blockzoo.sampling.generation import generate, stream
     from blockzoo.training.batching import batches
     from blockzoo.training.evaluation import evaluate
-    from blockzoo.training.loop import train
+    from blockzoo.training.fine_tuning import train
     from blockzoo.training.objective import loss
     from blockzoo.verification.conformance import check
 
@@ -50,7 +50,7 @@ _MODULES = {
     "save": "checkpoints.exporting",
     "stream": "sampling.generation",
     "to_block_diffusion": "checkpoints.diffusion",
-    "train": "training.loop",
+    "train": "training.fine_tuning",
 }
 
 

@@ -19,7 +19,7 @@ import hypothesis
 import pytest
 import tiny
 
-from blockzoo.cli import main
+import blockzoo.cli
 from blockzoo.contracts.registry import _CONTRACTS
 from blockzoo.models.registry import ARCHITECTURES
 
@@ -52,14 +52,13 @@ def chats(tmp_path):
 
 
 @pytest.fixture
-def cli(capsys, monkeypatch):
+def cli(capsys):
     """Run a command in this process. Keywords become flags."""
-    monkeypatch.setattr("blockzoo.cli.train.keep_freed_memory", lambda: None)
 
     def run(*words, **flags):
         capsys.readouterr()
         try:
-            main([*map(str, words), *tiny.as_flags(flags)])
+            blockzoo.cli.run([*map(str, words), *tiny.as_flags(flags)])
             status = 0
         except SystemExit as stop:
             status = stop.code

@@ -11,8 +11,8 @@ from blockzoo.cli import terminal
 
 def test_help_and_version_load_no_heavy_library():
     script = (
-        "import sys; from blockzoo.cli import main\n"
-        "for words in (['--version'], ['--help'], ['train', '--help']): main(words)\n"
+        "import sys; from blockzoo.cli import run\n"
+        "for words in (['--version'], ['--help'], ['train', '--help']): run(words)\n"
         "assert not {'jax', 'numpy', 'datasets', 'huggingface_hub'} & sys.modules.keys()"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).startswith(blockzoo.__version__)

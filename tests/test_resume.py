@@ -21,7 +21,7 @@ OPTIONS = {"objective": "block_diffusion", "max_steps": 9, "save_every": 2, "bat
 # The command, made to kill itself at the n-th call of a function, so that the moment is the same in every run.
 KILLED = textwrap.dedent("""
     import os, pkgutil, signal, sys
-    from blockzoo.cli import main
+    from blockzoo.cli import run
 
     owner, name, pattern, calls = pkgutil.resolve_name(sys.argv[1]), sys.argv[2], sys.argv[3], [int(sys.argv[4])]
     original = getattr(owner, name)
@@ -33,7 +33,7 @@ KILLED = textwrap.dedent("""
         return original(*arguments, **keywords)
 
     setattr(owner, name, counted)
-    main(sys.argv[5:])
+    run(sys.argv[5:])
 """)
 
 

@@ -25,7 +25,8 @@ class StateStore:
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
             for partial in self._folder.glob(f"{step}.*"):
                 shutil.rmtree(partial, ignore_errors=True)
-            raise OSError(str(error).splitlines()[0][:200]) from None
+            is_full = "No space left" in str(error)
+            raise OSError("No space left on device" if is_full else str(error).splitlines()[0][:200]) from None
 
     def restore(self, step: int, like: dict[str, Any]) -> dict[str, Any]:
         try:

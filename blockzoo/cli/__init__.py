@@ -9,6 +9,7 @@ import pydantic
 
 from blockzoo import __version__
 from blockzoo.cli import chat, check, convert, data, evaluate, generate, inspect, parity, plan, terminal, train
+from blockzoo.cli.allocator import restart_with_huge_pages
 from blockzoo.cli.config_file import with_config
 from blockzoo.errors import BlockzooError, reworded
 from blockzoo.options import refuse_unsupported_mode
@@ -36,10 +37,17 @@ for place, (name, function) in enumerate(_COMMANDS.items()):
     app.command(function, name=name, sort_key=place)
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def main() -> None:
+    if sys.argv[1:2] in (["train"], ["eval"]) and not {"-h", "--help"} & set(sys.argv):
+        restart_with_huge_pages()
+    run(sys.argv[1:])
+
+
+def run(arguments: Sequence[str]) -> None:
+    """Run a command, and turn the ways in which it can fail into a message and an exit status."""
     try:
         with terminal.notes():
-            _run(list(sys.argv[1:] if arguments is None else arguments))
+            _dispatch(list(arguments))
     except BlockzooError as error:
         terminal.error(str(error))
         sys.exit(2)
@@ -53,7 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(2)
 
 
-def _run(arguments: list[str]) -> None:
+def _dispatch(arguments: list[str]) -> None:
     if arguments[:1] in (["train"], ["plan"]):
         arguments = with_config(arguments)
     try:

@@ -1,18 +1,16 @@
 """A setting for the whole process, which is why the command makes it and the library does not."""
 
-import ctypes
+import os
 import platform
+import sys
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
+def restart_with_huge_pages() -> None:
+    """On the CPU, XLA allocates its scratch memory anew for every step, and faulting it in takes a fifth of the time.
 
-def keep_freed_memory() -> None:
-    """On the CPU, XLA frees its scratch memory after every step, and glibc hands it back to the kernel.
-
-    Faulting it in again takes about a quarter of a step. This must run before JAX starts its threads.
+    Huge pages remove most of that. glibc reads the setting only when a process starts.
     """
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_ARENA_MAX, 1)  # only the first arena can hold large blocks
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, -1)
+    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    if platform.libc_ver()[0] == "glibc" and "hugetlb" not in tunables and "jax" not in sys.modules:
+        os.environ["GLIBC_TUNABLES"] = f"{tunables}:glibc.malloc.hugetlb=1".lstrip(":")
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])

@@ -47,12 +47,20 @@ class _Notes(logging.Handler):
         err.print(Text.assemble((label, "bold yellow"), plain(record.getMessage())))
 
 
+def _unless_from_a_failed_save(unraisable: Any) -> None:
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
+
+
 @contextmanager
 def notes() -> Iterator[None]:
     """Show what the library logs."""
     if not err.is_terminal:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    # When a save fails, Orbax logs a traceback, and each write that was still under way prints another.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    sys.unraisablehook = _unless_from_a_failed_save
     logger, handler = logging.getLogger("blockzoo"), _Notes()
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)

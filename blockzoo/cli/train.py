@@ -5,7 +5,6 @@ from cyclopts import Parameter
 import blockzoo
 from blockzoo import options
 from blockzoo.cli import flags, terminal
-from blockzoo.cli.allocator import keep_freed_memory
 from blockzoo.cli.hosts import HostFlags, join
 from blockzoo.cli.progress import Bar
 
@@ -34,7 +33,6 @@ def train(
     hosts: flags.Hosts = HostFlags(),
 ) -> None:
     """Fine-tune a model, and export it. Run the same command again to resume."""
-    keep_freed_memory()
     settings = options.flatten(run, diffusion, source, reading, batching, optimizer, execution, devices)
     reports = join(hosts)
     with Bar("step") as bar:

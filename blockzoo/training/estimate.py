@@ -14,7 +14,7 @@ from blockzoo.errors import BlockzooError
 from blockzoo.models.placement import make_mesh, place
 from blockzoo.options import BatchOptions, DataOptions, DiffusionOptions, Keywords, MeshOptions, RunOptions, mesh_sizes
 from blockzoo.training import batching
-from blockzoo.training.plan import blueprint_to_train, optimizer_settings
+from blockzoo.training.job import blueprint_to_train, optimizer_settings
 from blockzoo.training.starting import prepare
 from blockzoo.training.step import Step
 

@@ -4,33 +4,27 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from os import PathLike
-from pathlib import Path
 from signal import SIGTERM
 from typing import Any
 
-from blockzoo.checkpoints.blueprint import Source
-from blockzoo.checkpoints.exporting import check_apart, export
+from blockzoo.checkpoints.exporting import export
 from blockzoo.checkpoints.state import StateStore
 from blockzoo.data.batch import Batch
-from blockzoo.data.sources import Data
 from blockzoo.errors import BlockzooError
 from blockzoo.options import (
-    TRAINING_GROUPS,
     EvalOptions,
     ExecutionOptions,
-    Keywords,
     OptimizerOptions,
     RunOptions,
 )
 from blockzoo.training import charts, hosts
 from blockzoo.training.evaluation import Evaluator
 from blockzoo.training.interrupts import deferred_signals
-from blockzoo.training.memory import check_step_fits, explaining_memory_errors
-from blockzoo.training.plan import Plan, blueprint_to_train, make_plan
+from blockzoo.training.job import Job
+from blockzoo.training.memory import check_step_fits
 from blockzoo.training.run_folder import TENSORBOARD, RunFolder
 from blockzoo.training.starting import StartingPoint
 from blockzoo.training.step import Stepper, learning_rate
@@ -53,66 +47,18 @@ class TrainResult:
     loss_fell: bool
 
 
-def train(
-    model: Source,
-    data: Data,
-    output_dir: Source,
-    *,
-    eval_data: Data | None = None,
-    on_step: OnStep | None = None,
-    export_only: bool = False,
-    **options: Any,
-) -> TrainResult:
-    """Fine-tune a Hub id or a folder, and export it to `output_dir`. Called again, it resumes.
-
-    The options are the flags of `blockzoo train`. `on_step` gets each step's metrics and the run's count of steps.
-    """
-    keywords = Keywords(options, *TRAINING_GROUPS)
-    if not isinstance(model, str | PathLike):
-        raise BlockzooError("train takes a Hub id or a folder, so that it can resume. Save a loaded model first.")
-    folder = RunFolder(Path(output_dir).expanduser())
-    blueprint = blueprint_to_train(model, keywords)
-    check_apart(blueprint, folder.path)
-    if keywords[ExecutionOptions].tensorboard:
-        charts.require_tensorboard()
-    try:
-        with ExitStack() as stack, explaining_memory_errors():
-            with hosts.together():
-                stack.enter_context(folder.claimed())
-            with hosts.together():
-                if template := blueprint.tokenizer.template:
-                    template.now = folder.started  # some write the date, and a run must read the same data tomorrow
-                start = StartingPoint(blueprint, keywords)
-                plan = make_plan(blueprint, data, eval_data, keywords, folder.record)
-                folder.check_resumable(plan, start.digest, export_only=export_only)
-            hosts.require_agreement(folder.identity(plan, start.digest))
-            run = _Run(plan, folder, start)
-            if export_only:
-                return run.export_saved()
-            with hosts.together():
-                history = folder.begin(plan, start.digest)
-            return run.to_the_end(history, on_step)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise BlockzooError(
-            f"The run in {folder.path} stopped: {error}. {_kept(folder)} "
-            "Check that the disk has room and can be written, and run the same command again."
-        ) from None
-
-
-class _Run:
-    def __init__(self, plan: Plan, folder: RunFolder, start: StartingPoint) -> None:
-        self._plan, self._folder = plan, folder
-        self._execution = plan.options[ExecutionOptions]
-        self._evaluator = Evaluator(plan.held_out, EvalOptions()) if plan.held_out else None
-        stream = plan.stream
+class Run:
+    def __init__(self, job: Job, folder: RunFolder, start: StartingPoint) -> None:
+        self._job, self._folder = job, folder
+        self._execution = job.options[ExecutionOptions]
+        self._evaluator = Evaluator(job.held_out, EvalOptions()) if job.held_out else None
+        stream = job.stream
         log.info(
             "Training on %s examples (%s tokens) for %s steps, each of %d x %d slots.",
-            *(f"{number:,}" for number in (len(stream.store), stream.store.tokens, plan.steps)),
+            *(f"{number:,}" for number in (len(stream.store), stream.store.tokens, job.steps)),
             *(stream.batch_size, stream.row_length),
         )
-        self._stepper = Stepper(start.model(), plan.options, (stream.batch_size, stream.row_length))
+        self._stepper = Stepper(start.model(), job.options, (stream.batch_size, stream.row_length))
         check_step_fits(self._stepper.compiled)
         self._tokens, self._has_board = 0, self._execution.tensorboard and hosts.is_leader()
 
@@ -143,30 +89,23 @@ class _Run:
         return closing(store)
 
     def _export(self) -> None:
-        export(self._stepper.model(), self._folder.path, self._plan.options[RunOptions].dtype, shared=True)
+        export(self._stepper.model(), self._folder.path, self._job.options[RunOptions].dtype, shared=True)
         hosts.gathered(0)  # no process returns before the export is there
         log.info("Exported the model to %s.", self._folder.path)
 
     def _make_steps(self, store: StateStore, history: list[Metrics], listeners: list[OnStep]) -> None:
-        plan, folder, every = self._plan, self._folder, self._execution.save_every
-        batches = plan.stream.batches(folder.saved_step, plan.options[RunOptions].epochs, self._stepper.feeder.own_rows)
+        job, folder, every = self._job, self._folder, self._execution.save_every
+        batches = job.stream.batches(folder.saved_step, job.options[RunOptions].epochs, self._stepper.feeder.own_rows)
         saved_at = drawn_at = time.monotonic()
         with deferred_signals() as signals:
-            for step in range(folder.saved_step + 1, plan.steps + 1):
+            for step in range(folder.saved_step + 1, job.steps + 1):
                 history.append(metrics := self._step(step, *next(batches)))
                 folder.log(metrics)
-                failure = None
-                try:
-                    for listener in listeners:
-                        listener(metrics, plan.steps)
-                except Exception as error:  # such as a closed pipe; the work is saved before it is raised
-                    failure = error
-                # Clocks and signals differ between hosts, so they vote.
+                failure = _notify(listeners, metrics, job.steps)
+                signal = signals[0] if signals else SIGTERM if failure else 0
                 is_due = step % every == 0 if every else time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
-                is_due, signal = (
-                    hosts.gathered(is_due, signals[0] if signals else SIGTERM if failure else 0).max(axis=0).tolist()
-                )
-                if is_due or signal or step == plan.steps:
+                is_due, signal = hosts.gathered(is_due, signal).max(axis=0).tolist()  # hosts differ in both, so vote
+                if is_due or signal or step == job.steps:
                     folder.sync_log()
                     store.save(step, self._arrays())
                     folder.saved_step, saved_at = step, time.monotonic()
@@ -190,14 +129,14 @@ class _Run:
         return self._stepper.arrays() | {"num_tokens": self._tokens}
 
     def _step(self, step: int, batch: Batch, tokens: int) -> Metrics:
-        optimizer, steps = self._plan.options[OptimizerOptions], self._plan.steps
+        optimizer, steps = self._job.options[OptimizerOptions], self._job.steps
         rate = learning_rate(step, peak=optimizer.learning_rate or 0, warmup=optimizer.warmup_steps or 0, steps=steps)
         started = time.perf_counter()
         loss, grad_norm = self._stepper.step(batch, rate)
         if not math.isfinite(loss + grad_norm):
             raise BlockzooError(
-                f"The loss or its gradient is not finite at step {step}, so the run stopped. {_kept(self._folder)} "
-                "Start again in another --output-dir, with a lower --learning-rate."
+                f"The loss or its gradient is not finite at step {step}, so the run stopped. "
+                f"{self._folder.what_is_kept} Start again in another --output-dir, with a lower --learning-rate."
             )
         self._tokens += tokens
         metrics = {"step": step, "loss": loss, "learning_rate": rate, "grad_norm": grad_norm}
@@ -223,12 +162,18 @@ class _Run:
             kind, (first, last, fell) = "training", training_loss_change([line["loss"] for line in history] or [0.0])
         if not fell:
             log.warning(
-                "The loss has not fallen: the %s loss went from about %.3f to %.3f. If it rose, try a lower "
-                "--learning-rate; if it stayed level, a higher one or more steps.",
+                "The loss has not fallen, or not beyond its noise: the %s loss went from about %.3f to %.3f. "
+                "If it rose, try a lower --learning-rate; if it stayed level, a higher one or more steps.",
                 *(kind, first, last),
             )
         return TrainResult(metrics=history, initial_eval_loss=before, eval_loss=after, loss_fell=fell)
 
 
-def _kept(folder: RunFolder) -> str:
-    return f"The checkpoint of step {folder.saved_step} is kept." if folder.saved_step else "Nothing was saved yet."
+def _notify(listeners: list[OnStep], metrics: Metrics, steps: int) -> Exception | None:
+    """An error, such as a closed pipe, is returned, so that the work can be saved before it is raised."""
+    try:
+        for listener in listeners:
+            listener(metrics, steps)
+    except Exception as error:
+        return error
+    return None

@@ -12,7 +12,7 @@ from blockzoo.data.sources import Data
 from blockzoo.data.stream import Place
 from blockzoo.options import Keywords
 from blockzoo.training.batching import open_stream
-from blockzoo.training.plan import blueprint_to_train
+from blockzoo.training.job import blueprint_to_train
 
 
 class Token(NamedTuple):

@@ -19,7 +19,7 @@ from blockzoo.errors import BlockzooError
 from blockzoo.options import ExecutionOptions, flag
 from blockzoo.training import hosts
 from blockzoo.training.charts import loss_plot
-from blockzoo.training.plan import Plan
+from blockzoo.training.job import Job
 
 FORMAT = 1
 STATE = "state"
@@ -41,6 +41,10 @@ class RunFolder:
         self._writes = hosts.is_leader()  # the other processes of a run only read
         self.saved_step, self.started = 0, datetime.now()
         self.record: dict[str, Any] = {}  # empty unless there is a checkpoint to resume
+
+    @property
+    def what_is_kept(self) -> str:
+        return f"The checkpoint of step {self.saved_step} is kept." if self.saved_step else "Nothing was saved yet."
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -71,20 +75,20 @@ class RunFolder:
                         folder.rmdir()
             lock.release()
 
-    def check_resumable(self, plan: Plan, model_digest: str, *, export_only: bool) -> None:
+    def check_resumable(self, job: Job, model_digest: str, *, export_only: bool) -> None:
         if not self.record:
             if export_only:
                 raise BlockzooError(f"{self.path} holds no checkpoint to export. Leave --export-only out.")
             return
-        earlier, config, steps = self.record["config"], plan.config, plan.steps
+        earlier, config, steps = self.record["config"], job.config, job.steps
         # A stream that is extended reads further, so only the part that was read before is compared.
-        digests = _digests(plan, model_digest, self.record["examples"] if plan.stream.windowed else None)
+        digests = _digests(job, model_digest, self.record["examples"] if job.stream.windowed else None)
         changes = [
             f"{flag(name)} was {_shown(earlier[name])} and is now {_shown(value)}"
             for name, value in config.items()
             if name not in _FREE_TO_CHANGE and earlier.get(name, value) != value
         ]
-        if bool(plan.held_out) != bool(self.record["digests"]["held-out data"]):
+        if bool(job.held_out) != bool(self.record["digests"]["held-out data"]):
             changes.append("held-out data was added or removed, which --eval-every does if none is named")
         changes = changes or [
             f"the {name} differs" for name in digests if digests[name] != self.record["digests"][name]
@@ -107,19 +111,19 @@ class RunFolder:
                 f"Give that --max-steps or more, or add --export-only to export step {self.saved_step}."
             )
 
-    def begin(self, plan: Plan, model_digest: str) -> list[dict[str, Any]]:
+    def begin(self, job: Job, model_digest: str) -> list[dict[str, Any]]:
         """Record the run, and return its log. Steps past the checkpoint are dropped, since they will be made again."""
         self.update_record(
             format=FORMAT,
-            config=plan.config,
-            digests=_digests(plan, model_digest),
-            examples=len(plan.stream.store),
-            row_length=plan.stream.row_length,
-            steps=plan.steps,
+            config=job.config,
+            digests=_digests(job, model_digest),
+            examples=len(job.stream.store),
+            row_length=job.stream.row_length,
+            steps=job.steps,
             started=self.started.isoformat(),
             finished=False,
         )
-        config = plan.config | {"output_dir": str(self.path.resolve())}
+        config = job.config | {"output_dir": str(self.path.resolve())}
         self._write(self.path / CONFIG, yaml.safe_dump(config, sort_keys=False).encode())
         history = self.saved_history()
         self._write(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in history).encode())
@@ -134,10 +138,10 @@ class RunFolder:
         self.record |= changes
         self._write(self._record_file, json.dumps(self.record, indent=2).encode())
 
-    def identity(self, plan: Plan, model_digest: str) -> tuple:
+    def identity(self, job: Job, model_digest: str) -> tuple:
         """What all processes of a run must agree on."""
-        settings = {name: value for name, value in plan.config.items() if name not in plan.sources}
-        return self.saved_step, settings, _digests(plan, model_digest)
+        settings = {name: value for name, value in job.config.items() if name not in job.sources}
+        return self.saved_step, settings, _digests(job, model_digest)
 
     def log(self, metrics: dict[str, Any]) -> None:
         if self._writes:
@@ -180,8 +184,8 @@ class RunFolder:
         partial.replace(file)
 
 
-def _digests(plan: Plan, model_digest: str, examples: int | None = None) -> dict[str, str | None]:
-    store, held_out = plan.stream.store, plan.held_out
+def _digests(job: Job, model_digest: str, examples: int | None = None) -> dict[str, str | None]:
+    store, held_out = job.stream.store, job.held_out
     return {
         "model": model_digest,
         "data": store.digest(examples or len(store)),

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Plan:
+class Job:
     options: Keywords  # with every default filled in
     sources: dict[str, Any]  # the model and the data, as a config file names them
     stream: BatchStream
@@ -63,9 +63,9 @@ def blueprint_to_train(source: Source, keywords: Keywords) -> Blueprint:
     return blueprint
 
 
-def make_plan(
+def make_job(
     blueprint: Blueprint, data: Data, eval_data: Data | None, options: Keywords, earlier: Mapping[str, Any]
-) -> Plan:
+) -> Job:
     """`earlier` is the record of the run that is being resumed, if any."""
     run = options[RunOptions]
     stream, held_out = _read_data(blueprint, data, eval_data, options, earlier.get("row_length"))
@@ -85,7 +85,7 @@ def make_plan(
         resolved |= {"loss_weighting": stream.store.recipe.weighting, "min_noise": stream.store.recipe.min_noise}
         # The mask token is left as asked: to name the one that was picked would keep its row from being initialised.
     sources = {"model": _named(blueprint.source), "data": _named(data), "eval_data": _named(eval_data)}
-    return Plan(options.replace(**resolved), sources, stream, held_out, steps)
+    return Job(options.replace(**resolved), sources, stream, held_out, steps)
 
 
 def optimizer_settings(
