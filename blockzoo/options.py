@@ -1,6 +1,7 @@
 """Every setting that a user can pass, in small groups. A field is both a keyword argument and a flag."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
@@ -21,10 +22,11 @@ Fraction = Annotated[float, Field(gt=0, le=1)]
 Context = Literal["clean", "noisy"]
 Scope = Literal["completion", "all"]
 Weighting = Literal["uniform", "elbo"]
+Schedule = Literal["separate", "fused"]
 Dtype = Literal["float32", "bfloat16", "float16"]
 
 MESH_AXES = ("data", "fsdp", "expert", "context", "tensor")  # from the least traffic to the most
-OBJECTIVES = ("causal_lm", "block_diffusion")
+OBJECTIVES = ("causal_lm", "block_diffusion", "block_draft")
 ROW_KEYS = "text prompt completion messages conversations instruction input output history system tools".split()  # noqa: SIM905
 _UNSUPPORTED_MODES = {
     "preference pairs": {"dpo", "orpo", "kto", "preference", "preferences"},
@@ -44,6 +46,10 @@ class DiffusionOptions:
     """The token that stands for a hidden one. Default: the checkpoint's, else an unused one."""
     context: Context | None = None
     """What earlier blocks look like in training. Default: the checkpoint's, else clean."""
+
+
+def _path_as_text(source: Any) -> Any:
+    return os.fspath(source) if isinstance(source, os.PathLike) else source
 
 
 def join_columns(columns: Any) -> Any:
@@ -92,8 +98,8 @@ class DataOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class BatchOptions:
-    batch_size: Count = 8
-    """Rows in one optimizer step."""
+    batch_size: Count | None = None
+    """Rows in one optimizer step. Default: 8; 1 for a draft head."""
     row_length: Count | None = None
     """Slots in a packed row, canvases included. Default: the longest example fits."""
     loss_weighting: Weighting | None = None
@@ -103,11 +109,15 @@ class BatchOptions:
     seed: Seed = 0
     """Fixes the data order and the noise."""
 
+    @property
+    def rows(self) -> int:
+        return self.batch_size or 8
+
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerOptions:
     learning_rate: Positive | None = None
-    """The peak rate. It falls along a cosine to a tenth. Default: 5e-5; 2e-4 with LoRA; 6e-4 from scratch."""
+    """The peak; a cosine takes it to a tenth. Default: 5e-5; LoRA 2e-4; from scratch 6e-4; a draft head 1e-3."""
     warmup_steps: Natural | None = None
     """Steps of linear warm-up. Default: a tenth of the run, and 100 at most."""
     weight_decay: NonNegative = 0.01
@@ -147,19 +157,21 @@ class ExecutionOptions:
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
     objective: str | None = None
-    """causal_lm or block_diffusion. Default: what the checkpoint is."""
+    """causal_lm, block_diffusion, or block_draft for a draft head. Default: what the checkpoint is."""
     max_steps: Count | None = None
     """Optimizer steps. The data repeats as needed."""
     epochs: Positive | None = None
-    """Passes over the data, if --max-steps is not given. Default: 1."""
+    """Passes over the data, if --max-steps is not given. Default: 1; 2 for a draft head."""
     eval_split: str | None = None
     """The split to evaluate on: of --eval-data, or else of --data."""
     eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Hold out this share of --data, in place of --eval-data. Default, with --eval-every: 5%, or 200 examples."""
     lora_rank: Count | None = None
-    """Train low-rank adapters and the mask token's row, and nothing else. The export is merged."""
+    """Train only low-rank adapters and the mask token's row, and export them merged. A draft head's default: 32."""
     lora_alpha: Positive | None = None
     """Adapters are scaled by this over the rank. Default: twice the rank."""
+    draft_slots: Annotated[int, Field(ge=1, le=15)] | None = None
+    """Tokens that a draft head drafts at once. Default: 3."""
     from_scratch: bool = False
     """Start from random weights. --model then needs only a config and a tokenizer."""
     tokenizer: str | None = None
@@ -171,6 +183,10 @@ class RunOptions:
         if self.objective not in (None, *OBJECTIVES):
             refuse_unsupported_mode(self.objective)
             raise BlockzooError(f"Unknown --objective {self.objective!r}. {suggestion(self.objective, OBJECTIVES)}")
+        if self.draft_slots and self.objective != "block_draft":
+            raise BlockzooError("--draft-slots is for a draft head. Add --objective block_draft, or leave it out.")
+        if self.from_scratch and self.objective == "block_draft":
+            raise BlockzooError("A draft head needs a trained base. Leave --from-scratch out.")
         if self.lora_alpha and not self.lora_rank:
             raise BlockzooError("--lora-alpha scales adapters, and there are none. Add --lora-rank, or leave it out.")
         if self.lora_rank and self.from_scratch:
@@ -179,6 +195,10 @@ class RunOptions:
             raise BlockzooError(
                 "Trained weights need their own tokenizer. Leave --tokenizer out, or add --from-scratch."
             )
+
+    @property
+    def adapters(self) -> dict[str, Any]:
+        return {"rank": self.lora_rank, "alpha": self.lora_alpha or 2.0 * (self.lora_rank or 0)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -235,10 +255,36 @@ class SamplingOptions:
     """Prompts decoded together."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class DraftOptions:
+    draft: Annotated[str | None, BeforeValidator(_path_as_text)] = None
+    """The folder or Hub id of a draft head that was trained for this model."""
+    schedule: Schedule | None = None
+    """Draft and verify in separate narrow passes, or fused in a wide one. Default: separate on the CPU, else fused."""
+
+    def __post_init__(self) -> None:
+        if self.schedule and self.draft is None:
+            raise BlockzooError("--schedule is for decoding with a draft head. Add --draft, or leave it out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialOptions:
+    """How `eval --draft` answers the questions in its data."""
+
+    raw: bool | None = None
+    """With --draft: continue prompts as they are, without the chat template."""
+    max_new_tokens: Count | None = None
+    """With --draft: the most tokens in an answer. Default: 256."""
+    temperature: NonNegative | None = None
+    """With --draft: sample the answers. Default: 0, which is greedy."""
+    batch_size: Count | None = None
+    """With --draft: prompts decoded together. Default: 8."""
+
+
 BATCH_GROUPS = (SourceOptions, DataOptions, BatchOptions)
 TRAINING_GROUPS = (RunOptions, DiffusionOptions, *BATCH_GROUPS, OptimizerOptions, ExecutionOptions, MeshOptions)
-EVALUATION_GROUPS = (SourceOptions, DataOptions, EvalOptions, DiffusionOptions, MeshOptions)
-GENERATION_GROUPS = (SamplingOptions, DiffusionOptions, MeshOptions)
+EVALUATION_GROUPS = (SourceOptions, DataOptions, EvalOptions, DiffusionOptions, DraftOptions, TrialOptions, MeshOptions)
+GENERATION_GROUPS = (SamplingOptions, DiffusionOptions, DraftOptions, MeshOptions)
 
 
 class Keywords:
@@ -259,6 +305,18 @@ class Keywords:
 
     def replace(self, **changes: Any) -> "Keywords":
         return Keywords(flatten(*self._groups.values()) | changes, *self._groups)
+
+
+def training_keywords(values: Mapping[str, Any]) -> Keywords:
+    """The options of `train`. A draft head has defaults of its own."""
+    if values.get("objective") != "block_draft":
+        return Keywords(values, *TRAINING_GROUPS)
+    frozen_base = {"balance_loss_weight": 0.0, "router_bias_rate": 0.0}
+    if asked := [name for name in frozen_base if values.get(name)]:
+        raise BlockzooError(f"{flag(asked[0])} trains experts, and a draft head's base is frozen. Leave it out.")
+    defaults = {"draft_slots": 3, "lora_rank": 32, "learning_rate": 1e-3, "batch_size": 1, **frozen_base}
+    defaults |= {} if values.get("max_steps") else {"epochs": 2}
+    return Keywords({**values, **{k: v for k, v in defaults.items() if values.get(k) is None}}, *TRAINING_GROUPS)
 
 
 def flatten(*groups: Any) -> dict[str, Any]:
@@ -282,7 +340,7 @@ def refuse_unsupported_mode(name: str) -> None:
         if words & spellings:
             raise BlockzooError(
                 f"{name!r} asks for {mode}, which blockzoo does not support. "
-                f"It trains on text and chats, with --objective {' or '.join(OBJECTIVES)}."
+                f"It trains on text and chats, with --objective {', '.join(OBJECTIVES)}."
             )
 
 

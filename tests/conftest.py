@@ -14,6 +14,7 @@ if version("jaxlib").startswith("0.10."):
     QUICK.append("xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join(f"--{flag}" for flag in QUICK)
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+os.environ["JAX_COMPILATION_CACHE_DIR"] = ""  # so that commands leave nothing in the home folder
 
 import hypothesis
 import pytest

@@ -38,6 +38,7 @@ def test_the_stored_type_is_kept_and_recorded(llama, dtype, tmp_path, cli):
     assert_same_logits(model, source, IDS)  # computed in float32
 
 
+@needs_torch  # which writes the new one
 def test_the_old_spelling_is_written_and_unknown_keys_are_kept(checkpoint, tmp_path, cli):
     source = tiny.edited(checkpoint("qwen3-moe"), tmp_path / "source", my_key=[1], auto_map={"AutoModel": "x.Y"})
     config = converted(cli, source, tmp_path / "out").config

@@ -23,6 +23,7 @@ M = TypeVar("M", bound=Model)
 Source = str | PathLike[str]
 
 CONFIG = "config.json"
+HEAD_KEY = "block_draft"  # the one key in the config of a draft head
 COPIED_FILES = (*TOKENIZER_FILES, "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
 _OTHER_MODALITIES = {"vision_config": "images", "audio_config": "audio"}
 
@@ -47,6 +48,8 @@ class Blueprint:
         if not (folder / CONFIG).is_file():
             raise BlockzooError(f"{source} holds no {CONFIG}. Pass the folder of a whole Hugging Face model.")
         config = old_spelling(parse_json_object((folder / CONFIG).read_bytes(), f"{source}/{CONFIG}"))
+        if HEAD_KEY in config:
+            raise BlockzooError(f"{source} is a draft head, not a model. Pass it as --draft, and its base as --model.")
         for key, modality in _OTHER_MODALITIES.items():
             if key in config:
                 raise BlockzooError(f"{source} takes {modality}, which blockzoo does not support. Use a text model.")
@@ -80,6 +83,11 @@ class Blueprint:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(dict(self.files), self.json, self.source)
+
+    @property
+    def hub_id(self) -> str | None:
+        """None for a local folder, whose path would mean nothing to others, and may be private."""
+        return None if Path(self.source).expanduser().exists() else self.source
 
     @property
     def is_diffusion(self) -> bool:

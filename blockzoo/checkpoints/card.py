@@ -1,13 +1,10 @@
 """The model card of an export."""
 
-from pathlib import Path
-
 from blockzoo.checkpoints.blueprint import Blueprint
 
 
 def model_card(blueprint: Blueprint) -> str:
-    # A local path would mean nothing to a reader, and may be private.
-    base = None if Path(blueprint.source).expanduser().exists() else blueprint.source
+    base = blueprint.hub_id
     tags = "[blockzoo, block-diffusion]" if blueprint.diffusion else "[blockzoo]"
     lines = [
         "---",
@@ -28,3 +25,11 @@ def model_card(blueprint: Blueprint) -> str:
             "",
         ]
     return "\n".join([*lines, "```sh", 'blockzoo generate --model . --prompt "Hello"', "```", ""])
+
+
+def head_card(base: Blueprint) -> str:
+    lines = ["---", "tags: [blockzoo, draft-head]", *([f"base_model: {base.hub_id}"] if base.hub_id else []), "---", ""]
+    lines += [f"# A draft head for {base.hub_id or f'a local {base.architecture.model_type} model'}", ""]
+    lines += ["It drafts several tokens a pass. The base verifies them, so the output is the base's own.", ""]
+    command = f'blockzoo generate --model {base.hub_id or "BASE"} --draft . --prompt "Hello"'
+    return "\n".join([*lines, "```sh", command, "```", ""])

@@ -9,13 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
-from jax.experimental import multihost_utils
 
 from blockzoo.checkpoints import shards
 from blockzoo.checkpoints.blueprint import CONFIG, Blueprint, Source
 from blockzoo.checkpoints.card import model_card
 from blockzoo.checkpoints.diffusion import settle
-from blockzoo.checkpoints.loading import dtype_name, on_cpu
+from blockzoo.checkpoints.loading import dtype_name
 from blockzoo.checkpoints.publishing import CARD, check_destination, publishing
 from blockzoo.checkpoints.reading import WeightReader
 from blockzoo.checkpoints.tensors import Tensor, describe
@@ -23,6 +22,7 @@ from blockzoo.contracts.settings import CONFIG_KEY
 from blockzoo.errors import BlockzooError
 from blockzoo.models.decoder import LanguageModel
 from blockzoo.models.layers import Matrix
+from blockzoo.models.placement import fetched
 from blockzoo.options import DiffusionOptions, given
 
 # These describe the source's code and storage, not the export's.
@@ -44,11 +44,7 @@ def export(model: LanguageModel, folder: Path, dtype: str | None, shared: bool =
         owner, _, leaf = path.rpartition(".")
         # Adapters are merged here, a tensor at a time.
         is_matrix = leaf == "weight" and isinstance(modules[owner], Matrix)
-        array = modules[owner].matrix if is_matrix else getattr(modules[owner], leaf)[...]
-        if not array.is_fully_addressable:
-            return np.asarray(multihost_utils.process_allgather(array, tiled=True))
-        # JAX keeps the host's copy of an array for as long as the array lives, so a throwaway one is fetched.
-        return np.asarray(array if on_cpu() and len(array.devices()) == 1 else array.copy())
+        return fetched(modules[owner].matrix if is_matrix else getattr(modules[owner], leaf)[...])
 
     def values_of(tensor: Tensor, dtype: str | None) -> np.ndarray:
         values = whole(tensor.path)[... if tensor.expert is None else tensor.expert]

@@ -9,14 +9,16 @@ from huggingface_hub import errors
 from blockzoo.errors import BlockzooError
 
 
-def fetch(source: str, patterns: Sequence[str], revision: str | None = None) -> Path:
+def fetch(source: str, patterns: Sequence[str], revision: str | None = None, what: str = "model") -> Path:
     """The folder of a checkpoint. For a Hub id, it holds at least the repository's files that match `patterns`."""
     path = Path(source).expanduser()
     if source and path.is_dir():
         return path
     if path.is_file():
-        raise BlockzooError(f"The model {source} is a file. Pass the folder that holds config.json.")
+        raise BlockzooError(f"The {what} {source} is a file. Pass the folder that holds config.json.")
     hint = "Pass a folder that holds config.json, or a Hub id such as HuggingFaceTB/SmolLM2-135M-Instruct."
+    if what != "model":
+        hint = f"Pass the folder or the Hub id of a {what}."
     try:
         return Path(huggingface_hub.snapshot_download(source, allow_patterns=list(patterns), revision=revision))
     except errors.HFValidationError:

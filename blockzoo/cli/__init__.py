@@ -9,8 +9,8 @@ import pydantic
 
 from blockzoo import __version__
 from blockzoo.cli import chat, check, convert, data, evaluate, generate, inspect, parity, plan, terminal, train
-from blockzoo.cli.allocator import restart_with_huge_pages
 from blockzoo.cli.config_file import with_config
+from blockzoo.cli.process import collect_garbage_less_often, keep_compiled_programs, restart_with_huge_pages
 from blockzoo.errors import BlockzooError, reworded
 from blockzoo.options import refuse_unsupported_mode
 
@@ -40,6 +40,8 @@ for place, (name, function) in enumerate(_COMMANDS.items()):
 def main() -> None:
     if sys.argv[1:2] in (["train"], ["eval"]) and not {"-h", "--help"} & set(sys.argv):
         restart_with_huge_pages()
+    keep_compiled_programs()
+    collect_garbage_less_often()
     run(sys.argv[1:])
 
 

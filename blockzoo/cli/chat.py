@@ -23,11 +23,12 @@ def chat(
     system: Annotated[str | None, Parameter(group=flags.MAIN, help="A system message.")] = None,
     json: flags.Json = False,
     sampling: flags.Sampling = options.SamplingOptions(),
+    drafting: flags.Drafting = options.DraftOptions(),
     diffusion: flags.Diffusion = options.DiffusionOptions(),
     devices: flags.Devices = options.MeshOptions(),
 ) -> None:
     """Talk to a model, and watch each block fill in."""
-    keywords = options.Keywords(options.flatten(sampling, diffusion, devices), *options.GENERATION_GROUPS)
+    keywords = options.Keywords(options.flatten(sampling, drafting, diffusion, devices), *options.GENERATION_GROUPS)
     from blockzoo.sampling.generation import Generator
 
     generator = Generator(model, keywords)

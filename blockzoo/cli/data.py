@@ -27,7 +27,7 @@ def data(
 ) -> None:
     """Show what would be trained on. With --json, print every example."""
     values = options.flatten(source, reading, diffusion, batching) | {"objective": objective}
-    keywords = options.Keywords(values, *options.TRAINING_GROUPS)
+    keywords = options.training_keywords(values)
     from blockzoo.training.preview import Preview
 
     preview = Preview(model, data, keywords)

@@ -32,4 +32,6 @@ Execution = Annotated[options.ExecutionOptions, _group("Execution (may change wh
 Devices = Annotated[options.MeshOptions, _group("Devices")]
 Hosts = Annotated[HostFlags, _group("Several hosts")]
 Bound = Annotated[options.EvalOptions, _group("Bound")]
+Drafting = Annotated[options.DraftOptions, _group("Draft head")]
+Trial = Annotated[options.TrialOptions, _group("Answers, with a draft head")]
 Sampling = Annotated[options.SamplingOptions, _group("Sampling")]

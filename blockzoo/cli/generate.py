@@ -30,6 +30,7 @@ def generate(
     ] = None,
     json: flags.Json = False,
     sampling: flags.Sampling = options.SamplingOptions(),
+    drafting: flags.Drafting = options.DraftOptions(),
     source: flags.Source = options.SourceOptions(),
     diffusion: flags.Diffusion = options.DiffusionOptions(),
     devices: flags.Devices = options.MeshOptions(),
@@ -38,7 +39,9 @@ def generate(
     if bool(prompt) == bool(data):
         raise BlockzooError("Give either --prompt or --data.")
     keywords = options.Keywords(
-        options.flatten(sampling, source, diffusion, devices), *options.GENERATION_GROUPS, options.SourceOptions
+        options.flatten(sampling, drafting, source, diffusion, devices),
+        *options.GENERATION_GROUPS,
+        options.SourceOptions,
     )
     from blockzoo.data.sources import read_rows
     from blockzoo.sampling.answering import Questions, row_writer

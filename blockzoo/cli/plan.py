@@ -35,7 +35,7 @@ def plan(
 ) -> None:
     """Estimate a run's memory for each device, from the model's config alone."""
     values = options.flatten(run, diffusion, source, reading, batching, optimizer, execution, devices)
-    keywords = options.Keywords(values, *options.TRAINING_GROUPS)
+    keywords = options.training_keywords(values)
     limit = None if device_memory is None else _bytes(device_memory)
     from blockzoo.training.estimate import estimate
 

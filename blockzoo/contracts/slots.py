@@ -31,6 +31,15 @@ class Slots(NamedTuple):
         own_block = (key.canvas == query.canvas) & (key.block == query.block)
         return (key.example == query.example) & (history | own_block)
 
+    def joined(self, others: "Slots") -> "Slots":
+        return Slots(*(jnp.concatenate(pair, axis=1) for pair in zip(self, others, strict=True)))
+
+    def draft_canvases(self, size: int) -> "Slots":
+        """[batch, length * size]: a canvas from each of these causal slots on. It sees only what is before that."""
+        example, position, block, _ = (jnp.repeat(field, size, axis=1) for field in self)
+        index = jnp.broadcast_to(jnp.arange(example.shape[1]), example.shape)
+        return Slots(example, position + index % size, block, CLEAN + 1 + index // size)
+
     def padded(self, multiple: int) -> "Slots":
         extra = [(0, 0), (0, -self.example.shape[1] % multiple)]
         return Slots(jnp.pad(self.example, extra, constant_values=PADDING), *(jnp.pad(x, extra) for x in self[1:]))
@@ -53,3 +62,19 @@ def source_slots(slots: Slots, offset: int) -> Array:
         return jnp.zeros_like(order).at[order].set(order[jnp.where(same_canvas, behind, clean)])
 
     return jax.vmap(in_row)(slots)
+
+
+def following_slots(slots: Slots, starts: Array, count: int) -> Array:
+    """[batch, n, count]: the index of each of starts [batch, n] and of the next slots by position; -1 past its example.
+
+    All slots must be clean.
+    """
+
+    def in_row(row: Slots, starts: Array) -> Array:
+        order = jnp.lexsort((row.position, row.example))
+        ranks = jnp.argsort(order)[starts, None] + jnp.arange(count)
+        return jnp.where(
+            (ranks < len(order)) & (row.example[order[ranks]] == row.example[starts, None]), order[ranks], -1
+        )
+
+    return jax.vmap(in_row)(slots, starts)

@@ -45,6 +45,10 @@ def slots_of(batch: Batch) -> Slots:
     return Slots(example, *(jnp.asarray(batch[name]) for name in ("position", "block", "canvas")))
 
 
+def weights_of(batch: Batch) -> jax.Array:
+    return jnp.where(batch["validity_mask"], batch["targets_loss_mask"], 0).astype(jnp.float32)
+
+
 def check_batch(batch: Batch, diffusion: DiffusionSettings | None, vocab_size: int) -> None:
     """Check the fields and their shapes, and outside `jit` their values too."""
     fix = "Build batches with blockzoo.batches, from the model that is to be trained."

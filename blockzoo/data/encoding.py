@@ -9,8 +9,9 @@ from os.path import commonprefix
 
 import numpy as np
 
-from blockzoo.data.chat import Span, encode_chat, is_answer
+from blockzoo.data.chat import Span, encode_chat
 from blockzoo.data.examples import Example, Recipe
+from blockzoo.data.prompts import is_answered
 from blockzoo.data.rows import Chat, Columns, Completion, Document, Row, recognise
 from blockzoo.data.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError, located
@@ -92,12 +93,10 @@ class Encoder:
         return "too_long"
 
     def _answers(self, row: Chat | Completion) -> tuple[list[int], list[Span]]:
-        if isinstance(row, Chat):
-            if not any(map(is_answer, row.messages[row.first_scored :])):
-                return [], []
-            return encode_chat(self.tokenizer, row.messages, row.first_scored, row.variables, self.max_length)
-        if not row.completion:
+        if not is_answered(row):
             return [], []
+        if isinstance(row, Chat):
+            return encode_chat(self.tokenizer, row.messages, row.first_scored, row.variables, self.max_length)
         ids = self.tokenizer.encode(row.prompt + row.completion, add_special_tokens=True)
         ids += self._ending(ids)
         # A token that spans the joint belongs to the completion.

@@ -10,6 +10,8 @@ from blockzoo.contracts.settings import DiffusionSettings, Grid, grid_of
 from blockzoo.data.chat import Span
 from blockzoo.options import Scope, Weighting
 
+TOKENS_A_DRAFT = 3  # an example gets a draft canvas for every so many of its tokens, which bounds a row's count
+
 
 @dataclass(frozen=True)
 class Example:
@@ -28,6 +30,7 @@ class Recipe:
     scope: Scope = "completion"
     weighting: Weighting = "uniform"
     min_noise: float = 0.001
+    drafts: bool = False  # it trains a draft head
 
     @cached_property
     def grid(self) -> Grid:
@@ -45,8 +48,17 @@ class Recipe:
         return covered(self.spans(example), len(example.token_ids))
 
     def scored_tokens(self, example: Example) -> int:
-        """The real tokens in scope. Those that stand before the read offset have no output to be read from."""
+        """The real tokens in scope. Those that stand before the read offset have no output to be read from.
+
+        For a draft head, it is the count of canvases.
+        """
+        if self.drafts:
+            return min(len(self.draft_starts(example)), len(example.token_ids) // TOKENS_A_DRAFT)
         return sum(max(end - max(start, self.grid.offset), 0) for start, end in self.spans(example))
+
+    def draft_starts(self, example: Example) -> np.ndarray:
+        """The positions where a draft canvas can start: it needs a token to follow, and one to draft."""
+        return np.concatenate([np.arange(max(start, 1), end - 1) for start, end in self.spans(example)])
 
     def slots(self, example: Example) -> int:
         """The room that the example takes in a row."""

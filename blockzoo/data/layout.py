@@ -6,7 +6,7 @@ import numpy as np
 
 from blockzoo.contracts.slots import CLEAN
 from blockzoo.data.batch import Segment
-from blockzoo.data.corruption import draw_noise
+from blockzoo.data.corruption import Noise, draw_noise
 from blockzoo.data.examples import Example, Recipe, covered
 
 
@@ -28,11 +28,8 @@ def lay_out(example: Example, recipe: Recipe, rng: np.random.Generator) -> Segme
         blocks = canvas_blocks(example, recipe)
         noise = draw_noise(blocks.eligible, recipe.weighting, recipe.min_noise, rng)
         return with_canvases(example, recipe, blocks, noise.masked, noise.weights + blocks.seed)
-    length, size = len(example.token_ids), recipe.grid.block_size
-    position = np.arange(length + -length % size).reshape(-1, size)
-    blocks = _blocks(recipe, position, position, covered(recipe.spans(example), position.size)[position])
-    noise = draw_noise(blocks.eligible, recipe.weighting, recipe.min_noise, rng)
-    masked, weights = noise.masked.ravel()[:length], (noise.weights + blocks.seed).ravel()[:length]
+    length = len(example.token_ids)
+    masked, weights = (_draw_draft_starts if recipe.drafts else _draw_in_place)(example, recipe, rng)
     return _segment(example, recipe, np.arange(length), np.arange(length), np.full(length, CLEAN), masked, weights)
 
 
@@ -66,6 +63,22 @@ def with_canvases(
         masked=np.append(np.zeros(len(clean), bool), masked),
         weights=np.append(np.zeros(len(clean)), weights),
     )
+
+
+def _draw_in_place(example: Example, recipe: Recipe, rng: np.random.Generator) -> Noise:
+    length, size = len(example.token_ids), recipe.grid.block_size
+    position = np.arange(length + -length % size).reshape(-1, size)
+    blocks = _blocks(recipe, position, position, covered(recipe.spans(example), position.size)[position])
+    noise = draw_noise(blocks.eligible, recipe.weighting, recipe.min_noise, rng)
+    return Noise(noise.masked.ravel()[:length], (noise.weights + blocks.seed).ravel()[:length])
+
+
+def _draw_draft_starts(example: Example, recipe: Recipe, rng: np.random.Generator) -> Noise:
+    """Nothing is masked here: the loss hangs a canvas on each token that has a weight."""
+    length = len(example.token_ids)
+    weights = np.zeros(length)
+    weights[rng.permutation(recipe.draft_starts(example))[: recipe.scored_tokens(example)]] = 1
+    return Noise(np.zeros(length, bool), weights)
 
 
 def _blocks(recipe: Recipe, position: np.ndarray, source: np.ndarray, in_scope: np.ndarray) -> Blocks:

@@ -10,21 +10,35 @@ _LOOKAHEAD = 64
 
 
 def pack(items: Iterable[T], size_of: Callable[[T], int], row_length: int) -> Iterator[list[T]]:
-    """A row starts with the oldest waiting item, and takes the next ones that fit. Each must fit a row alone.
+    """A row starts with the oldest waiting item, and is filled up from the next ones. Each must fit a row alone.
 
-    Sorting by length would pack a little tighter, but steps would no longer be fair samples of the data.
+    Sorting by length would pack as tightly, but steps would no longer be fair samples of the data.
     """
     sized = ((item, size_of(item)) for item in items)
     waiting = list(islice(sized, _LOOKAHEAD))
     while waiting:
         row: list[T] = []
-        passed_over, room = [], row_length
-        for item, size in waiting:  # grows as items are taken
-            if size <= room or not row:
-                row.append(item)
-                room -= size
-                waiting.extend(islice(sized, 1))
-            else:
-                passed_over.append((item, size))
-        waiting = passed_over
+        room, chosen = row_length, [0]
+        while chosen:
+            row += [waiting[index][0] for index in chosen]
+            room -= sum(waiting[index][1] for index in chosen)
+            waiting = [entry for index, entry in enumerate(waiting) if index not in chosen]
+            waiting += islice(sized, len(chosen))
+            chosen = _tightest([size for _, size in waiting], max(room, 0))
         yield row
+
+
+def _tightest(sizes: list[int], room: int) -> list[int]:
+    """The indices of those sizes that fill most of the room. Among equal choices, the earliest."""
+    if not room:
+        return []
+    sums = [1]  # bit s of sums[n] says whether some of the last n sizes add up to s
+    for size in reversed(sizes):
+        sums.append((sums[-1] | sums[-1] << size) & (2 << room) - 1)
+    left, chosen = sums.pop().bit_length() - 1, []
+    for index, size in enumerate(sizes):
+        later = sums.pop()
+        if size <= left and later >> left - size & 1:
+            chosen.append(index)
+            left -= size
+    return chosen

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from blockzoo.data.chat import is_answer
 from blockzoo.data.messages import read_messages
 from blockzoo.data.rows import Chat, Completion, Document, Row
 from blockzoo.data.tokenizer import Tokenizer
@@ -42,6 +43,12 @@ def question_of(row: Row, *, raw: bool) -> str | Chat:
     if not messages:
         raise BlockzooError("The row holds no message to answer. Add one from the user.")
     return Chat(messages, variables=row.variables)
+
+
+def is_answered(row: Row) -> bool:
+    if isinstance(row, Chat):
+        return any(map(is_answer, row.messages[row.first_scored :]))
+    return isinstance(row, Completion) and bool(row.completion)
 
 
 def answered_row(question: str | Chat, answer: str) -> dict[str, Any]:

@@ -28,7 +28,7 @@ class BatchStream:
     """If `windowed`, examples are shuffled within windows only, so that reading more leaves the start as it was."""
 
     def __init__(self, store: ExampleStore, options: BatchOptions, *, windowed: bool = False) -> None:
-        self.store, self.batch_size, self.seed = store, options.batch_size, options.seed
+        self.store, self.batch_size, self.seed = store, options.rows, options.seed
         self.row_length = options.row_length or _row_for(max(store.slots), store.recipe)
         self.windowed = windowed
 
@@ -75,7 +75,7 @@ def enough_for(steps: int, examples: Iterable[Example], recipe: Recipe, options:
         yield example
         slots, longest = slots + recipe.slots(example), max(longest, recipe.slots(example))
         if number % _WINDOW == 0:
-            if in_earlier_windows >= steps * options.batch_size * (options.row_length or _row_for(longest, recipe)):
+            if in_earlier_windows >= steps * options.rows * (options.row_length or _row_for(longest, recipe)):
                 return
             in_earlier_windows = slots
 

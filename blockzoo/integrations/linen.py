@@ -63,8 +63,8 @@ class _Wrapped(Model):
     def logits(self, hidden: Array) -> Array:
         return hidden.astype(jnp.float32) if self._gives_logits else super().logits(hidden)
 
-    def score(self, aligned: Array, target_ids: Array, weights: Array) -> Scores:
-        return (score_logits if self._gives_logits else super().score)(aligned, target_ids, weights)
+    def score(self, aligned: Array, targets: Array, weights: Array) -> Scores:
+        return (score_logits if self._gives_logits else super().score)(aligned, targets, weights)
 
     def _apply(self, *inputs: Array, **keywords: Any) -> Any:
         variables = jax.tree.unflatten(self._structure, [array[...] for array in self.arrays])

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from blockzoo.data.batch import FIELDS, Batch, check_batch, faults
+from blockzoo.data.batch import FIELDS, Batch, check_batch, faults, weights_of
 from blockzoo.errors import BlockzooError
 from blockzoo.models.base import Model
-from blockzoo.training.objective import aligned_outputs, weights_of
+from blockzoo.training.objective import aligned_outputs
 
 __all__ = ["create_trainer"]
 

@@ -20,7 +20,7 @@ from blockzoo.models.kernels.tiled import tiled
 from blockzoo.models.layers import Linear
 from blockzoo.models.placement import HEADS, ROWS, SLOTS, WHOLE, constrain, dividing, per_device, spec
 
-_LONGEST_DENSE = 512  # up to here, skipping tiles saves less than the loop costs
+_LONGEST_DENSE = 256  # up to here, skipping tiles saves less than the loop costs
 _FUSED = {"splash": splash, "cudnn": cudnn}
 
 
@@ -30,31 +30,41 @@ class View:
 
     queries: Slots
     keys: Slots
-    write_at: Array | None = None  # [b]: where the new slots go in the cache; None without one
-    stored: tuple[Array, ...] = ()
+    write_at: Array | None = None  # [b]: where the new slots go in the cache; None puts them after the stored ones
+    stored: tuple[Array, ...] | None = None  # None without a cache
     kernel: str = "xla"
 
     @property
     def has_cache(self) -> bool:
-        return self.write_at is not None
+        return self.stored is not None
 
     def remember(self, *states: Array) -> tuple[Array, ...]:
         """Store the new slots' states [b, h, q, d], and return those of all keys [b, h, k, d]."""
-        if self.write_at is None:
+        if self.stored is None:
             return states
-        capacity = self.keys.position.shape[1]
-        stored = self.stored or [jnp.zeros((*new.shape[:2], capacity, new.shape[3]), new.dtype) for new in states]
-        write = jax.vmap(partial(jax.lax.dynamic_update_slice_in_dim, axis=1))
-        self.stored = tuple(
-            constrain(write(old, new, self.write_at), ROWS, HEADS) for old, new in zip(stored, states, strict=True)
-        )
-        return self.stored
+        if self.write_at is None:
+            pairs = zip(self.stored, states, strict=False)
+            self.stored = tuple(jnp.concatenate(pair, axis=2) for pair in pairs) or states
+            return self.stored
+        # Keys are stored as [b, h, d, k], which is how the product with the queries reads them.
+        old, (key, *others) = self.stored or (None,) * len(states), states
+        written = (self._written(x, new, axis=2) for x, new in zip(old[1:], others, strict=True))
+        self.stored = (self._written(old[0], key.mT, axis=3), *written)
+        return self.stored[0].mT, *self.stored[1:]
+
+    def _written(self, old: Array | None, new: Array, axis: int) -> Array:
+        assert self.write_at is not None
+        if old is None:
+            old = jnp.zeros((*new.shape[:axis], self.keys.position.shape[1], *new.shape[axis + 1 :]), new.dtype)
+        # A place for each head makes this a scatter. XLA would turn a single update into copies of the whole cache.
+        write = jax.vmap(jax.vmap(partial(jax.lax.dynamic_update_slice_in_dim, axis=axis - 2)))
+        return constrain(write(old, new, jnp.broadcast_to(self.write_at[:, None], new.shape[:2])), ROWS, HEADS)
 
 
 def attend(query: Array, key: Array, value: Array, view: View, scale: float) -> Array:
     """Block-causal attention of query [b, h * g, q, d] on key [b, h, k, d] and value [b, h, k, e]."""
     grouped = rearrange(query * scale, "b (h g) q d -> b h g q d", h=key.shape[1])
-    if view.has_cache:
+    if view.write_at is not None:  # decoding, with few queries
         mixed = dense(grouped, key, value, view.queries, view.keys)
     else:
         kernel = _FUSED.get(view.kernel) or (tiled if key.shape[2] > _LONGEST_DENSE else dense)

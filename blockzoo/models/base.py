@@ -29,6 +29,7 @@ class Model(nnx.Module):
     def __init__(self, config: DecoderConfig) -> None:
         self.config = config
         self.diffusion: DiffusionSettings | None = None
+        self.draft_slots = 0  # in a canvas of its draft head, if it has one
         self.compute_dtype = "float32"
         self.origin: Hashable = None  # the loader's record of the checkpoint, with its tokenizer
 
@@ -49,8 +50,8 @@ class Model(nnx.Module):
     def logits(self, hidden: Array) -> Array:
         return project(hidden, self.unembedding).astype(jnp.float32)
 
-    def score(self, aligned: Array, target_ids: Array, weights: Array) -> Scores:
-        return score(aligned, self.unembedding, target_ids, weights)
+    def score(self, aligned: Array, targets: Array, weights: Array) -> Scores:
+        return score(aligned, self.unembedding, targets, weights)
 
     @property
     def grid(self) -> Grid:

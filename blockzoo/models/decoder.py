@@ -21,7 +21,7 @@ from blockzoo.models.placement import ROWS, SLOTS, constrain
 
 class Cache(NamedTuple):
     keys: Slots  # [batch, capacity]: what each place in the cache stands for
-    write_at: Array  # [batch]
+    write_at: Array | None = None  # [batch]; None puts the new slots after the stored ones
     layers: tuple[tuple[Array, ...], ...] = ()  # the first pass allocates these
 
     def stored(self, layer: int) -> tuple[Array, ...]:
@@ -61,7 +61,7 @@ class LanguageModel(Model):
 
     def run(self, token_ids: Array, slots: Slots, cache: Cache | None = None) -> Pass:
         x = constrain(self.model.embed_tokens(token_ids).astype(self.compute_dtype), ROWS, SLOTS)
-        apply = _rematerialised_layer if self.rematerialise and cache is None else _apply_layer
+        apply = _rematerialised_layer if self.rematerialise else _apply_layer
         stored, routing = [], {}
         for index, layer in enumerate(self.model.layers):
             sight = (slots, slots) if cache is None else (slots, cache.keys, cache.write_at, cache.stored(index))
@@ -84,7 +84,7 @@ def _apply_layer(
     """Under its own `jit`, each kind of layer is traced once, however deep the model. XLA inlines the calls."""
     view = replace(View(*sight), kernel=kernel)
     x, routing = nnx.merge(graph, state)(x, view)
-    return constrain(x, ROWS, SLOTS), routing, view.stored
+    return constrain(x, ROWS, SLOTS), routing, view.stored or ()
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -17,7 +17,7 @@ from blockzoo.errors import BlockzooError
 from blockzoo.models.attention import View, attend, join_heads, split_heads
 from blockzoo.models.config import DecoderConfig
 from blockzoo.models.decoder import DecoderLayer
-from blockzoo.models.layers import GatedMLP, Linear, RMSNorm
+from blockzoo.models.layers import AbsorbedLinear, GatedMLP, Linear, RMSNorm
 from blockzoo.models.moe import Choice, MixtureOfExperts, Router, RouterBias
 from blockzoo.models.registry import register_architecture
 from blockzoo.options import Count, Natural, Positive
@@ -83,7 +83,7 @@ class LatentAttention(nnx.Module):
             self.q_b_proj = Linear(config.q_lora_rank, heads * self.key_size)
         self.kv_a_proj_with_mqa = Linear(size, config.kv_lora_rank + config.qk_rope_head_dim, bias=bias)
         self.kv_a_layernorm = RMSNorm(config.kv_lora_rank, _LATENT_EPSILON)
-        self.kv_b_proj = Linear(config.kv_lora_rank, heads * (config.qk_nope_head_dim + config.v_head_dim))
+        self.kv_b_proj = AbsorbedLinear(config.kv_lora_rank, heads * (config.qk_nope_head_dim + config.v_head_dim))
         self.o_proj = Linear(heads * config.v_head_dim, size, bias=bias)
         # Under YaRN the scores grow once more, on top of the gain in the rotation.
         self.scale = self.key_size**-0.5 * config.rope.gain(config.rope.mscale_all_dim) ** 2

@@ -14,7 +14,7 @@ from jax import Array
 from blockzoo.models.placement import HEADS, constrain, current_mesh
 
 # Up to this many tokens, the CPU backend computes W @ x.T much faster than x @ W.T.
-_FEW_TOKENS = 64
+_FEW_TOKENS = 128
 
 
 def parameter(*shape: int, init: Literal["normal", "ones", "zeros"] = "normal", stacked: bool = False) -> nnx.Param:
@@ -24,12 +24,18 @@ def parameter(*shape: int, init: Literal["normal", "ones", "zeros"] = "normal", 
 
 def project(x: Array, weight: Array) -> Array:
     """x [..., in] times weight [out, in], in the type of x."""
-    weight = weight.astype(x.dtype)
-    if jax.default_backend() == "cpu" and current_mesh() is None and 1 < math.prod(x.shape[:-1]) <= _FEW_TOKENS:
-        # The barriers keep XLA from folding the transposes back into the product.
-        columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
-        return jax.lax.optimization_barrier(weight @ columns).T.reshape(*x.shape[:-1], -1)
-    return jnp.einsum("...i,oi->...o", x, weight)
+    weight, tokens = weight.astype(x.dtype), math.prod(x.shape[:-1])
+    if jax.default_backend() != "cpu" or current_mesh() is not None:
+        return jnp.einsum("...i,oi->...o", x, weight)
+    rows = x.reshape(tokens, x.shape[-1])  # with more axes, the weight's gradient would need a slow transpose
+    if 1 < tokens <= _FEW_TOKENS:
+        # Its kernels are quickest at 4, 8, 16... columns. The barriers keep XLA from folding the transposes back.
+        width = max(1 << (tokens - 1).bit_length(), 4) if tokens < 16 else tokens
+        columns = jax.lax.optimization_barrier(jnp.pad(rows, [(0, width - tokens), (0, 0)]).T)
+        y = jax.lax.optimization_barrier(weight @ columns).T[:tokens]
+    else:
+        y = jnp.einsum("ni,oi->no", rows, weight)
+    return y.reshape(*x.shape[:-1], len(weight))
 
 
 class Matrix(nnx.Module):
@@ -42,6 +48,8 @@ class Matrix(nnx.Module):
 
 
 class Linear(Matrix):
+    is_absorbed = False
+
     def __init__(self, inputs: int, outputs: int, *, bias: bool = False) -> None:
         self.weight = parameter(outputs, inputs)
         self.bias = parameter(outputs, init="zeros") if bias else None
@@ -49,6 +57,12 @@ class Linear(Matrix):
     def __call__(self, x: Array) -> Array:
         y = project(x, self.weight[...])
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+
+
+class AbsorbedLinear(Linear):
+    """With a cache, attention folds its `matrix` in. It then acts on all stored slots, and not only on the new ones."""
+
+    is_absorbed = True
 
 
 class Embedding(Matrix):
@@ -78,4 +92,9 @@ class GatedMLP(nnx.Module):
         self.down_proj = Linear(inner_size, size, bias=bias)
 
     def __call__(self, x: Array) -> Array:
-        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(_gated(self.gate_proj(x), self.up_proj(x)))
+
+
+@jax.checkpoint  # computing this again is cheaper than storing its parts
+def _gated(gate: Array, up: Array) -> Array:
+    return jax.nn.silu(gate) * up

@@ -10,22 +10,31 @@ from blockzoo.models.layers import Embedding, Linear, project
 
 
 class Adapter(nnx.Param):
-    """What a LoRA run trains. All other parameters are frozen."""
+    """What a LoRA run or a draft head trains. All other parameters are frozen."""
+
+
+class LowRank(nnx.Module):
+    def __init__(self, base: Linear, rank: int, alpha: float, rng: np.random.Generator) -> None:
+        outputs, inputs = base.weight.shape
+        self.scale = alpha / rank
+        self.down = Adapter(jnp.asarray((rng.uniform(-1, 1, (rank, inputs)) / np.sqrt(inputs)).astype(np.float32)))
+        self.up = Adapter(jnp.asarray(np.zeros((outputs, rank), np.float32)))  # so that training starts from the base
+
+    def __call__(self, x: Array) -> Array:
+        return project(project(x, self.down[...]) * self.scale, self.up[...])
 
 
 class AdaptedLinear(Linear):
-    def __init__(self, base: Linear, rank: int, scale: float, rng: np.random.Generator) -> None:
-        self.weight, self.bias, self.scale = base.weight, base.bias, scale
-        outputs, inputs = base.weight.shape
-        self.down = Adapter(jnp.asarray(rng.uniform(-1, 1, (rank, inputs)) / np.sqrt(inputs), jnp.float32))
-        self.up = Adapter(jnp.zeros((outputs, rank)))  # so that training starts from the base model
+    def __init__(self, base: Linear, adapter: LowRank) -> None:
+        self.weight, self.bias, self.adapter = base.weight, base.bias, adapter
 
     def __call__(self, x: Array) -> Array:
-        return super().__call__(x) + project(project(x, self.down[...]) * self.scale, self.up[...])
+        return super().__call__(x) + self.adapter(x)
 
     @property
     def matrix(self) -> Array:
-        return self.weight[...] + self.scale * jnp.matmul(self.up[...], self.down[...], precision="highest")
+        adapter = self.adapter
+        return self.weight[...] + adapter.scale * jnp.matmul(adapter.up[...], adapter.down[...], precision="highest")
 
 
 class AdaptedEmbedding(Embedding):
@@ -44,11 +53,18 @@ class AdaptedEmbedding(Embedding):
 
 
 def add_adapters(model: LanguageModel, *, rank: int, alpha: float, seed: int) -> None:
-    """Adapt every linear layer inside the decoder layers. Routers, routed experts and the head stay as they are."""
     rng = np.random.default_rng(seed)
-    for _, parent in list(nnx.iter_modules(model.model.layers)):
-        for name, child in list(nnx.iter_children(parent)):
-            if isinstance(child, Linear):
-                setattr(parent, str(name), AdaptedLinear(child, rank, alpha / rank, rng))
+    for parent, name, linear in linear_layers(model):
+        setattr(parent, name, AdaptedLinear(linear, LowRank(linear, rank, alpha, rng)))
     if model.diffusion:
         model.model.embed_tokens = AdaptedEmbedding(model.model.embed_tokens, model.diffusion.mask_token_id)
+
+
+def linear_layers(model: LanguageModel) -> list[tuple[nnx.Module, str, Linear]]:
+    """Those inside the decoder layers, each with its parent and name. Routers and routed experts are not among them."""
+    return [
+        (parent, str(name), child)
+        for _, parent in nnx.iter_modules(model.model.layers)
+        for name, child in nnx.iter_children(parent)
+        if isinstance(child, Linear)
+    ]

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from flax import nnx
 from jax import Array
+from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from blockzoo.errors import BlockzooError
@@ -79,6 +80,14 @@ def put(name: str, shape: tuple[int, ...], part: Callable[[Any], np.ndarray], me
     if mesh is None:
         return jax.numpy.asarray(part((slice(None),) * len(shape)))
     return jax.make_array_from_callback(shape, sharding_of(name, shape, mesh), part)
+
+
+def fetched(array: Array) -> np.ndarray:
+    """The whole of an array, on the host. Every process must call it."""
+    if not array.is_fully_addressable:
+        return np.asarray(multihost_utils.process_allgather(array, tiled=True))
+    # JAX keeps the host's copy of an array for as long as the array lives, so a throwaway one is fetched.
+    return np.asarray(array if jax.default_backend() == "cpu" and len(array.devices()) == 1 else array.copy())
 
 
 def place(model: nnx.Module, mesh: Mesh | None) -> None:

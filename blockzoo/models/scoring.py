@@ -26,11 +26,14 @@ def align(hidden: Array, slots: Slots, offset: int) -> Array:
     return jnp.take_along_axis(hidden, source_slots(slots, offset)[:, :, None], axis=1) if offset else hidden
 
 
-def score(aligned: Array, unembedding: Array, target_ids: Array, weights: Array) -> Scores:
-    """Score target_ids [batch, length] from aligned outputs. Weights are constants: they get no gradient."""
-    slots = fitted((ROWS, (*SLOTS, *HEADS)), target_ids.shape)
+def score(aligned: Array, unembedding: Array, targets: Array, weights: Array) -> Scores:
+    """Score aligned outputs against targets: token ids [batch, length], or a teacher's outputs [batch, length, d].
+
+    Against a teacher, the loss is the KL divergence from its distribution. Targets and weights get no gradient.
+    """
+    slots = fitted((ROWS, (*SLOTS, *HEADS)), weights.shape)
     totals, per_slot = per_device(_score, (slots, spec(), slots, slots), (slots, slots))(
-        aligned, unembedding, target_ids, weights
+        aligned, unembedding, targets, weights
     )
     return Scores(totals.sum(), per_slot)
 
@@ -42,15 +45,28 @@ def score_logits(aligned: Array, target_ids: Array, weights: Array) -> Scores:
     return Scores(jnp.sum(per_slot * weights), jax.lax.stop_gradient(per_slot))
 
 
-def _score(aligned: Array, unembedding: Array, target_ids: Array, weights: Array) -> tuple[Array, Array]:
+def _score(aligned: Array, unembedding: Array, targets: Array, weights: Array) -> tuple[Array, Array]:
     """One device's total, as [1, 1], and its losses by slot."""
-    chunk = min(128 if jax.default_backend() == "cpu" else 1024, max(target_ids.size // 2, 1))
-    flat = (aligned.reshape(-1, aligned.shape[-1]), target_ids.ravel(), weights.ravel().astype(jnp.float32))
-    padding = -target_ids.size % chunk
-    hidden, targets, weights = (jnp.pad(x, [(0, padding)] + [(0, 0)] * (x.ndim - 1)) for x in flat)
+    shape, count = weights.shape, weights.size
+    chunk = min(128 if jax.default_backend() == "cpu" else 1024, max(count // 2, 1))
+    flat = (x.reshape(count, *x.shape[2:]) for x in (aligned, targets, weights.astype(jnp.float32)))
+    hidden, targets, weights = (jnp.pad(x, [(0, -count % chunk)] + [(0, 0)] * (x.ndim - 1)) for x in flat)
     chunks = jnp.argsort(weights == 0, stable=True).reshape(-1, chunk)  # scored slots first
     total, per_slot = _chunked(hidden, unembedding, targets, weights, chunks)
-    return total[None, None], jax.lax.stop_gradient(per_slot)[: target_ids.size].reshape(target_ids.shape)
+    return total[None, None], jax.lax.stop_gradient(per_slot)[:count].reshape(shape)
+
+
+def _losses(log_probs: Array, table: Array, targets: Array) -> tuple[Array, Array]:
+    """The losses [c] of log_probs [v, c], and the distributions that were wanted."""
+    if targets.ndim == 1:
+        return -jnp.take_along_axis(log_probs, targets[None], axis=0)[0], jax.nn.one_hot(targets, len(table), axis=0)
+    wanted = _log_probs(targets, table)
+    return jnp.sum(jnp.exp(wanted) * (wanted - log_probs), axis=0), jnp.exp(wanted)
+
+
+def _log_probs(hidden: Array, table: Array) -> Array:
+    """[v, c]. With the table on the right, the CPU would take four times as long."""
+    return jax.nn.log_softmax(jnp.matmul(table, hidden.T, preferred_element_type=jnp.float32), axis=0)
 
 
 Gradients = tuple[Array, Array]  # of the total, by hidden [n, d] and by unembedding [v, d]
@@ -65,15 +81,13 @@ def _sweep(
         losses, gradients = carry
         chosen = chunks[index]
         x, weight = hidden[chosen], weights[chosen]
-        logits = jnp.einsum("cd,vd->cv", x, table, preferred_element_type=jnp.float32)
-        normaliser = jax.nn.logsumexp(logits, axis=-1)
-        target = jnp.take_along_axis(logits, targets[chosen, None], axis=-1)[:, 0]
-        losses = losses.at[chosen].set(jnp.where(weight != 0, normaliser - target, 0))
+        log_probs = _log_probs(x, table)
+        chunk_losses, wanted = _losses(log_probs, table, targets[chosen])
+        losses = losses.at[chosen].set(jnp.where(weight != 0, chunk_losses, 0))
         if gradients is not None:
-            error = jnp.exp(logits - normaliser[:, None]) - jax.nn.one_hot(targets[chosen], len(table))
-            error = (error * weight[:, None]).astype(x.dtype)
-            by_table = jnp.einsum("cv,cd->vd", error, x, preferred_element_type=jnp.float32)
-            gradients = gradients[0].at[chosen].set(error @ table), gradients[1] + by_table.astype(unembedding.dtype)
+            error = ((jnp.exp(log_probs) - wanted) * weight).astype(x.dtype)
+            by_table = jnp.matmul(error, x, preferred_element_type=jnp.float32)
+            gradients = gradients[0].at[chosen].set(error.T @ table), gradients[1] + by_table.astype(unembedding.dtype)
         return losses, gradients
 
     needed = -(-jnp.count_nonzero(weights) // chunks.shape[1])

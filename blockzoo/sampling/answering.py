@@ -8,7 +8,7 @@ from itertools import tee
 from pathlib import Path
 from typing import Any
 
-from blockzoo.data.prompts import answered_row, question_of
+from blockzoo.data.prompts import answered_row, is_answered, question_of
 from blockzoo.data.rows import Chat, Columns, recognise
 from blockzoo.data.sources.text import Located
 from blockzoo.errors import BlockzooError, located
@@ -20,7 +20,8 @@ class Questions:
     """The data is read twice: once to find any bad row before the slow work, and once to answer it."""
 
     def __init__(self, generator: Generator, rows: Callable[[], Iterable[Located]], columns: Columns) -> None:
-        self._generator, self._rows, self._columns = generator, rows, columns
+        self.generator, self._rows, self._columns = generator, rows, columns
+        self.have_answers = False  # of their own, in the data
         self.count = sum(1 for _ in self._read())
         if not self.count:
             raise BlockzooError("The data holds no prompt. Give a file with at least one row.")
@@ -28,7 +29,7 @@ class Questions:
     def answers(self) -> Iterator[tuple[dict[str, Any], Generation]]:
         """For each row in order, the row with its new answer, and the details of that."""
         asked, again = tee(self._read())
-        results = self._generator.answer(request for _, request in again)
+        results = self.generator.answer(request for _, request in again)
         for (question, _), result in zip(asked, results, strict=True):
             yield answered_row(question, result.text), result
 
@@ -36,8 +37,9 @@ class Questions:
         for number, (place, row) in enumerate(self._rows()):
             with located(place):
                 known = recognise(row, self._columns, needs_answer=False)
-                question = question_of(known, raw=self._generator.raw)
-                request = self._generator.request(question, number)
+                question = question_of(known, raw=self.generator.raw)
+                self.have_answers |= is_answered(known)
+                request = self.generator.request(question, number)
             yield question, request
 
 

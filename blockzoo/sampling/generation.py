@@ -10,13 +10,14 @@ from typing import Any, overload
 
 from blockzoo.checkpoints.blueprint import Source
 from blockzoo.checkpoints.diffusion import open_checkpoint
+from blockzoo.checkpoints.heads import Head
 from blockzoo.checkpoints.loading import for_inference
 from blockzoo.contracts.settings import grid_of
 from blockzoo.data.prompts import Prompt, encode_prompt
 from blockzoo.data.rows import Chat
 from blockzoo.errors import BlockzooError
 from blockzoo.models.decoder import LanguageModel
-from blockzoo.options import GENERATION_GROUPS, DiffusionOptions, Keywords, MeshOptions, SamplingOptions
+from blockzoo.options import GENERATION_GROUPS, DiffusionOptions, DraftOptions, Keywords, MeshOptions, SamplingOptions
 from blockzoo.sampling.sampler import Request, Sampler, Snapshot
 
 log = logging.getLogger(__name__)
@@ -48,8 +49,8 @@ def generate(model: LanguageModel | Source, prompts: Sequence[Prompt], **options
 def generate(model: LanguageModel | Source, prompts: str | Sequence[Prompt], **options: Any) -> Any:
     """Answer one string, or a list of prompts: each a string, a list of messages, or a list of token ids.
 
-    Options: `raw`, `max_new_tokens`, `threshold`, `temperature`, `top_k`, `top_p`, `seed`, `batch_size`, and the
-    overrides that `load` takes.
+    Options: `raw`, `max_new_tokens`, `threshold`, `temperature`, `top_k`, `top_p`, `seed`, `batch_size`, `draft`,
+    `schedule`, and the overrides that `load` takes.
     """
     generator = Generator(model, Keywords(options, *GENERATION_GROUPS))
     listed = [prompts] if isinstance(prompts, str) else prompts
@@ -68,26 +69,32 @@ class Generator:
 
     def __init__(self, model: LanguageModel | Source, keywords: Keywords) -> None:
         self._model, self._options = model, keywords[SamplingOptions]
-        self._blueprint = open_checkpoint(model, keywords[DiffusionOptions])
-        self._mesh = keywords[MeshOptions].mesh
-        self._grid = grid_of(self._blueprint.diffusion)
-        self.tokenizer = self._blueprint.tokenizer
+        self.blueprint = open_checkpoint(model, keywords[DiffusionOptions])
+        self._mesh, self._drafting = keywords[MeshOptions].mesh, keywords[DraftOptions]
+        self._head = None if self._drafting.draft is None else Head(self._drafting.draft, self.blueprint)
+        self._grid = grid_of(self.blueprint.diffusion)
+        self.tokenizer = self.blueprint.tokenizer
         self.raw = self._options.raw or self.tokenizer.template is None
         if self.raw and not self._options.raw:
             log.info("The model has no chat template, so a prompt is continued as it is.")
 
     @cached_property
-    def sampler(self) -> Sampler:
-        model = for_inference(self._model, self._blueprint, self._mesh, default_axis="tensor")
+    def base(self) -> LanguageModel:
+        model = for_inference(self._model, self.blueprint, self._mesh, default_axis="tensor")
         if not isinstance(model, LanguageModel):
             raise BlockzooError("This model has no KV cache, so it cannot generate. Load it with blockzoo.load.")
-        return Sampler(model, self.tokenizer.stop_ids, self._options)
+        return model
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        model = self._head.attached(self.base) if self._head else self.base
+        return Sampler(model, self.tokenizer.stop_ids, self._options, self._drafting.schedule)
 
     def request(self, prompt: Prompt | Chat, number: int) -> Request:
         ids = encode_prompt(self.tokenizer, prompt, raw=self.raw)
         if len(ids) < (shortest := max(self._grid.offset, 1)):
             raise BlockzooError(f"The prompt has {len(ids)} tokens, and this model needs {shortest}. Give more text.")
-        context = self._blueprint.config.max_position_embeddings
+        context = self.blueprint.config.max_position_embeddings
         room = context - len(ids)
         new_tokens = self._options.max_new_tokens or min(DEFAULT_NEW_TOKENS, room)
         if not 0 < new_tokens <= room:
@@ -99,12 +106,13 @@ class Generator:
         waiting, batch_size = iter(requests), 0
         while batch := list(islice(waiting, self._options.batch_size)):
             batch_size = max(batch_size, len(batch))  # a short last batch keeps the shape that is compiled
-            last = deque(self.sampler.decode(batch, batch_size), maxlen=1)[0]
-            yield from (self._result(request, last, row) for row, request in enumerate(batch))
+            rows = sorted(batch, key=lambda request: len(request.prompt))  # neighbours share a prefill
+            last = deque(self.sampler.decode(rows, batch_size), maxlen=1)[0]
+            yield from (self._result(request, last, rows.index(request)) for request in batch)
 
     def stream(self, request: Request) -> Iterator[Update]:
         shown = ""
-        for snapshot in self.sampler.decode([request], 1, passes=1):
+        for snapshot in self.sampler.decode([request], 1, streams=True):
             tokens, is_open, start, end = (field[0] for field in snapshot.rows[:4])
             if not snapshot.rows.unfinished[0]:
                 result = self._result(request, snapshot, 0)

@@ -29,6 +29,9 @@ class Rows(NamedTuple):
     stale: Array  # the block before `start` is finished, but was cached while it still held masks
     forwards: Array
     key: Array
+    prompt_length: Array
+    offered: Array  # [batch, draft slots]: how often a draft in that slot was up for verification
+    accepted: Array  # and how often it was kept
 
     @property
     def unfinished(self) -> Array:
@@ -45,26 +48,34 @@ class Rules(NamedTuple):
     stop_ids: Array
 
 
-@partial(jax.jit, static_argnums=(0, 4))
-def prefill(graph: nnx.GraphDef, state: nnx.State, rows: Rows, rules: Rules, width: int) -> Decoding:
-    """Cache the prompts' whole blocks, `width` positions at a time, so that their length is not compiled in.
+@partial(jax.jit, static_argnums=(0, 4, 5))
+def prefill(graph: nnx.GraphDef, state: nnx.State, rows: Rows, rules: Rules, width: int, group: int) -> Decoding:
+    """Cache the prompts' whole blocks, `group` rows and `width` positions at a time.
 
-    What lands in the cache from a row's `start` on is written again later, and unseen until then.
+    No prompt's length is compiled in, and a group stops at the end of its own longest prompt. What lands in the cache
+    from a row's `start` on is written again later, and unseen until then.
     """
     model = nnx.merge(graph, state)
     size, offset = model.grid
     previous = rows._replace(start=rows.start - size)  # the prompt's last whole block, which gives the first seeds
 
-    def run_chunk(index: Array, carry: tuple[Array, tuple]) -> tuple[Array, tuple]:
-        first = jnp.full_like(rows.start, index * width)
-        hidden, stored = run_window(model, rows.tokens, carry[1], first, width)
-        is_reached = (previous.start >= first)[:, None, None]
-        return jnp.where(is_reached, _window(hidden, jnp.maximum(previous.start - first, 0), size), carry[0]), stored
+    def run_group(rows: Rows) -> tuple[Array, tuple]:
+        def run_chunk(index: Array, carry: tuple[Array, tuple]) -> tuple[Array, tuple]:
+            first = jnp.full_like(rows.start, index * width)
+            hidden, stored = run_window(model, rows.tokens, carry[1], first, width)
+            last_block = window(hidden, jnp.maximum(rows.start - first, 0), size)
+            return jnp.where((rows.start >= first)[:, None, None], last_block, carry[0]), stored
 
-    shapes = jax.eval_shape(lambda: run_window(model, rows.tokens, (), rows.start, size))
-    empty = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
-    hidden, stored = jax.lax.fori_loop(0, -(-rows.start.max() // width), run_chunk, empty)
-    return _placed(_commit(model, previous, hidden, rules)._replace(start=rows.start) if offset else rows, stored)
+        shapes = jax.eval_shape(lambda: run_window(model, rows.tokens, (), rows.start, size))
+        empty = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
+        return jax.lax.fori_loop(0, -(-(rows.start.max() + size) // width), run_chunk, empty)
+
+    if group == len(rows.start):
+        hidden, stored = run_group(previous)
+    else:
+        groups = jax.tree.map(lambda field: field.reshape(len(field) // group, group, *field.shape[1:]), previous)
+        hidden, stored = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), jax.lax.map(run_group, groups))
+    return placed(_commit(model, previous, hidden, rules)._replace(start=rows.start) if offset else rows, stored)
 
 
 @partial(jax.jit, static_argnums=(0, 5), donate_argnums=2)
@@ -88,9 +99,9 @@ def advance(
         first = jnp.maximum(rows.start - size, 0) if wide else rows.start
         hidden, stored = run_window(model, rows.tokens, decoding.stored, first, 2 * size if wide else size)
         rows = rows._replace(forwards=rows.forwards + rows.unfinished)
-        return passes + 1, Decoding(_commit(model, rows, _window(hidden, rows.start - first, size), rules), stored)
+        return passes + 1, Decoding(_commit(model, rows, window(hidden, rows.start - first, size), rules), stored)
 
-    return _placed(*jax.lax.while_loop(goes_on, one_pass, (jnp.int32(0), decoding))[1])
+    return placed(*jax.lax.while_loop(goes_on, one_pass, (jnp.int32(0), decoding))[1])
 
 
 def needs_wide_pass(rows: Rows) -> Array:
@@ -102,11 +113,11 @@ def run_window(model: LanguageModel, tokens: Array, stored: tuple, first: Array,
     size = model.grid.block_size
     keys = Slots.at(jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape), size)
     queries = Slots.at(first[:, None] + jnp.arange(width), size)
-    result = model.run(_window(tokens, first, width), queries, Cache(keys, first, stored))
+    result = model.run(window(tokens, first, width), queries, Cache(keys, first, stored))
     return result.hidden, result.stored
 
 
-def _placed(rows: Rows, stored: tuple) -> Decoding:
+def placed(rows: Rows, stored: tuple) -> Decoding:
     """On a mesh, one call's result must lie where the next call expects it."""
     return Decoding(jax.tree.map(constrain, rows), jax.tree.map(lambda x: constrain(x, ROWS, HEADS), stored))
 
@@ -139,5 +150,5 @@ def _commit(model: LanguageModel, rows: Rows, hidden: Array, rules: Rules) -> Ro
     return jax.vmap(in_row)(rows, logits)
 
 
-def _window(x: Array, first: Array, width: int) -> Array:
+def window(x: Array, first: Array, width: int) -> Array:
     return jax.vmap(lambda row, start: jax.lax.dynamic_slice_in_dim(row, start, width))(x, first)

@@ -1,7 +1,9 @@
 """Drive the compiled passes over one batch of prompts."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,12 +12,15 @@ import numpy as np
 from flax import nnx
 
 from blockzoo.models import placement
+from blockzoo.models.compiling import compiled
 from blockzoo.models.decoder import LanguageModel
-from blockzoo.options import SamplingOptions
+from blockzoo.options import SamplingOptions, Schedule
+from blockzoo.sampling.drafting import advance_by_drafts, widest_pass
 from blockzoo.sampling.passes import Rows, Rules, advance, needs_wide_pass, prefill
 from blockzoo.sampling.policy import Policy
 
 _PASSES_A_CALL = 32  # few enough for Ctrl-C to be heard
+_PREFILL_ROWS = 4
 
 
 class Request(NamedTuple):
@@ -30,34 +35,44 @@ class Snapshot(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, model: LanguageModel, stop_ids: Sequence[int], options: SamplingOptions) -> None:
+    def __init__(
+        self, model: LanguageModel, stop_ids: Sequence[int], options: SamplingOptions, schedule: Schedule | None = None
+    ) -> None:
         self._graph, state = nnx.split(model)
         # Widened once here, and not in every pass.
         self._state = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, model.compute_dtype)), state)
         self._grid, self._seed, self._mesh = model.grid, options.seed, placement.mesh_of(model)
         self._filler = model.diffusion.mask_token_id if model.diffusion else 0
+        # A CPU pays for every slot of a wide pass. An accelerator hardly does, and waits on memory in each pass.
+        self.schedule: Schedule = schedule or ("separate" if jax.default_backend() == "cpu" else "fused")
+        self._draft_slots = model.draft_slots
+        self.offered, self.accepted = np.zeros((2, model.draft_slots), int)  # drafts by slot, over all batches
         policy = Policy(
             threshold=options.threshold, temperature=options.temperature, top_k=options.top_k, top_p=options.top_p
         )
         self._rules = Rules(policy, np.array(stop_ids, np.int32))  # type: ignore[arg-type]
         self._compiled: dict[tuple[int, ...], tuple[Any, dict[bool, Any]]] = {}
 
-    def decode(self, requests: Sequence[Request], batch_size: int, passes: int = _PASSES_A_CALL) -> Iterator[Snapshot]:
-        """The rows after the prefill, and then after every few passes. Rows past the requests are idle."""
-        rows, width = self._rows(requests, batch_size)
+    def decode(self, requests: Sequence[Request], batch_size: int, *, streams: bool = False) -> Iterator[Snapshot]:
+        """The rows after the prefill, and then after every few passes, or each. Rows past the requests are idle."""
+        # A conversation grows with every turn, so it gets more room than it needs, and is compiled for less often.
+        passes, step = (1, 512) if streams else (_PASSES_A_CALL, 128 if batch_size == 1 else 64)
+        rows, width = self._rows(requests, batch_size, step)
         first, later = self._compile(rows, width)
         seconds, started = 0.0, time.perf_counter()
         decoding = first(self._state, rows, self._rules)
         while True:
             rows = jax.tree.map(np.array, decoding.rows)  # copies, since the next call reuses the memory
             seconds += time.perf_counter() - started
-            yield Snapshot(rows, seconds)
             if not rows.unfinished.any():
+                self.offered, self.accepted = self.offered + rows.offered.sum(0), self.accepted + rows.accepted.sum(0)
+                yield Snapshot(rows, seconds)
                 return
+            yield Snapshot(rows, seconds)
             started = time.perf_counter()
             decoding = later[bool(needs_wide_pass(rows))](self._state, decoding, self._rules, np.int32(passes))
 
-    def _rows(self, requests: Sequence[Request], batch_size: int) -> tuple[Rows, int]:
+    def _rows(self, requests: Sequence[Request], batch_size: int, step: int) -> tuple[Rows, int]:
         """The rows before the prefill, and its width. Capacities go in steps, so that few shapes are compiled."""
         size = self._grid.block_size
         lengths, ends, numbers = np.zeros((3, batch_size), np.int32)
@@ -66,26 +81,35 @@ class Sampler:
             ends[row] = len(request.prompt) + request.new_tokens
         starts = lengths // size * size
         width = _round_up(32 if jax.default_backend() == "cpu" else 256, size)
-        # Room for the last canvas to be full, and for the seeds after it. Spare room costs little for a single row.
-        needed = max(int(ends.max()) + 2 * size, _round_up(int(starts.max()), width))
-        capacity = _round_up(needed, max(512 if batch_size == 1 else 64, width, 1 << max(needed.bit_length() - 3, 0)))
+        # Room for the last canvas to be full, and for the seeds or the drafts after it.
+        past_end = 2 * size + self._draft_slots + widest_pass(self._draft_slots) - 1
+        needed = max(int(ends.max()) + past_end, _round_up(int(starts.max()), width))
+        capacity = _round_up(needed, max(step, width, 1 << max(needed.bit_length() - 3, 0)))
         tokens = np.full((batch_size, capacity), self._filler, np.int32)
         for row, request in enumerate(requests):
             tokens[row, : len(request.prompt)] = request.prompt
         keys = np.stack([np.random.SeedSequence([self._seed, number]).generate_state(2) for number in numbers])
         is_open = np.arange(capacity) >= lengths[:, None]
         fields: Any = (tokens, is_open, starts, ends, np.zeros(batch_size, bool), np.zeros_like(ends), keys)
-        return Rows(*fields), width
+        drafts: Any = np.zeros((2, batch_size, self._draft_slots), np.int32)
+        return Rows(*fields, lengths, *drafts), width
 
     def _compile(self, rows: Rows, width: int) -> tuple[Any, dict[bool, Any]]:
         """Ahead of time, so that the clock can leave it out."""
         shape = rows.tokens.shape
         if shape not in self._compiled:
             widths = (False,) if self._grid.offset else (False, True)
+            # A CPU pays for padding, and gains nothing from more than a hundred or so tokens at once.
+            group = math.gcd(shape[0], _PREFILL_ROWS) if jax.default_backend() == "cpu" and not self._mesh else shape[0]
+            built = partial(compiled, is_decoding=True)
             with placement.on(self._mesh):
-                first = prefill.lower(self._graph, self._state, rows, self._rules, width).compile()
+                first = built(prefill.lower(self._graph, self._state, rows, self._rules, width, group))
                 arguments = (self._graph, self._state, first.out_info, self._rules, np.int32(0))
-                self._compiled[shape] = first, {wide: advance.lower(*arguments, wide).compile() for wide in widths}
+                if self._draft_slots:
+                    later = {False: built(advance_by_drafts.lower(*arguments, self.schedule))}
+                else:
+                    later = {wide: built(advance.lower(*arguments, wide)) for wide in widths}
+            self._compiled[shape] = first, later
         return self._compiled[shape]
 
 

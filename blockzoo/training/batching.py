@@ -45,7 +45,7 @@ def open_stream(blueprint: Blueprint, data: Data, options: Keywords) -> BatchStr
     )
 
 
-def training_recipe(blueprint: Blueprint, options: Keywords) -> Recipe:
+def training_recipe(blueprint: Blueprint, options: Keywords, drafts: bool = False) -> Recipe:
     batching = options[BatchOptions]
     if blueprint.diffusion is None:
         noise = {"loss_weighting": batching.loss_weighting, "min_noise": batching.min_noise}
@@ -55,11 +55,12 @@ def training_recipe(blueprint: Blueprint, options: Keywords) -> Recipe:
         scope=options[DataOptions].scope,
         weighting=batching.loss_weighting or Recipe.weighting,
         min_noise=batching.min_noise or Recipe.min_noise,
+        drafts=drafts,
     )
 
 
-def read_held_out(blueprint: Blueprint, data: Data, options: Keywords) -> ExampleStore:
-    recipe = _held_out_recipe(Recipe(diffusion=blueprint.diffusion, scope=options[DataOptions].scope))
+def read_held_out(blueprint: Blueprint, data: Data, options: Keywords, drafts: bool = False) -> ExampleStore:
+    recipe = _held_out_recipe(Recipe(diffusion=blueprint.diffusion, scope=options[DataOptions].scope, drafts=drafts))
     return ExampleStore(read_examples(blueprint, data, recipe, options, held_out=True), recipe)
 
 

@@ -45,7 +45,7 @@ def estimate(source: Source, options: Keywords) -> Estimate:
 
     model = nnx.eval_shape(lambda described: prepare(described, options), blueprint.build())
     place(model, mesh)
-    step = Step(model, options, mesh, (batches.batch_size, row_length))
+    step = Step(model, options, mesh, (batches.rows, row_length))
     working = step.compile().memory_analysis().temp_size_in_bytes + _bytes(step.feeder.abstract)  # type: ignore[union-attr]
     weights, optimizer = _bytes(nnx.state(model)), _bytes(step.shapes.adam)
     # The CPU backend takes a request for host memory, but reports none. So that share is counted from the shardings.
@@ -58,7 +58,7 @@ def estimate(source: Source, options: Keywords) -> Estimate:
         host_bytes=host,
         devices=mesh.size if mesh else 1,
         parameters=count_parameters(model),
-        batch_size=batches.batch_size,
+        batch_size=batches.rows,
         micro_batch_size=step.micro_batch_size,
         row_length=row_length,
     )

@@ -1,149 +1,74 @@
-"""Held-out loss: the causal one, or for a diffusion model the upper bound on its negative log-likelihood."""
+"""`evaluate`: a model's held-out loss, and with a draft head, how often its drafts are accepted."""
 
-import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from functools import partial
-from itertools import islice
-from typing import Any, NamedTuple
-
-import jax
-import numpy as np
-from flax import nnx
+from typing import Any
 
 from blockzoo.checkpoints.blueprint import Source
 from blockzoo.checkpoints.diffusion import open_checkpoint
-from blockzoo.checkpoints.loading import for_inference, on_cpu
-from blockzoo.data.batch import Batch, Segment, collate
-from blockzoo.data.corruption import all_noise, draw_noise
-from blockzoo.data.examples import Example
-from blockzoo.data.layout import canvas_blocks, lay_out, with_canvases
-from blockzoo.data.packing import pack
-from blockzoo.data.sources import Data
-from blockzoo.data.store import ExampleStore
+from blockzoo.checkpoints.loading import for_inference
+from blockzoo.data.sources import Data, read_rows
 from blockzoo.errors import BlockzooError
-from blockzoo.models import placement
 from blockzoo.models.base import Model
-from blockzoo.options import EVALUATION_GROUPS, DiffusionOptions, EvalOptions, Keywords, MeshOptions
+from blockzoo.options import (
+    EVALUATION_GROUPS,
+    GENERATION_GROUPS,
+    DiffusionOptions,
+    DraftOptions,
+    EvalOptions,
+    Keywords,
+    MeshOptions,
+    SourceOptions,
+    TrialOptions,
+    flag,
+    flatten,
+    given,
+)
+from blockzoo.sampling.acceptance import Acceptance, measure_acceptance
+from blockzoo.sampling.answering import Questions
+from blockzoo.sampling.generation import Generator
 from blockzoo.training.batching import read_held_out
-from blockzoo.training.feeding import Feeder
-from blockzoo.training.objective import scores
-
-_MAX_EXACT_BLOCK = 8
-_MIN_ROW = 512
-
-Progress = Callable[[int, int], None]  # examples done, and all
+from blockzoo.training.likelihood import Evaluation, Evaluator, Progress
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluation:
-    loss: float  # nats for each real token in scope
-    perplexity: float
-    tokens: int
-    standard_error: float  # of `loss`, from the sampled masks; 0 when nothing is sampled
-    is_bound: bool
+class DraftEvaluation(Acceptance):
+    """The loss is the base's own, since a head changes no output. Rows that hold only questions have none."""
+
+    loss: float | None = None
+    perplexity: float | None = None
+    tokens: int = 0
+    standard_error: float = 0.0
+    is_bound: bool = False
 
 
-def evaluate(model: Model | Source, data: Data, **options: Any) -> Evaluation:
-    """The held-out loss of a model. The options are the flags of `blockzoo eval`."""
+def evaluate(model: Model | Source, data: Data, **options: Any) -> Any:
+    """The held-out loss of a model, and with `draft` its acceptance too. The options are those of `blockzoo eval`."""
     return run_evaluation(model, data, Keywords(options, *EVALUATION_GROUPS))
 
 
 def run_evaluation(
     model: Model | Source, data: Data, options: Keywords, progress: Progress | None = None
-) -> Evaluation:
+) -> Evaluation | DraftEvaluation:
+    if options[DraftOptions].draft is not None:
+        return _evaluate_draft(model, data, options, progress)
+    for name in given(options[TrialOptions]):
+        raise BlockzooError(f"{flag(name)} is for evaluating a draft head. Add --draft, or leave it out.")
     blueprint = open_checkpoint(model, options[DiffusionOptions])
     evaluator = Evaluator(read_held_out(blueprint, data, options), options[EvalOptions])
     return evaluator(for_inference(model, blueprint, options[MeshOptions].mesh, default_axis="fsdp"), progress)
 
 
-class _Piece(NamedTuple):
-    example: int
-    segment: Segment
-    draws: int = 0  # if sampled, the segment ends with this many draws of each block, one after another
-
-
-class Evaluator:
-    def __init__(self, store: ExampleStore, options: EvalOptions) -> None:
-        self._store, self._recipe, self._options = store, store.recipe, options
-        size = self._recipe.grid.block_size
-        if options.exact and size > _MAX_EXACT_BLOCK:
-            raise BlockzooError(
-                f"--exact sums over every mask pattern, which is too many at a block of {size}. "
-                f"It works up to {_MAX_EXACT_BLOCK}. Leave it out, and raise --samples for a smaller error."
-            )
-        # Room for any example's history, and all the draws of one block.
-        longest = max(store.slots) + (options.samples * size if self._recipe.diffusion else 0)
-        self._row_length = max(_MIN_ROW, 64 * math.ceil(longest / 64))
-
-    def __call__(self, model: Model, progress: Progress | None = None) -> Evaluation:
-        total = variance = 0.0
-        for row, example, losses in self._row_losses(model):
-            total += losses.sum()
-            variance += sum(self._variance(piece, losses[example == index]) for index, piece in enumerate(row))
-            if progress:
-                progress(row[0].example, len(self._store))
-        if not math.isfinite(total):
-            raise BlockzooError("The held-out loss is not finite. Check the model's weights for NaN or infinity.")
-        tokens = sum(map(self._recipe.scored_tokens, self._store))
-        loss = float(total / tokens)
-        return Evaluation(
-            loss=loss,
-            perplexity=math.exp(min(loss, 700)),
-            tokens=tokens,
-            standard_error=math.sqrt(variance) / tokens,
-            is_bound=self._recipe.diffusion is not None,
-        )
-
-    def _row_losses(self, model: Model) -> Iterator[tuple[list[_Piece], np.ndarray, np.ndarray]]:
-        """Each row's pieces, and for its slots the number of their piece and their weighted loss."""
-        (graph, state), mesh = nnx.split(model), placement.mesh_of(model)
-        at_once = placement.shards(placement.ROWS, mesh) * (1 if on_cpu() else max(4096 // self._row_length, 1))
-        feeder = Feeder(mesh, at_once, self._row_length)
-        packed = pack(self._pieces(), lambda piece: len(piece.segment["token_ids"]), self._row_length)
-        while rows := list(islice(packed, at_once)):
-            batch = collate([[piece.segment for piece in row] for row in rows], at_once, self._row_length)
-            with placement.on(mesh):
-                losses = feeder.restored(np.asarray(_slot_losses(graph, state, feeder.put(batch)), np.float64))
-            yield from zip(rows, batch["example"], losses * batch["targets_loss_mask"], strict=False)
-
-    def _pieces(self) -> Iterator[_Piece]:
-        for index, example in enumerate(self._store):
-            rng = np.random.default_rng([self._options.seed, index])
-            if self._recipe.diffusion is None:
-                yield _Piece(index, lay_out(example, self._recipe, rng))
-            else:
-                yield from self._canvas_pieces(index, example, rng)
-
-    def _canvas_pieces(self, index: int, example: Example, rng: np.random.Generator) -> Iterator[_Piece]:
-        """Many canvases of a block share one clean history. Those that overflow a row get another copy of it."""
-        blocks = canvas_blocks(example, self._recipe)
-        draws = 0 if self._options.exact else self._options.samples
-        if draws:
-            which = np.repeat(np.arange(len(blocks.position)), draws)
-            masked, weights = draw_noise(blocks.eligible[which], "elbo", 0, rng)
-            weights = weights / draws
-        else:
-            which, (masked, weights) = all_noise(blocks.eligible)
-        weights = weights + blocks.seed[which] / np.bincount(which)[which, None]  # a seed counts once in all
-
-        room = (self._row_length - len(example.token_ids)) // self._recipe.grid.block_size
-        room -= room % max(draws, 1)
-        for first in range(0, len(which), room):
-            part = slice(first, first + room)
-            canvases = blocks.take(which[part])
-            history = int(canvases.position[-1, 0])
-            segment = with_canvases(example, self._recipe, canvases, masked[part], weights[part], history)
-            yield _Piece(index, segment, draws)
-
-    def _variance(self, piece: _Piece, losses: np.ndarray) -> float:
-        """Of the piece's summed loss, estimated from how the draws of each block differ."""
-        if not piece.draws:
-            return 0.0
-        by_draw = np.bincount(piece.segment["canvas"], losses)[1:].reshape(-1, piece.draws)
-        return float(piece.draws * by_draw.var(axis=1, ddof=1).sum())
-
-
-@partial(jax.jit, static_argnums=0)
-def _slot_losses(graph: nnx.GraphDef, state: nnx.State, batch: Batch) -> jax.Array:
-    return placement.constrain(scores(nnx.merge(graph, state), batch)[0].per_slot)  # whole, for every host
+def _evaluate_draft(model: Model | Source, data: Data, options: Keywords, progress: Progress | None) -> DraftEvaluation:
+    shared = flatten(options[DiffusionOptions], options[DraftOptions], options[MeshOptions])
+    sampling = given(options[TrialOptions]) | {"seed": options[EvalOptions].seed}
+    generator = Generator(model, Keywords(shared | sampling, *GENERATION_GROUPS))
+    source = options[SourceOptions]
+    data = list(data) if isinstance(data, Iterator) else data  # it is read several times
+    questions = Questions(generator, partial(read_rows, data, source, held_out=True), source.column_names)
+    loss = {}
+    if questions.have_answers:
+        evaluator = Evaluator(read_held_out(generator.blueprint, data, options), options[EvalOptions])
+        loss = asdict(evaluator(generator.base))
+    return DraftEvaluation(**asdict(measure_acceptance(questions, progress)), **loss)

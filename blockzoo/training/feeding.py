@@ -1,5 +1,9 @@
 """Bring a batch from the hosts to the devices."""
 
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
@@ -7,6 +11,8 @@ from jax.sharding import Mesh, NamedSharding
 from blockzoo.data.batch import FIELDS, Batch
 from blockzoo.models.kernels.tiled import tile_size
 from blockzoo.models.placement import ROWS, SLOTS, shards, spec
+
+T = TypeVar("T")
 
 
 class Feeder:
@@ -44,6 +50,15 @@ class Feeder:
     def restored(self, per_slot: np.ndarray) -> np.ndarray:
         """Values for the slots on the devices, in the shape and order of the batch that was put."""
         return per_slot[: self._rows, np.argsort(self._order)[: self._row_length]]
+
+
+def prefetched(items: Iterator[T]) -> Iterator[T]:
+    """Each item is built on another thread, while the one before it is in use."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield item
 
 
 def balanced_order(length: int, devices: int) -> np.ndarray:

@@ -9,11 +9,7 @@ from blockzoo.checkpoints.blueprint import Source
 from blockzoo.checkpoints.exporting import check_apart
 from blockzoo.data.sources import Data
 from blockzoo.errors import BlockzooError
-from blockzoo.options import (
-    TRAINING_GROUPS,
-    ExecutionOptions,
-    Keywords,
-)
+from blockzoo.options import ExecutionOptions, training_keywords
 from blockzoo.training import charts, hosts
 from blockzoo.training.job import blueprint_to_train, make_job
 from blockzoo.training.loop import OnStep, Run, TrainResult
@@ -36,7 +32,7 @@ def train(
 
     The options are the flags of `blockzoo train`. `on_step` gets each step's metrics and the run's count of steps.
     """
-    keywords = Keywords(options, *TRAINING_GROUPS)
+    keywords = training_keywords(options)
     if not isinstance(model, str | PathLike):
         raise BlockzooError("train takes a Hub id or a folder, so that it can resume. Save a loaded model first.")
     folder = RunFolder(Path(output_dir).expanduser())

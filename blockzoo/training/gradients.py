@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from blockzoo.data.batch import Batch, slots_of
+from blockzoo.data.batch import Batch, slots_of, weights_of
 from blockzoo.models.decoder import LanguageModel
 from blockzoo.models.placement import ROWS, SLOTS, WHOLE, constrain
 from blockzoo.training.balancing import balance_loss, pooled_load
-from blockzoo.training.objective import scores, weights_of
+from blockzoo.training.objective import scores
 
 T = TypeVar("T")
 

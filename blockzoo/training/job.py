@@ -11,6 +11,7 @@ from typing import Any
 
 from blockzoo.checkpoints.blueprint import Blueprint, Source
 from blockzoo.checkpoints.diffusion import refuse_diffusion_options, settle
+from blockzoo.checkpoints.heads import require_causal
 from blockzoo.data.sources import Data, is_named
 from blockzoo.data.store import ExampleStore
 from blockzoo.data.stream import BatchStream, enough_for
@@ -52,6 +53,9 @@ def blueprint_to_train(source: Source, keywords: Keywords) -> Blueprint:
     blueprint, objective = Blueprint.read(source), run.objective
     if run.tokenizer:
         blueprint = blueprint.with_tokenizer(run.tokenizer)
+    if objective == "block_draft":
+        require_causal(blueprint)
+        refuse_diffusion_options(given(options), "Leave it out. The canvas of a draft head is set by --draft-slots.")
     if blueprint.is_diffusion and objective == "causal_lm":
         raise BlockzooError(
             f"{blueprint.source} is a block-diffusion model, which --objective causal_lm cannot train. "
@@ -75,7 +79,8 @@ def make_job(
     steps = run.max_steps or stream.steps(run.epochs or 1.0)
 
     resolved = {
-        "objective": "block_diffusion" if blueprint.diffusion else "causal_lm",
+        "objective": run.objective or ("block_diffusion" if blueprint.diffusion else "causal_lm"),
+        "batch_size": stream.batch_size,
         "epochs": epochs,
         "max_length": batching.max_length(blueprint, options[DataOptions]),
     }
@@ -104,13 +109,16 @@ def _read_data(
     blueprint: Blueprint, data: Data, eval_data: Data | None, options: Keywords, earlier_row_length: int | None
 ) -> tuple[BatchStream, ExampleStore | None]:
     run, held_out = options[RunOptions], None
+    drafts = run.objective == "block_draft"
     if eval_data is not None or run.eval_split:
         if run.eval_fraction:
             raise BlockzooError("--eval-fraction makes held-out data, and some is named already. Give one of the two.")
         if eval_data is None and not is_named(data):
             raise BlockzooError("Rows from Python have no splits. Pass eval_data instead of eval_split.")
         source = data if eval_data is None else eval_data
-        held_out = batching.read_held_out(blueprint, source, options.replace(split=run.eval_split))
+        held_out = batching.read_held_out(
+            blueprint, source, options.replace(split=run.eval_split), bool(run.draft_slots)
+        )
         if eval_data is None:
             options = options.replace(split=options[SourceOptions].split or "train")
     splits = held_out is None and bool(run.eval_fraction or options[ExecutionOptions].eval_every)
@@ -121,7 +129,7 @@ def _read_data(
     if streams and earlier_row_length and not options[BatchOptions].row_length:
         options = options.replace(row_length=earlier_row_length)  # reading further must not change the rows
 
-    recipe, batches = batching.training_recipe(blueprint, options), options[BatchOptions]
+    recipe, batches = batching.training_recipe(blueprint, options, drafts), options[BatchOptions]
     with closing(batching.read_examples(blueprint, data, recipe, options)) as examples:
         if splits:
             store, held_out = batching.hold_out(examples, recipe, run.eval_fraction)

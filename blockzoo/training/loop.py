@@ -11,19 +11,16 @@ from signal import SIGTERM
 from typing import Any
 
 from blockzoo.checkpoints.exporting import export
+from blockzoo.checkpoints.heads import export_head
 from blockzoo.checkpoints.state import StateStore
 from blockzoo.data.batch import Batch
 from blockzoo.errors import BlockzooError
-from blockzoo.options import (
-    EvalOptions,
-    ExecutionOptions,
-    OptimizerOptions,
-    RunOptions,
-)
+from blockzoo.options import EvalOptions, ExecutionOptions, OptimizerOptions, RunOptions
 from blockzoo.training import charts, hosts
-from blockzoo.training.evaluation import Evaluator
+from blockzoo.training.feeding import prefetched
 from blockzoo.training.interrupts import deferred_signals
 from blockzoo.training.job import Job
+from blockzoo.training.likelihood import Evaluator
 from blockzoo.training.memory import check_step_fits
 from blockzoo.training.run_folder import TENSORBOARD, RunFolder
 from blockzoo.training.starting import StartingPoint
@@ -89,17 +86,21 @@ class Run:
         return closing(store)
 
     def _export(self) -> None:
-        export(self._stepper.model(), self._folder.path, self._job.options[RunOptions].dtype, shared=True)
+        run, model, path = self._job.options[RunOptions], self._stepper.model(), self._folder.path
+        if run.draft_slots:
+            export_head(model, path, run.dtype, **run.adapters)
+        else:
+            export(model, path, run.dtype, shared=True)
         hosts.gathered(0)  # no process returns before the export is there
-        log.info("Exported the model to %s.", self._folder.path)
+        log.info("Exported the %s to %s.", "draft head" if run.draft_slots else "model", path)
 
     def _make_steps(self, store: StateStore, history: list[Metrics], listeners: list[OnStep]) -> None:
         job, folder, every = self._job, self._folder, self._execution.save_every
         batches = job.stream.batches(folder.saved_step, job.options[RunOptions].epochs, self._stepper.feeder.own_rows)
         saved_at = drawn_at = time.monotonic()
         with deferred_signals() as signals:
-            for step in range(folder.saved_step + 1, job.steps + 1):
-                history.append(metrics := self._step(step, *next(batches)))
+            for step, batch in zip(range(folder.saved_step + 1, job.steps + 1), prefetched(batches), strict=False):
+                history.append(metrics := self._step(step, *batch))
                 folder.log(metrics)
                 failure = _notify(listeners, metrics, job.steps)
                 signal = signals[0] if signals else SIGTERM if failure else 0

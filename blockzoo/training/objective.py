@@ -1,12 +1,14 @@
-"""The loss. Both objectives are this one function: they differ in the batch and in the model's read offset."""
+"""The loss. Causal and diffusion training are one function: they differ in the batch and in the read offset."""
 
 import jax.numpy as jnp
 from jax import Array
 
-from blockzoo.data.batch import Batch, check_batch, slots_of
+from blockzoo.data.batch import Batch, check_batch, slots_of, weights_of
 from blockzoo.models.base import Model
+from blockzoo.models.decoder import LanguageModel
 from blockzoo.models.moe import Routing
 from blockzoo.models.scoring import Scores, align
+from blockzoo.training.distillation import draft_scores
 
 
 def loss(model: Model, batch: Batch) -> tuple[Array, Array]:
@@ -19,6 +21,8 @@ def loss(model: Model, batch: Batch) -> tuple[Array, Array]:
 
 
 def scores(model: Model, batch: Batch) -> tuple[Scores, dict[int, Routing]]:
+    if isinstance(model, LanguageModel) and model.draft_slots:
+        return draft_scores(model, batch), {}
     aligned, routing = aligned_outputs(model, batch)
     return model.score(aligned, batch["target_ids"], weights_of(batch)), routing
 
@@ -28,7 +32,3 @@ def aligned_outputs(model: Model, batch: Batch) -> tuple[Array, dict[int, Routin
     slots = slots_of(batch)
     result = model.run(batch["token_ids"], slots)
     return align(result.hidden, slots, model.grid.offset), result.routing
-
-
-def weights_of(batch: Batch) -> Array:
-    return jnp.where(batch["validity_mask"], batch["targets_loss_mask"], 0).astype(jnp.float32)

@@ -11,6 +11,7 @@ from blockzoo.checkpoints.reading import WeightReader
 from blockzoo.errors import BlockzooError
 from blockzoo.models import placement
 from blockzoo.models.decoder import LanguageModel
+from blockzoo.models.draft import add_draft_head
 from blockzoo.models.initialisation import initialise
 from blockzoo.models.lora import add_adapters
 from blockzoo.options import BatchOptions, ExecutionOptions, Keywords, MeshOptions, RunOptions
@@ -44,10 +45,10 @@ class StartingPoint:
 def prepare(model: LanguageModel, options: Keywords) -> LanguageModel:
     run, execution = options[RunOptions], options[ExecutionOptions]
     initialise_mask_token(model)
-    if run.lora_rank:
-        add_adapters(
-            model, rank=run.lora_rank, alpha=run.lora_alpha or 2 * run.lora_rank, seed=options[BatchOptions].seed
-        )
+    if run.draft_slots:
+        add_draft_head(model, slots=run.draft_slots, seed=options[BatchOptions].seed, **run.adapters)
+    elif run.lora_rank:
+        add_adapters(model, seed=options[BatchOptions].seed, **run.adapters)
     model.compute_dtype = execution.compute_dtype or ("float32" if on_cpu() else "bfloat16")
     model.rematerialise, model.kernel = execution.remat, execution.attention
     return model

@@ -10,10 +10,11 @@ import numpy as np
 import optax
 from flax import nnx
 from jax import Array
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from blockzoo.data.batch import Batch
+from blockzoo.data.batch import Batch, weights_of
 from blockzoo.models import placement
+from blockzoo.models.compiling import compiled
 from blockzoo.models.decoder import LanguageModel
 from blockzoo.models.lora import Adapter
 from blockzoo.models.moe import RouterBias
@@ -21,7 +22,6 @@ from blockzoo.options import ExecutionOptions, Keywords, OptimizerOptions, RunOp
 from blockzoo.training.balancing import nudge_biases
 from blockzoo.training.feeding import Feeder
 from blockzoo.training.gradients import batch_gradient
-from blockzoo.training.objective import weights_of
 
 _FINAL_RATE = 0.1  # of the peak
 _BETAS = (0.9, 0.95)
@@ -51,7 +51,7 @@ class Step:
         self.micro_batch_size = _micro_batch_size(execution.micro_batch_size, self.feeder.shape, mesh)
         self.graph, self.trained = nnx.graphdef(model), Adapter if options[RunOptions].lora_rank else nnx.Param
 
-        whole = NamedSharding(mesh, PartitionSpec()) if mesh else SingleDeviceSharding(jax.local_devices()[0])
+        whole = NamedSharding(mesh, PartitionSpec()) if mesh else jax.device_put(0).sharding
 
         def described(x: Any, memory: str | None = None) -> jax.ShapeDtypeStruct:
             sharding = x.sharding if mesh else whole
@@ -72,9 +72,7 @@ class Step:
             return update.lower(self.shapes, self._frozen, self.feeder.abstract, np.float32(0))
 
     def compile(self) -> jax.stages.Compiled:
-        # The CPU's usual schedule starts everything as early as it can, and so holds far more memory at once.
-        frugal: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-        return self.lower().compile(frugal if jax.default_backend() == "cpu" else None)
+        return compiled(self.lower(), is_decoding=False)
 
     def _update(
         self, state: TrainState, frozen: nnx.State, batch: Batch, rate: Array

@@ -1,14 +1,22 @@
 """All scores at once: for short rows, and for the few queries of a decoding pass."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
+from einops import rearrange
 from jax import Array
 
 from blockzoo.contracts.slots import Slots
 
+# [b, h, m, n] by [b, h, n, p]. An einsum may swap the two, and XLA then transposes the whole cache in every pass.
+_product = partial(jax.lax.dot_general, dimension_numbers=(((3,), (2,)), ((0, 1), (0, 1))))
+
 
 def dense(query: Array, key: Array, value: Array, queries: Slots, keys: Slots) -> Array:
-    scores = jnp.einsum("bhgqd,bhkd->bhgqk", query, key, preferred_element_type=jnp.float32)
-    visible = queries.sees(keys)[:, None, None]
+    folded = rearrange(query, "b h g q d -> b h (g q) d")
+    scores = _product(folded, key.mT, preferred_element_type=jnp.float32)
+    visible = jnp.tile(queries.sees(keys), (1, query.shape[2], 1))[:, None]
     weights = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(jnp.float32).min), axis=-1)
-    return jnp.einsum("bhgqk,bhke->bhgqe", weights.astype(value.dtype), value)
+    mixed = _product(weights.astype(value.dtype), value)
+    return rearrange(mixed, "b h (g q) e -> b h g q e", g=query.shape[2])

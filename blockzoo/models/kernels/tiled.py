@@ -5,12 +5,14 @@ data, which JAX cannot differentiate, so the backward pass is a second loop that
 Shapes: n tiles in the batch, t slots in a tile, m = g * t queries of one key-value head in a tile.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from einops import rearrange
 from jax import Array
+from jax.typing import DTypeLike
 
 from blockzoo.contracts.slots import PADDING, Slots
 
@@ -61,17 +63,16 @@ def _visible(queries: Slots, keys: Slots) -> Array:
     return queries.sees(keys) & (queries.example != PADDING)[:, :, None]
 
 
-def _scores(query: Array, key: Array, pairs: _Pairs, i: Array, j: Array) -> Array:
-    """[h, m, t] of query tile i on key tile j, minus infinity where not seen."""
-    visible = _visible(
-        *(Slots(*(field[at][None] for field in slots)) for slots, at in ((pairs.queries, i), (pairs.keys, j)))
-    )
-    scores = jnp.einsum("hmd,htd->hmt", query[i], key[j], preferred_element_type=jnp.float32)
-    return jnp.where(jnp.tile(visible, (1, scores.shape[1] // visible.shape[1], 1)), scores, -jnp.inf)
+def _seen(pairs: _Pairs, i: Array, j: Array, length: int) -> Array:
+    """[1, m, t]: whether the m queries of tile i see the keys of tile j."""
+    queries, keys = (Slots(*(x[at][None] for x in slots)) for slots, at in ((pairs.queries, i), (pairs.keys, j)))
+    return jnp.tile(_visible(queries, keys), (1, length // queries.example.shape[1], 1))
 
 
-def _product(pattern: str, weights: Array, x: Array) -> Array:
-    return jnp.einsum(pattern, weights.astype(x.dtype), x, preferred_element_type=jnp.float32)
+def _product(left: Array, right: Array, dtype: DTypeLike) -> Array:
+    """[h, a, b] by [h, b, c]. The CPU is far slower with a transposed factor, so those are made outside the loops."""
+    axes = ((2,), (1,)), ((0,), (0,))
+    return jax.lax.dot_general(left.astype(dtype), right.astype(dtype), axes, preferred_element_type=jnp.float32)
 
 
 def _set(whole: Array, tile: Array, part: Array) -> Array:
@@ -79,14 +80,16 @@ def _set(whole: Array, tile: Array, part: Array) -> Array:
 
 
 def _forward(query: Array, key: Array, value: Array, pairs: _Pairs) -> tuple[Array, tuple]:
+    product, key_columns = partial(_product, dtype=query.dtype), key.mT
+
     def add_pair(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         mixed, peak, total = carry
         i, j = pairs.query_tile[index], pairs.key_tile[index]
-        scores = _scores(query, key, pairs, i, j)
+        scores = jnp.where(_seen(pairs, i, j, query.shape[2]), product(query[i], key_columns[j]), -jnp.inf)
         new_peak = jnp.maximum(peak[i], scores.max(-1, keepdims=True))
         weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak[i] - new_peak)
         return (
-            _set(mixed, i, fade * mixed[i] + _product("hmt,hte->hme", weights, value[j])),
+            _set(mixed, i, fade * mixed[i] + product(weights, value[j])),
             _set(peak, i, new_peak),
             _set(total, i, fade * total[i] + weights.sum(-1, keepdims=True)),
         )
@@ -100,23 +103,27 @@ def _forward(query: Array, key: Array, value: Array, pairs: _Pairs) -> tuple[Arr
 
 
 def _backward(saved: tuple, cotangent: Array) -> tuple:
+    """Scores are [h, t, m] here, and the queries' gradient is gathered as [h, d, m]."""
     query, key, value, pairs, mixed, normaliser = saved
-    baseline = jnp.sum(cotangent.astype(jnp.float32) * mixed, axis=-1, keepdims=True)
+    product = partial(_product, dtype=query.dtype)
+    normaliser, baseline = normaliser.mT, jnp.sum(cotangent.astype(jnp.float32) * mixed, axis=-1)[:, :, None]
+    query_columns, key_columns, cotangent_columns = query.mT, key.mT, cotangent.mT
 
     def add_pair(index: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         by_query, by_key, by_value = carry
         i, j = pairs.query_tile[index], pairs.key_tile[index]
-        weights = jnp.exp(_scores(query, key, pairs, i, j) - normaliser[i])
-        by_scores = weights * (_product("hme,hte->hmt", cotangent[i], value[j]) - baseline[i])
+        weights = jnp.exp(product(key[j], query_columns[i]) - normaliser[i])
+        weights = jnp.where(_seen(pairs, i, j, query.shape[2]).mT, weights, 0)
+        by_scores = weights * (product(value[j], cotangent_columns[i]) - baseline[i])
         return (
-            _set(by_query, i, by_query[i] + _product("hmt,htd->hmd", by_scores, key[j])),
-            _set(by_key, j, by_key[j] + _product("hmt,hmd->htd", by_scores, query[i])),
-            _set(by_value, j, by_value[j] + _product("hmt,hme->hte", weights, cotangent[i])),
+            _set(by_query, i, by_query[i] + product(key_columns[j], by_scores)),
+            _set(by_key, j, by_key[j] + product(by_scores, query[i])),
+            _set(by_value, j, by_value[j] + product(weights, cotangent[i])),
         )
 
-    inputs = (query, key, value)
-    gradients = jax.lax.fori_loop(0, pairs.seen, add_pair, tuple(jnp.zeros(x.shape, jnp.float32) for x in inputs))
-    return *(gradient.astype(x.dtype) for gradient, x in zip(gradients, inputs, strict=True)), None
+    zeros = tuple(jnp.zeros(x.shape, jnp.float32) for x in (query.mT, key, value))
+    by_query, by_key, by_value = jax.lax.fori_loop(0, pairs.seen, add_pair, zeros)
+    return by_query.mT.astype(query.dtype), by_key.astype(key.dtype), by_value.astype(value.dtype), None
 
 
 @jax.custom_vjp

@@ -1,0 +1,288 @@
+import io
+import shutil
+import sys
+from collections import Counter
+
+import jax
+import numpy as np
+import pytest
+import scipy.stats
+import tiny
+from flax import nnx
+from slow import Slow
+
+import blockzoo
+from blockzoo import BlockzooError
+from blockzoo.checkpoints.heads import Head, checksum, export_head
+from blockzoo.data.batch import collate
+from blockzoo.data.examples import Example, Recipe
+from blockzoo.data.layout import lay_out
+from blockzoo.models.decoder import LanguageModel
+from blockzoo.models.draft import add_draft_head
+from blockzoo.models.lora import Adapter
+from blockzoo.models.registry import ARCHITECTURES
+
+SCHEDULES = ["separate", "fused"]
+ONE_OF_EACH = list({model_type: case for case, (model_type, _) in tiny.CASES.items()}.values())
+PROMPTS = [tiny.token_ids(1, length, length)[0].tolist() for length in (1, 2, 5, 33)]
+QUESTIONS = [tiny.chat(question) for question in ("Tea?", "Hi", "One latte")]
+LEARNING = {"objective": "block_draft", "draft_slots": 3, "lora_rank": 8, "learning_rate": 0.02, "row_length": 128}
+
+
+def with_random_head(folder, slots=3):
+    model, rng = blockzoo.load(folder), np.random.default_rng(0)
+    add_draft_head(model, slots=slots, rank=2, alpha=4.0, seed=0)
+    for _, variable in nnx.to_flat_state(nnx.state(model, Adapter)):
+        variable[...] = jax.numpy.asarray(rng.normal(0, 0.2, variable.shape), "float32")
+    return model
+
+
+def saved(model, folder):
+    export_head(model, folder, "float32", rank=2, alpha=4.0)
+    return folder
+
+
+def written(model, prompts=PROMPTS, **options):
+    return [answer.token_ids for answer in blockzoo.generate(model, prompts, **{"max_new_tokens": 14} | options)]
+
+
+@pytest.fixture(scope="module")
+def random_head(llama, tmp_path_factory):
+    return saved(with_random_head(llama), tmp_path_factory.mktemp("heads") / "random")
+
+
+@pytest.fixture(scope="module")
+def parrot(checkpoint, tmp_path_factory):
+    """A base that writes only a few letters, so that drafts are often right, and a head trained on its answers."""
+    made = {}
+
+    def make(case):
+        if case not in made:
+            folder = tmp_path_factory.mktemp(case)
+            model = blockzoo.load(checkpoint(case))
+            table = (model.lm_head or model.model.embed_tokens).weight
+            is_kept = np.isin(np.arange(tiny.VOCAB), tiny.byte_tokenizer().encode("abcdef").ids)
+            table[...] *= np.where(is_kept, 1, 0.05).astype("f")[:, None]
+            blockzoo.save(model, folder / "base")
+            answers = blockzoo.generate(model, [row["messages"] for row in QUESTIONS], max_new_tokens=24)
+            rows = [tiny.chat(row["messages"][0]["content"], a.text) for row, a in zip(QUESTIONS, answers, strict=True)]
+            result = blockzoo.train(folder / "base", rows, folder / "head", max_steps=150, **LEARNING)
+            assert result.loss_fell
+            made[case] = folder / "base", folder / "head"
+        return made[case]
+
+    return make
+
+
+def test_every_architecture_is_tried():
+    assert {tiny.CASES[case][0] for case in ONE_OF_EACH} == set(ARCHITECTURES)
+
+
+@pytest.mark.parametrize("case", ONE_OF_EACH)
+def test_greedy_output_is_the_bases_with_trained_and_random_heads(parrot, case, tmp_path):
+    base, trained = parrot(case)
+    prompts = [row["messages"] for row in QUESTIONS] + PROMPTS
+    plain = blockzoo.generate(base, prompts, max_new_tokens=24)
+    model = blockzoo.load(base)
+    untrained = Head(str(trained), model.origin).attached(model)
+    rng = np.random.default_rng(0)
+    for _, variable in nnx.to_flat_state(nnx.state(untrained, Adapter)):
+        variable[...] = jax.numpy.asarray(rng.normal(0, 0.2, variable.shape), "float32")
+    export_head(untrained, tmp_path / "random", "float32", rank=8, alpha=16.0)
+    for schedule in SCHEDULES:
+        passes = {}
+        for head in (trained, tmp_path / "random"):
+            drafted = blockzoo.generate(model, prompts, max_new_tokens=24, draft=head, schedule=schedule)
+            assert [answer.token_ids for answer in drafted] == [answer.token_ids for answer in plain]
+            passes[head] = sum(answer.forwards for answer in drafted[:3])
+        assert passes[trained] < passes[tmp_path / "random"] <= sum(answer.forwards for answer in plain[:3])
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_counts_and_stop_ids_cut_inside_a_run_of_accepted_drafts(parrot, schedule, tmp_path):
+    base, head = parrot("llama-tied-biased")
+    prompts = [row["messages"] for row in QUESTIONS]
+    whole = written(base, prompts)
+    for count in range(1, 8):
+        assert written(base, prompts, max_new_tokens=count, draft=head, schedule=schedule) == [x[:count] for x in whole]
+    for stop in set(whole[0]):
+        stopping = tiny.edited(base, tmp_path / str(stop), eos_token_id=stop)
+        expected = [ids[: ids.index(stop) + 1] if stop in ids else ids for ids in whole]
+        assert written(stopping, prompts, draft=head, schedule=schedule) == expected
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_samples_have_the_bases_distribution(parrot, schedule):
+    """Every continuation of four tokens, against its chance under uncached passes of the base."""
+    base, head = parrot("llama-tied-biased")
+    model, count, options = blockzoo.load(base), 3000, {"temperature": 1.5, "top_k": 3, "max_new_tokens": 4}
+    prompt = blockzoo.generate(model, "Hi", max_new_tokens=1).prompt_token_ids
+    chances = {(): 1.0}
+    for _ in range(4):
+        logits = np.asarray(model([[*prompt, *ids] for ids in chances]), np.float64)[:, -1] / 1.5
+        chances = {
+            (*ids, int(token)): chance * np.exp(row[token]) / np.exp(np.sort(row)[-3:]).sum()
+            for (ids, chance), row in zip(chances.items(), logits, strict=True)
+            for token in np.argsort(row)[-3:]
+        }
+    answers = blockzoo.generate(model, [prompt] * count, batch_size=250, draft=head, schedule=schedule, **options)
+    assert 0.05 < np.mean([answer.forwards < 3 for answer in answers]) < 0.95  # drafts were both kept and refused
+    found = Counter(tuple(answer.token_ids) for answer in answers)
+    common = [ids for ids in chances if chances[ids] * count >= 5]
+    observed, expected = [found[ids] for ids in common], [chances[ids] * count for ids in common]
+    assert found.keys() <= chances.keys() and len(common) > 20
+    rest = [count - sum(observed)], [count - sum(expected) + 1e-9]
+    assert scipy.stats.chisquare(observed + rest[0], expected + rest[1]).pvalue > 0.01
+    assert [answer.token_ids for answer in answers[:250]] == written(model, [prompt] * 250, batch_size=250, **options)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_forwards_counts_every_model_call_and_eval_agrees(parrot, schedule):
+    (base, head), calls = parrot("llama-tied-biased"), []
+
+    class Counted(LanguageModel):
+        def run(self, *arguments):
+            jax.debug.callback(lambda: calls.append(1))
+            return super().run(*arguments)
+
+    model = blockzoo.load(base)
+    object.__setattr__(model, "__class__", Counted)
+    result = blockzoo.evaluate(model, QUESTIONS[:1], max_new_tokens=20, draft=head, schedule=schedule)
+    jax.effects_barrier()
+    assert (result.new_tokens, result.tokens_per_pass, result.loss) == (20, 20 / len(calls), None)
+    assert 1 >= result.acceptance[0] > 0.5 and len(result.acceptance) == 3
+
+
+def test_a_head_that_is_never_right_makes_one_token_a_pass(llama, random_head):
+    result = blockzoo.evaluate(llama, tiny.CHATS[:1], max_new_tokens=9, draft=random_head)
+    assert (result.tokens_per_pass, result.acceptance) == (1, [0, 0, 0])
+    assert result.loss == pytest.approx(blockzoo.evaluate(llama, tiny.CHATS[:1]).loss)
+
+
+def slow_draft_logits(folder, model, history):
+    """On transformers, with hooks that add the adapters to the canvas's rows."""
+    import torch
+
+    reference, size = Slow(folder).model, model.draft_slots
+    tensors = {".".join(map(str, p)): torch.tensor(np.array(v[...])) for p, v in nnx.to_flat_state(nnx.state(model))}
+    for name, module in reference.named_modules():
+        if (down := tensors.get(f"{name}.adapter.down")) is not None:
+
+            def adapt(_, inputs, output, matrix=2 * tensors[f"{name}.adapter.up"] @ down):
+                output[..., -size:, :] += inputs[0][..., -size:, :] @ matrix.T
+
+            module.register_forward_hook(adapt)
+    inputs = torch.cat([tensors["model.embed_tokens.weight"][history], tensors["model.embed_tokens.masks"]])
+    block = np.minimum(np.arange(len(inputs)), len(history))
+    bias = torch.tensor(np.where(np.less.outer(block, block), -1e30, 0), dtype=torch.float32)
+    with torch.no_grad():
+        return reference(inputs_embeds=inputs[None], attention_mask=bias[None, None]).logits[0, -size:]
+
+
+@pytest.mark.parametrize("case", ["llama", "qwen3-moe", "deepseek"])
+def test_the_loss_equals_a_slow_spelling_for_packed_and_shuffled_slots(checkpoint, case):
+    base, model, rng = Slow(checkpoint(case)), with_random_head(checkpoint(case)), np.random.default_rng(0)
+    examples = [Example(np.array(ids), tuple(spans)) for ids, spans in map(tiny.encoded_chat, tiny.CHATS[:3])]
+    segments = [lay_out(example, Recipe(diffusion=None, drafts=True), rng) for example in examples]
+    expected = canvases = 0
+    for example, segment in zip(examples, segments, strict=True):
+        ids = example.token_ids.tolist()
+        teacher = (base.logits(ids).detach() / 0.5).log_softmax(-1)
+        for start in np.flatnonzero(segment["targets_loss_mask"]):
+            drafts = slow_draft_logits(checkpoint(case), model, ids[:start]).log_softmax(-1)
+            (end,) = (end for first, end in example.answers if first <= start < end)
+            for slot, wanted in enumerate(teacher[start : min(start + 3, end - 1)]):
+                expected += 0.6**slot / 1.96 * float((wanted.exp() * (wanted - drafts[slot])).sum())
+            canvases += 1
+    order = rng.permutation(90)
+    batch = {name: field[:, order] for name, field in collate([segments], 2, 90).items()}
+    total, weight = nnx.jit(blockzoo.loss)(model, batch)
+    assert canvases > 10 and (float(total), weight) == (pytest.approx(expected, rel=1e-4), canvases)
+
+
+def test_clean_tokens_are_exactly_the_base(llama):
+    ids = tiny.token_ids(2, 9)
+    np.testing.assert_array_equal(with_random_head(llama)(ids), blockzoo.load(llama)(ids))
+
+
+def test_a_run_resumes_and_microbatches_and_remat_change_nothing(llama, tmp_path):
+    def run(name, steps, **options):
+        options |= LEARNING | {"batch_size": 2, "warmup_steps": 9, "row_length": 48}
+        result = blockzoo.train(llama, tiny.CHATS, tmp_path / name, eval_data=tiny.CHATS, max_steps=steps, **options)
+        assert result.eval_loss < result.initial_eval_loss
+        return tiny.read_tensors(tmp_path / name)
+
+    run("resumed", 2)
+    whole = run("whole", 4)
+    tiny.assert_same_tensors(run("resumed", 4), whole)
+    assert all("adapter" in name or name.endswith("masks") for name in whole)
+    for name, tensor in run("split", 4, micro_batch_size=1, remat=True).items():
+        np.testing.assert_allclose(tensor, whole[name], atol=1e-4)
+
+
+def test_the_commands_and_chat(parrot, cli, tmp_path, monkeypatch):
+    base, head = parrot("llama-tied-biased")
+    outputs = []
+    for flags in ({}, {"draft": head}):
+        monkeypatch.setattr(sys, "stdin", io.StringIO("Tea?\nMore\n"))
+        outputs.append(cli("chat", model=base, max_new_tokens=24, **flags).out)
+    assert outputs[0] == outputs[1] and len(outputs[0]) > 40
+    data = tiny.write_rows(tmp_path / "questions.jsonl", QUESTIONS)
+    assert "accepted, by slot" in cli("eval", model=base, draft=head, data=data, max_new_tokens=24).out
+
+
+def test_another_base_is_refused(llama, checkpoint, random_head, tmp_path):
+    tensors = tiny.read_tensors(llama)
+    tensors["model.layers.1.mlp.up_proj.weight"][-1, -1] += 0.1
+    for other, message in [(tiny.edited(llama, tmp_path / "x", tensors), "weights"), (checkpoint("qwen2"), "size")]:
+        with pytest.raises(BlockzooError, match=f"trained for another base.*{message}"):
+            blockzoo.generate(other, "Hi", draft=random_head)
+    with pytest.raises(BlockzooError, match="needs a causal base"):
+        blockzoo.generate(blockzoo.to_block_diffusion(blockzoo.load(llama)), "Hi", draft=random_head)
+    assert checksum(blockzoo.load(llama, "bfloat16")) == checksum(blockzoo.load(llama))
+
+
+def test_format_1_keeps_its_names_and_its_checksum(llama, random_head):
+    model = blockzoo.load(llama)
+    for _, variable in nnx.to_flat_state(nnx.state(model)):
+        variable[...] = jax.numpy.asarray(np.arange(variable.size).reshape(variable.shape) % 97 - 9, "float32")
+    assert checksum(model)[:16] == "7975bca63ca07b95"
+    record = tiny.read_json(random_head / "config.json")["block_draft"]
+    assert record.keys() == {"format", "slots", "rank", "alpha", "base", "base_outline", "base_checksum"}
+    assert {"model.embed_tokens.masks", "model.layers.1.mlp.up_proj.adapter.down"} < tiny.read_tensors(
+        random_head
+    ).keys()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"format": 2}, "Upgrade"), ({"rank": 3}, "do not fit"), ({"slots": 0}, "'slots'"), (None, "holds no draft head")],
+)
+def test_a_damaged_head_is_refused(llama, random_head, tmp_path, changes, message):
+    config = shutil.copytree(random_head, tmp_path / "head") / "config.json"
+    tiny.edit_json(config, block_draft=changes and tiny.read_json(config)["block_draft"] | changes)
+    with pytest.raises(BlockzooError, match=message):
+        blockzoo.generate(llama, "Hi", draft=config.parent)
+
+
+@pytest.mark.parametrize(
+    ("command", "flags", "message"),
+    [
+        ("train", {"draft_slots": 3}, "Add --objective block_draft"),
+        ("train", {"objective": "block_draft", "block_size": 4}, "--draft-slots"),
+        ("train", {"objective": "block_draft", "router_bias_rate": 0.1}, "frozen"),
+        ("train", {"objective": "block_draft", "from_scratch": True}, "trained base"),
+        ("generate", {"schedule": "fused"}, "Add --draft"),
+        ("eval", {"max_new_tokens": 4}, "Add --draft"),
+    ],
+)
+def test_flags_that_make_no_sense_are_refused(llama, cli, chats, tmp_path, command, flags, message):
+    result = cli(
+        command, model=llama, data=chats, **flags, **({"output_dir": tmp_path / "x"} if command == "train" else {})
+    )
+    assert result.status == 2 and message in result.err
+
+
+def test_a_head_is_no_model(random_head):
+    with pytest.raises(BlockzooError, match="Pass it as --draft"):
+        blockzoo.load(random_head)
