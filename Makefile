@@ -6,10 +6,15 @@ SEED ?= 0
 SOURCES := pyproject.toml $(shell find blockzoo -name '*.py')
 PYTEST := pytest -n 2 --dist worksteal
 
-.PHONY: demo test lint test-newest test-tunix
+.PHONY: demo bench test lint test-newest test-tunix
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py --seed $(SEED)
+
+# BENCH takes the scripts' flags, as in BENCH="--chats gsm8k.jsonl --text book.txt".
+bench: .venv-test/installed
+	.venv-test/bin/python benchmarks/training_speed.py $(BENCH)
+	.venv-test/bin/python benchmarks/decoding_speed.py $(BENCH)
 
 test: .venv-test/installed
 	.venv-test/bin/$(PYTEST) --ignore tests/scale

@@ -1,4 +1,4 @@
-"""How training memory grows with the length of a row and with the size of the data, and how close `plan` comes."""
+"""How training memory grows with the size of the data, and how close `plan` comes."""
 
 import argparse
 import json
@@ -8,21 +8,20 @@ import sys
 import tempfile
 from pathlib import Path
 
+from inputs import words
 from measuring import MODEL, idle_bytes, peak_bytes
 
 SMALL = {"model_type": "llama", "vocab_size": 49152, "hidden_size": 128, "intermediate_size": 384}
 SMALL |= {"num_hidden_layers": 4, "num_attention_heads": 4, "tie_word_embeddings": True}
-SMALL |= {"max_position_embeddings": 16384}
-WORDS = ["order", "latte", "please", "with", "milk", "large", "table", "morning", "thanks", "sugar"]
 RUN = ("--objective", "block_diffusion", "--batch-size", 1, "--max-steps", 2)
 
 
-def generated(file: Path, size: int, words: int) -> Path:
+def generated(file: Path, size: int, length: int) -> Path:
     """About `size` bytes of rows, each of this many words."""
     rng = random.Random(0)
     with file.open("w") as rows:
         while size > 0:
-            size -= rows.write(json.dumps({"text": " ".join(rng.choices(WORDS, k=words))}) + "\n")
+            size -= rows.write(json.dumps({"text": words(rng, length)}) + "\n")
     return file
 
 
@@ -34,7 +33,7 @@ def train(folder: Path, data: Path, *flags: object) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["length", "data", "plan"])
+    parser.add_argument("what", choices=["data", "plan"])
     what, idle = parser.parse_args().what, idle_bytes() / 1e9
     print(f"idle: {idle:.2f} GB")
     with tempfile.TemporaryDirectory() as name:
@@ -42,10 +41,7 @@ def main() -> None:
         (folder / "config.json").write_text(json.dumps(SMALL))
         small = ("--model", folder, "--from-scratch", "--tokenizer", MODEL)
         text = generated(folder / "text.jsonl", 200_000, 12_000)
-        if what == "length":
-            for length in (1024, 2560, 5120, 10240):
-                print(f"{length} tokens: {train(folder, text, *small, '--max-length', length) - idle:.2f} GB over idle")
-        elif what == "data":
+        if what == "data":
             for megabytes in (50, 500):
                 data = generated(folder / "data.jsonl", megabytes * 10**6, 200)
                 print(f"{megabytes} MB: {train(folder, data, *small):.2f} GB")

@@ -101,7 +101,7 @@ class BatchOptions:
     batch_size: Count | None = None
     """Rows in one optimizer step. Default: 8; 1 for a draft head."""
     row_length: Count | None = None
-    """Slots in a packed row, canvases included. Default: the longest example fits."""
+    """Slots in a packed row, canvases included. Default: the longest example fits; twice for a draft head."""
     loss_weighting: Weighting | None = None
     """How masks are drawn and weighted. Default: uniform."""
     min_noise: Fraction | None = None
@@ -117,7 +117,7 @@ class BatchOptions:
 @dataclass(frozen=True, kw_only=True)
 class OptimizerOptions:
     learning_rate: Positive | None = None
-    """The peak; a cosine takes it to a tenth. Default: 5e-5; LoRA 2e-4; from scratch 6e-4; a draft head 1e-3."""
+    """The peak; a cosine takes it to a tenth. Default: 5e-5; LoRA 2e-4; from scratch 6e-4; a draft head 2e-3."""
     warmup_steps: Natural | None = None
     """Steps of linear warm-up. Default: a tenth of the run, and 100 at most."""
     weight_decay: NonNegative = 0.01
@@ -314,7 +314,7 @@ def training_keywords(values: Mapping[str, Any]) -> Keywords:
     frozen_base = {"balance_loss_weight": 0.0, "router_bias_rate": 0.0}
     if asked := [name for name in frozen_base if values.get(name)]:
         raise BlockzooError(f"{flag(asked[0])} trains experts, and a draft head's base is frozen. Leave it out.")
-    defaults = {"draft_slots": 3, "lora_rank": 32, "learning_rate": 1e-3, "batch_size": 1, **frozen_base}
+    defaults = {"draft_slots": 3, "lora_rank": 32, "learning_rate": 2e-3, "batch_size": 1, **frozen_base}
     defaults |= {} if values.get("max_steps") else {"epochs": 2}
     return Keywords({**values, **{k: v for k, v in defaults.items() if values.get(k) is None}}, *TRAINING_GROUPS)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from itertools import islice
+from itertools import combinations, islice
 
 import numpy as np
 import pytest
@@ -112,6 +112,13 @@ def test_packing_loses_nothing_and_overfills_nothing(sizes):
     rows = list(pack(range(len(sizes)), sizes.__getitem__, 20))
     assert sorted(index for row in rows for index in row) == list(range(len(sizes)))
     assert all(0 < sum(sizes[index] for index in row) <= 20 for row in rows)
+
+
+@given(st.lists(st.integers(1, 20), min_size=1, max_size=9))
+def test_a_row_starts_with_the_oldest_example_and_is_as_full_as_can_be(sizes):
+    row = next(pack(range(len(sizes)), sizes.__getitem__, 20))
+    totals = (sizes[0] + sum(others) for count in range(9) for others in combinations(sizes[1:], count))
+    assert (row[0], sum(sizes[index] for index in row)) == (0, max(total for total in totals if total <= 20))
 
 
 def test_rows_depend_on_the_seed_and_not_on_the_batch_size(llama):

@@ -83,4 +83,5 @@ def enough_for(steps: int, examples: Iterable[Example], recipe: Recipe, options:
 def _row_for(slots: int, recipe: Recipe) -> int:
     """Whole blocks in each half, so that text is cut the same way when this length is then given as an option."""
     multiple = math.lcm(_ROW_MULTIPLE, 2 * recipe.grid.block_size)
-    return math.ceil(slots / multiple) * multiple
+    # A draft head's step is a single row, and one that holds a single example is left part empty.
+    return math.ceil(slots * (2 if recipe.drafts else 1) / multiple) * multiple

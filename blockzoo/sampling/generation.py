@@ -16,6 +16,7 @@ from blockzoo.contracts.settings import grid_of
 from blockzoo.data.prompts import Prompt, encode_prompt
 from blockzoo.data.rows import Chat
 from blockzoo.errors import BlockzooError
+from blockzoo.models.base import Model
 from blockzoo.models.decoder import LanguageModel
 from blockzoo.options import GENERATION_GROUPS, DiffusionOptions, DraftOptions, Keywords, MeshOptions, SamplingOptions
 from blockzoo.sampling.sampler import Request, Sampler, Snapshot
@@ -59,7 +60,7 @@ def generate(model: LanguageModel | Source, prompts: str | Sequence[Prompt], **o
 
 
 def stream(model: LanguageModel | Source, prompt: Prompt, **options: Any) -> Iterator[Update]:
-    """Answer one prompt, with an update after every pass. It takes the options of `generate`."""
+    """Answer one prompt, with an update after every pass, or pair of them. It takes the options of `generate`."""
     generator = Generator(model, Keywords(options, *GENERATION_GROUPS))
     return generator.stream(generator.request(prompt, 0))
 
@@ -67,7 +68,7 @@ def stream(model: LanguageModel | Source, prompt: Prompt, **options: Any) -> Ite
 class Generator:
     """The weights load when first needed, so that bad prompts are refused before."""
 
-    def __init__(self, model: LanguageModel | Source, keywords: Keywords) -> None:
+    def __init__(self, model: Model | Source, keywords: Keywords) -> None:
         self._model, self._options = model, keywords[SamplingOptions]
         self.blueprint = open_checkpoint(model, keywords[DiffusionOptions])
         self._mesh, self._drafting = keywords[MeshOptions].mesh, keywords[DraftOptions]

@@ -90,9 +90,9 @@ class Sampler:
             tokens[row, : len(request.prompt)] = request.prompt
         keys = np.stack([np.random.SeedSequence([self._seed, number]).generate_state(2) for number in numbers])
         is_open = np.arange(capacity) >= lengths[:, None]
-        fields: Any = (tokens, is_open, starts, ends, np.zeros(batch_size, bool), np.zeros_like(ends), keys)
-        drafts: Any = np.zeros((2, batch_size, self._draft_slots), np.int32)
-        return Rows(*fields, lengths, *drafts), width
+        stale, drafts = np.zeros(batch_size, bool), np.zeros((batch_size, self._draft_slots), np.int32)
+        fields: Any = (tokens, is_open, starts, ends, stale, np.zeros_like(ends), keys, lengths, drafts, drafts)
+        return Rows(*fields), width
 
     def _compile(self, rows: Rows, width: int) -> tuple[Any, dict[bool, Any]]:
         """Ahead of time, so that the clock can leave it out."""

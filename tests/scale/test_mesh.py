@@ -105,6 +105,20 @@ def test_a_run_uses_all_devices_and_resumes_on_another_mesh(llama, tmp_path):
     assert_close(run("moved", 4, mesh="context=2,tensor=2", offload_optimizer=True), run("one", 4, mesh="data=1"))
 
 
+@pytest.mark.parametrize(("case", "mesh"), [("llama", "fsdp=2,tensor=2"), ("deepseek", "context=2,expert=2")])
+def test_a_draft_head_trains_and_decodes_on_a_mesh(checkpoint, case, mesh, tmp_path):
+    def run(name, mesh):
+        options = {"objective": "block_draft", "batch_size": 2, "max_steps": 2, "lora_rank": 4, "mesh": mesh}
+        result = blockzoo.train(checkpoint(case), tiny.CHATS, tmp_path / name, **options)
+        return [(line["loss"], line["grad_norm"]) for line in result.metrics]
+
+    np.testing.assert_allclose(run("many", mesh), run("one", "data=1"), rtol=1e-4)
+    prompts, options = ["Hi", "Tea, please"], {"max_new_tokens": 9}
+    plain = blockzoo.generate(blockzoo.load(checkpoint(case)), prompts, **options)
+    drafted = blockzoo.generate(checkpoint(case), prompts, draft=tmp_path / "one", mesh=mesh, **options)
+    assert [answer.token_ids for answer in drafted] == [answer.token_ids for answer in plain]
+
+
 def test_a_mesh_that_cannot_be_is_refused(llama):
     for mesh, message in [
         ("fsdp=8", "takes 8 devices, and there are 4"),
