@@ -62,6 +62,8 @@ def main():
         parser = parser_with_data(__doc__, Path(name))
         parser.add_argument("--draft", help="time this head instead, on answers of up to 256 tokens")
         args = parser.parse_args()
+        if args.draft and args.chats == parser.get_default("chats"):
+            parser.error("A head's speed depends on the text. Give held-out prompts with --chats.")
         jax.config.update("jax_compilation_cache_dir", str(Path(name, "compiled")))  # each call would compile again
         (reference, tokenizer), model = recipe.load(args.model), blockzoo.load(args.model, "float32")
         render = {"add_generation_prompt": True, "return_dict": True}
@@ -70,11 +72,11 @@ def main():
         print_row("Run", "Tokens/s", "Ratio", "Tokens a pass", "Tokens", "Same answers")
         if args.draft:
             drafts = {f"draft, {way}": (model, {"draft": args.draft, "schedule": way}) for way in ("separate", "fused")}
-            compare(reference, causal | drafts, prompts[:6], batch_size=1, count=256)
+            compare(reference, causal | drafts, prompts[:5], batch_size=1, count=256)
             return
         # Untrained, and no token is confident enough, so this is the slowest that block decoding gets.
         blocks = blockzoo.to_block_diffusion(blockzoo.load(args.model, "float32"), block_size=BLOCK_SIZE)
-        compare(reference, causal | {"blocks": (blocks, {"threshold": 2})}, prompts[:4], batch_size=1, count=128)
+        compare(reference, causal | {"blocks": (blocks, {"threshold": 2})}, prompts[:3], batch_size=1, count=128)
         compare(reference, causal, prompts[:32], batch_size=32, count=128)
         cold, *warm = (seconds_to_first_token(args.model, Path(name, "started")) for _ in range(4))
         print(f"\nTo the first token: {cold:.1f} s cold, and {sorted(warm)[1]:.1f} s warm (the median of three)")

@@ -15,6 +15,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from measuring import BLOCK_SIZE, MASK_ID, MODEL, child, print_row
 
+from blockzoo.cli.process import restart_with_huge_pages
+
 RATE, WARMUP, ROW_LENGTH = 1e-4, 10, 512
 
 
@@ -65,7 +67,7 @@ def recipe_curve(args, ours):
     times = [seconds for seconds, _, _ in ours[1:]][: args.recipe_points]
     points, seconds, tokens = [ours[0]], 0, 0  # the two start from the same weights
     for step, batch in enumerate(cycle(batches), 1):
-        rate = learning_rate(1 + round(1000 * seconds / times[-1]), peak=RATE, warmup=0, steps=1001)
+        rate = learning_rate(1 + round(1000 * seconds / ours[-1][0]), peak=RATE, warmup=0, steps=1001)
         started = time.perf_counter()
         trainer.step(batch, rate * min(step / WARMUP, 1))
         seconds, tokens = seconds + time.perf_counter() - started, tokens + sum(len(ids) for ids, _ in batch)
@@ -97,6 +99,7 @@ def main():
     parser.add_argument("--points", type=int, default=6, help="evaluations")
     parser.add_argument("--recipe-points", type=int, help="stop the recipe after this many of them")
     args = parser.parse_args()
+    restart_with_huge_pages()  # for the recipe too
     curves = {"blockzoo": blockzoo_curve(args)}
     curves["PyTorch recipe"] = recipe_curve(args, curves["blockzoo"])
     print_row("Run", "Minutes", "Tokens", "Bound")

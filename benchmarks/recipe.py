@@ -4,6 +4,7 @@ Examples of similar length are padded into a batch. A noisy copy of the whole ba
 dense mask, and every slot gets logits. The objective and the optimizer are blockzoo's own, so only the cost differs.
 """
 
+import numpy as np
 import torch
 import transformers
 from measuring import BLOCK_SIZE, MASK_ID, read_chats
@@ -103,8 +104,12 @@ def corrupted(examples):
 
 def generate(model, prompts, count):
     """Greedy answers to lists of ids, as one batch."""
-    stop, width = model.generation_config.eos_token_id, max(map(len, prompts))
+    stops, width = np.ravel(model.generation_config.eos_token_id).tolist(), max(map(len, prompts))
+    stop = stops[0]
     ids = torch.tensor([[stop] * (width - len(prompt)) + prompt for prompt in prompts], device=DEVICE)
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=DEVICE)
     rows = model.generate(ids, attention_mask=mask, max_new_tokens=count, do_sample=False, pad_token_id=stop)
-    return [row[: row.index(stop) + 1] if stop in row else row for row in rows[:, width:].tolist()]
+    ends = [
+        min((row.index(stop) + 1 for stop in stops if stop in row), default=count) for row in rows[:, width:].tolist()
+    ]
+    return [row[:end] for row, end in zip(rows[:, width:].tolist(), ends, strict=True)]

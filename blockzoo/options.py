@@ -187,7 +187,7 @@ class RunOptions:
             raise BlockzooError("--draft-slots is for a draft head. Add --objective block_draft, or leave it out.")
         if self.from_scratch and self.objective == "block_draft":
             raise BlockzooError("A draft head needs a trained base. Leave --from-scratch out.")
-        if self.lora_alpha and not self.lora_rank:
+        if self.lora_alpha and not self.lora_rank and self.objective != "block_draft":
             raise BlockzooError("--lora-alpha scales adapters, and there are none. Add --lora-rank, or leave it out.")
         if self.lora_rank and self.from_scratch:
             raise BlockzooError("--lora-rank would freeze the random weights of --from-scratch. Give one of them.")
@@ -302,6 +302,10 @@ class Keywords:
 
     def __getitem__(self, group: type[T]) -> T:
         return self._groups[group]
+
+    @property
+    def trains_a_head(self) -> bool:
+        return RunOptions in self._groups and self[RunOptions].objective == "block_draft"
 
     def replace(self, **changes: Any) -> "Keywords":
         return Keywords(flatten(*self._groups.values()) | changes, *self._groups)

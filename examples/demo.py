@@ -76,14 +76,14 @@ def main() -> None:
     answers = blockzoo.generate(model, [chat["messages"][:-1] for chat in held_out], max_new_tokens=48)
     for chat, answer in zip(held_out[:4], answers, strict=False):
         print(f"\n> {chat['messages'][1]['content']}\n  {answer.text!r}")
-        print(f"  {len(answer.token_ids)} tokens in {answer.forwards} passes")
+        print(f"  {len(answer.token_ids)} tokens in {answer.forwards} passes after the prefill")
 
     metrics = [json.loads(line) for line in (model / "metrics.jsonl").read_text().splitlines()]
     right = sum(answer.text == chat["messages"][-1]["content"] for chat, answer in zip(held_out, answers, strict=True))
-    tokens, passes = sum(len(answer.token_ids) for answer in answers), sum(answer.forwards for answer in answers)
+    tokens, passes = sum(len(answer.token_ids) for answer in answers), sum(1 + answer.forwards for answer in answers)
     print(f"\nHeld-out bound   {metrics[0]['initial_eval_loss']:.2f} before, {metrics[-1]['eval_loss']:.2f} after")
     print(f"Exact match      {right} of {HELD_OUT} ({right / HELD_OUT:.0%})")
-    print(f"Tokens per pass  {tokens / max(passes, 1):.2f} (a causal model writes 1)")
+    print(f"Tokens per pass  {tokens / passes:.2f}, counting the prefill (a causal model writes 1)")
 
 
 if __name__ == "__main__":

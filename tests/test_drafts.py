@@ -1,4 +1,5 @@
 import io
+import re
 import shutil
 import sys
 from collections import Counter
@@ -281,6 +282,28 @@ def test_flags_that_make_no_sense_are_refused(llama, cli, chats, tmp_path, comma
         command, model=llama, data=chats, **flags, **({"output_dir": tmp_path / "x"} if command == "train" else {})
     )
     assert result.status == 2 and message in result.err
+
+
+def test_a_head_that_is_not_finite_is_refused(llama, tmp_path):
+    model = with_random_head(llama)
+    model.model.embed_tokens.masks[...] *= np.nan
+    with pytest.raises(BlockzooError, match="not finite"):
+        blockzoo.generate(llama, "Hi", draft=saved(model, tmp_path / "head"))
+
+
+def test_data_and_plan_describe_the_run_that_train_makes(llama, cli, chats, tmp_path):
+    flags = {"model": llama, "objective": "block_draft", "max_length": 48}
+    trained = cli("train", data=chats, output_dir=tmp_path / "head", lora_alpha=8, max_steps=1, **flags)
+    slots = int(re.search(r"1 x (\d+) slots", trained.err)[1])
+    assert f"rows of {slots} slots" in cli("data", data=chats, **flags).out
+    assert cli("plan", json=True, **flags).records[0]["row_length"] == 96 >= slots
+
+
+def test_of_an_answered_file_only_the_models_own_answers_are_taught(llama, cli, tmp_path):
+    data, output = tiny.write_rows(tmp_path / "chats.jsonl", tiny.CHATS[2:3]), tmp_path / "answers.jsonl"
+    cli("generate", model=llama, data=data, output=output, max_new_tokens=3)
+    (example,) = cli("data", model=llama, data=output, json=True).records
+    assert example["completion_mask"].index(True) == tiny.encoded_chat(tiny.CHATS[2])[1][-1][0]
 
 
 def test_a_head_is_no_model(random_head):

@@ -64,6 +64,8 @@ class Head:
             )
         for name, variable in variables.items():
             values = self._stored[name].read().astype(np.float32)
+            if not np.isfinite(values).all():  # even a slot that is not seen would pass it on to clean tokens
+                raise BlockzooError(f"{name} of the head {self._source} is not finite. Copy it again, or train anew.")
             variable.set_value(placement.put(name, values.shape, values.__getitem__, mesh))
         return model
 

@@ -52,10 +52,11 @@ def is_answered(row: Row) -> bool:
 
 
 def answered_row(question: str | Chat, answer: str) -> dict[str, Any]:
-    """A row that `train` reads."""
+    """A row that `train` reads. Earlier answers are the data's and not the model's, so they are shown but not taught."""
     if isinstance(question, str):
         return {"prompt": question, "completion": answer}
     variables = dict(question.variables)
     extras = {"tools": variables.pop("tools", None), "chat_template_kwargs": variables}
-    messages = [*question.messages, {"role": "assistant", "content": answer}]
+    history = ({**message, "weight": 0} if is_answer(message) else message for message in question.messages)
+    messages = [*history, {"role": "assistant", "content": answer}]
     return {"messages": messages} | {key: value for key, value in extras.items() if value}

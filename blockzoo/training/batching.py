@@ -45,22 +45,24 @@ def open_stream(blueprint: Blueprint, data: Data, options: Keywords) -> BatchStr
     )
 
 
-def training_recipe(blueprint: Blueprint, options: Keywords, drafts: bool = False) -> Recipe:
+def training_recipe(blueprint: Blueprint, options: Keywords) -> Recipe:
     batching = options[BatchOptions]
     if blueprint.diffusion is None:
         noise = {"loss_weighting": batching.loss_weighting, "min_noise": batching.min_noise}
-        refuse_diffusion_options({name: value for name, value in noise.items() if value}, NEEDS_OBJECTIVE)
+        fix = "A draft head's canvases are all masks, so leave it out." if options.trains_a_head else NEEDS_OBJECTIVE
+        refuse_diffusion_options({name: value for name, value in noise.items() if value}, fix)
     return Recipe(
         diffusion=blueprint.diffusion,
         scope=options[DataOptions].scope,
         weighting=batching.loss_weighting or Recipe.weighting,
         min_noise=batching.min_noise or Recipe.min_noise,
-        drafts=drafts,
+        drafts=options.trains_a_head,
     )
 
 
-def read_held_out(blueprint: Blueprint, data: Data, options: Keywords, drafts: bool = False) -> ExampleStore:
-    recipe = _held_out_recipe(Recipe(diffusion=blueprint.diffusion, scope=options[DataOptions].scope, drafts=drafts))
+def read_held_out(blueprint: Blueprint, data: Data, options: Keywords) -> ExampleStore:
+    scope = options[DataOptions].scope
+    recipe = _held_out_recipe(Recipe(diffusion=blueprint.diffusion, scope=scope, drafts=options.trains_a_head))
     return ExampleStore(read_examples(blueprint, data, recipe, options, held_out=True), recipe)
 
 

@@ -41,7 +41,7 @@ def estimate(source: Source, options: Keywords) -> Estimate:
     options = options.replace(**optimizer_settings(blueprint, options, steps=1, earlier={}))
     recipe, batches = batching.training_recipe(blueprint, options), options[BatchOptions]
     longest = batching.max_length(blueprint, options[DataOptions])
-    row_length = batches.row_length or longest * (2 if recipe.has_canvases else 1)
+    row_length = batches.row_length or longest * (2 if recipe.has_canvases or recipe.drafts else 1)
 
     model = nnx.eval_shape(lambda described: prepare(described, options), blueprint.build())
     place(model, mesh)

@@ -109,16 +109,13 @@ def _read_data(
     blueprint: Blueprint, data: Data, eval_data: Data | None, options: Keywords, earlier_row_length: int | None
 ) -> tuple[BatchStream, ExampleStore | None]:
     run, held_out = options[RunOptions], None
-    drafts = run.objective == "block_draft"
     if eval_data is not None or run.eval_split:
         if run.eval_fraction:
             raise BlockzooError("--eval-fraction makes held-out data, and some is named already. Give one of the two.")
         if eval_data is None and not is_named(data):
             raise BlockzooError("Rows from Python have no splits. Pass eval_data instead of eval_split.")
         source = data if eval_data is None else eval_data
-        held_out = batching.read_held_out(
-            blueprint, source, options.replace(split=run.eval_split), bool(run.draft_slots)
-        )
+        held_out = batching.read_held_out(blueprint, source, options.replace(split=run.eval_split))
         if eval_data is None:
             options = options.replace(split=options[SourceOptions].split or "train")
     splits = held_out is None and bool(run.eval_fraction or options[ExecutionOptions].eval_every)
@@ -129,7 +126,7 @@ def _read_data(
     if streams and earlier_row_length and not options[BatchOptions].row_length:
         options = options.replace(row_length=earlier_row_length)  # reading further must not change the rows
 
-    recipe, batches = batching.training_recipe(blueprint, options, drafts), options[BatchOptions]
+    recipe, batches = batching.training_recipe(blueprint, options), options[BatchOptions]
     with closing(batching.read_examples(blueprint, data, recipe, options)) as examples:
         if splits:
             store, held_out = batching.hold_out(examples, recipe, run.eval_fraction)

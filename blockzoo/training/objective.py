@@ -1,4 +1,7 @@
-"""The loss. Causal and diffusion training are one function: they differ in the batch and in the read offset."""
+"""The loss. Causal and diffusion training are one function: they differ in the batch and in the read offset.
+
+A model with a draft head learns from its own base instead.
+"""
 
 import jax.numpy as jnp
 from jax import Array
