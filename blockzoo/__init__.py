@@ -1,4 +1,4 @@
-"""Turn Hugging Face language models into block-diffusion models.
+"""Turn Hugging Face language models into block-diffusion models, or give them a draft head.
 
 The names in `__all__` are the public interface. They load on first use, so that the command line starts without JAX.
 """

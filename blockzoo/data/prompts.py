@@ -52,7 +52,7 @@ def is_answered(row: Row) -> bool:
 
 
 def answered_row(question: str | Chat, answer: str) -> dict[str, Any]:
-    """A row that `train` reads. Earlier answers are the data's and not the model's, so they are shown but not taught."""
+    """A row that `train` reads. Earlier answers are not the model's, so they are shown but not taught."""
     if isinstance(question, str):
         return {"prompt": question, "completion": answer}
     variables = dict(question.variables)
