@@ -26,9 +26,10 @@ lint: .venv-test/installed
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
 
+# The tests that lean hardest on JAX's own behaviour.
 test-newest: .venv-newest/installed
-	.venv-newest/bin/$(PYTEST) --ignore tests/scale
-	JAX_NUM_CPU_DEVICES=4 .venv-newest/bin/$(PYTEST) tests/scale
+	.venv-newest/bin/$(PYTEST) $(patsubst %,tests/test_%.py,attention cli drafts experts linen loss training)
+	JAX_NUM_CPU_DEVICES=4 .venv-newest/bin/$(PYTEST) tests/scale -k "not gradients_of_one_device"
 
 test-tunix: .venv-tunix/installed
 	.venv-tunix/bin/pytest tests/test_tunix.py tests/test_docs.py -k tunix

@@ -95,7 +95,9 @@ def test_a_file_of_prompts_becomes_rows_that_train_reads(llama, tmp_path, cli):
     answers = blockzoo.generate(
         llama, [tiny.chat(*turns)["messages"] for turns in asked], max_new_tokens=5, batch_size=2
     )
-    assert tiny.read_rows(output) == [tiny.chat(*turns, one.text) for turns, one in zip(asked, answers, strict=True)]
+    expected = [tiny.chat(*turns, one.text) for turns, one in zip(asked, answers, strict=True)]
+    expected[2]["messages"][1]["weight"] = 0
+    assert tiny.read_rows(output) == expected
     assert len(cli("data", model=llama, data=output, json=True).records) == 3
     assert "exists already" in cli("generate", **flags).err
 

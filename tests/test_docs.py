@@ -19,7 +19,7 @@ NEEDS = {"tunix": "tunix", "blockzoo parity": "torch"}
 
 def blocks(page, language):
     text = page.read_text(encoding="utf-8").replace("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2")
-    text = re.sub(r"(max.steps.)60", r"\g<1>2", text)
+    text = re.sub(r"(max.steps.)60", r"\g<1>2", text).replace("--max-new-tokens 200", "--max-new-tokens 9")
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
