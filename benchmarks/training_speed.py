@@ -48,7 +48,7 @@ def main():
         compare("Chats", args.model, chats, recipe=run | {"batch_size": CHATS_A_STEP}, ours=ours)
         run = {"steps": 3, "max_length": 512, "batch_size": 2}
         compare("Text", args.model, args.text, recipe=run, ours=run | {"row_length": 1024})
-        for length, steps in ((256, 4), (2560, 2)):
+        for length, steps in ((160, 4), (1600, 3)):
             run = {"steps": steps, "max_length": length, "batch_size": 1, "row_length": 2 * length}
             show(f"Text of {length} tokens, blockzoo", measured("blockzoo", args.model, args.text, **run))
 

@@ -22,6 +22,8 @@ from blockzoo.models.decoder import LanguageModel
 from blockzoo.models.draft import add_draft_head
 from blockzoo.models.lora import Adapter
 from blockzoo.models.registry import ARCHITECTURES
+from blockzoo.options import GENERATION_GROUPS, Keywords
+from blockzoo.sampling.generation import Generator
 
 SCHEDULES = ["separate", "fused"]
 ONE_OF_EACH = list({model_type: case for case, (model_type, _) in tiny.CASES.items()}.values())
@@ -151,7 +153,14 @@ def test_forwards_counts_every_model_call_and_eval_agrees(parrot, schedule):
     result = blockzoo.evaluate(model, QUESTIONS[:1], max_new_tokens=20, draft=head, schedule=schedule)
     jax.effects_barrier()
     assert (result.new_tokens, result.tokens_per_pass, result.loss) == (20, 20 / len(calls), None)
-    assert 1 >= result.acceptance[0] > 0.5 and len(result.acceptance) == 3
+
+    # A pass writes the drafts that it accepts and one more token, which only the last pass may have no room for.
+    options = Keywords({"max_new_tokens": 20, "draft": head, "schedule": schedule}, *GENERATION_GROUPS)
+    generator = Generator(model, options)
+    (answer,) = generator.answer([generator.request("Tea?", 0)])
+    accepted, offered = generator.sampler.accepted, generator.sampler.offered
+    assert accepted.sum() > 0 and 1 + answer.forwards + accepted.sum() in (20, 21)
+    assert result.acceptance == pytest.approx(accepted / offered)
 
 
 def test_a_head_that_is_never_right_makes_one_token_a_pass(llama, random_head):
