@@ -13,7 +13,7 @@ from pathlib import Path
 import jax
 import recipe
 from inputs import parser_with_data
-from measuring import BLOCK_SIZE, print_row, read_chats
+from measuring import BLOCK_SIZE, MASK_ID, print_row, read_chats
 
 import blockzoo
 
@@ -76,6 +76,7 @@ def main():
             return
         # Untrained, and no token is confident enough, so this is the slowest that block decoding gets.
         blocks = blockzoo.to_block_diffusion(blockzoo.load(args.model, "float32"), block_size=BLOCK_SIZE)
+        blocks.origin.tokenizer.stop_ids = (MASK_ID,)  # never written, or it would stop within a few tokens
         compare(reference, causal | {"blocks": (blocks, {"threshold": 2})}, prompts[:3], batch_size=1, count=128)
         compare(reference, causal, prompts[:32], batch_size=32, count=128)
         cold, *warm = (seconds_to_first_token(args.model, Path(name, "started")) for _ in range(4))

@@ -76,10 +76,11 @@ def test_python(code):
 def test_links_lead_somewhere():
     for page in PAGES:
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
-            text = (page.parent / file if file else page).read_text(encoding="utf-8")
-            assert not anchor or anchor in [
-                title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", text, re.M)
-            ]
+            target = page.parent / file if file else page
+            assert target.is_file()
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
+                assert anchor in [title.lower().replace(" ", "-") for title in titles]
 
 
 def test_the_demo_reports_its_figures(llama, tmp_path, monkeypatch, capsys):
