@@ -38,6 +38,7 @@ def run_blockzoo(args):
     size = 2048 if jax.default_backend() == "cpu" else 8192
     square, product = jax.numpy.ones((size, size)), jax.jit(lambda x: x @ x)
     return summary(times, metrics[-1]["num_tokens"] - metrics[0]["num_tokens"], device_bytes) | {
+        "start_seconds": times[1] - times[0] - (times[-1] - times[1]) / (args.steps - 1),  # loading and compiling
         "useful_flops": operations / (times[-1] - times[1]),
         "peak_flops": 2 * size**3 / best_seconds(lambda: product(square), repeats=20),
     }
@@ -64,7 +65,6 @@ def summary(times, tokens, device_bytes):
     return {
         "tokens_per_second": tokens / seconds,
         "tokens_per_step": tokens / steps,
-        "start_seconds": times[1] - times[0] - seconds / steps,  # loading and compiling
         "device_bytes": device_bytes,
     }
 

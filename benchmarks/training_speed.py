@@ -19,12 +19,15 @@ def measured(trainer, *arguments, environment=HUGE_PAGES, **options):
 
 def show(work, result, baselines=()):
     ratios = ", ".join(f"{result['tokens_per_second'] / other['tokens_per_second']:.2f}x" for other in baselines)
-    useful, peak = result.get("useful_flops"), result.get("peak_flops")
-    print_row(
-        *(work, f"{result['tokens_per_second']:.1f}", ratios, f"{result['gigabytes']:.1f}"),
-        *(f"{result['tokens_per_step']:.0f}", f"{result['start_seconds']:.0f}"),
-        f"{useful / peak:.0%} of {peak / 1e9:.0f}" if useful else "",
-    )
+    cells = [
+        f"{result['tokens_per_second']:.1f}",
+        ratios,
+        f"{result['gigabytes']:.1f}",
+        round(result["tokens_per_step"]),
+    ]
+    if peak := result.get("peak_flops"):  # blockzoo's runs only
+        cells += [round(result["start_seconds"]), f"{result['useful_flops'] / peak:.0%} of {peak / 1e9:.0f}"]
+    print_row(work, *cells)
     return result
 
 
