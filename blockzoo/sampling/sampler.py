@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -101,15 +102,18 @@ class Sampler:
             widths = (False,) if self._grid.offset else (False, True)
             # A CPU pays for padding, and gains nothing from more than a hundred or so tokens at once.
             group = math.gcd(shape[0], _PREFILL_ROWS) if jax.default_backend() == "cpu" and not self._mesh else shape[0]
-            built = partial(compiled, is_decoding=True)
-            with placement.on(self._mesh):
-                first = built(prefill.lower(self._graph, self._state, rows, self._rules, width, group))
-                arguments = (self._graph, self._state, first.out_info, self._rules, np.int32(0))
+            with placement.on(self._mesh), ThreadPoolExecutor() as pool:
+                built = partial(pool.submit, compiled, is_decoding=True)
+                lowered = prefill.lower(self._graph, self._state, rows, self._rules, width, group)
+                first = built(lowered)
+                # On a mesh, only the compiler knows how the cache is split. Elsewhere, no program waits for another.
+                decoding = first.result().out_info if self._mesh else lowered.out_info
+                arguments = (self._graph, self._state, decoding, self._rules, np.int32(0))
                 if self._draft_slots:
                     later = {False: built(advance_by_drafts.lower(*arguments, self.schedule))}
                 else:
                     later = {wide: built(advance.lower(*arguments, wide)) for wide in widths}
-            self._compiled[shape] = first, later
+            self._compiled[shape] = first.result(), {wide: program.result() for wide, program in later.items()}
         return self._compiled[shape]
 
 
