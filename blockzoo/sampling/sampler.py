@@ -103,7 +103,7 @@ class Sampler:
             # A CPU pays for padding, and gains nothing from more than a hundred or so tokens at once.
             group = math.gcd(shape[0], _PREFILL_ROWS) if jax.default_backend() == "cpu" and not self._mesh else shape[0]
             with placement.on(self._mesh), ThreadPoolExecutor() as pool:
-                built = partial(pool.submit, compiled, is_decoding=True)
+                built = partial(pool.submit, partial(compiled, is_decoding=True))
                 lowered = prefill.lower(self._graph, self._state, rows, self._rules, width, group)
                 first = built(lowered)
                 # On a mesh, only the compiler knows how the cache is split. Elsewhere, no program waits for another.
