@@ -121,7 +121,7 @@ class OptimizerOptions:
     warmup_steps: Natural | None = None
     """Steps of linear warm-up. Default: a tenth of the run, and 100 at most."""
     weight_decay: NonNegative = 0.01
-    """AdamW's decay, on matrices only."""
+    """Decoupled decay, as in AdamW, on matrices only."""
     max_grad_norm: Positive = 1.0
     """Gradients are clipped to this global norm."""
     balance_loss_weight: NonNegative | None = None

@@ -24,6 +24,7 @@ from blockzoo.models.lora import Adapter
 from blockzoo.models.registry import ARCHITECTURES
 from blockzoo.options import GENERATION_GROUPS, Keywords
 from blockzoo.sampling.generation import Generator
+from blockzoo.training.orthogonalising import orthogonalised
 
 SCHEDULES = ["separate", "fused"]
 ONE_OF_EACH = list({model_type: case for case, (model_type, _) in tiny.CASES.items()}.values())
@@ -213,6 +214,33 @@ def test_the_loss_equals_a_slow_spelling_for_packed_and_shuffled_slots(checkpoin
 def test_clean_tokens_are_exactly_the_base(llama):
     ids = tiny.token_ids(2, 9)
     np.testing.assert_array_equal(with_random_head(llama)(ids), blockzoo.load(llama)(ids))
+
+
+def test_muons_direction_keeps_the_singular_vectors_and_evens_out_the_values():
+    rng = np.random.default_rng(0)
+    wide, other, tall = rng.normal(size=(3, 4, 64)).astype("f") * np.float32([[1], [0.3], [0.1], [0.02]])
+    matrices = {"wide": wide, "tall": tall.T, "small": other * 1e-6}
+    directions = orthogonalised(matrices | {"zero": 0 * wide})
+    assert not directions["zero"].any()
+    for name, matrix in matrices.items():
+        left, _, right = np.linalg.svd(matrix, full_matrices=False)
+        core = left.T @ directions[name] @ right.T / (0.5 * 64**0.5)
+        np.testing.assert_allclose(core, np.diag(np.diag(core)), atol=1e-3)
+        assert 0.65 < np.diag(core).min() <= np.diag(core).max() < 1.25
+
+
+def test_adapters_take_muons_step_and_masks_take_adams(llama, tmp_path):
+    options = LEARNING | {"lora_rank": 2, "max_steps": 1, "warmup_steps": 1, "weight_decay": 0}
+    blockzoo.train(llama, tiny.CHATS, tmp_path / "head", **options)
+    head, rate = tiny.read_tensors(tmp_path / "head"), options["learning_rate"]
+    moved = head["model.embed_tokens.masks"] - blockzoo.load(llama).model.embed_tokens.weight[...].mean(0)
+    np.testing.assert_allclose(np.abs(moved), rate, rtol=1e-2)
+    # Each `up` started from zero. The first layer's are left out: its inputs are all alike, which gives rank one.
+    ups = [tensor for name, tensor in head.items() if re.fullmatch(r"model\.layers\.1\..*\.adapter\.up", name)]
+    assert len(ups) == 7
+    for up in ups:
+        values = np.linalg.svdvals(up) / (rate * 0.5 * len(up) ** 0.5)
+        assert 0.65 < values.min() <= values.max() < 1.25
 
 
 def test_a_run_resumes_and_microbatches_and_remat_change_nothing(llama, tmp_path):

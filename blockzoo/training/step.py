@@ -1,4 +1,4 @@
-"""One optimizer step: the gradient of the batch, clipping and AdamW."""
+"""One optimizer step: the gradient of the batch, clipping and AdamW, or Muon for a draft head's adapters."""
 
 import math
 from collections.abc import Callable
@@ -22,6 +22,7 @@ from blockzoo.options import ExecutionOptions, Keywords, OptimizerOptions, RunOp
 from blockzoo.training.balancing import nudge_biases
 from blockzoo.training.feeding import Feeder
 from blockzoo.training.gradients import batch_gradient
+from blockzoo.training.orthogonalising import orthogonalised
 
 _FINAL_RATE = 0.1  # of the peak
 _BETAS = (0.9, 0.95)
@@ -50,6 +51,7 @@ class Step:
         self.feeder = Feeder(mesh, *shape)
         self.micro_batch_size = _micro_batch_size(execution.micro_batch_size, self.feeder.shape, mesh)
         self.graph, self.trained = nnx.graphdef(model), Adapter if options[RunOptions].lora_rank else nnx.Param
+        self._trains_a_head = options.trains_a_head
 
         whole = NamedSharding(mesh, PartitionSpec()) if mesh else jax.device_put(0).sharding
 
@@ -97,11 +99,11 @@ class Step:
         def descend(params: nnx.State, biases: nnx.State) -> tuple[nnx.State, nnx.State]:
             nudge_biases(nudged := model_of(params), gradient.loads, options.router_bias_rate or 0)
             mu, nu = (optax.tree.bias_correction(x, beta, adam.count) for x, beta in zip(adam[1:], _BETAS, strict=True))
-            return jax.tree.map(move, params, mu, nu), nnx.state(nudged, RouterBias)
+            return jax.tree.map(move, params, self._directions(mu, nu)), nnx.state(nudged, RouterBias)
 
-        def move(param: Array, mu: Array, nu: Array) -> Array:
+        def move(param: Array, direction: Array) -> Array:
             decay = options.weight_decay * param if param.ndim > 1 else 0
-            return param - rate * (mu / (jnp.sqrt(nu) + 1e-8) + decay)
+            return param - rate * (direction + decay)
 
         # With nothing to score, decay and momentum would still move the weights. The two halves of the update are kept
         # apart, since fused they read the old moments while the new ones are written, which costs a copy of them.
@@ -109,6 +111,10 @@ class Step:
         adam = jax.lax.cond(has_weight, advance_moments, lambda same: same, adam)
         params, biases = jax.lax.cond(has_weight, descend, lambda *same: same, state.params, state.biases)
         return TrainState(params, biases, adam), gradient.loss, norm
+
+    def _directions(self, mu: nnx.State, nu: nnx.State) -> nnx.State:
+        muon = orthogonalised({k: x for k, x in _by_name(mu).items() if self._trains_a_head and ".adapter." in k})
+        return jax.tree.map_with_path(lambda path, mu, nu: muon.get(_name(path), mu / (jnp.sqrt(nu) + 1e-8)), mu, nu)
 
 
 class Stepper:
@@ -146,7 +152,7 @@ def _zeros(like: jax.ShapeDtypeStruct) -> Array:
     return jax.make_array_from_callback(like.shape, like.sharding, lambda _: np.zeros(part, like.dtype))
 
 
-def _by_name(state: TrainState) -> dict[str, Any]:
+def _by_name(state: TrainState | nnx.State) -> dict[str, Any]:
     return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
 
 
