@@ -27,6 +27,7 @@ def orthogonalised(matrices: dict[str, Array]) -> dict[str, Array]:
 
 
 def _direction(x: Array) -> Array:
+    # Not `optax.contrib.scale_by_muon`, whose scaling by shape differs between the versions that we support.
     if x.shape[0] > x.shape[1]:
         return _direction(x.T).T
     a, b, c = _COEFFICIENTS
