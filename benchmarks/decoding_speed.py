@@ -10,7 +10,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import jax
 import recipe
 from inputs import parser_with_data
 from measuring import BLOCK_SIZE, MASK_ID, print_row, read_chats
@@ -64,8 +63,7 @@ def main():
         args = parser.parse_args()
         if args.draft and args.chats == parser.get_default("chats"):
             parser.error("A head's speed depends on the text. Give held-out prompts with --chats.")
-        jax.config.update("jax_compilation_cache_dir", str(Path(name, "compiled")))  # each call would compile again
-        (reference, tokenizer), model = recipe.load(args.model), blockzoo.load(args.model, "float32")
+        (reference, tokenizer), model = recipe.load(args.model), blockzoo.load(args.model)
         render = {"add_generation_prompt": True, "return_dict": True}
         prompts = [tokenizer.apply_chat_template(chat[:-1], **render)["input_ids"] for chat in read_chats(args.chats)]
         causal = {"causal": (model, {})}
@@ -75,7 +73,7 @@ def main():
             compare(reference, causal | drafts, prompts[:5], batch_size=1, count=256)
             return
         # Untrained, and no token is confident enough, so this is the slowest that block decoding gets.
-        blocks = blockzoo.to_block_diffusion(blockzoo.load(args.model, "float32"), block_size=BLOCK_SIZE)
+        blocks = blockzoo.to_block_diffusion(blockzoo.load(args.model), block_size=BLOCK_SIZE)
         blocks.origin.tokenizer.stop_ids = (MASK_ID,)  # never written, or it would stop within a few tokens
         compare(reference, causal | {"blocks": (blocks, {"threshold": 2})}, prompts[:3], batch_size=1, count=128)
         compare(reference, causal, prompts[:32], batch_size=32, count=128)

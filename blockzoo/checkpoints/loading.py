@@ -52,15 +52,16 @@ def _slicer(reader: WeightReader, tensors: list[Tensor], dtype: str | None) -> C
 
 
 def for_inference(
-    model: M | Source, blueprint: Blueprint, mesh: str | None, default_axis: str | None
+    model: M | Source, blueprint: Blueprint, mesh: str | None, default_axis: str | None, *, is_decoding: bool = False
 ) -> M | LanguageModel:
-    """The model itself, or its checkpoint loaded in the type that this device computes in."""
+    """The model itself, or its checkpoint in the type that this device computes in. A sampler picks its own types."""
     if isinstance(model, Model):
         if mesh:
             raise BlockzooError("A loaded model stays where it is. Pass the mesh to blockzoo.load instead.")
         return model
     devices = placement.make_mesh(mesh, default_axis)
-    return load_weights(WeightReader(blueprint), "float32" if on_cpu() else None, devices)
+    stays_narrow = is_decoding and devices is None
+    return load_weights(WeightReader(blueprint), "float32" if on_cpu() and not stays_narrow else None, devices)
 
 
 def dtype_name(dtype: Any) -> str | None:

@@ -14,8 +14,8 @@ from blockzoo.contracts.settings import DiffusionSettings, Grid, grid_of
 from blockzoo.contracts.slots import Slots
 from blockzoo.errors import BlockzooError
 from blockzoo.models.config import DecoderConfig
-from blockzoo.models.layers import project
 from blockzoo.models.moe import Routing
+from blockzoo.models.products import project
 from blockzoo.models.scoring import Scores, score
 
 

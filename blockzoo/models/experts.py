@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from blockzoo.models.layers import project
 from blockzoo.models.placement import EXPERTS, HEADS, ROWS, SLOTS, WHOLE, dividing, fitted, per_device, spec
+from blockzoo.models.products import project
 
 Weights = tuple[Array, Array, Array]  # gate, up and down, each [e, out, in]
 

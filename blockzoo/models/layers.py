@@ -3,7 +3,6 @@
 A new layer only describes its tensors. Loading a checkpoint, or drawing them at random, allocates them.
 """
 
-import math
 from typing import Literal
 
 import jax
@@ -11,31 +10,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from blockzoo.models.placement import HEADS, constrain, current_mesh
-
-# Up to this many tokens, the CPU backend computes W @ x.T much faster than x @ W.T.
-_FEW_TOKENS = 128
+from blockzoo.models.placement import HEADS, constrain
+from blockzoo.models.products import project, reading_bfloat16
 
 
 def parameter(*shape: int, init: Literal["normal", "ones", "zeros"] = "normal", stacked: bool = False) -> nnx.Param:
     """Describe a tensor. `init` is for pre-training. If `stacked`, files hold a tensor for each first index."""
     return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), init=init, stacked=stacked)
-
-
-def project(x: Array, weight: Array) -> Array:
-    """x [..., in] times weight [out, in], in the type of x."""
-    weight, tokens = weight.astype(x.dtype), math.prod(x.shape[:-1])
-    if jax.default_backend() != "cpu" or current_mesh() is not None:
-        return jnp.einsum("...i,oi->...o", x, weight)
-    rows = x.reshape(tokens, x.shape[-1])  # with more axes, the weight's gradient would need a slow transpose
-    if 1 < tokens <= _FEW_TOKENS:
-        # Its kernels are quickest at 4, 8, 16... columns. The barriers keep XLA from folding the transposes back.
-        width = max(1 << (tokens - 1).bit_length(), 4) if tokens < 16 else tokens
-        columns = jax.lax.optimization_barrier(jnp.pad(rows, [(0, width - tokens), (0, 0)]).T)
-        y = jax.lax.optimization_barrier(weight @ columns).T[:tokens]
-    else:
-        y = jnp.einsum("ni,oi->no", rows, weight)
-    return y.reshape(*x.shape[:-1], len(weight))
 
 
 class Matrix(nnx.Module):
@@ -70,8 +51,11 @@ class Embedding(Matrix):
         self.weight = parameter(rows, size)
 
     def __call__(self, token_ids: Array) -> Array:
+        table = constrain(self.weight[...], HEADS)
+        if reading_bfloat16.value:  # or XLA would widen the whole table ahead of the decoding loop
+            table, token_ids = jax.lax.optimization_barrier((table, token_ids))
         # Under jit an id cannot be checked. One outside the table gives NaN, not another token's row.
-        return constrain(self.weight[...], HEADS).at[token_ids].get(mode="fill", wrap_negative_indices=False)
+        return table.at[token_ids].get(mode="fill", wrap_negative_indices=False)
 
 
 class RMSNorm(nnx.Module):

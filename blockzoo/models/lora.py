@@ -6,7 +6,8 @@ from flax import nnx
 from jax import Array
 
 from blockzoo.models.decoder import LanguageModel
-from blockzoo.models.layers import Embedding, Linear, project
+from blockzoo.models.layers import Embedding, Linear
+from blockzoo.models.products import project
 
 
 class Adapter(nnx.Param):

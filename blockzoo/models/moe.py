@@ -8,7 +8,8 @@ from flax import nnx
 from jax import Array
 
 from blockzoo.models.experts import mix_experts
-from blockzoo.models.layers import GatedMLP, parameter, project
+from blockzoo.models.layers import GatedMLP, parameter
+from blockzoo.models.products import project
 
 
 class RouterBias(nnx.Variable):

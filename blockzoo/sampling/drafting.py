@@ -19,6 +19,7 @@ from blockzoo.contracts.slots import Slots
 from blockzoo.models.decoder import Cache, LanguageModel
 from blockzoo.models.draft import run_with_canvases
 from blockzoo.options import Schedule
+from blockzoo.sampling.echoes import echo_bonus
 from blockzoo.sampling.passes import Decoding, Rows, Rules, placed, window
 
 
@@ -62,30 +63,41 @@ def _one_pass(model: LanguageModel, rules: Rules, decoding: Decoding, *, verifie
     hidden, stored = run_with_canvases(model, given, slots, Cache(keys, rows.start, decoding.stored))
 
     # A lone canvas follows on from the clean token, so both share one reading of the output matrix.
-    chosen = _choose(model, rules, rows, hidden[:, : width if verifies else None], rows.start + 1)
-    agrees = jnp.cumsum(given[:, 1:] != chosen[:, : width - 1], axis=1) == 0
+    logits = model.logits(hidden[:, : width if verifies else None])
+    chosen = _choose(rules, rows, logits[:, :width], rows.start + 1)
+    agrees = jnp.cumsum(given[:, 1:] != chosen[:, :-1], axis=1) == 0
     accepted = agrees.sum(axis=1)
-    after = _commit(rows, chosen[:, :width], accepted + 1, rules)
+    after = _commit(rows, chosen, accepted + 1, rules)
     if verifies:
         # A draft is on offer unless the answer ends before it. A first pass has none yet.
         is_offered = (rows.start[:, None] + 1 + jnp.arange(size) < after.end[:, None]) & (rows.forwards > 0)[:, None]
         is_offered &= rows.unfinished[:, None]
         after = after._replace(offered=rows.offered + is_offered, accepted=rows.accepted + (is_offered & agrees))
     if drafts:
-        canvas = window(hidden, width + accepted * size, size)
-        drafted = _choose(model, rules, rows, canvas, after.start + 1) if verifies else chosen[:, 1:]
-        after = after._replace(tokens=_written(after.tokens, drafted, after.start + 1))
+        guesses = model.logits(window(hidden, width + accepted * size, size)) if verifies else logits[:, 1:]
+        after = after._replace(tokens=_with_drafts(rules, after, guesses))
     return Decoding(after, stored)
 
 
-def _choose(model: LanguageModel, rules: Rules, rows: Rows, hidden: Array, first: Array) -> Array:
+def _with_drafts(rules: Rules, rows: Rows, logits: Array) -> Array:
+    """The rows' tokens, with drafts from a canvas's logits. They are chosen in turn, so each can follow on the last."""
+
+    def add_draft(slot: Array, tokens: Array) -> Array:
+        position = rows.start + 1 + slot
+        bonus = jax.vmap(partial(echo_bonus, vocab_size=logits.shape[-1]))(tokens, position)
+        return _written(tokens, _choose(rules, rows, (logits[:, slot] + bonus)[:, None], position), position)
+
+    return jax.lax.fori_loop(0, logits.shape[1], add_draft, rows.tokens)
+
+
+def _choose(rules: Rules, rows: Rows, logits: Array, first: Array) -> Array:
     """Tokens [batch, n] for the positions from `first` on. Plain decoding numbers its draws from the prompt's end."""
 
     def choose(logits: Array, key: Array, number: Array) -> Array:
         return rules.policy.propose(logits[None], jax.random.fold_in(key, number))[0][0]
 
-    numbers = (first - rows.prompt_length)[:, None] + jnp.arange(hidden.shape[1])
-    return jax.vmap(jax.vmap(choose, (0, None, 0)))(model.logits(hidden), rows.key, numbers)
+    numbers = (first - rows.prompt_length)[:, None] + jnp.arange(logits.shape[1])
+    return jax.vmap(jax.vmap(choose, (0, None, 0)))(logits, rows.key, numbers)
 
 
 def _commit(rows: Rows, chosen: Array, count: Array, rules: Rules) -> Rows:

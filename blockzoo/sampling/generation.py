@@ -81,7 +81,7 @@ class Generator:
 
     @cached_property
     def base(self) -> LanguageModel:
-        model = for_inference(self._model, self.blueprint, self._mesh, default_axis="tensor")
+        model = for_inference(self._model, self.blueprint, self._mesh, default_axis="tensor", is_decoding=True)
         if not isinstance(model, LanguageModel):
             raise BlockzooError("This model has no KV cache, so it cannot generate. Load it with blockzoo.load.")
         return model

@@ -15,6 +15,8 @@ from flax import nnx
 from blockzoo.models import placement
 from blockzoo.models.compiling import compiled
 from blockzoo.models.decoder import LanguageModel
+from blockzoo.models.layers import AbsorbedLinear, Matrix
+from blockzoo.models.products import can_read_bfloat16, reading_bfloat16
 from blockzoo.options import SamplingOptions, Schedule
 from blockzoo.sampling.drafting import advance_by_drafts, widest_pass
 from blockzoo.sampling.passes import Rows, Rules, advance, needs_wide_pass, prefill
@@ -39,10 +41,9 @@ class Sampler:
     def __init__(
         self, model: LanguageModel, stop_ids: Sequence[int], options: SamplingOptions, schedule: Schedule | None = None
     ) -> None:
-        self._graph, state = nnx.split(model)
-        # Widened once here, and not in every pass.
-        self._state = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, model.compute_dtype)), state)
         self._grid, self._seed, self._mesh = model.grid, options.seed, placement.mesh_of(model)
+        self._reads_bfloat16 = model.compute_dtype == "float32" and not self._mesh and can_read_bfloat16()
+        self._graph, self._state = nnx.split(_widened(model, but_for_matrices=self._reads_bfloat16))
         self._filler = model.diffusion.mask_token_id if model.diffusion else 0
         # A CPU pays for every slot of a wide pass. An accelerator hardly does, and waits on memory in each pass.
         self.schedule: Schedule = schedule or ("separate" if jax.default_backend() == "cpu" else "fused")
@@ -102,7 +103,7 @@ class Sampler:
             widths = (False,) if self._grid.offset else (False, True)
             # A CPU pays for padding, and gains nothing from more than a hundred or so tokens at once.
             group = math.gcd(shape[0], _PREFILL_ROWS) if jax.default_backend() == "cpu" and not self._mesh else shape[0]
-            with placement.on(self._mesh), ThreadPoolExecutor() as pool:
+            with placement.on(self._mesh), reading_bfloat16(self._reads_bfloat16), ThreadPoolExecutor() as pool:
                 built = partial(pool.submit, partial(compiled, is_decoding=True))
                 lowered = prefill.lower(self._graph, self._state, rows, self._rules, width, group)
                 first = built(lowered)
@@ -115,6 +116,18 @@ class Sampler:
                     later = {wide: built(advance.lower(*arguments, wide)) for wide in widths}
             self._compiled[shape] = first.result(), {wide: program.result() for wide, program in later.items()}
         return self._compiled[shape]
+
+
+def _widened(model: LanguageModel, *, but_for_matrices: bool) -> LanguageModel:
+    """A copy in the type that it computes in, so that no pass has to make one."""
+    model = nnx.clone(model)
+    for _, module in nnx.iter_modules(model):
+        for name, variable in vars(module).items():
+            if isinstance(variable, nnx.Variable):
+                is_matrix = isinstance(module, Matrix) and name == "weight" and not isinstance(module, AbsorbedLinear)
+                if not (but_for_matrices and is_matrix and variable.dtype == jnp.bfloat16):
+                    variable.set_value(variable[...].astype(jnp.promote_types(variable.dtype, model.compute_dtype)))
+    return model
 
 
 def _round_up(length: int, step: int) -> int:

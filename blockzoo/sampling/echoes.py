@@ -1,0 +1,20 @@
+"""What a row's own text says about its next token.
+
+A head's slots are guessed together, so none knows the token before it. Text repeats its names, numbers and phrases, and
+once that token is known, whatever followed it earlier is likely to follow again.
+"""
+
+import jax.numpy as jnp
+from jax import Array
+
+# Tuned on SmolLM2's answers to GSM8K training questions. Matches of 2 to 8 at 1.5 to 3 each all did about as well.
+LONGEST_MATCH = 3
+BONUS = 2.0  # to the logit, for each token matched
+
+
+def echo_bonus(tokens: Array, position: Array, vocab_size: int) -> Array:
+    """[vocab], for the token at `position` of one row. A token earns by the longest match that it has followed."""
+    place, back = jnp.arange(len(tokens))[:, None], jnp.arange(1, LONGEST_MATCH + 1)
+    matches = (back <= place) & (place < position) & (tokens[place - back] == tokens[position - back])
+    lengths = jnp.cumprod(matches, axis=1).sum(axis=1)
+    return jnp.zeros(vocab_size).at[tokens].max(BONUS * lengths)
