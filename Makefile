@@ -28,7 +28,7 @@ lint: .venv-test/installed
 
 # The tests that lean hardest on JAX's own behaviour.
 test-newest: .venv-newest/installed
-	.venv-newest/bin/$(PYTEST) $(patsubst %,tests/test_%.py,attention cli drafts experts linen loss training)
+	.venv-newest/bin/$(PYTEST) $(patsubst %,tests/test_%.py,attention cli drafts experts linen loss products training)
 	JAX_NUM_CPU_DEVICES=4 .venv-newest/bin/$(PYTEST) tests/scale -k "not gradients_of_one_device"
 
 test-tunix: .venv-tunix/installed

@@ -10,6 +10,8 @@ import pytest
 import scipy.stats
 import tiny
 from flax import nnx
+from hypothesis import given
+from hypothesis import strategies as st
 from slow import Slow
 
 import blockzoo
@@ -23,11 +25,11 @@ from blockzoo.models.draft import add_draft_head
 from blockzoo.models.lora import Adapter
 from blockzoo.models.registry import ARCHITECTURES
 from blockzoo.options import GENERATION_GROUPS, Keywords
+from blockzoo.sampling.echoes import BONUS, LONGEST_MATCH, echo_bonus
 from blockzoo.sampling.generation import Generator
 from blockzoo.training.orthogonalising import orthogonalised
 
 SCHEDULES = ["separate", "fused"]
-ONE_OF_EACH = list({model_type: case for case, (model_type, _) in tiny.CASES.items()}.values())
 PROMPTS = [tiny.token_ids(1, length, length)[0].tolist() for length in (1, 2, 5, 33)]
 QUESTIONS = [tiny.chat(question) for question in ("Tea?", "Hi", "One latte")]
 LEARNING = {"objective": "block_draft", "draft_slots": 3, "lora_rank": 8, "learning_rate": 0.02, "row_length": 128}
@@ -79,10 +81,10 @@ def parrot(checkpoint, tmp_path_factory):
 
 
 def test_every_architecture_is_tried():
-    assert {tiny.CASES[case][0] for case in ONE_OF_EACH} == set(ARCHITECTURES)
+    assert {tiny.CASES[case][0] for case in tiny.ONE_OF_EACH} == set(ARCHITECTURES)
 
 
-@pytest.mark.parametrize("case", ONE_OF_EACH)
+@pytest.mark.parametrize("case", tiny.ONE_OF_EACH)
 def test_greedy_output_is_the_bases_with_trained_and_random_heads(parrot, case, tmp_path):
     base, trained = parrot(case)
     prompts = [row["messages"] for row in QUESTIONS] + PROMPTS
@@ -162,6 +164,34 @@ def test_forwards_counts_every_model_call_and_eval_agrees(parrot, schedule):
     accepted, offered = generator.sampler.accepted, generator.sampler.offered
     assert accepted.sum() > 0 and 1 + answer.forwards + accepted.sum() in (20, 21)
     assert result.acceptance == pytest.approx(accepted / offered)
+
+
+@given(st.lists(st.integers(0, 3), min_size=12, max_size=12), st.integers(1, 11))
+def test_the_echo_bonus_follows_the_longest_earlier_match(row, position):
+    expected = np.zeros(5)
+    for length in range(1, LONGEST_MATCH + 1):
+        for place in range(length, position):
+            if row[place - length : place] == row[position - length : position]:
+                expected[row[place]] = BONUS * length
+    np.testing.assert_array_equal(echo_bonus(jax.numpy.array(row), position, 5), expected)
+
+
+@pytest.mark.parametrize(("schedule", "forwards"), [("separate", 8), ("fused", 6)])
+def test_an_undecided_head_drafts_what_the_text_repeats(llama, tmp_path, schedule, forwards):
+    """The base counts round in sevens, and the head's logits are all zero. Every draft is then right."""
+    tensors = {
+        name: np.zeros_like(x) if "proj" in name else np.ones_like(x) for name, x in tiny.read_tensors(llama).items()
+    }
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        tensors[name] *= 0
+    for step in range(7):
+        tensors["model.embed_tokens.weight"][10 + step, step] = tensors["lm_head.weight"][10 + (step + 1) % 7, step] = 1
+    model = blockzoo.load(base := tiny.edited(llama, tmp_path / "counting", tensors))
+    add_draft_head(model, slots=3, rank=2, alpha=4.0, seed=0)
+    model.model.embed_tokens.masks[...] *= 0
+    text, head = [10 + step % 7 for step in range(29)], saved(model, tmp_path / "head")
+    (answer,) = blockzoo.generate(base, [text[:8]], max_new_tokens=21, draft=head, schedule=schedule)
+    assert (answer.token_ids, answer.forwards) == (text[8:], forwards)
 
 
 def test_a_head_that_is_never_right_makes_one_token_a_pass(llama, random_head):

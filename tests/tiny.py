@@ -74,6 +74,7 @@ CASES = {
         _DEEPSEEK | {"q_lora_rank": None, "norm_topk_prob": False, "rope_interleave": False, "attention_bias": True},
     ),
 }
+ONE_OF_EACH = list({model_type: case for case, (model_type, _) in CASES.items()}.values())
 
 
 def chat(*turns):

@@ -17,6 +17,7 @@ from blockzoo.errors import BlockzooError
 from blockzoo.models import placement
 from blockzoo.models.base import Model
 from blockzoo.models.decoder import LanguageModel
+from blockzoo.models.widening import projected_weights
 from blockzoo.options import DiffusionOptions, Dtype, Keywords, MeshOptions
 
 M = TypeVar("M", bound=Model)
@@ -33,12 +34,17 @@ def load(model: Source, dtype: Any = None, **options: Any) -> LanguageModel:
     return load_weights(WeightReader(open_checkpoint(model, keywords[DiffusionOptions])), name, mesh)
 
 
-def load_weights(reader: WeightReader, dtype: str | None, mesh: Mesh | None = None) -> LanguageModel:
+def load_weights(
+    reader: WeightReader, dtype: str | None, mesh: Mesh | None = None, *, is_decoding: bool = False
+) -> LanguageModel:
+    """If `is_decoding`, matrices that the sampler can read in bfloat16 are left so, whatever `dtype`."""
     model = reader.blueprint.build()
+    narrow = projected_weights(model) if is_decoding and mesh is None else set()
     for path, group in groupby(describe(model), key=lambda tensor: tensor.path):
         tensors = list(group)
         variable = tensors[0].variable
-        variable.set_value(placement.put(path, variable.shape, _slicer(reader, tensors, dtype), mesh))
+        wanted = None if path in narrow and reader.is_bfloat16(tensors[0]) else dtype
+        variable.set_value(placement.put(path, variable.shape, _slicer(reader, tensors, wanted), mesh))
     model.compute_dtype = "float32" if on_cpu() else model.unembedding.dtype.name
     return model
 
@@ -54,14 +60,13 @@ def _slicer(reader: WeightReader, tensors: list[Tensor], dtype: str | None) -> C
 def for_inference(
     model: M | Source, blueprint: Blueprint, mesh: str | None, default_axis: str | None, *, is_decoding: bool = False
 ) -> M | LanguageModel:
-    """The model itself, or its checkpoint in the type that this device computes in. A sampler picks its own types."""
+    """The model itself, or its checkpoint loaded in the type that this device computes in."""
     if isinstance(model, Model):
         if mesh:
             raise BlockzooError("A loaded model stays where it is. Pass the mesh to blockzoo.load instead.")
         return model
     devices = placement.make_mesh(mesh, default_axis)
-    stays_narrow = is_decoding and devices is None
-    return load_weights(WeightReader(blueprint), "float32" if on_cpu() and not stays_narrow else None, devices)
+    return load_weights(WeightReader(blueprint), "float32" if on_cpu() else None, devices, is_decoding=is_decoding)
 
 
 def dtype_name(dtype: Any) -> str | None:

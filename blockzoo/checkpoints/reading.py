@@ -46,6 +46,9 @@ class WeightReader:
             values = np.asarray(grown(values, tensor.shape[0]))
         return shards.cast(tensor.name, values, dtype)
 
+    def is_bfloat16(self, tensor: Tensor) -> bool:
+        return self._stored[tensor.name].stored_type == "BF16"
+
     def digest(self) -> str:
         """Tells one checkpoint from another quickly: by its config, and the first values of each tensor."""
         digest = hashlib.sha256(json.dumps(self.blueprint.json, sort_keys=True).encode())

@@ -26,7 +26,7 @@ def project(x: Array, weight: Array) -> Array:
         return jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype))
     # With more axes, the weight's gradient would need a slow transpose.
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    if reading_bfloat16.value and weight.dtype == jnp.bfloat16:
+    if reading_bfloat16.value and (weight.dtype, x.dtype) == (jnp.bfloat16, jnp.float32):
         y = _widened_as_read(rows, weight)
     else:
         y = _dot(rows, weight.astype(x.dtype))
@@ -36,9 +36,9 @@ def project(x: Array, weight: Array) -> Array:
 @cache
 def can_read_bfloat16() -> bool:
     """Whether this compiler makes one kernel of `_widened_as_read`. If not, it would store every term of the sums."""
-    rows, weight = jax.ShapeDtypeStruct((4, 512), jnp.float32), jax.ShapeDtypeStruct((512, 512), jnp.bfloat16)
     if jax.default_backend() != "cpu":
         return False
+    rows, weight = jax.ShapeDtypeStruct((4, 512), jnp.float32), jax.ShapeDtypeStruct((512, 512), jnp.bfloat16)
     memory = jax.jit(_widened_as_read).lower(rows, weight).compile().memory_analysis()
     return memory is not None and memory.temp_size_in_bytes < weight.size
 

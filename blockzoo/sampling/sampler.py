@@ -8,15 +8,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from blockzoo.models import placement
 from blockzoo.models.compiling import compiled
 from blockzoo.models.decoder import LanguageModel
-from blockzoo.models.layers import AbsorbedLinear, Matrix
-from blockzoo.models.products import can_read_bfloat16, reading_bfloat16
+from blockzoo.models.products import reading_bfloat16
+from blockzoo.models.widening import projected_weights, widened
 from blockzoo.options import SamplingOptions, Schedule
 from blockzoo.sampling.drafting import advance_by_drafts, widest_pass
 from blockzoo.sampling.passes import Rows, Rules, advance, needs_wide_pass, prefill
@@ -42,8 +41,9 @@ class Sampler:
         self, model: LanguageModel, stop_ids: Sequence[int], options: SamplingOptions, schedule: Schedule | None = None
     ) -> None:
         self._grid, self._seed, self._mesh = model.grid, options.seed, placement.mesh_of(model)
-        self._reads_bfloat16 = model.compute_dtype == "float32" and not self._mesh and can_read_bfloat16()
-        self._graph, self._state = nnx.split(_widened(model, but_for_matrices=self._reads_bfloat16))
+        narrow = set() if self._mesh else projected_weights(model)
+        self._graph, self._state = nnx.split(widened(model, but_for=narrow))
+        self._reads_bfloat16 = bool(narrow)
         self._filler = model.diffusion.mask_token_id if model.diffusion else 0
         # A CPU pays for every slot of a wide pass. An accelerator hardly does, and waits on memory in each pass.
         self.schedule: Schedule = schedule or ("separate" if jax.default_backend() == "cpu" else "fused")
@@ -116,18 +116,6 @@ class Sampler:
                     later = {wide: built(advance.lower(*arguments, wide)) for wide in widths}
             self._compiled[shape] = first.result(), {wide: program.result() for wide, program in later.items()}
         return self._compiled[shape]
-
-
-def _widened(model: LanguageModel, *, but_for_matrices: bool) -> LanguageModel:
-    """A copy in the type that it computes in, so that no pass has to make one."""
-    model = nnx.clone(model)
-    for _, module in nnx.iter_modules(model):
-        for name, variable in vars(module).items():
-            if isinstance(variable, nnx.Variable):
-                is_matrix = isinstance(module, Matrix) and name == "weight" and not isinstance(module, AbsorbedLinear)
-                if not (but_for_matrices and is_matrix and variable.dtype == jnp.bfloat16):
-                    variable.set_value(variable[...].astype(jnp.promote_types(variable.dtype, model.compute_dtype)))
-    return model
 
 
 def _round_up(length: int, step: int) -> int:
