@@ -177,7 +177,7 @@ class RunOptions:
     tokenizer: str | None = None
     """With --from-scratch: a Hub id or folder to take the tokenizer from. Default: --model."""
     dtype: Dtype = "float32"
-    """The type of the exported weights."""
+    """The type of the exported weights. On a CPU, bfloat16 ones decode faster."""
 
     def __post_init__(self) -> None:
         if self.objective not in (None, *OBJECTIVES):
@@ -232,7 +232,7 @@ class EvalOptions:
     samples: Annotated[int, Field(ge=2)] = 2
     """Mask patterns drawn for each block. More give a smaller standard error."""
     seed: Seed = 0
-    """Fixes the drawn masks."""
+    """Fixes the drawn masks, and with --draft the sampled answers."""
 
 
 @dataclass(frozen=True, kw_only=True)

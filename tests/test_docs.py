@@ -73,6 +73,11 @@ def test_python(code):
     assert "blockzoo" in runpy.run_path("example.py")
 
 
+def test_the_pages_can_be_followed_in_one_folder():
+    outputs = [name for page in PAGES for name in re.findall(r"--output(?:-dir)? (\S+)", "".join(blocks(page, "sh")))]
+    assert len(outputs) == len(set(outputs)) > 5
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):

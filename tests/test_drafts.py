@@ -362,7 +362,8 @@ def test_data_and_plan_describe_the_run_that_train_makes(llama, cli, chats, tmp_
     flags = {"model": llama, "objective": "block_draft", "max_length": 48}
     trained = cli("train", data=chats, output_dir=tmp_path / "head", lora_alpha=8, max_steps=1, **flags)
     slots = int(re.search(r"1 x (\d+) slots", trained.err)[1])
-    assert f"rows of {slots} slots" in cli("data", data=chats, **flags).out
+    shown, causal = (cli("data", data=chats, **flags | change).out for change in ({}, {"objective": "causal_lm"}))
+    assert f"rows of {slots} slots" in shown and re.search(r"which \d+ are in scope", causal)[0] in shown
     assert cli("plan", json=True, **flags).records[0]["row_length"] == 96 >= slots
 
 

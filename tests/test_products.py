@@ -12,7 +12,7 @@ from slow import Slow
 
 import blockzoo
 from blockzoo.checkpoints.heads import export_head
-from blockzoo.models import widening
+from blockzoo.models import GatedMLP, widening
 from blockzoo.models.draft import add_draft_head
 from blockzoo.models.products import can_read_bfloat16, project, reading_bfloat16
 from blockzoo.options import GENERATION_GROUPS, Keywords
@@ -28,6 +28,19 @@ on_x86 = pytest.mark.skipif(
 def stored_as(dtype, source, folder):
     blockzoo.save(blockzoo.load(source, dtype), folder, dtype=dtype)
     return folder
+
+
+def untrained_head(base, folder):
+    add_draft_head(model := blockzoo.load(base), slots=3, rank=2, alpha=4.0, seed=0)
+    export_head(model, folder, "float32", rank=2, alpha=4.0)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    root = tmp_path_factory.mktemp("large")
+    wide = tiny.write(root / "wide", "llama", vocab_size=8192, hidden_size=136, intermediate_size=8192, head_dim=16)
+    return stored_as("bfloat16", wide, root / "narrow")
 
 
 def written(model, **options):
@@ -52,22 +65,41 @@ def test_every_spelling_keeps_the_precision_of_float32(tokens, narrow):
 def test_a_bfloat16_checkpoint_writes_what_transformers_does_in_float32(checkpoint, case, tmp_path):
     folder = stored_as("bfloat16", checkpoint(case), tmp_path / "base")
     expected = [Slow(folder, mask_id=None).generate(prompt, 8) for prompt in PROMPTS]
-    model = blockzoo.load(folder)
-    add_draft_head(model, slots=3, rank=2, alpha=4.0, seed=0)
-    export_head(model, tmp_path / "head", "float32", rank=2, alpha=4.0)
-    assert written(folder, batch_size=1) == written(blockzoo.load(folder), draft=tmp_path / "head") == expected
+    head = untrained_head(folder, tmp_path / "head")
+    assert written(folder, batch_size=1) == written(blockzoo.load(folder), draft=head) == expected
 
 
 @on_x86
-@pytest.mark.parametrize("batch_size", [1, 4])
-def test_no_pass_makes_a_wide_copy_of_a_matrix(tmp_path, batch_size):
+@pytest.mark.parametrize(
+    ("way", "batch_size"), [("causal", 1), ("causal", 32), ("separate", 1), ("fused", 32), ("blocks", 32)]
+)
+def test_no_program_widens_a_matrix_or_stores_the_terms_of_its_sums(large, way, batch_size, tmp_path):
     assert can_read_bfloat16()
-    large = tiny.write(tmp_path / "wide", "llama", vocab_size=8192, hidden_size=128, intermediate_size=8192)
-    generator = Generator(stored_as("bfloat16", large, tmp_path / "narrow"), Keywords({}, *GENERATION_GROUPS))
+    model, options = large, {}
+    if way == "blocks":
+        model = blockzoo.to_block_diffusion(blockzoo.load(large), contract=tiny.SAME_POSITION)
+    elif way != "causal":
+        options = {"draft": untrained_head(large, tmp_path / "head"), "schedule": way}
+    generator = Generator(model, Keywords({"max_new_tokens": 2} | options, *GENERATION_GROUPS))
     assert {"embed_tokens", "lm_head", "down_proj"} < narrow_names(generator.base)
-    list(generator.sampler.decode([generator.request([5], 0)._replace(new_tokens=2)], batch_size))
-    ((_, later),) = generator.sampler._compiled.values()
-    assert later[False].memory_analysis().temp_size_in_bytes < 8192 * 128
+    sampler = generator.sampler
+    first, later = sampler._compile(*sampler._rows([generator.request([5], 0)], batch_size, 64))
+    # For each slot of a pass, a few arrays of 8,192 are needed. The terms of a sum would make 136, as would a matrix.
+    widths = {"causal": 1, "separate": 4, "blocks": 8, "fused": 16}
+    for program, slots in [(first, 32 * min(batch_size, 4)), *((x, widths[way] * batch_size) for x in later.values())]:
+        assert program.memory_analysis().temp_size_in_bytes < slots * 16 * 8192 * 4
+
+
+def test_a_layer_of_the_users_own_gets_float32(llama, tmp_path):
+    class OwnMLP(GatedMLP):
+        def __call__(self, x):
+            assert self.up_proj.weight.dtype == jnp.float32
+            return super().__call__(x)
+
+    model = blockzoo.load(stored_as("bfloat16", llama, tmp_path / "narrow"))
+    expected = written(model)
+    object.__setattr__(model.model.layers[0].mlp, "__class__", OwnMLP)
+    assert written(model) == expected
 
 
 def test_other_types_and_other_compilers_get_float32(llama, tmp_path, monkeypatch):

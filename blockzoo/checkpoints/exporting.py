@@ -22,7 +22,7 @@ from blockzoo.contracts.settings import CONFIG_KEY
 from blockzoo.errors import BlockzooError
 from blockzoo.models.decoder import LanguageModel
 from blockzoo.models.layers import Matrix
-from blockzoo.models.placement import fetched
+from blockzoo.models.placement import fetched, name_of
 from blockzoo.options import DiffusionOptions, given
 
 # These describe the source's code and storage, not the export's.
@@ -37,7 +37,7 @@ def save(model: LanguageModel, output_dir: Source, dtype: Any = None) -> None:
 
 
 def export(model: LanguageModel, folder: Path, dtype: str | None, shared: bool = False) -> None:
-    modules: dict[str, Any] = {".".join(map(str, path)): module for path, module in nnx.iter_modules(model)}
+    modules: dict[str, Any] = {name_of(path): module for path, module in nnx.iter_modules(model)}
 
     @lru_cache(1)  # a variable's experts follow each other
     def whole(path: str) -> np.ndarray:

@@ -134,4 +134,4 @@ def _outline(base: Blueprint) -> dict[str, Any]:
 
 
 def _by_name(model: LanguageModel, kind: Any) -> dict[str, nnx.Variable]:
-    return {".".join(map(str, path)): variable for path, variable in nnx.to_flat_state(nnx.state(model, kind))}
+    return {placement.name_of(path): variable for path, variable in nnx.to_flat_state(nnx.state(model, kind))}

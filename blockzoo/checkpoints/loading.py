@@ -5,7 +5,6 @@ from functools import cache
 from itertools import groupby
 from typing import Any, TypeVar, get_args
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 
@@ -17,7 +16,7 @@ from blockzoo.errors import BlockzooError
 from blockzoo.models import placement
 from blockzoo.models.base import Model
 from blockzoo.models.decoder import LanguageModel
-from blockzoo.models.widening import projected_weights
+from blockzoo.models.widening import staying_narrow
 from blockzoo.options import DiffusionOptions, Dtype, Keywords, MeshOptions
 
 M = TypeVar("M", bound=Model)
@@ -39,13 +38,13 @@ def load_weights(
 ) -> LanguageModel:
     """If `is_decoding`, matrices that the sampler can read in bfloat16 are left so, whatever `dtype`."""
     model = reader.blueprint.build()
-    narrow = projected_weights(model) if is_decoding and mesh is None else set()
+    narrow = staying_narrow(model, reader.bfloat16_names) if is_decoding and mesh is None else set()
     for path, group in groupby(describe(model), key=lambda tensor: tensor.path):
         tensors = list(group)
         variable = tensors[0].variable
-        wanted = None if path in narrow and reader.is_bfloat16(tensors[0]) else dtype
+        wanted = None if path in narrow else dtype
         variable.set_value(placement.put(path, variable.shape, _slicer(reader, tensors, wanted), mesh))
-    model.compute_dtype = "float32" if on_cpu() else model.unembedding.dtype.name
+    model.compute_dtype = "float32" if placement.on_cpu() else model.unembedding.dtype.name
     return model
 
 
@@ -60,13 +59,14 @@ def _slicer(reader: WeightReader, tensors: list[Tensor], dtype: str | None) -> C
 def for_inference(
     model: M | Source, blueprint: Blueprint, mesh: str | None, default_axis: str | None, *, is_decoding: bool = False
 ) -> M | LanguageModel:
-    """The model itself, or its checkpoint loaded in the type that this device computes in."""
+    """The model itself, or its checkpoint loaded in the types that this device needs for the job."""
     if isinstance(model, Model):
         if mesh:
             raise BlockzooError("A loaded model stays where it is. Pass the mesh to blockzoo.load instead.")
         return model
     devices = placement.make_mesh(mesh, default_axis)
-    return load_weights(WeightReader(blueprint), "float32" if on_cpu() else None, devices, is_decoding=is_decoding)
+    dtype = "float32" if placement.on_cpu() else None
+    return load_weights(WeightReader(blueprint), dtype, devices, is_decoding=is_decoding)
 
 
 def dtype_name(dtype: Any) -> str | None:
@@ -76,7 +76,3 @@ def dtype_name(dtype: Any) -> str | None:
     if name not in get_args(Dtype):
         raise BlockzooError(f"The dtype {name!r} is not supported. Choose from: {', '.join(get_args(Dtype))}.")
     return name
-
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"

@@ -46,8 +46,9 @@ class WeightReader:
             values = np.asarray(grown(values, tensor.shape[0]))
         return shards.cast(tensor.name, values, dtype)
 
-    def is_bfloat16(self, tensor: Tensor) -> bool:
-        return self._stored[tensor.name].stored_type == "BF16"
+    @property
+    def bfloat16_names(self) -> set[str]:
+        return {name for name, tensor in self._stored.items() if tensor.stored_type == "BF16"}
 
     def digest(self) -> str:
         """Tells one checkpoint from another quickly: by its config, and the first values of each tensor."""

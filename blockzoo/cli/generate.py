@@ -71,4 +71,6 @@ def generate(
 
 def describe(result: "Generation") -> str:
     cut = "" if result.stopped else ", cut short at --max-new-tokens"
-    return f"({len(result.token_ids)} tokens in {result.forwards} passes, {result.seconds:.2f} s{cut})"
+    return (
+        f"({len(result.token_ids)} tokens in {result.forwards} passes after the prefill, {result.seconds:.2f} s{cut})"
+    )

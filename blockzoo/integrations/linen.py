@@ -14,6 +14,7 @@ from blockzoo.contracts.slots import Slots
 from blockzoo.data.batch import Batch
 from blockzoo.errors import BlockzooError
 from blockzoo.models.base import Model, Pass
+from blockzoo.models.placement import name_of
 from blockzoo.models.scoring import Scores, score_logits
 from blockzoo.training import objective
 
@@ -94,13 +95,9 @@ class _Ours(nn.Module):
         arrays = {**self.variables["params"], **self.variables.get("state", {})}
         flat = nnx.to_flat_state(self.shapes.state)
         return nnx.merge(
-            self.graph, nnx.from_flat_state([(path, old.replace(arrays[_name(path)])) for path, old in flat])
+            self.graph, nnx.from_flat_state([(path, old.replace(arrays[name_of(path)])) for path, old in flat])
         )
 
 
 def _by_name(state: nnx.State) -> dict[str, Array]:
-    return {_name(path): variable[...] for path, variable in nnx.to_flat_state(state)}
-
-
-def _name(path: tuple) -> str:
-    return ".".join(map(str, path))
+    return {name_of(path): variable[...] for path, variable in nnx.to_flat_state(state)}

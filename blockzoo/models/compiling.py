@@ -4,9 +4,11 @@ from typing import Any
 
 import jax
 
+from blockzoo.models.placement import on_cpu
+
 
 def compiled(program: jax.stages.Lowered, *, is_decoding: bool) -> jax.stages.Compiled:
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return program.compile()
     # The usual schedule starts everything as early as it can, and so holds far more memory at once.
     options: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}

@@ -16,7 +16,7 @@ from blockzoo.models.base import Model, Pass
 from blockzoo.models.config import DecoderConfig
 from blockzoo.models.layers import Embedding, Linear, RMSNorm
 from blockzoo.models.moe import MixtureOfExperts, Routing
-from blockzoo.models.placement import ROWS, SLOTS, constrain
+from blockzoo.models.placement import ROWS, SLOTS, constrain, on_cpu
 
 
 class Cache(NamedTuple):
@@ -90,7 +90,7 @@ def _apply_layer(
 @partial(jax.jit, static_argnums=(0, 1))
 def _rematerialised_layer(kernel: str, graph: nnx.GraphDef, state: nnx.State, x: Array, sight: tuple) -> tuple:
     layer = jax.checkpoint(partial(_apply_layer, kernel, graph))
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return layer(state, x, sight)
     # The CPU's compiler drops the barrier that holds the second run of a layer back, and then makes all of them early,
     # which saves nothing. It cannot move work out of a branch, so the layer goes into one that is always taken.

@@ -7,7 +7,7 @@ from jax import Array
 
 from blockzoo.contracts.slots import Slots
 from blockzoo.models.decoder import Cache, LanguageModel
-from blockzoo.models.layers import Embedding, Linear
+from blockzoo.models.layers import AbsorbedLinear, Embedding, Linear
 from blockzoo.models.lora import Adapter, LowRank, linear_layers
 
 
@@ -38,7 +38,7 @@ class CanvasEmbedding(Embedding):
 def add_draft_head(model: LanguageModel, *, slots: int, rank: int, alpha: float, seed: int) -> None:
     rng = np.random.default_rng(seed)
     for parent, name, linear in linear_layers(model):
-        if not linear.is_absorbed:  # that one also acts on the clean tokens that a canvas sees
+        if not isinstance(linear, AbsorbedLinear):  # that one also acts on the clean tokens that a canvas sees
             setattr(parent, name, CanvasLinear(linear, LowRank(linear, rank, alpha, rng)))
     model.model.embed_tokens = CanvasEmbedding(model.model.embed_tokens, slots)
     model.draft_slots = slots

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from blockzoo.models.placement import EXPERTS, HEADS, ROWS, SLOTS, WHOLE, dividing, fitted, per_device, spec
+from blockzoo.models.placement import EXPERTS, HEADS, ROWS, SLOTS, WHOLE, dividing, fitted, on_cpu, per_device, spec
 from blockzoo.models.products import project
 
 Weights = tuple[Array, Array, Array]  # gate, up and down, each [e, out, in]
@@ -46,7 +46,7 @@ def mix_experts(x: Array, gates: Array, chosen: Array, weights: Weights) -> Arra
 
 def _tiles(chosen: Array, experts: int) -> _Tiles:
     # Half an expert's average share wastes little on part-filled tiles, and still makes a good matrix product.
-    size = min(max(len(chosen) // experts // 2, 8), 128 if jax.default_backend() == "cpu" else 1024)
+    size = min(max(len(chosen) // experts // 2, 8), 128 if on_cpu() else 1024)
     counts = jnp.bincount(chosen, length=experts)
     ends = jnp.cumsum(counts)
     tile_counts = -(-counts // size)

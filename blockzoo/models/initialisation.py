@@ -5,7 +5,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from blockzoo.models.decoder import LanguageModel
-from blockzoo.models.placement import put
+from blockzoo.models.placement import name_of, put
 
 
 def initialise(model: LanguageModel, seed: int, mesh: Mesh | None = None) -> LanguageModel:
@@ -18,5 +18,5 @@ def initialise(model: LanguageModel, seed: int, mesh: Mesh | None = None) -> Lan
             values = np.full(variable.shape, variable.init == "ones", np.float32)
         if variable is model.model.embed_tokens.weight and config.pad_token_id is not None:
             values[config.pad_token_id :][:1] = 0
-        variable.set_value(put(".".join(map(str, path)), values.shape, values.__getitem__, mesh))
+        variable.set_value(put(name_of(path), values.shape, values.__getitem__, mesh))
     return model

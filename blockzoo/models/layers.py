@@ -29,8 +29,6 @@ class Matrix(nnx.Module):
 
 
 class Linear(Matrix):
-    is_absorbed = False
-
     def __init__(self, inputs: int, outputs: int, *, bias: bool = False) -> None:
         self.weight = parameter(outputs, inputs)
         self.bias = parameter(outputs, init="zeros") if bias else None
@@ -42,8 +40,6 @@ class Linear(Matrix):
 
 class AbsorbedLinear(Linear):
     """With a cache, attention folds its `matrix` in. It then acts on all stored slots, and not only on the new ones."""
-
-    is_absorbed = True
 
 
 class Embedding(Matrix):

@@ -38,6 +38,15 @@ _RULES: dict[str, Layout] = {
 }
 
 
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def name_of(path: Sequence[Any]) -> str:
+    """Of a variable or a module, as in a Hugging Face file."""
+    return ".".join(map(str, path))
+
+
 def make_mesh(spec: str | None, default_axis: str | None, devices: Sequence[jax.Device] | None = None) -> Mesh | None:
     """None stands for a single device. Without a `spec`, all devices go to `default_axis`, if there is one."""
     devices = devices or jax.devices()
@@ -87,14 +96,14 @@ def fetched(array: Array) -> np.ndarray:
     if not array.is_fully_addressable:
         return np.asarray(multihost_utils.process_allgather(array, tiled=True))
     # JAX keeps the host's copy of an array for as long as the array lives, so a throwaway one is fetched.
-    return np.asarray(array if jax.default_backend() == "cpu" and len(array.devices()) == 1 else array.copy())
+    return np.asarray(array if on_cpu() and len(array.devices()) == 1 else array.copy())
 
 
 def place(model: nnx.Module, mesh: Mesh | None) -> None:
     """Bring every variable to where its rule says, in place. One that is only described is marked so."""
     for path, variable in nnx.to_flat_state(nnx.state(model)) if mesh else ():
         value = variable.get_value()
-        sharding = sharding_of(".".join(map(str, path)), value.shape, mesh)  # type: ignore[arg-type]
+        sharding = sharding_of(name_of(path), value.shape, mesh)  # type: ignore[arg-type]
         if isinstance(value, jax.ShapeDtypeStruct):
             variable.set_value(jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=sharding))
         else:

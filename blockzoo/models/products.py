@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import optimization_barrier
 
-from blockzoo.models.placement import current_mesh
+from blockzoo.models.compiling import compiled
+from blockzoo.models.placement import current_mesh, on_cpu
 
 # Up to this many tokens, the CPU backend computes W @ x.T much faster than x @ W.T.
 _FEW_TOKENS = 128
@@ -22,7 +23,7 @@ reading_bfloat16 = jax.make_user_context(False)
 
 def project(x: Array, weight: Array) -> Array:
     """x [..., in] times weight [out, in], in the type of x."""
-    if jax.default_backend() != "cpu" or current_mesh() is not None:
+    if not on_cpu() or current_mesh() is not None:
         return jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype))
     # With more axes, the weight's gradient would need a slow transpose.
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
@@ -36,10 +37,10 @@ def project(x: Array, weight: Array) -> Array:
 @cache
 def can_read_bfloat16() -> bool:
     """Whether this compiler makes one kernel of `_widened_as_read`. If not, it would store every term of the sums."""
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return False
     rows, weight = jax.ShapeDtypeStruct((4, 512), jnp.float32), jax.ShapeDtypeStruct((512, 512), jnp.bfloat16)
-    memory = jax.jit(_widened_as_read).lower(rows, weight).compile().memory_analysis()
+    memory = compiled(jax.jit(_widened_as_read).lower(rows, weight), is_decoding=True).memory_analysis()
     return memory is not None and memory.temp_size_in_bytes < weight.size
 
 

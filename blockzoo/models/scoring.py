@@ -13,7 +13,7 @@ import optax
 from jax import Array
 
 from blockzoo.contracts.slots import Slots, source_slots
-from blockzoo.models.placement import HEADS, ROWS, SLOTS, fitted, per_device, spec
+from blockzoo.models.placement import HEADS, ROWS, SLOTS, fitted, on_cpu, per_device, spec
 
 
 class Scores(NamedTuple):
@@ -48,7 +48,7 @@ def score_logits(aligned: Array, target_ids: Array, weights: Array) -> Scores:
 def _score(aligned: Array, unembedding: Array, targets: Array, weights: Array) -> tuple[Array, Array]:
     """One device's total, as [1, 1], and its losses by slot."""
     shape, count = weights.shape, weights.size
-    chunk = min(128 if jax.default_backend() == "cpu" else 1024, max(count // 2, 1))
+    chunk = min(128 if on_cpu() else 1024, max(count // 2, 1))
     flat = (x.reshape(count, *x.shape[2:]) for x in (aligned, targets, weights.astype(jnp.float32)))
     hidden, targets, weights = (jnp.pad(x, [(0, -count % chunk)] + [(0, 0)] * (x.ndim - 1)) for x in flat)
     chunks = jnp.argsort(weights == 0, stable=True).reshape(-1, chunk)  # scored slots first

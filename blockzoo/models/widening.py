@@ -1,26 +1,37 @@
 """The types that a model's weights have while it decodes."""
 
+from collections.abc import Set
+
 import jax.numpy as jnp
 from flax import nnx
 
 from blockzoo.models.decoder import LanguageModel
 from blockzoo.models.layers import AbsorbedLinear, Matrix
+from blockzoo.models.placement import name_of
 from blockzoo.models.products import can_read_bfloat16
 
 
-def projected_weights(model: LanguageModel) -> set[str]:
-    """The paths of the matrices that can stay in bfloat16 under `reading_bfloat16`. Routed experts cannot."""
-    return {
-        ".".join(map(str, (*path, "weight")))
-        for path, module in nnx.iter_modules(model)
-        if isinstance(module, Matrix) and not isinstance(module, AbsorbedLinear) and can_read_bfloat16()
+def staying_narrow(model: LanguageModel, bfloat16_names: Set[str]) -> Set[str]:
+    """Those of the named weights that need no widening under `reading_bfloat16`, on one device."""
+    modules = dict(nnx.iter_modules(model))
+    if not all(type(module).__module__.startswith(("blockzoo.", "flax.")) for module in modules.values()):
+        return set()  # a user's own layer may compute with a weight directly
+    names = bfloat16_names & {
+        name_of((*path, "weight"))
+        for path, module in modules.items()
+        if isinstance(module, Matrix) and not isinstance(module, AbsorbedLinear)
     }
+    return names if names and can_read_bfloat16() else set()
 
 
-def widened(model: LanguageModel, *, but_for: set[str]) -> LanguageModel:
-    """A copy in the type that it computes in, so that no pass has to make one. `but_for` holds for bfloat16 only."""
+def bfloat16_weights(model: LanguageModel) -> Set[str]:
+    return {name_of(path) for path, variable in nnx.to_flat_state(nnx.state(model)) if variable.dtype == jnp.bfloat16}
+
+
+def widened(model: LanguageModel, *, but_for: Set[str]) -> LanguageModel:
+    """A copy in the type that it computes in, so that no pass has to make one."""
     model = nnx.clone(model)
     for path, variable in nnx.to_flat_state(nnx.state(model)):
-        if variable.dtype != jnp.bfloat16 or ".".join(map(str, path)) not in but_for:
+        if name_of(path) not in but_for:
             variable.set_value(variable[...].astype(jnp.promote_types(variable.dtype, model.compute_dtype)))
     return model

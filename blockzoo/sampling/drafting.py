@@ -4,7 +4,8 @@ A row's `start` is its newest token, which is not cached yet, and its drafts wai
 pass caches past the accepted tokens is written over by the next, so moving `start` is all of the rollback.
 
 Every token that is written is the base's own choice, with the random numbers that plain decoding would use for it.
-A draft only lets a pass make several such choices. It is drawn with the same numbers, so that the two often agree.
+A draft only lets a pass make several such choices. It is drawn with the same numbers, so that the two often agree, from
+the head's logits plus a bonus for echoing the row's text.
 """
 
 from collections.abc import Callable

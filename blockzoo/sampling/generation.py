@@ -75,13 +75,16 @@ class Generator:
         self._head = None if self._drafting.draft is None else Head(self._drafting.draft, self.blueprint)
         self._grid = grid_of(self.blueprint.diffusion)
         self.tokenizer = self.blueprint.tokenizer
+        self.only_decodes = True  # if `base` is for more than that, it needs all of its weights widened
         self.raw = self._options.raw or self.tokenizer.template is None
         if self.raw and not self._options.raw:
             log.info("The model has no chat template, so a prompt is continued as it is.")
 
     @cached_property
     def base(self) -> LanguageModel:
-        model = for_inference(self._model, self.blueprint, self._mesh, default_axis="tensor", is_decoding=True)
+        model = for_inference(
+            self._model, self.blueprint, self._mesh, default_axis="tensor", is_decoding=self.only_decodes
+        )
         if not isinstance(model, LanguageModel):
             raise BlockzooError("This model has no KV cache, so it cannot generate. Load it with blockzoo.load.")
         return model

@@ -15,7 +15,7 @@ from blockzoo.models import placement
 from blockzoo.models.compiling import compiled
 from blockzoo.models.decoder import LanguageModel
 from blockzoo.models.products import reading_bfloat16
-from blockzoo.models.widening import projected_weights, widened
+from blockzoo.models.widening import bfloat16_weights, staying_narrow, widened
 from blockzoo.options import SamplingOptions, Schedule
 from blockzoo.sampling.drafting import advance_by_drafts, widest_pass
 from blockzoo.sampling.passes import Rows, Rules, advance, needs_wide_pass, prefill
@@ -41,12 +41,12 @@ class Sampler:
         self, model: LanguageModel, stop_ids: Sequence[int], options: SamplingOptions, schedule: Schedule | None = None
     ) -> None:
         self._grid, self._seed, self._mesh = model.grid, options.seed, placement.mesh_of(model)
-        narrow = set() if self._mesh else projected_weights(model)
+        narrow = set() if self._mesh else staying_narrow(model, bfloat16_weights(model))
         self._graph, self._state = nnx.split(widened(model, but_for=narrow))
         self._reads_bfloat16 = bool(narrow)
         self._filler = model.diffusion.mask_token_id if model.diffusion else 0
         # A CPU pays for every slot of a wide pass. An accelerator hardly does, and waits on memory in each pass.
-        self.schedule: Schedule = schedule or ("separate" if jax.default_backend() == "cpu" else "fused")
+        self.schedule: Schedule = schedule or ("separate" if placement.on_cpu() else "fused")
         self._draft_slots = model.draft_slots
         self.offered, self.accepted = np.zeros((2, model.draft_slots), int)  # drafts by slot, over all batches
         policy = Policy(
@@ -82,7 +82,7 @@ class Sampler:
             lengths[row], numbers[row] = len(request.prompt), request.number
             ends[row] = len(request.prompt) + request.new_tokens
         starts = lengths // size * size
-        width = _round_up(32 if jax.default_backend() == "cpu" else 256, size)
+        width = _round_up(32 if placement.on_cpu() else 256, size)
         # Room for the last canvas to be full, and for the seeds or the drafts after it.
         past_end = 2 * size + self._draft_slots + widest_pass(self._draft_slots) - 1
         needed = max(int(ends.max()) + past_end, _round_up(int(starts.max()), width))
@@ -102,7 +102,7 @@ class Sampler:
         if shape not in self._compiled:
             widths = (False,) if self._grid.offset else (False, True)
             # A CPU pays for padding, and gains nothing from more than a hundred or so tokens at once.
-            group = math.gcd(shape[0], _PREFILL_ROWS) if jax.default_backend() == "cpu" and not self._mesh else shape[0]
+            group = math.gcd(shape[0], _PREFILL_ROWS) if placement.on_cpu() and not self._mesh else shape[0]
             with placement.on(self._mesh), reading_bfloat16(self._reads_bfloat16), ThreadPoolExecutor() as pool:
                 built = partial(pool.submit, partial(compiled, is_decoding=True))
                 lowered = prefill.lower(self._graph, self._state, rows, self._rules, width, group)

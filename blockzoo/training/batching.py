@@ -30,7 +30,7 @@ _DEFAULT_MAX_LENGTH = 1024
 def batches(model: Model, data: Data, *, epochs: float | None = 1, **options: Any) -> Iterator[Batch]:
     """The batches that `train` would use for this model, as dicts of NumPy arrays. `epochs=None` never ends.
 
-    The options are those of `train` for sources, data and batches.
+    The options are those of `train` for sources, data and batches. All data is read first, even if it is streamed.
     """
     keywords = Keywords(options, *BATCH_GROUPS)
     if epochs is not None and not 0 < epochs < math.inf:

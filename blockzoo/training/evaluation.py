@@ -67,6 +67,7 @@ def _evaluate_draft(model: Model | Source, data: Data, options: Keywords, progre
     source = options[SourceOptions]
     data = list(data) if isinstance(data, Iterator) else data  # it is read several times
     questions = Questions(generator, partial(read_rows, data, source, held_out=True), source.column_names)
+    generator.only_decodes = not questions.have_answers
     generator.sampler  # noqa: B018  (refuses a wrong base before the slow work)
     loss = {}
     if questions.have_answers:

@@ -11,7 +11,6 @@ import jax
 import numpy as np
 from flax import nnx
 
-from blockzoo.checkpoints.loading import on_cpu
 from blockzoo.data.batch import Batch, Segment, collate
 from blockzoo.data.corruption import all_noise, draw_noise
 from blockzoo.data.examples import Example
@@ -81,7 +80,9 @@ class Evaluator:
     def _row_losses(self, model: Model) -> Iterator[tuple[list[_Piece], np.ndarray, np.ndarray]]:
         """Each row's pieces, and for its slots the number of their piece and their weighted loss."""
         (graph, state), mesh = nnx.split(model), placement.mesh_of(model)
-        at_once = placement.shards(placement.ROWS, mesh) * (1 if on_cpu() else max(4096 // self._row_length, 1))
+        at_once = placement.shards(placement.ROWS, mesh) * (
+            1 if placement.on_cpu() else max(4096 // self._row_length, 1)
+        )
         feeder = Feeder(mesh, at_once, self._row_length)
         packed = pack(self._pieces(), lambda piece: len(piece.segment["token_ids"]), self._row_length)
         while rows := list(islice(packed, at_once)):

@@ -8,6 +8,7 @@ import jax
 import psutil
 
 from blockzoo.errors import BlockzooError
+from blockzoo.models.placement import on_cpu
 
 _ADVICE = (
     "Lower --micro-batch-size, which leaves the result as it is. If that is 1 already, add --remat, "
@@ -29,7 +30,7 @@ def explaining_memory_errors() -> Iterator[None]:
 def check_step_fits(step: jax.stages.Compiled) -> None:
     """On the CPU, the kernel would kill the process without a word."""
     analysis = step.memory_analysis()
-    if jax.default_backend() == "cpu" and analysis and analysis.temp_size_in_bytes > (free := _free_memory()):
+    if on_cpu() and analysis and analysis.temp_size_in_bytes > (free := _free_memory()):
         raise BlockzooError(
             f"A step would run out of memory: it needs {analysis.temp_size_in_bytes / 1e9:.1f} GB beside the weights, "
             f"and {free / 1e9:.1f} GB are free. {_ADVICE}"

@@ -6,7 +6,7 @@ import jax
 
 from blockzoo.checkpoints.blueprint import Blueprint
 from blockzoo.checkpoints.diffusion import initialise_mask_token
-from blockzoo.checkpoints.loading import load_weights, on_cpu
+from blockzoo.checkpoints.loading import load_weights
 from blockzoo.checkpoints.reading import WeightReader
 from blockzoo.errors import BlockzooError
 from blockzoo.models import placement
@@ -36,7 +36,7 @@ class StartingPoint:
             model = initialise(self._blueprint.build(), self._options[BatchOptions].seed, self._mesh)
         else:
             # Trained weights are float32 masters. Frozen ones may stay narrow, where the device computes in that type.
-            is_narrow = self._options[RunOptions].lora_rank and not on_cpu()
+            is_narrow = self._options[RunOptions].lora_rank and not placement.on_cpu()
             model = load_weights(self._reader, None if is_narrow else "float32", self._mesh)
         placement.place(prepare(model, self._options), self._mesh)
         return model
@@ -49,7 +49,7 @@ def prepare(model: LanguageModel, options: Keywords) -> LanguageModel:
         add_draft_head(model, slots=run.draft_slots, seed=options[BatchOptions].seed, **run.adapters)
     elif run.lora_rank:
         add_adapters(model, seed=options[BatchOptions].seed, **run.adapters)
-    model.compute_dtype = execution.compute_dtype or ("float32" if on_cpu() else "bfloat16")
+    model.compute_dtype = execution.compute_dtype or ("float32" if placement.on_cpu() else "bfloat16")
     model.rematerialise, model.kernel = execution.remat, execution.attention
     return model
 

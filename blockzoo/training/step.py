@@ -166,5 +166,5 @@ def _micro_batch_size(asked: int | None, shape: tuple[int, int], mesh: Mesh | No
     rows, slots = shape[0] // groups, shape[1] // placement.shards(placement.SLOTS, mesh)
     if asked:
         return groups * min(math.ceil(asked / groups), rows)
-    budget = 1024 if jax.default_backend() == "cpu" else 8192
+    budget = 1024 if placement.on_cpu() else 8192
     return groups * max(count for count in range(1, max(budget // slots, 1) + 1) if rows % count == 0)

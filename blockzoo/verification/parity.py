@@ -15,6 +15,7 @@ from blockzoo.checkpoints.loading import load_weights
 from blockzoo.checkpoints.reading import WeightReader
 from blockzoo.contracts.slots import Slots
 from blockzoo.models.decoder import LanguageModel
+from blockzoo.models.placement import name_of
 from blockzoo.verification.reference import Reference
 
 Outputs = dict[str, np.ndarray]  # each module's input and output, in the order in which the modules finish
@@ -84,7 +85,7 @@ def _outputs(model: LanguageModel, token_ids: np.ndarray, block_size: int) -> Ou
     copy = nnx.clone(model)
     outputs: dict[str, jax.Array] = {}
     for path, module in list(nnx.iter_modules(copy)):
-        _record(module, ".".join(map(str, path)), outputs)
+        _record(module, name_of(path), outputs)
     slots = Slots.at(jnp.broadcast_to(jnp.arange(token_ids.shape[1]), token_ids.shape), block_size)
     with jax.default_matmul_precision("highest"), jax.disable_jit():
         outputs["logits"] = copy.logits(copy.run(jnp.asarray(token_ids), slots).hidden)

@@ -15,6 +15,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from blockzoo.contracts.slots import PADDING, Slots
+from blockzoo.models.placement import on_cpu
 
 _LOWEST = -1e30
 
@@ -28,7 +29,7 @@ class _Pairs(NamedTuple):
 
 
 def tile_size() -> int:
-    return 128 if jax.default_backend() == "cpu" else 512
+    return 128 if on_cpu() else 512
 
 
 def tiled(query: Array, key: Array, value: Array, queries: Slots, keys: Slots) -> Array:
