@@ -86,7 +86,10 @@ def test_no_program_widens_a_matrix_or_stores_the_terms_of_its_sums(large, way, 
     first, later = sampler._compile(*sampler._rows([generator.request([5], 0)], batch_size, 64))
     # For each slot of a pass, a few arrays of 8,192 are needed. The terms of a sum would make 136, as would a matrix.
     widths = {"causal": 1, "separate": 4, "blocks": 8, "fused": 16}
-    for program, slots in [(first, 32 * min(batch_size, 4)), *((x, widths[way] * batch_size) for x in later.values())]:
+    for program, slots in [
+        (first, 32 * min(batch_size, 4)),
+        *((x.result(), widths[way] * batch_size) for x in later.values()),
+    ]:
         assert program.memory_analysis().temp_size_in_bytes < slots * 16 * 8192 * 4
 
 

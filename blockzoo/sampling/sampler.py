@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -53,7 +53,7 @@ class Sampler:
             threshold=options.threshold, temperature=options.temperature, top_k=options.top_k, top_p=options.top_p
         )
         self._rules = Rules(policy, np.array(stop_ids, np.int32))  # type: ignore[arg-type]
-        self._compiled: dict[tuple[int, ...], tuple[Any, dict[bool, Any]]] = {}
+        self._compiled: dict[tuple[int, ...], tuple[Any, dict[bool, Future]]] = {}
 
     def decode(self, requests: Sequence[Request], batch_size: int, *, streams: bool = False) -> Iterator[Snapshot]:
         """The rows after the prefill, and then after every few passes, or each. Rows past the requests are idle."""
@@ -61,6 +61,8 @@ class Sampler:
         passes, step = (1, 512) if streams else (_PASSES_A_CALL, 128 if batch_size == 1 else 64)
         rows, width = self._rows(requests, batch_size, step)
         first, later = self._compile(rows, width)
+        if not streams:  # a reader's first token need not wait for these, but a batch's clock should
+            wait(later.values())
         seconds, started = 0.0, time.perf_counter()
         decoding = first(self._state, rows, self._rules)
         while True:
@@ -71,8 +73,9 @@ class Sampler:
                 yield Snapshot(rows, seconds)
                 return
             yield Snapshot(rows, seconds)
+            program = later[bool(needs_wide_pass(rows))].result()
             started = time.perf_counter()
-            decoding = later[bool(needs_wide_pass(rows))](self._state, decoding, self._rules, np.int32(passes))
+            decoding = program(self._state, decoding, self._rules, np.int32(passes))
 
     def _rows(self, requests: Sequence[Request], batch_size: int, step: int) -> tuple[Rows, int]:
         """The rows before the prefill, and its width. Capacities go in steps, so that few shapes are compiled."""
@@ -96,14 +99,15 @@ class Sampler:
         fields: Any = (tokens, is_open, starts, ends, stale, np.zeros_like(ends), keys, lengths, drafts, drafts)
         return Rows(*fields), width
 
-    def _compile(self, rows: Rows, width: int) -> tuple[Any, dict[bool, Any]]:
-        """Ahead of time, so that the clock can leave it out."""
+    def _compile(self, rows: Rows, width: int) -> tuple[Any, dict[bool, Future]]:
+        """Ahead of time, so that the clock can leave it out. The programs after the prefill may not be ready yet."""
         shape = rows.tokens.shape
         if shape not in self._compiled:
             widths = (False,) if self._grid.offset else (False, True)
             # A CPU pays for padding, and gains nothing from more than a hundred or so tokens at once.
             group = math.gcd(shape[0], _PREFILL_ROWS) if placement.on_cpu() and not self._mesh else shape[0]
-            with placement.on(self._mesh), reading_bfloat16(self._reads_bfloat16), ThreadPoolExecutor() as pool:
+            pool = ThreadPoolExecutor()
+            with placement.on(self._mesh), reading_bfloat16(self._reads_bfloat16):
                 built = partial(pool.submit, partial(compiled, is_decoding=True))
                 lowered = prefill.lower(self._graph, self._state, rows, self._rules, width, group)
                 first = built(lowered)
@@ -114,7 +118,8 @@ class Sampler:
                     later = {False: built(advance_by_drafts.lower(*arguments, self.schedule))}
                 else:
                     later = {wide: built(advance.lower(*arguments, wide)) for wide in widths}
-            self._compiled[shape] = first.result(), {wide: program.result() for wide, program in later.items()}
+            pool.shutdown(wait=False)
+            self._compiled[shape] = first.result(), later
         return self._compiled[shape]
 
 
