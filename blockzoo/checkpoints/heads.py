@@ -56,7 +56,7 @@ class Head:
         self._require(record.base_checksum == checksum(base), "weights")
         model = nnx.clone(base)
         add_draft_head(model, slots=record.slots, rank=record.rank, alpha=record.alpha, seed=0)
-        variables = _by_name(model, Adapter)
+        variables = placement.named_variables(model, Adapter)
         expected, found = ({(name, x.shape) for name, x in group.items()} for group in (variables, self._stored))
         if misfits := sorted({name for name, _ in expected ^ found}):
             raise BlockzooError(
@@ -88,7 +88,9 @@ def export_head(model: LanguageModel, folder: Path, dtype: str, *, rank: int, al
         base_outline=_outline(base),
         base_checksum=checksum(model),
     )
-    tensors = {name: placement.fetched(variable[...]) for name, variable in _by_name(model, Adapter).items()}
+    tensors = {
+        name: placement.fetched(variable[...]) for name, variable in placement.named_variables(model, Adapter).items()
+    }
     if jax.process_index() == 0:
         with publishing(folder, shared=True) as staging:
             shards.write_tensors(((name, shards.cast(name, x, dtype)) for name, x in tensors.items()), staging)
@@ -104,7 +106,7 @@ def require_causal(base: Blueprint) -> None:
 
 def checksum(model: LanguageModel) -> str:
     """Of every weight of the base, rounded to bfloat16, so that it holds on any mesh and for a widened copy."""
-    sums = {name: _sum(variable[...]) for name, variable in _by_name(model, nnx.Not(Adapter)).items()}
+    sums = {name: _sum(variable[...]) for name, variable in placement.named_variables(model, nnx.Not(Adapter)).items()}
     return hashlib.sha256("".join(f"{name}={int(sums[name])};" for name in sorted(sums)).encode()).hexdigest()
 
 
@@ -131,7 +133,3 @@ def _read_record(folder: Path, source: str) -> HeadRecord:
 
 def _outline(base: Blueprint) -> dict[str, Any]:
     return {"model_type": base.architecture.model_type} | {name: getattr(base.config, name) for name in _OUTLINE}
-
-
-def _by_name(model: LanguageModel, kind: Any) -> dict[str, nnx.Variable]:
-    return {placement.name_of(path): variable for path, variable in nnx.to_flat_state(nnx.state(model, kind))}

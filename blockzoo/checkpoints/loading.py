@@ -38,7 +38,7 @@ def load_weights(
 ) -> LanguageModel:
     """If `is_decoding`, matrices that the sampler can read in bfloat16 are left so, whatever `dtype`."""
     model = reader.blueprint.build()
-    narrow = staying_narrow(model, reader.bfloat16_names) if is_decoding and mesh is None else set()
+    narrow = staying_narrow(model, reader.bfloat16_names, mesh) if is_decoding else set()
     for path, group in groupby(describe(model), key=lambda tensor: tensor.path):
         tensors = list(group)
         variable = tensors[0].variable

@@ -10,7 +10,7 @@ from flax import nnx
 
 from blockzoo.models.decoder import LanguageModel
 from blockzoo.models.lora import Adapter
-from blockzoo.models.placement import name_of
+from blockzoo.models.placement import named_variables
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -41,8 +41,7 @@ class Tensor:
 def describe(model: LanguageModel) -> list[Tensor]:
     """The parts of a variable follow each other, in order."""
     tensors = []
-    for path, variable in nnx.to_flat_state(nnx.state(model, nnx.Not(Adapter))):
-        name = name_of(path)
+    for name, variable in named_variables(model, nnx.Not(Adapter)).items():
         if getattr(variable, "stacked", False):
             owner, _, projection = name.rpartition(".")
             tensors += [Tensor(f"{owner}.{i}.{projection}.weight", variable, name, i) for i in range(variable.shape[0])]

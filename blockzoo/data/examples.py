@@ -47,14 +47,15 @@ class Recipe:
     def completion_mask(self, example: Example) -> np.ndarray:
         return covered(self.spans(example), len(example.token_ids))
 
-    def scored_tokens(self, example: Example) -> int:
-        """The real tokens in scope. Those that stand before the read offset have no output to be read from.
+    def tokens_in_scope(self, example: Example) -> int:
+        """Real ones. Those that stand before the read offset have no output to be read from."""
+        return sum(max(end - max(start, self.grid.offset), 0) for start, end in self.spans(example))
 
-        For a draft head, it is the count of canvases.
-        """
+    def scored_tokens(self, example: Example) -> int:
+        """The tokens in scope, or for a draft head, the count of canvases."""
         if self.drafts:
             return min(len(self.draft_starts(example)), len(example.token_ids) // TOKENS_A_DRAFT)
-        return sum(max(end - max(start, self.grid.offset), 0) for start, end in self.spans(example))
+        return self.tokens_in_scope(example)
 
     def draft_starts(self, example: Example) -> np.ndarray:
         """The positions where a draft canvas can start: it needs a token to follow, and one to draft."""

@@ -47,6 +47,11 @@ def name_of(path: Sequence[Any]) -> str:
     return ".".join(map(str, path))
 
 
+def named_variables(model: nnx.Module, kind: Any = ...) -> dict[str, nnx.Variable]:
+    """The model's own variables, not copies. `kind` is an NNX filter."""
+    return {name_of(path): variable for path, variable in nnx.to_flat_state(nnx.state(model, kind))}
+
+
 def make_mesh(spec: str | None, default_axis: str | None, devices: Sequence[jax.Device] | None = None) -> Mesh | None:
     """None stands for a single device. Without a `spec`, all devices go to `default_axis`, if there is one."""
     devices = devices or jax.devices()
@@ -101,9 +106,9 @@ def fetched(array: Array) -> np.ndarray:
 
 def place(model: nnx.Module, mesh: Mesh | None) -> None:
     """Bring every variable to where its rule says, in place. One that is only described is marked so."""
-    for path, variable in nnx.to_flat_state(nnx.state(model)) if mesh else ():
+    for name, variable in named_variables(model).items() if mesh else ():
         value = variable.get_value()
-        sharding = sharding_of(name_of(path), value.shape, mesh)  # type: ignore[arg-type]
+        sharding = sharding_of(name, value.shape, mesh)  # type: ignore[arg-type]
         if isinstance(value, jax.ShapeDtypeStruct):
             variable.set_value(jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=sharding))
         else:

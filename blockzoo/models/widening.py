@@ -4,15 +4,18 @@ from collections.abc import Set
 
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import Mesh
 
 from blockzoo.models.decoder import LanguageModel
 from blockzoo.models.layers import AbsorbedLinear, Matrix
-from blockzoo.models.placement import name_of
+from blockzoo.models.placement import name_of, named_variables
 from blockzoo.models.products import can_read_bfloat16
 
 
-def staying_narrow(model: LanguageModel, bfloat16_names: Set[str]) -> Set[str]:
-    """Those of the named weights that need no widening under `reading_bfloat16`, on one device."""
+def staying_narrow(model: LanguageModel, bfloat16_names: Set[str], mesh: Mesh | None) -> Set[str]:
+    """Those of the named weights that need no widening under `reading_bfloat16`."""
+    if mesh is not None:
+        return set()
     modules = dict(nnx.iter_modules(model))
     if not all(type(module).__module__.startswith(("blockzoo.", "flax.")) for module in modules.values()):
         return set()  # a user's own layer may compute with a weight directly
@@ -25,13 +28,13 @@ def staying_narrow(model: LanguageModel, bfloat16_names: Set[str]) -> Set[str]:
 
 
 def bfloat16_weights(model: LanguageModel) -> Set[str]:
-    return {name_of(path) for path, variable in nnx.to_flat_state(nnx.state(model)) if variable.dtype == jnp.bfloat16}
+    return {name for name, variable in named_variables(model).items() if variable.dtype == jnp.bfloat16}
 
 
 def widened(model: LanguageModel, *, but_for: Set[str]) -> LanguageModel:
     """A copy in the type that it computes in, so that no pass has to make one."""
     model = nnx.clone(model)
-    for path, variable in nnx.to_flat_state(nnx.state(model)):
-        if name_of(path) not in but_for:
+    for name, variable in named_variables(model).items():
+        if name not in but_for:
             variable.set_value(variable[...].astype(jnp.promote_types(variable.dtype, model.compute_dtype)))
     return model

@@ -41,7 +41,7 @@ class Sampler:
         self, model: LanguageModel, stop_ids: Sequence[int], options: SamplingOptions, schedule: Schedule | None = None
     ) -> None:
         self._grid, self._seed, self._mesh = model.grid, options.seed, placement.mesh_of(model)
-        narrow = set() if self._mesh else staying_narrow(model, bfloat16_weights(model))
+        narrow = staying_narrow(model, bfloat16_weights(model), self._mesh)
         self._graph, self._state = nnx.split(widened(model, but_for=narrow))
         self._reads_bfloat16 = bool(narrow)
         self._filler = model.diffusion.mask_token_id if model.diffusion else 0

@@ -3,7 +3,6 @@
 import math
 from array import array
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,10 +47,9 @@ class Preview:
 
     def summary(self) -> dict[str, Any]:
         lengths, scored = array("i"), 0
-        in_scope = replace(self._recipe, drafts=False)  # a head's own recipe would count canvases
         for example in self._store:
             lengths.append(len(example.token_ids))
-            scored += in_scope.scored_tokens(example)
+            scored += self._recipe.tokens_in_scope(example)
         shortest, median, high, longest = np.percentile(lengths, [0, 50, 95, 100], method="higher").tolist()
         stream = self._stream
         rows = sum(1 for _ in stream.rows(0))
