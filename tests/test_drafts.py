@@ -21,7 +21,6 @@ from blockzoo.data.batch import collate
 from blockzoo.data.examples import Example, Recipe
 from blockzoo.data.layout import lay_out
 from blockzoo.models.decoder import LanguageModel
-from blockzoo.models.draft import add_draft_head
 from blockzoo.models.lora import Adapter
 from blockzoo.models.registry import ARCHITECTURES
 from blockzoo.options import GENERATION_GROUPS, Keywords
@@ -36,16 +35,10 @@ LEARNING = {"objective": "block_draft", "draft_slots": 3, "lora_rank": 8, "learn
 
 
 def with_random_head(folder, slots=3):
-    model, rng = blockzoo.load(folder), np.random.default_rng(0)
-    add_draft_head(model, slots=slots, rank=2, alpha=4.0, seed=0)
+    model, rng = tiny.with_head(folder, slots), np.random.default_rng(0)
     for _, variable in nnx.to_flat_state(nnx.state(model, Adapter)):
         variable[...] = jax.numpy.asarray(rng.normal(0, 0.2, variable.shape), "float32")
     return model
-
-
-def saved(model, folder):
-    export_head(model, folder, "float32", rank=2, alpha=4.0)
-    return folder
 
 
 def written(model, prompts=PROMPTS, **options):
@@ -54,7 +47,7 @@ def written(model, prompts=PROMPTS, **options):
 
 @pytest.fixture(scope="module")
 def random_head(llama, tmp_path_factory):
-    return saved(with_random_head(llama), tmp_path_factory.mktemp("heads") / "random")
+    return tiny.saved_head(with_random_head(llama), tmp_path_factory.mktemp("heads") / "random")
 
 
 @pytest.fixture(scope="module")
@@ -186,10 +179,9 @@ def test_an_undecided_head_drafts_what_the_text_repeats(llama, tmp_path, schedul
         tensors[name] *= 0
     for step in range(7):
         tensors["model.embed_tokens.weight"][10 + step, step] = tensors["lm_head.weight"][10 + (step + 1) % 7, step] = 1
-    model = blockzoo.load(base := tiny.edited(llama, tmp_path / "counting", tensors))
-    add_draft_head(model, slots=3, rank=2, alpha=4.0, seed=0)
+    model = tiny.with_head(base := tiny.edited(llama, tmp_path / "counting", tensors))
     model.model.embed_tokens.masks[...] *= 0
-    text, head = [10 + step % 7 for step in range(29)], saved(model, tmp_path / "head")
+    text, head = [10 + step % 7 for step in range(29)], tiny.saved_head(model, tmp_path / "head")
     (answer,) = blockzoo.generate(base, [text[:8]], max_new_tokens=21, draft=head, schedule=schedule)
     assert (answer.token_ids, answer.forwards) == (text[8:], forwards)
 
@@ -355,7 +347,7 @@ def test_a_head_that_is_not_finite_is_refused(llama, tmp_path):
     model = with_random_head(llama)
     model.model.embed_tokens.masks[...] *= np.nan
     with pytest.raises(BlockzooError, match="not finite"):
-        blockzoo.generate(llama, "Hi", draft=saved(model, tmp_path / "head"))
+        blockzoo.generate(llama, "Hi", draft=tiny.saved_head(model, tmp_path / "head"))
 
 
 def test_data_and_plan_describe_the_run_that_train_makes(llama, cli, chats, tmp_path):

@@ -11,9 +11,7 @@ from flax import nnx
 from slow import Slow
 
 import blockzoo
-from blockzoo.checkpoints.heads import export_head
 from blockzoo.models import GatedMLP, widening
-from blockzoo.models.draft import add_draft_head
 from blockzoo.models.products import can_read_bfloat16, project, reading_bfloat16
 from blockzoo.options import GENERATION_GROUPS, Keywords
 from blockzoo.sampling.generation import Generator
@@ -27,12 +25,6 @@ on_x86 = pytest.mark.skipif(
 
 def stored_as(dtype, source, folder):
     blockzoo.save(blockzoo.load(source, dtype), folder, dtype=dtype)
-    return folder
-
-
-def untrained_head(base, folder):
-    add_draft_head(model := blockzoo.load(base), slots=3, rank=2, alpha=4.0, seed=0)
-    export_head(model, folder, "float32", rank=2, alpha=4.0)
     return folder
 
 
@@ -65,7 +57,7 @@ def test_every_spelling_keeps_the_precision_of_float32(tokens, narrow):
 def test_a_bfloat16_checkpoint_writes_what_transformers_does_in_float32(checkpoint, case, tmp_path):
     folder = stored_as("bfloat16", checkpoint(case), tmp_path / "base")
     expected = [Slow(folder, mask_id=None).generate(prompt, 8) for prompt in PROMPTS]
-    head = untrained_head(folder, tmp_path / "head")
+    head = tiny.saved_head(tiny.with_head(folder), tmp_path / "head")
     assert written(folder, batch_size=1) == written(blockzoo.load(folder), draft=head) == expected
 
 
@@ -79,7 +71,7 @@ def test_no_program_widens_a_matrix_or_stores_the_terms_of_its_sums(large, way, 
     if way == "blocks":
         model = blockzoo.to_block_diffusion(blockzoo.load(large), contract=tiny.SAME_POSITION)
     elif way != "causal":
-        options = {"draft": untrained_head(large, tmp_path / "head"), "schedule": way}
+        options = {"draft": tiny.saved_head(tiny.with_head(large), tmp_path / "head"), "schedule": way}
     generator = Generator(model, Keywords({"max_new_tokens": 2} | options, *GENERATION_GROUPS))
     assert {"embed_tokens", "lm_head", "down_proj"} < narrow_names(generator.base)
     sampler = generator.sampler

@@ -9,9 +9,12 @@ import numpy as np
 import safetensors.numpy
 import tokenizers
 
+import blockzoo
 from blockzoo.checkpoints import shards
 from blockzoo.checkpoints.blueprint import Blueprint
+from blockzoo.checkpoints.heads import export_head
 from blockzoo.checkpoints.tensors import describe
+from blockzoo.models.draft import add_draft_head
 
 SHIFTED, SAME_POSITION = CONTRACTS = ("shifted/seed_and_mask", "same_position/all_masked")
 SPECIAL = ("<pad>", "<turn>", "<end>", "<mask>")
@@ -75,6 +78,7 @@ CASES = {
     ),
 }
 ONE_OF_EACH = list({model_type: case for case, (model_type, _) in CASES.items()}.values())
+_ADAPTERS = {"rank": 2, "alpha": 4.0}
 
 
 def chat(*turns):
@@ -137,6 +141,16 @@ def edited(source, folder, tensors=None, without=(), **config):
         contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
         safetensors.numpy.save_file(contiguous, folder / "model.safetensors", {"format": "pt"})
     edit_json(folder / "config.json", without, **config)
+    return folder
+
+
+def with_head(folder, slots=3):
+    add_draft_head(model := blockzoo.load(folder), slots=slots, seed=0, **_ADAPTERS)
+    return model
+
+
+def saved_head(model, folder):
+    export_head(model, folder, "float32", **_ADAPTERS)
     return folder
 
 
