@@ -1,0 +1,39 @@
+"""What a release stored still opens, and gives the results that it gave then."""
+
+import json
+
+import pytest
+import released
+from released import FIXTURES
+
+RESULTS = json.loads((FIXTURES / "results.json").read_text())
+
+
+def to_rounding(expected):
+    """Floats anywhere inside may differ by rounding. Token ids and counts may not."""
+    if isinstance(expected, dict):
+        return {key: to_rounding(value) for key, value in expected.items()}
+    if isinstance(expected, list):
+        return list(map(to_rounding, expected))
+    return pytest.approx(expected, rel=1e-4, abs=1e-4) if isinstance(expected, float) else expected
+
+
+def test_a_diffusion_export_gives_the_same_logits_bound_and_answers():
+    assert released.export_results(FIXTURES) == to_rounding(RESULTS["export"])
+
+
+@pytest.mark.parametrize("schedule", RESULTS["head"])
+def test_a_draft_head_gives_the_same_answers_in_the_same_passes(schedule):
+    assert released.head_results(FIXTURES, schedule) == to_rounding(RESULTS["head"][schedule])
+
+
+@pytest.mark.parametrize("name", RESULTS["runs"])
+def test_a_stopped_run_exports_and_resumes_to_the_same_weights(name, tmp_path):
+    found, expected = released.run_results(FIXTURES, name, tmp_path), RESULTS["runs"][name]
+    assert found == to_rounding(expected)
+    rates = [[line["learning_rate"] for line in result["metrics"]] for result in (found, expected)]
+    assert rates[0] == pytest.approx(rates[1], rel=1e-6)
+
+
+def test_the_fixtures_stay_small():
+    assert sum(file.stat().st_size for file in FIXTURES.rglob("*") if file.is_file()) < 10**6
