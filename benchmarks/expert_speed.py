@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from measuring import best_seconds
 
-from blockzoo.models.compiling import compiled
-from blockzoo.models.experts import mix_experts
+from blockzoo.ops.backend import compiled
+from blockzoo.ops.experts import mix_experts
 
 EXPERTS, TOKENS, SIZE, INNER = 64, 4096, 512, 256
 

@@ -47,7 +47,7 @@ def recipe_curve(args, ours):
     import torch
 
     import blockzoo
-    from blockzoo.checkpoints.blueprint import Blueprint
+    from blockzoo.checkpoints.metadata import Blueprint
     from blockzoo.training.step import learning_rate
 
     def bound():

@@ -10,15 +10,15 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from blockzoo.checkpoints.diffusion import to_block_diffusion
-    from blockzoo.checkpoints.exporting import save
-    from blockzoo.checkpoints.loading import load
+    from blockzoo.checkpoints.load import load
+    from blockzoo.checkpoints.save import save
     from blockzoo.errors import BlockzooError
+    from blockzoo.generation.api import generate, stream
     from blockzoo.models.registry import register_architecture, register_contract
-    from blockzoo.sampling.generation import generate, stream
+    from blockzoo.objectives.token_loss import loss
     from blockzoo.training.batching import batches
-    from blockzoo.training.evaluation import evaluate
-    from blockzoo.training.fine_tuning import train
-    from blockzoo.training.objective import loss
+    from blockzoo.training.evaluate import evaluate
+    from blockzoo.training.train import train
     from blockzoo.verification.conformance import check
 
 __all__ = [
@@ -41,16 +41,16 @@ _MODULES = {
     "BlockzooError": "errors",
     "batches": "training.batching",
     "check": "verification.conformance",
-    "evaluate": "training.evaluation",
-    "generate": "sampling.generation",
-    "load": "checkpoints.loading",
-    "loss": "training.objective",
+    "evaluate": "training.evaluate",
+    "generate": "generation.api",
+    "load": "checkpoints.load",
+    "loss": "objectives.token_loss",
     "register_architecture": "models.registry",
     "register_contract": "models.registry",
-    "save": "checkpoints.exporting",
-    "stream": "sampling.generation",
+    "save": "checkpoints.save",
+    "stream": "generation.api",
     "to_block_diffusion": "checkpoints.diffusion",
-    "train": "training.fine_tuning",
+    "train": "training.train",
 }
 
 

@@ -13,11 +13,11 @@ import blockzoo
 from blockzoo.contracts.settings import DiffusionSettings
 from blockzoo.contracts.slots import Slots
 from blockzoo.data.batch import collate, slots_of
-from blockzoo.data.examples import Example, Recipe
-from blockzoo.data.layout import lay_out
-from blockzoo.models.kernels import fused
-from blockzoo.models.kernels.dense import dense
-from blockzoo.models.kernels.tiled import seen_pairs, tiled
+from blockzoo.data.canvases import lay_out
+from blockzoo.data.example import Example, Recipe
+from blockzoo.ops.attention import fused
+from blockzoo.ops.attention.dense import dense
+from blockzoo.ops.attention.tiled import seen_pairs, tiled
 from blockzoo.options import TRAINING_GROUPS, Keywords
 from blockzoo.training.step import Step
 

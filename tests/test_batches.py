@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 import blockzoo
 from blockzoo.contracts.settings import DiffusionSettings
 from blockzoo.data.batch import check_batch, collate
-from blockzoo.data.corruption import draw_noise
-from blockzoo.data.examples import Example, Recipe
-from blockzoo.data.layout import lay_out
+from blockzoo.data.canvases import lay_out
+from blockzoo.data.example import Example, Recipe
+from blockzoo.data.noise import draw_noise
 from blockzoo.data.packing import pack
 
 

@@ -8,7 +8,7 @@ import pytest
 import tiny
 
 from blockzoo import BlockzooError
-from blockzoo.data.chat import encode_chat
+from blockzoo.data.answer_spans import encode_chat
 from blockzoo.data.messages import read_messages
 from blockzoo.data.tokenizer import Tokenizer
 

@@ -16,17 +16,17 @@ from slow import Slow
 
 import blockzoo
 from blockzoo import BlockzooError
-from blockzoo.checkpoints.heads import Head, checksum, export_head
+from blockzoo.adapters.lora import Adapter
+from blockzoo.checkpoints.draft_head import Head, checksum, export_head
 from blockzoo.data.batch import collate
-from blockzoo.data.examples import Example, Recipe
-from blockzoo.data.layout import lay_out
-from blockzoo.models.decoder import LanguageModel
-from blockzoo.models.lora import Adapter
+from blockzoo.data.canvases import lay_out
+from blockzoo.data.example import Example, Recipe
+from blockzoo.generation.api import Generator
+from blockzoo.generation.drafters.ngram import BONUS, LONGEST_MATCH, echo_bonus
+from blockzoo.layers.decoder import LanguageModel
 from blockzoo.models.registry import ARCHITECTURES
 from blockzoo.options import GENERATION_GROUPS, Keywords
-from blockzoo.sampling.echoes import BONUS, LONGEST_MATCH, echo_bonus
-from blockzoo.sampling.generation import Generator
-from blockzoo.training.orthogonalising import orthogonalised
+from blockzoo.training.optimizer import orthogonalised
 
 SCHEDULES = ["separate", "fused"]
 PROMPTS = [tiny.token_ids(1, length, length)[0].tolist() for length in (1, 2, 5, 33)]

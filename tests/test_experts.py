@@ -7,7 +7,7 @@ from slow import Slow, assert_same_logits, torch
 
 import blockzoo
 from blockzoo.contracts.slots import Slots
-from blockzoo.models.experts import mix_experts
+from blockzoo.ops.experts import mix_experts
 from blockzoo.training.balancing import balance_loss
 
 BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from blockzoo.checkpoints.blueprint import Blueprint
+from blockzoo.checkpoints.metadata import Blueprint
 from blockzoo.checkpoints.tensors import describe
 
 KEYS = (

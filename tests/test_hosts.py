@@ -11,7 +11,7 @@ import pytest
 import tiny
 
 import blockzoo
-from blockzoo.training.feeding import balanced_order
+from blockzoo.training.device_batch import balanced_order
 
 
 def on_two_hosts(command, **flags):

@@ -11,9 +11,9 @@ from slow import Slow
 import blockzoo
 from blockzoo import BlockzooError
 from blockzoo.data.batch import FIELDS, collate
-from blockzoo.data.examples import Example, Recipe
-from blockzoo.data.layout import lay_out
-from blockzoo.models.scoring import score
+from blockzoo.data.canvases import lay_out
+from blockzoo.data.example import Example, Recipe
+from blockzoo.ops.cross_entropy import score
 from blockzoo.training.gradients import batch_gradient
 
 loss = nnx.jit(blockzoo.loss)

@@ -11,10 +11,11 @@ from flax import nnx
 from slow import Slow
 
 import blockzoo
-from blockzoo.models import GatedMLP, widening
-from blockzoo.models.products import can_read_bfloat16, project, reading_bfloat16
+from blockzoo.generation.api import Generator
+from blockzoo.layers import bfloat16
+from blockzoo.models import GatedMLP
+from blockzoo.ops.matmul import can_read_bfloat16, project, reading_bfloat16
 from blockzoo.options import GENERATION_GROUPS, Keywords
-from blockzoo.sampling.generation import Generator
 
 PROMPTS = [tiny.token_ids(1, length, length)[0].tolist() for length in (1, 5, 33)]
 
@@ -103,8 +104,8 @@ def test_other_types_and_other_compilers_get_float32(llama, tmp_path, monkeypatc
 
     assert not narrow_names(loaded(stored_as("float16", llama, tmp_path / "half")))
     expected = written(folder := stored_as("bfloat16", llama, tmp_path / "narrow"))
-    monkeypatch.setattr(widening, "can_read_bfloat16", lambda: False)
+    monkeypatch.setattr(bfloat16, "can_read_bfloat16", lambda: False)
     assert not narrow_names(loaded(folder))
     model = blockzoo.load(folder)
     assert written(folder) == written(model) == expected
-    assert not narrow_names(widening.widened(model, but_for=set())) and "lm_head" in narrow_names(model)
+    assert not narrow_names(bfloat16.widened(model, but_for=set())) and "lm_head" in narrow_names(model)

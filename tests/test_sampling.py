@@ -6,8 +6,8 @@ from slow import Slow
 
 import blockzoo
 from blockzoo import BlockzooError
-from blockzoo.models.decoder import LanguageModel
-from blockzoo.sampling.policy import Policy
+from blockzoo.generation.sampling import Policy
+from blockzoo.layers.decoder import LanguageModel
 
 KINDS = [None, *tiny.CONTRACTS]
 PROMPTS = [tiny.token_ids(1, length, length)[0].tolist() for length in (1, 3, 4, 5, 8, 33)]
@@ -161,7 +161,7 @@ def test_bad_requests_are_refused(llama, prompt, options, message):
 
 
 def test_the_latent_cache_holds_one_small_vector_a_token(checkpoint):
-    from blockzoo.sampling.passes import run_window
+    from blockzoo.generation.decoders.block import run_window
 
     model = blockzoo.load(checkpoint("deepseek"))
     _, stored = jax.eval_shape(lambda: run_window(model, jax.numpy.zeros((2, 64), int), (), np.zeros(2, int), 4))

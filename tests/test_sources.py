@@ -10,8 +10,8 @@ import tiny
 
 import blockzoo
 from blockzoo import BlockzooError
-from blockzoo.data.rows import MAX_ROW
-from blockzoo.data.sources import text
+from blockzoo.data.formats import MAX_ROW
+from blockzoo.data.readers import text
 from blockzoo.options import TRAINING_GROUPS, Keywords
 from blockzoo.training.preview import Preview
 

@@ -8,11 +8,11 @@ from slow import Slow, torch
 
 import blockzoo
 from blockzoo import BlockzooError
-from blockzoo.checkpoints.blueprint import Blueprint
+from blockzoo.checkpoints.metadata import Blueprint
 from blockzoo.options import TRAINING_GROUPS, Keywords
 from blockzoo.training import memory
+from blockzoo.training.metrics import training_loss_change
 from blockzoo.training.step import Step, Stepper
-from blockzoo.training.verdict import training_loss_change
 
 
 def test_a_run_equals_adamw_in_torch(llama, tmp_path):

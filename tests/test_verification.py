@@ -7,12 +7,12 @@ import tiny
 from slow import needs_torch
 
 import blockzoo
-from blockzoo.checkpoints.blueprint import Blueprint
-from blockzoo.checkpoints.reading import WeightReader
+from blockzoo.checkpoints.metadata import Blueprint
+from blockzoo.checkpoints.weight_reader import WeightReader
 from blockzoo.contracts import slots
-from blockzoo.models import scoring
-from blockzoo.models.decoder import LanguageModel
-from blockzoo.training import objective
+from blockzoo.layers.decoder import LanguageModel
+from blockzoo.objectives import token_loss
+from blockzoo.ops import cross_entropy
 from blockzoo.verification.parity import compare
 from blockzoo.verification.reference import Reference
 
@@ -76,7 +76,7 @@ def test_check_names_a_wrong_mask(llama, broken, mask, fault):
 
 
 def test_check_names_a_wrong_alignment(llama, broken):
-    broken(objective, "align", lambda hidden, fields, offset: scoring.align(hidden, fields, 1 - offset))
+    broken(token_loss, "align", lambda hidden, fields, offset: cross_entropy.align(hidden, fields, 1 - offset))
     for contract in tiny.CONTRACTS:
         names, text = failures(llama, contract=contract)
         assert {"alignment", "training = sampling"} <= names and "Wrong alignment" in text

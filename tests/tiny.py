@@ -10,11 +10,11 @@ import safetensors.numpy
 import tokenizers
 
 import blockzoo
+from blockzoo.adapters.draft_head import add_draft_head
 from blockzoo.checkpoints import shards
-from blockzoo.checkpoints.blueprint import Blueprint
-from blockzoo.checkpoints.heads import export_head
+from blockzoo.checkpoints.draft_head import export_head
+from blockzoo.checkpoints.metadata import Blueprint
 from blockzoo.checkpoints.tensors import describe
-from blockzoo.models.draft import add_draft_head
 
 SHIFTED, SAME_POSITION = CONTRACTS = ("shifted/seed_and_mask", "same_position/all_masked")
 SPECIAL = ("<pad>", "<turn>", "<end>", "<mask>")

@@ -7,12 +7,12 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from blockzoo.checkpoints.blueprint import Blueprint, Source
-from blockzoo.checkpoints.published import Published
+from blockzoo.checkpoints.metadata import Blueprint, Source
+from blockzoo.checkpoints.third_party import Published
 from blockzoo.contracts.settings import DiffusionSettings
 from blockzoo.errors import BlockzooError, validated
+from blockzoo.layers.decoder import LanguageModel
 from blockzoo.models.base import Model
-from blockzoo.models.decoder import LanguageModel
 from blockzoo.options import DiffusionOptions, Keywords, flag, given
 
 log = logging.getLogger(__name__)

@@ -3,8 +3,8 @@
 import logging
 from typing import Any
 
-from blockzoo.checkpoints.blueprint import Blueprint, Source
 from blockzoo.checkpoints.diffusion import pick_mask_token, settle
+from blockzoo.checkpoints.metadata import Blueprint, Source
 from blockzoo.checkpoints.tensors import count_parameters
 from blockzoo.errors import BlockzooError
 from blockzoo.options import DiffusionOptions

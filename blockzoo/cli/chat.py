@@ -14,7 +14,7 @@ from blockzoo.cli.generate import describe
 from blockzoo.errors import BlockzooError
 
 if TYPE_CHECKING:
-    from blockzoo.sampling.generation import Update
+    from blockzoo.generation.api import Update
 
 
 def chat(
@@ -29,7 +29,7 @@ def chat(
 ) -> None:
     """Talk to a model, and watch each block fill in."""
     keywords = options.Keywords(options.flatten(sampling, drafting, diffusion, devices), *options.GENERATION_GROUPS)
-    from blockzoo.sampling.generation import Generator
+    from blockzoo.generation.api import Generator
 
     generator = Generator(model, keywords)
     generator.sampler  # noqa: B018  (loads the weights, so that a bad checkpoint shows before the first message)

@@ -20,9 +20,9 @@ def convert(
     Any diffusion flag records diffusion settings in it. No weight changes.
     """
     asked = options.Keywords(options.flatten(diffusion), options.DiffusionOptions)[options.DiffusionOptions]
-    from blockzoo.checkpoints import exporting
+    from blockzoo.checkpoints import save
 
-    settings = exporting.convert(model, Path(output_dir).expanduser(), dtype, asked).diffusion
+    settings = save.convert(model, Path(output_dir).expanduser(), dtype, asked).diffusion
     if json:
         terminal.emit({"output_dir": output_dir, "block_diffusion": settings and settings.to_record()})
     else:

@@ -24,7 +24,7 @@ def evaluate(
     values = options.flatten(source, reading, bound, drafting, trial, diffusion, devices)
     keywords = options.Keywords(values, *options.EVALUATION_GROUPS)
     reports = join(hosts)
-    from blockzoo.training.evaluation import DraftEvaluation, run_evaluation
+    from blockzoo.training.evaluate import DraftEvaluation, run_evaluation
 
     with Bar("example") as bar:
         result = run_evaluation(model, data, keywords, bar.show if reports else None)

@@ -11,7 +11,7 @@ from blockzoo.cli.progress import Bar
 from blockzoo.errors import BlockzooError
 
 if TYPE_CHECKING:
-    from blockzoo.sampling.generation import Generation
+    from blockzoo.generation.api import Generation
 
 
 def generate(
@@ -43,9 +43,9 @@ def generate(
         *options.GENERATION_GROUPS,
         options.SourceOptions,
     )
-    from blockzoo.data.sources import read_rows
-    from blockzoo.sampling.answering import Questions, row_writer
-    from blockzoo.sampling.generation import Generator
+    from blockzoo.data.readers import read_rows
+    from blockzoo.generation.api import Generator
+    from blockzoo.generation.prompt_file import Questions, row_writer
 
     with row_writer(output.expanduser()) if output else nullcontext() as write, Bar("prompt") as bar:
         generator = Generator(model, keywords)

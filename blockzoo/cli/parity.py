@@ -20,7 +20,7 @@ def parity(
     json: flags.Json = False,
 ) -> None:
     """Compare logits with those of transformers, layer by layer. Exits 1 if they differ."""
-    from blockzoo.checkpoints.blueprint import Blueprint
+    from blockzoo.checkpoints.metadata import Blueprint
     from blockzoo.verification import parity
 
     comparisons = parity.parity(Blueprint.read(model), tolerance)

@@ -37,7 +37,7 @@ def plan(
     values = options.flatten(run, diffusion, source, reading, batching, optimizer, execution, devices)
     keywords = options.training_keywords(values)
     limit = None if device_memory is None else _bytes(device_memory)
-    from blockzoo.training.estimate import estimate
+    from blockzoo.training.plan import estimate
 
     terminal.note("Compiling the training step. For a large model, this takes minutes.")
     result = estimate(model, keywords)

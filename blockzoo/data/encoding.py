@@ -9,10 +9,10 @@ from os.path import commonprefix
 
 import numpy as np
 
-from blockzoo.data.chat import Span, encode_chat
-from blockzoo.data.examples import Example, Recipe
+from blockzoo.data.answer_spans import Span, encode_chat
+from blockzoo.data.example import Example, Recipe
+from blockzoo.data.formats import Chat, Columns, Completion, Document, Row, recognise
 from blockzoo.data.prompts import is_answered
-from blockzoo.data.rows import Chat, Columns, Completion, Document, Row, recognise
 from blockzoo.data.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError, located
 

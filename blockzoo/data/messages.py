@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from blockzoo.data.template import Message
+from blockzoo.data.chat_template import Message
 from blockzoo.errors import BlockzooError
 
 _ROLES = {

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from blockzoo.data.chat import is_answer
+from blockzoo.data.answer_spans import is_answer
+from blockzoo.data.formats import Chat, Completion, Document, Row
 from blockzoo.data.messages import read_messages
-from blockzoo.data.rows import Chat, Completion, Document, Row
 from blockzoo.data.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError
 

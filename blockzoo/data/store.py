@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from blockzoo.data.examples import Example, Recipe
+from blockzoo.data.example import Example, Recipe
 from blockzoo.errors import BlockzooError
 
 

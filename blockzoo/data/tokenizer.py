@@ -7,7 +7,7 @@ from typing import Any
 
 import tokenizers
 
-from blockzoo.data.template import ChatTemplate
+from blockzoo.data.chat_template import ChatTemplate
 from blockzoo.errors import BlockzooError
 
 TOKENIZER_FILES = (

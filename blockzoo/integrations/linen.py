@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from blockzoo.checkpoints.blueprint import Blueprint, Source
+from blockzoo.checkpoints.metadata import Blueprint, Source
 from blockzoo.contracts.slots import Slots
 from blockzoo.data.batch import Batch
 from blockzoo.errors import BlockzooError
 from blockzoo.models.base import Model, Pass
-from blockzoo.models.placement import name_of
-from blockzoo.models.scoring import Scores, score_logits
-from blockzoo.training import objective
+from blockzoo.objectives import token_loss
+from blockzoo.ops.cross_entropy import Scores, score_logits
+from blockzoo.sharding.placement import name_of
 
 __all__ = ["from_linen", "to_linen"]
 
@@ -87,7 +87,7 @@ class _Ours(nn.Module):
         return self._model()(token_ids)
 
     def loss(self, batch: Batch) -> tuple[Array, Array]:
-        return objective.loss(self._model(), batch)
+        return token_loss.loss(self._model(), batch)
 
     def _model(self) -> Model:
         if self.is_initializing():

@@ -11,7 +11,7 @@ from jax import Array
 from blockzoo.data.batch import FIELDS, Batch, check_batch, faults, weights_of
 from blockzoo.errors import BlockzooError
 from blockzoo.models.base import Model
-from blockzoo.training.objective import aligned_outputs
+from blockzoo.objectives.token_loss import aligned_outputs
 
 __all__ = ["create_trainer"]
 

@@ -13,10 +13,10 @@ from jax.typing import ArrayLike
 from blockzoo.contracts.settings import DiffusionSettings, Grid, grid_of
 from blockzoo.contracts.slots import Slots
 from blockzoo.errors import BlockzooError
+from blockzoo.layers.moe import Routing
 from blockzoo.models.config import DecoderConfig
-from blockzoo.models.moe import Routing
-from blockzoo.models.products import project
-from blockzoo.models.scoring import Scores, score
+from blockzoo.ops.cross_entropy import Scores, score
+from blockzoo.ops.matmul import project
 
 
 class Pass(NamedTuple):

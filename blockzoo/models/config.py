@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from blockzoo.errors import BlockzooError, validated
-from blockzoo.models.rope import Rope
+from blockzoo.layers.rope import Rope
 from blockzoo.options import Count, Positive
 
 

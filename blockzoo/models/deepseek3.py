@@ -14,11 +14,11 @@ from jax import Array
 
 from blockzoo.contracts.registry import SAME_POSITION, SHIFTED
 from blockzoo.errors import BlockzooError
-from blockzoo.models.attention import View, attend, join_heads, split_heads
+from blockzoo.layers.attention import View, attend, join_heads, split_heads
+from blockzoo.layers.decoder import DecoderLayer
+from blockzoo.layers.linear import AbsorbedLinear, GatedMLP, Linear, RMSNorm
+from blockzoo.layers.moe import Choice, MixtureOfExperts, Router, RouterBias
 from blockzoo.models.config import DecoderConfig
-from blockzoo.models.decoder import DecoderLayer
-from blockzoo.models.layers import AbsorbedLinear, GatedMLP, Linear, RMSNorm
-from blockzoo.models.moe import Choice, MixtureOfExperts, Router, RouterBias
 from blockzoo.models.registry import register_architecture
 from blockzoo.options import Count, Natural, Positive
 

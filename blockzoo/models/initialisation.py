@@ -3,8 +3,8 @@
 import numpy as np
 from jax.sharding import Mesh
 
-from blockzoo.models.decoder import LanguageModel
-from blockzoo.models.placement import named_variables, put
+from blockzoo.layers.decoder import LanguageModel
+from blockzoo.sharding.placement import named_variables, put
 
 
 def initialise(model: LanguageModel, seed: int, mesh: Mesh | None = None) -> LanguageModel:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from blockzoo.contracts.registry import SAME_POSITION, SHIFTED
-from blockzoo.models.attention import GroupedQueryAttention
+from blockzoo.layers.attention import GroupedQueryAttention
+from blockzoo.layers.decoder import DecoderLayer
+from blockzoo.layers.linear import GatedMLP
 from blockzoo.models.config import DecoderConfig
-from blockzoo.models.decoder import DecoderLayer
-from blockzoo.models.layers import GatedMLP
 from blockzoo.models.registry import register_architecture
 
 

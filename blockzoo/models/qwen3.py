@@ -7,10 +7,10 @@ from jax import Array
 
 from blockzoo.contracts.registry import SAME_POSITION, SHIFTED
 from blockzoo.errors import BlockzooError
-from blockzoo.models.attention import GroupedQueryAttention
-from blockzoo.models.decoder import DecoderLayer
-from blockzoo.models.layers import GatedMLP, RMSNorm
-from blockzoo.models.moe import Choice, MixtureOfExperts, Router
+from blockzoo.layers.attention import GroupedQueryAttention
+from blockzoo.layers.decoder import DecoderLayer
+from blockzoo.layers.linear import GatedMLP, RMSNorm
+from blockzoo.layers.moe import Choice, MixtureOfExperts, Router
 from blockzoo.models.qwen2 import Qwen2Config
 from blockzoo.models.registry import register_architecture
 from blockzoo.options import Count, Natural, NonNegative

@@ -9,8 +9,8 @@ from typing import Any
 
 from blockzoo.contracts.registry import Alignment, CanvasPolicy, Contract, add_contract, get_contract
 from blockzoo.errors import BlockzooError
+from blockzoo.layers.decoder import DecoderLayer, LanguageModel
 from blockzoo.models.config import DecoderConfig
-from blockzoo.models.decoder import DecoderLayer, LanguageModel
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from blockzoo.models.decoder import LanguageModel
-from blockzoo.models.moe import RouterBias, Routing
+from blockzoo.layers.decoder import LanguageModel
+from blockzoo.layers.moe import RouterBias, Routing
 
 
 def pooled_load(routing: dict[int, Routing]) -> Array:

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from blockzoo.checkpoints.blueprint import Blueprint
 from blockzoo.checkpoints.diffusion import refuse_diffusion_options
+from blockzoo.checkpoints.metadata import Blueprint
 from blockzoo.data.batch import Batch
 from blockzoo.data.encoding import Encoder
-from blockzoo.data.examples import Example, Recipe
-from blockzoo.data.sources import Data, read_rows
+from blockzoo.data.example import Example, Recipe
+from blockzoo.data.loader import BatchStream
+from blockzoo.data.readers import Data, read_rows
 from blockzoo.data.store import ExampleStore
-from blockzoo.data.stream import BatchStream
 from blockzoo.errors import BlockzooError
 from blockzoo.models.base import Model
 from blockzoo.options import BATCH_GROUPS, BatchOptions, DataOptions, Keywords, SourceOptions

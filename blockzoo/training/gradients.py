@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from blockzoo.data.batch import Batch, slots_of, weights_of
-from blockzoo.models.decoder import LanguageModel
-from blockzoo.models.placement import ROWS, SLOTS, WHOLE, constrain
+from blockzoo.layers.decoder import LanguageModel
+from blockzoo.objectives.token_loss import scores
+from blockzoo.sharding.placement import ROWS, SLOTS, WHOLE, constrain
 from blockzoo.training.balancing import balance_loss, pooled_load
-from blockzoo.training.objective import scores
 
 T = TypeVar("T")
 

@@ -10,22 +10,23 @@ from functools import partial
 from signal import SIGTERM
 from typing import Any
 
-from blockzoo.checkpoints.exporting import export
-from blockzoo.checkpoints.heads import export_head
-from blockzoo.checkpoints.state import StateStore
+from blockzoo.checkpoints.draft_head import export_head
+from blockzoo.checkpoints.save import export
+from blockzoo.checkpoints.train_state import StateStore
 from blockzoo.data.batch import Batch
 from blockzoo.errors import BlockzooError
 from blockzoo.options import EvalOptions, ExecutionOptions, OptimizerOptions, RunOptions
-from blockzoo.training import charts, hosts
-from blockzoo.training.feeding import prefetched
+from blockzoo.sharding import hosts
+from blockzoo.training import charts
+from blockzoo.training.config import Job
+from blockzoo.training.device_batch import prefetched
+from blockzoo.training.held_out import Evaluator
 from blockzoo.training.interrupts import deferred_signals
-from blockzoo.training.job import Job
-from blockzoo.training.likelihood import Evaluator
 from blockzoo.training.memory import check_step_fits
+from blockzoo.training.metrics import training_loss_change
 from blockzoo.training.run_folder import TENSORBOARD, RunFolder
-from blockzoo.training.starting import StartingPoint
+from blockzoo.training.setup import StartingPoint
 from blockzoo.training.step import Stepper, learning_rate
-from blockzoo.training.verdict import training_loss_change
 
 log = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blockzoo.checkpoints.blueprint import Source
-from blockzoo.data.sources import Data
-from blockzoo.data.stream import Place
+from blockzoo.checkpoints.metadata import Source
+from blockzoo.data.loader import Place
+from blockzoo.data.readers import Data
 from blockzoo.options import Keywords
 from blockzoo.training.batching import open_stream
-from blockzoo.training.job import blueprint_to_train
+from blockzoo.training.config import blueprint_to_train
 
 
 class Token(NamedTuple):

@@ -12,14 +12,14 @@ from typing import Any
 import filelock
 import yaml
 
-from blockzoo.checkpoints.publishing import check_destination
-from blockzoo.checkpoints.state import latest_step
+from blockzoo.checkpoints.output_folder import check_destination
+from blockzoo.checkpoints.train_state import latest_step
 from blockzoo.data.tokenizer import parse_json_object
 from blockzoo.errors import BlockzooError
 from blockzoo.options import ExecutionOptions, flag
-from blockzoo.training import hosts
+from blockzoo.sharding import hosts
 from blockzoo.training.charts import loss_plot
-from blockzoo.training.job import Job
+from blockzoo.training.config import Job
 
 FORMAT = 1
 STATE = "state"

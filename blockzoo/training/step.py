@@ -12,17 +12,17 @@ from flax import nnx
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from blockzoo.adapters.lora import Adapter
 from blockzoo.data.batch import Batch, weights_of
-from blockzoo.models import placement
-from blockzoo.models.compiling import compiled
-from blockzoo.models.decoder import LanguageModel
-from blockzoo.models.lora import Adapter
-from blockzoo.models.moe import RouterBias
+from blockzoo.layers.decoder import LanguageModel
+from blockzoo.layers.moe import RouterBias
+from blockzoo.ops.backend import compiled
 from blockzoo.options import ExecutionOptions, Keywords, OptimizerOptions, RunOptions
+from blockzoo.sharding import placement
 from blockzoo.training.balancing import nudge_biases
-from blockzoo.training.feeding import Feeder
+from blockzoo.training.device_batch import Feeder
 from blockzoo.training.gradients import batch_gradient
-from blockzoo.training.orthogonalising import orthogonalised
+from blockzoo.training.optimizer import orthogonalised
 
 _FINAL_RATE = 0.1  # of the peak
 _BETAS = (0.9, 0.95)

@@ -8,13 +8,13 @@ from typing import Any
 import jax
 from flax import nnx
 
-from blockzoo.checkpoints.blueprint import Blueprint, Source
 from blockzoo.checkpoints.diffusion import DEFAULT_BLOCK_SIZE, open_checkpoint
-from blockzoo.checkpoints.loading import for_inference
+from blockzoo.checkpoints.load import for_inference
+from blockzoo.checkpoints.metadata import Blueprint, Source
 from blockzoo.contracts.registry import get_contract
 from blockzoo.contracts.settings import DiffusionSettings
+from blockzoo.layers.decoder import LanguageModel
 from blockzoo.models.base import Model
-from blockzoo.models.decoder import LanguageModel
 from blockzoo.options import DiffusionOptions, Keywords, given
 from blockzoo.verification.probe import Probe
 from blockzoo.verification.properties import CACHE_PROPERTIES, PROPERTIES

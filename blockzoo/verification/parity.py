@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from blockzoo.checkpoints.blueprint import Blueprint
 from blockzoo.checkpoints.diffusion import DEFAULT_BLOCK_SIZE
-from blockzoo.checkpoints.loading import load_weights
-from blockzoo.checkpoints.reading import WeightReader
+from blockzoo.checkpoints.load import load_weights
+from blockzoo.checkpoints.metadata import Blueprint
+from blockzoo.checkpoints.weight_reader import WeightReader
 from blockzoo.contracts.slots import Slots
-from blockzoo.models.decoder import LanguageModel
-from blockzoo.models.placement import name_of
+from blockzoo.layers.decoder import LanguageModel
+from blockzoo.sharding.placement import name_of
 from blockzoo.verification.reference import Reference
 
 Outputs = dict[str, np.ndarray]  # each module's input and output, in the order in which the modules finish

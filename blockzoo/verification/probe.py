@@ -7,11 +7,11 @@ import numpy as np
 from flax import nnx
 
 from blockzoo.data.batch import Batch, Segment, collate
-from blockzoo.data.examples import Example, Recipe
-from blockzoo.data.layout import lay_out
+from blockzoo.data.canvases import lay_out
+from blockzoo.data.example import Example, Recipe
+from blockzoo.generation.decoders.block import run_window
 from blockzoo.models.base import Model
-from blockzoo.sampling.passes import run_window
-from blockzoo.training.objective import aligned_outputs
+from blockzoo.objectives.token_loss import aligned_outputs
 
 
 class Probe:

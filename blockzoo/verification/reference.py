@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from blockzoo.checkpoints.blueprint import CONFIG
-from blockzoo.checkpoints.published import PUBLISHED
-from blockzoo.checkpoints.reading import WeightReader
+from blockzoo.checkpoints.metadata import CONFIG
+from blockzoo.checkpoints.third_party import PUBLISHED
+from blockzoo.checkpoints.weight_reader import WeightReader
 from blockzoo.data.tokenizer import parse_json_object
 from blockzoo.errors import BlockzooError, some
 

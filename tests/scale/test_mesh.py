@@ -10,7 +10,7 @@ import tiny
 
 import blockzoo
 from blockzoo import BlockzooError
-from blockzoo.models.kernels import tiled
+from blockzoo.ops.attention import tiled
 from blockzoo.options import MESH_AXES, TRAINING_GROUPS, Keywords
 from blockzoo.training.step import Stepper
 

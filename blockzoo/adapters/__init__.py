@@ -1,0 +1,1 @@
+"""Small sets of trained weights on top of a frozen model."""

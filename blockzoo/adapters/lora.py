@@ -1,0 +1,71 @@
+"""Low-rank adapters. They replace the shared layers from outside, so no architecture knows of them."""
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from blockzoo.layers.decoder import LanguageModel
+from blockzoo.layers.linear import Embedding, Linear
+from blockzoo.ops.matmul import project
+
+
+class Adapter(nnx.Param):
+    """What a LoRA run or a draft head trains. All other parameters are frozen."""
+
+
+class LowRank(nnx.Module):
+    def __init__(self, base: Linear, rank: int, alpha: float, rng: np.random.Generator) -> None:
+        outputs, inputs = base.weight.shape
+        self.scale = alpha / rank
+        self.down = Adapter(jnp.asarray((rng.uniform(-1, 1, (rank, inputs)) / np.sqrt(inputs)).astype(np.float32)))
+        self.up = Adapter(jnp.asarray(np.zeros((outputs, rank), np.float32)))  # so that training starts from the base
+
+    def __call__(self, x: Array) -> Array:
+        return project(project(x, self.down[...]) * self.scale, self.up[...])
+
+
+class AdaptedLinear(Linear):
+    def __init__(self, base: Linear, adapter: LowRank) -> None:
+        self.weight, self.bias, self.adapter = base.weight, base.bias, adapter
+
+    def __call__(self, x: Array) -> Array:
+        return super().__call__(x) + self.adapter(x)
+
+    @property
+    def matrix(self) -> Array:
+        adapter = self.adapter
+        return self.weight[...] + adapter.scale * jnp.matmul(adapter.up[...], adapter.down[...], precision="highest")
+
+
+class AdaptedEmbedding(Embedding):
+    """A frozen table with one row that is trained: the mask token's."""
+
+    def __init__(self, base: Embedding, token_id: int) -> None:
+        self.weight, self.token_id = base.weight, token_id
+        self.row = Adapter(base.weight[token_id].astype(jnp.float32))
+
+    def __call__(self, token_ids: Array) -> Array:
+        return jnp.where((token_ids == self.token_id)[..., None], self.row[...], super().__call__(token_ids))
+
+    @property
+    def matrix(self) -> Array:
+        return self.weight[...].astype(jnp.float32).at[self.token_id].set(self.row[...])
+
+
+def add_adapters(model: LanguageModel, *, rank: int, alpha: float, seed: int) -> None:
+    rng = np.random.default_rng(seed)
+    for parent, name, linear in linear_layers(model):
+        setattr(parent, name, AdaptedLinear(linear, LowRank(linear, rank, alpha, rng)))
+    if model.diffusion:
+        model.model.embed_tokens = AdaptedEmbedding(model.model.embed_tokens, model.diffusion.mask_token_id)
+
+
+def linear_layers(model: LanguageModel) -> list[tuple[nnx.Module, str, Linear]]:
+    """Those inside the decoder layers, each with its parent and name. Routers and routed experts are not among them."""
+    return [
+        (parent, str(name), child)
+        for _, parent in nnx.iter_modules(model.model.layers)
+        for name, child in nnx.iter_children(parent)
+        if isinstance(child, Linear)
+    ]

@@ -1,0 +1,135 @@
+"""A draft head on disk: its adapters, and a config that says which base they belong to."""
+
+import dataclasses
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from blockzoo.adapters.draft_head import add_draft_head
+from blockzoo.adapters.lora import Adapter
+from blockzoo.checkpoints import hub, shards
+from blockzoo.checkpoints.metadata import CONFIG, HEAD_KEY, Blueprint
+from blockzoo.checkpoints.model_card import head_card
+from blockzoo.checkpoints.output_folder import CARD, publishing
+from blockzoo.data.tokenizer import parse_json_object
+from blockzoo.errors import BlockzooError, some, validated
+from blockzoo.layers.decoder import LanguageModel
+from blockzoo.options import Count, Positive
+from blockzoo.sharding import placement
+
+FORMAT = 1
+_OUTLINE = ("vocab_size", "hidden_size", "num_hidden_layers")
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadRecord:
+    slots: Count
+    rank: Count
+    alpha: Positive
+    base: str | None  # its Hub id, for messages
+    base_outline: dict[str, Any]  # shows a wrong base before any weight is read
+    base_checksum: str
+
+
+class Head:
+    """Opening it checks all that can be checked without the base's weights."""
+
+    def __init__(self, source: str, base: Blueprint) -> None:
+        self._source, self._base = source, base
+        folder = hub.fetch(source, [CONFIG, *shards.PATTERNS], what="draft head")
+        self._record = _read_record(folder, source)
+        require_causal(base)
+        self._require(self._record.base_outline == _outline(base), "architecture or size")
+        self._stored = {tensor.name: tensor for tensor in shards.list_tensors(folder, source)}
+
+    def attached(self, base: LanguageModel) -> LanguageModel:
+        """A model that shares the base's weights. The base itself is left as it is."""
+        record, mesh = self._record, placement.mesh_of(base)
+        self._require(record.base_checksum == checksum(base), "weights")
+        model = nnx.clone(base)
+        add_draft_head(model, slots=record.slots, rank=record.rank, alpha=record.alpha, seed=0)
+        variables = placement.named_variables(model, Adapter)
+        expected, found = ({(name, x.shape) for name, x in group.items()} for group in (variables, self._stored))
+        if misfits := sorted({name for name, _ in expected ^ found}):
+            raise BlockzooError(
+                f"The tensors of the head {self._source} do not fit its {CONFIG}: {some(misfits)}. Copy it again."
+            )
+        for name, variable in variables.items():
+            values = self._stored[name].read().astype(np.float32)
+            if not np.isfinite(values).all():  # even a slot that is not seen would pass it on to clean tokens
+                raise BlockzooError(f"{name} of the head {self._source} is not finite. Copy it again, or train anew.")
+            variable.set_value(placement.put(name, values.shape, values.__getitem__, mesh))
+        return model
+
+    def _require(self, matches: bool, what: str) -> None:
+        if not matches:
+            raise BlockzooError(
+                f"The head {self._source} was trained for another base: {self._base.source} differs in its {what}. "
+                f"Pass {self._record.base or 'its own base'} as --model, or train a head for this one."
+            )
+
+
+def export_head(model: LanguageModel, folder: Path, dtype: str, *, rank: int, alpha: float) -> None:
+    """Into the folder of its run. Every process must call it."""
+    base = Blueprint.of(model)
+    record = HeadRecord(
+        slots=model.draft_slots,
+        rank=rank,
+        alpha=alpha,
+        base=base.hub_id,
+        base_outline=_outline(base),
+        base_checksum=checksum(model),
+    )
+    tensors = {
+        name: placement.fetched(variable[...]) for name, variable in placement.named_variables(model, Adapter).items()
+    }
+    if jax.process_index() == 0:
+        with publishing(folder, shared=True) as staging:
+            shards.write_tensors(((name, shards.cast(name, x, dtype)) for name, x in tensors.items()), staging)
+            (staging / CARD).write_text(head_card(base), encoding="utf-8")
+            config = {HEAD_KEY: {"format": FORMAT, **dataclasses.asdict(record)}}
+            (staging / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+
+
+def require_causal(base: Blueprint) -> None:
+    if base.is_diffusion:
+        raise BlockzooError(f"{base.source} is a block-diffusion model, and a draft head needs a causal base. Use one.")
+
+
+def checksum(model: LanguageModel) -> str:
+    """Of every weight of the base, rounded to bfloat16, so that it holds on any mesh and for a widened copy."""
+    sums = {name: _sum(variable[...]) for name, variable in placement.named_variables(model, nnx.Not(Adapter)).items()}
+    return hashlib.sha256("".join(f"{name}={int(sums[name])};" for name in sorted(sums)).encode()).hexdigest()
+
+
+@jax.jit
+def _sum(tensor: Array) -> Array:
+    """Each value's bits times an odd number that follows from its place, modulo 2 ** 32. Any order gives the same."""
+    bits = jax.lax.bitcast_convert_type(tensor.astype(jnp.bfloat16), jnp.uint16).astype(jnp.uint32)
+    for axis in range(tensor.ndim):
+        bits *= jax.lax.broadcasted_iota(jnp.uint32, tensor.shape, axis) * (2 * 40503 ** (axis % 2) + 4 * axis) + 1
+    return bits.sum(dtype=jnp.uint32)
+
+
+def _read_record(folder: Path, source: str) -> HeadRecord:
+    where = f"{source}/{CONFIG}"
+    config = parse_json_object((folder / CONFIG).read_bytes(), where) if (folder / CONFIG).is_file() else {}
+    if not isinstance(record := config.get(HEAD_KEY), dict):
+        raise BlockzooError(
+            f"{source} holds no draft head. Pass the --output-dir of a finished `train --objective block_draft`."
+        )
+    if record.get("format") != FORMAT:
+        raise BlockzooError(f"{where} has format {record.get('format')!r}, but {FORMAT} is known. Upgrade blockzoo.")
+    return validated(HeadRecord, record, lambda key: f"{key!r} in {where}")
+
+
+def _outline(base: Blueprint) -> dict[str, Any]:
+    return {"model_type": base.architecture.model_type} | {name: getattr(base.config, name) for name in _OUTLINE}

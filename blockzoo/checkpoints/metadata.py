@@ -1,0 +1,131 @@
+"""Everything in a checkpoint but its weights. It is quick to read, so mistakes show before the slow work."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any, TypeVar
+
+from blockzoo.checkpoints import hub
+from blockzoo.checkpoints.hf_config import old_spelling
+from blockzoo.checkpoints.third_party import PUBLISHED, Published
+from blockzoo.contracts.settings import CONFIG_KEY, DiffusionSettings
+from blockzoo.data.tokenizer import TOKENIZER_FILES, Tokenizer, parse_json_object
+from blockzoo.errors import BlockzooError
+from blockzoo.layers.decoder import LanguageModel
+from blockzoo.models.base import Model
+from blockzoo.models.config import DecoderConfig
+from blockzoo.models.registry import Architecture, get_architecture, load_plugins
+
+M = TypeVar("M", bound=Model)
+Source = str | PathLike[str]
+
+CONFIG = "config.json"
+HEAD_KEY = "block_draft"  # the one key in the config of a draft head
+COPIED_FILES = (*TOKENIZER_FILES, "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
+_OTHER_MODALITIES = {"vision_config": "images", "audio_config": "audio"}
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """Compared by value, because a model carries one as a static attribute through `jit`."""
+
+    source: str = field(compare=False)
+    folder: Path = field(compare=False, repr=False)
+    config_text: str = field(repr=False)  # in the old spelling, without the diffusion settings
+    files: tuple[tuple[str, bytes], ...] = field(repr=False)  # copied into every export
+    diffusion: DiffusionSettings | None = None
+    published: Published | None = None  # the family, until its settings are settled
+    new_rows: int = field(default=0, compare=False)  # of the vocabulary, which the stored tables lack
+
+    @classmethod
+    def read(cls, source: Source) -> "Blueprint":
+        load_plugins()
+        source = fspath(source)
+        folder = hub.fetch(source, [CONFIG, *COPIED_FILES])
+        if not (folder / CONFIG).is_file():
+            raise BlockzooError(f"{source} holds no {CONFIG}. Pass the folder of a whole Hugging Face model.")
+        config = old_spelling(parse_json_object((folder / CONFIG).read_bytes(), f"{source}/{CONFIG}"))
+        if HEAD_KEY in config:
+            raise BlockzooError(f"{source} is a draft head, not a model. Pass it as --draft, and its base as --model.")
+        for key, modality in _OTHER_MODALITIES.items():
+            if key in config:
+                raise BlockzooError(f"{source} takes {modality}, which blockzoo does not support. Use a text model.")
+        record = config.pop(CONFIG_KEY, None)
+        diffusion = None if record is None else DiffusionSettings.from_record(record)
+        if published := PUBLISHED.get(str(config.get("model_type"))):
+            config["model_type"] = published.backbone
+        blueprint = cls(source, folder, json.dumps(config), _read_files(folder, COPIED_FILES), published=published)
+        return blueprint.with_diffusion(diffusion)
+
+    @classmethod
+    def of(cls, model: Model | Source) -> "Blueprint":
+        if isinstance(model, str | PathLike):
+            return cls.read(model)
+        if not isinstance(origin := getattr(model, "origin", None), cls):
+            raise BlockzooError("The model must be a Hub id, a folder, or what blockzoo.load returned.")
+        return origin
+
+    @property
+    def json(self) -> dict[str, Any]:
+        return json.loads(self.config_text)
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        return get_architecture(self.json.get("model_type"))
+
+    @cached_property
+    def config(self) -> DecoderConfig:
+        return self.architecture.config.from_json(self.json)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(dict(self.files), self.json, self.source)
+
+    @property
+    def hub_id(self) -> str | None:
+        """None for a local folder, whose path would mean nothing to others, and may be private."""
+        return None if Path(self.source).expanduser().exists() else self.source
+
+    @property
+    def is_diffusion(self) -> bool:
+        return bool(self.diffusion or self.published)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return "tokenizer.json" in dict(self.files)
+
+    def with_config(self, **changes: Any) -> "Blueprint":
+        return dataclasses.replace(self, config_text=json.dumps(self.json | changes))
+
+    def with_tokenizer(self, source: Source) -> "Blueprint":
+        folder = hub.fetch(fspath(source), TOKENIZER_FILES)
+        return dataclasses.replace(self, files=_read_files(folder, TOKENIZER_FILES))
+
+    def with_diffusion(self, diffusion: DiffusionSettings | None) -> "Blueprint":
+        """The one way to set diffusion settings: it holds them against the architecture and the vocabulary."""
+        architecture, vocab_size = self.architecture, self.config.vocab_size
+        if diffusion and diffusion.contract not in architecture.contracts:
+            raise BlockzooError(
+                f"The {architecture.model_type} architecture does not declare the contract {diffusion.contract}. "
+                f"Choose from: {', '.join(architecture.contracts)}."
+            )
+        if diffusion and diffusion.mask_token_id >= vocab_size:
+            raise BlockzooError(
+                f"The mask token id {diffusion.mask_token_id} is outside the vocabulary. Use 0 to {vocab_size - 1}."
+            )
+        return dataclasses.replace(self, diffusion=diffusion, published=None if diffusion else self.published)
+
+    def build(self) -> LanguageModel:
+        """The model, with its tensors described but not allocated."""
+        return self.attach(self.architecture.build(self.config))
+
+    def attach(self, model: M) -> M:
+        model.config, model.diffusion, model.origin = self.config, self.diffusion, self
+        return model
+
+
+def _read_files(folder: Path, names: tuple[str, ...]) -> tuple[tuple[str, bytes], ...]:
+    return tuple((name, (folder / name).read_bytes()) for name in names if (folder / name).is_file())

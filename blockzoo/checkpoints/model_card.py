@@ -1,0 +1,35 @@
+"""The model card of an export."""
+
+from blockzoo.checkpoints.metadata import Blueprint
+
+
+def model_card(blueprint: Blueprint) -> str:
+    base = blueprint.hub_id
+    tags = "[blockzoo, block-diffusion]" if blueprint.diffusion else "[blockzoo]"
+    lines = [
+        "---",
+        "library_name: transformers",
+        f"tags: {tags}",
+        *([f"base_model: {base}"] if base else []),
+        "---",
+        "",
+    ]
+    kind = "block-diffusion" if blueprint.diffusion else "causal"
+    lines += [f"# A {kind} {blueprint.architecture.model_type} model", ""]
+    lines += [f"Exported by blockzoo from {base or 'a local checkpoint'}, whose licence applies.", ""]
+    if settings := blueprint.diffusion:
+        lines += [
+            f"It writes blocks of {settings.block_size} tokens under the contract `{settings.contract}`, with the mask "
+            f"token {settings.mask_token_id}. `transformers` loads the weights, but its `generate` decodes causally, "
+            "which is not how this model is meant to be run.",
+            "",
+        ]
+    return "\n".join([*lines, "```sh", 'blockzoo generate --model . --prompt "Hello"', "```", ""])
+
+
+def head_card(base: Blueprint) -> str:
+    lines = ["---", "tags: [blockzoo, draft-head]", *([f"base_model: {base.hub_id}"] if base.hub_id else []), "---", ""]
+    lines += [f"# A draft head for {base.hub_id or f'a local {base.architecture.model_type} model'}", ""]
+    lines += ["It drafts several tokens a pass. The base verifies them, so the output is the base's own.", ""]
+    command = f'blockzoo generate --model {base.hub_id or "BASE"} --draft . --prompt "Hello"'
+    return "\n".join([*lines, "```sh", command, "```", ""])

@@ -1,0 +1,74 @@
+"""Put a finished export in place, so that a reader finds a whole model or none."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from blockzoo.checkpoints import shards
+from blockzoo.checkpoints.metadata import CONFIG, COPIED_FILES
+from blockzoo.errors import BlockzooError, some
+
+CARD = "README.md"
+_STAGING = ".blockzoo-staging"
+
+
+def check_destination(folder: Path) -> None:
+    """Only an earlier export of ours is ever replaced."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise BlockzooError(f"Cannot write to {folder}: {existing} is not a writable folder. Choose another place.")
+    if folder.exists():
+        others = {path.name for path in folder.iterdir()} - _exported_files(folder) - {_STAGING}
+        if others:
+            raise BlockzooError(
+                f"{folder} holds files that are no part of a blockzoo export: {some(sorted(others))}. "
+                "Choose a new or empty folder."
+            )
+
+
+@contextmanager
+def publishing(folder: Path, *, shared: bool = False) -> Iterator[Path]:
+    """Yield an empty folder to write into. If all goes well, its files become those of `folder`.
+
+    A `shared` folder is the caller's own, and may hold other files.
+    """
+    if not shared:
+        check_destination(folder)
+    is_new = not folder.exists()
+    staging = folder.with_name(f".{folder.name}{_STAGING}") if is_new else folder / _STAGING
+    shutil.rmtree(staging, ignore_errors=True)  # left by a killed process
+    try:
+        staging.mkdir(parents=True)
+        yield staging
+        for file in staging.iterdir():
+            with file.open("rb") as stream:
+                os.fsync(stream.fileno())
+        if is_new:
+            staging.rename(folder)
+        else:
+            _replace_files(staging, folder)
+    except OSError as error:
+        raise BlockzooError(f"Could not write {folder}: {error}. Free some space, or choose another place.") from None
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _replace_files(staging: Path, folder: Path) -> None:
+    """The config goes first and comes back last, so that old and new files never load as one model."""
+    new = {file.name for file in staging.iterdir()}
+    stale = _exported_files(folder) - new
+    (folder / CONFIG).unlink(missing_ok=True)
+    # Weights lead, since they mark the folder as ours if this is cut short.
+    for name in sorted(new - {CONFIG}, key=lambda name: not name.endswith(".safetensors")):
+        (staging / name).replace(folder / name)
+    for name in stale:
+        (folder / name).unlink()
+    (staging / CONFIG).replace(folder / CONFIG)
+
+
+def _exported_files(folder: Path) -> set[str]:
+    weights = {file.name for file in folder.glob(shards.PATTERNS[0]) if shards.written_by_blockzoo(file)}
+    rest = {name for name in (CONFIG, CARD, shards.INDEX, *COPIED_FILES) if (folder / name).exists()}
+    return weights | rest if weights else set()

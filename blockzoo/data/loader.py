@@ -1,0 +1,87 @@
+"""The endless sequence of training batches. Batch n is a function of the data, the options and n alone."""
+
+import math
+from collections.abc import Container, Iterable, Iterator
+from itertools import chain, count, islice
+from typing import NamedTuple
+
+import numpy as np
+
+from blockzoo.data.batch import Batch, Segment, collate
+from blockzoo.data.canvases import lay_out
+from blockzoo.data.example import Example, Recipe
+from blockzoo.data.packing import pack
+from blockzoo.data.store import ExampleStore
+from blockzoo.options import BatchOptions
+
+_ORDER, _NOISE = 0, 1  # separate random streams of one seed
+_ROW_MULTIPLE = 16
+_WINDOW = 1024  # examples; more than packing looks ahead
+
+
+class Place(NamedTuple):
+    epoch: int
+    example: int
+
+
+class BatchStream:
+    """If `windowed`, examples are shuffled within windows only, so that reading more leaves the start as it was."""
+
+    def __init__(self, store: ExampleStore, options: BatchOptions, *, windowed: bool = False) -> None:
+        self.store, self.batch_size, self.seed = store, options.rows, options.seed
+        self.row_length = options.row_length or _row_for(max(store.slots), store.recipe)
+        self.windowed = windowed
+
+    def steps(self, epochs: float) -> int:
+        return math.ceil(self._count_rows(epochs) / self.batch_size)
+
+    def batches(
+        self, start: int = 0, epochs: float | None = None, own_rows: Container[int] | None = None
+    ) -> Iterator[tuple[Batch, int]]:
+        """Batches from number `start` on, each with its count of real tokens. The last of `epochs` may be short.
+
+        Rows that are not among `own_rows` are left empty, for another host to build.
+        """
+        end = None if epochs is None else self._count_rows(epochs)
+        rows = islice(chain.from_iterable(map(self.rows, count())), start * self.batch_size, end)
+        while group := list(islice(rows, self.batch_size)):
+            own = (places if own_rows is None or row in own_rows else [] for row, places in enumerate(group))
+            segments = [[self.segment(place, self.store[place.example]) for place in places] for places in own]
+            tokens = sum(self.store.counted[place.example] for places in group for place in places)
+            yield collate(segments, self.batch_size, self.row_length), tokens
+
+    def segment(self, place: Place, example: Example) -> Segment:
+        return lay_out(example, self.store.recipe, np.random.default_rng([self.seed, _NOISE, *place]))
+
+    def rows(self, epoch: int) -> Iterator[list[Place]]:
+        rng, total = np.random.default_rng([self.seed, _ORDER, epoch]), len(self.store)
+        window = _WINDOW if self.windowed else total
+        places = (
+            Place(epoch, first + int(index))
+            for first in range(0, total, window)
+            for index in rng.permutation(min(window, total - first))
+        )
+        return pack(places, lambda place: self.store.slots[place.example], self.row_length)
+
+    def _count_rows(self, epochs: float) -> int:
+        shares = (min(epochs - epoch, 1) for epoch in range(math.ceil(epochs)))
+        return sum(math.ceil(share * sum(1 for _ in self.rows(epoch))) for epoch, share in enumerate(shares))
+
+
+def enough_for(steps: int, examples: Iterable[Example], recipe: Recipe, options: BatchOptions) -> Iterator[Example]:
+    """Whole windows of examples, until they fill the steps and one window is left over."""
+    slots = longest = in_earlier_windows = 0
+    for number, example in enumerate(examples, 1):
+        yield example
+        slots, longest = slots + recipe.slots(example), max(longest, recipe.slots(example))
+        if number % _WINDOW == 0:
+            if in_earlier_windows >= steps * options.rows * (options.row_length or _row_for(longest, recipe)):
+                return
+            in_earlier_windows = slots
+
+
+def _row_for(slots: int, recipe: Recipe) -> int:
+    """Whole blocks in each half, so that text is cut the same way when this length is then given as an option."""
+    multiple = math.lcm(_ROW_MULTIPLE, 2 * recipe.grid.block_size)
+    # A draft head's step is a single row, and one that holds a single example is left part empty.
+    return math.ceil(slots * (2 if recipe.drafts else 1) / multiple) * multiple

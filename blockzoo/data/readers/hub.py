@@ -1,0 +1,72 @@
+"""Hugging Face data sets, from the Hub or a saved folder."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from blockzoo.data.readers.text import Located
+from blockzoo.errors import BlockzooError
+from blockzoo.options import SourceOptions
+
+log = logging.getLogger(__name__)
+
+_HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")
+SPLITS = ("train", *_HELD_OUT)
+
+
+def is_saved(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").is_file() or (
+        (folder / "state.json").is_file() and any(folder.glob("*.arrow"))
+    )
+
+
+def read_saved(folder: Path, options: SourceOptions, held_out: bool) -> Iterator[Located]:
+    import datasets
+
+    try:
+        loaded = datasets.load_from_disk(str(folder))
+    except Exception as error:  # its errors have no common base
+        raise BlockzooError(f"The data set in {folder} cannot be read ({_reason(error)}). Save it again.") from None
+    return _rows(str(folder), loaded, options, held_out)
+
+
+def read_hub(name: str, options: SourceOptions, held_out: bool) -> Iterator[Located]:
+    import datasets
+
+    try:
+        loaded = datasets.load_dataset(name, options.subset, split=options.split, streaming=options.streaming)
+    except Exception as error:
+        raise BlockzooError(
+            f"There is no file or folder {name!r}, and it did not load as a data set on the Hub ({_reason(error)}). "
+            "Check the name, and --subset and --split."
+        ) from None
+    return _rows(name, loaded, options, held_out)
+
+
+def choose_split(name: str, splits: Sequence[str], asked: str | None, held_out: bool) -> str:
+    if asked is None and len(splits) == 1:
+        return splits[0]
+    for split in [asked] if asked else _HELD_OUT if held_out else ["train"]:
+        if split in splits:
+            log.info("Reading the split %r of %s.", split, name)
+            return split
+    wanted = repr(asked) if asked else "that is held out" if held_out else "'train'"
+    raise BlockzooError(f"{name} has no split {wanted}. Name one that it has: {', '.join(splits) or 'none'}.")
+
+
+def _rows(name: str, loaded: Any, options: SourceOptions, held_out: bool) -> Iterator[Located]:
+    if isinstance(loaded, dict):
+        loaded = loaded[choose_split(name, list(loaded), options.split, held_out)]
+    elif options.split and Path(name).exists() and options.split != str(loaded.split):
+        raise BlockzooError(f"{name} is one table, and has no split {options.split!r}. Leave the split out.")
+    number = 0
+    try:
+        for number, row in enumerate(loaded, 1):
+            yield f"{name}, row {number}", row
+    except Exception as error:
+        raise BlockzooError(f"{name}, row {number + 1}: it cannot be read ({_reason(error)}). Try again.") from None
+
+
+def _reason(error: Exception) -> str:
+    return " ".join(str(error).split())[:300] or type(error).__name__

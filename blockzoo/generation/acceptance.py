@@ -1,0 +1,34 @@
+"""How well a draft head does, counted while it really decodes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from blockzoo.generation.prompt_file import Questions
+from blockzoo.options import Schedule
+
+
+@dataclass(frozen=True, kw_only=True)
+class Acceptance:
+    schedule: Schedule
+    acceptance: list[float]  # for each slot, the share of its drafts that were kept; those before it were kept too
+    tokens_per_pass: float  # the prefill counts as a pass, so plain decoding makes exactly 1
+    answers: int
+    new_tokens: int
+
+
+def measure_acceptance(questions: Questions, progress: Callable[[int, int], None] | None) -> Acceptance:
+    tokens = passes = 0
+    for done, (_, result) in enumerate(questions.answers(), 1):
+        tokens, passes = tokens + len(result.token_ids), passes + 1 + result.forwards
+        if progress:
+            progress(done, questions.count)
+    sampler = questions.generator.sampler
+    return Acceptance(
+        schedule=sampler.schedule,
+        acceptance=(sampler.accepted / np.maximum(sampler.offered, 1)).tolist(),
+        tokens_per_pass=tokens / passes,
+        answers=questions.count,
+        new_tokens=tokens,
+    )

@@ -1,0 +1,1 @@
+"""The decoding algorithms. Each has a state, a prefill and a step."""

@@ -1,0 +1,1 @@
+"""The NNX modules that model families are built from."""

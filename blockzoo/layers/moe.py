@@ -1,0 +1,71 @@
+"""The one mixture-of-experts layer. A family brings its own router."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from blockzoo.layers.linear import GatedMLP, parameter
+from blockzoo.ops.experts import mix_experts
+from blockzoo.ops.matmul import project
+
+
+class RouterBias(nnx.Variable):
+    """Steers a router's choice. It is float32 state: no gradient, no decay and no cast."""
+
+
+class Routing(NamedTuple):
+    """Sums over the real tokens of a pass, [experts]."""
+
+    load: Array  # how often each was chosen
+    score: Array  # the router's scores for it
+
+
+class Choice(NamedTuple):
+    scores: Array  # [batch, length, experts]
+    chosen: Array  # [batch, length, k]
+    gates: Array  # [batch, length, k]
+
+
+class Router(nnx.Module):
+    def __init__(self, size: int, experts: int) -> None:
+        self.weight = parameter(experts, size)
+
+    def logits(self, x: Array) -> Array:
+        with jax.default_matmul_precision("float32"):  # a rounded score can flip a choice
+            return project(x.astype(jnp.float32), self.weight[...])
+
+    def __call__(self, x: Array) -> Choice:
+        raise NotImplementedError
+
+
+class Experts(nnx.Module):
+    """Each weight holds all experts. In a file it is a tensor for each: `experts.7.gate_proj.weight`."""
+
+    def __init__(self, count: int, size: int, inner_size: int) -> None:
+        self.gate_proj = parameter(count, inner_size, size, stacked=True)
+        self.up_proj = parameter(count, inner_size, size, stacked=True)
+        self.down_proj = parameter(count, size, inner_size, stacked=True)
+
+    def __call__(self, x: Array, gates: Array, chosen: Array) -> Array:
+        return mix_experts(x, gates, chosen, (self.gate_proj[...], self.up_proj[...], self.down_proj[...]))
+
+
+class MixtureOfExperts(nnx.Module):
+    def __init__(self, gate: Router, inner_size: int, shared_experts: int = 0) -> None:
+        count, size = gate.weight.shape
+        self.gate = gate
+        self.experts = Experts(count, size, inner_size)
+        self.shared_experts = GatedMLP(size, inner_size * shared_experts) if shared_experts else None
+
+    def __call__(self, x: Array, is_real: Array) -> tuple[Array, Routing]:
+        """x is [batch, length, size]. Slots where is_real is false go to no expert and into no statistic."""
+        scores, chosen, gates = self.gate(x)
+        count, is_real = scores.shape[-1], is_real[:, :, None]
+        chosen = jnp.where(is_real, chosen, count)
+        y = self.experts(x, gates, chosen)
+        load = jax.nn.one_hot(chosen, count, dtype=jnp.int32).sum(axis=(0, 1, 2))
+        routing = Routing(load, jnp.where(is_real, scores, 0).sum(axis=(0, 1)))
+        return y if self.shared_experts is None else y + self.shared_experts(x), routing

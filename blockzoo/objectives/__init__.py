@@ -1,0 +1,1 @@
+"""What a run trains for. Each objective is one file, and one entry in `registry`."""

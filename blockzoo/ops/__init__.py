@@ -1,0 +1,1 @@
+"""Pure array functions. This is the only package that asks which kind of device it runs on."""

@@ -1,0 +1,62 @@
+"""Splash attention for TPUs and cuDNN's for GPUs. Neither has been run on its hardware, so both are opt-in.
+
+Both want the mask as an array. Queries go through in strips, so that it is never length by length.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from einops import rearrange
+from jax import Array
+
+from blockzoo.contracts.slots import Slots
+from blockzoo.ops.attention.tiled import padded
+
+_BLOCK = 128  # the TPU's lane count; it also meets cuDNN's wish for even lengths
+_STRIP = 1024
+
+Masked = Callable[[Array, Array, Array, Array], Array]  # query [b, h * g, q, d], key, value, visible [b, q, k]
+
+
+def splash(query: Array, key: Array, value: Array, queries: Slots, keys: Slots, interpret: bool = False) -> Array:
+    from jax.experimental.pallas.ops.tpu import splash_attention
+
+    def in_row(query: Array, key: Array, value: Array, visible: Array) -> Array:
+        kernel = splash_attention.make_splash_mha_single_device(visible[None], interpret=interpret)
+        # Some versions lose this mark on a traced mask, and then take it for a constant.
+        for name in ("fwd_mask_info", "dq_mask_info", "dkv_mask_info"):
+            setattr(kernel, name, getattr(kernel, name)._replace(is_dynamic_mask=True))
+        return kernel(query, key, value)
+
+    return _in_strips(lambda *rows: jax.lax.map(lambda row: in_row(*row), rows), query, key, value, queries, keys)
+
+
+def cudnn(query: Array, key: Array, value: Array, queries: Slots, keys: Slots, emulate: bool = False) -> Array:
+    def masked(query: Array, key: Array, value: Array, visible: Array) -> Array:
+        # It wants one size for all three, in a multiple of 8. Added zeros change no score.
+        size = -(-max(query.shape[-1], value.shape[-1]) // 8) * 8
+        inputs = (jnp.pad(x, [(0, 0)] * 3 + [(0, size - x.shape[-1])]).swapaxes(1, 2) for x in (query, key, value))
+        attend = partial(jax.nn.dot_product_attention, mask=visible[:, None], scale=1.0)
+        return attend(*inputs, implementation="xla" if emulate else "cudnn").swapaxes(1, 2)[..., : value.shape[-1]]
+
+    return _in_strips(masked, query, key, value, queries, keys)
+
+
+def _in_strips(masked: Masked, query: Array, key: Array, value: Array, queries: Slots, keys: Slots) -> Array:
+    _, heads, _, length, _ = query.shape
+    size = min(_STRIP, length + -length % _BLOCK)
+    key, value, keys = padded(key, _BLOCK), padded(value, _BLOCK), keys.padded(_BLOCK)
+
+    def in_strip(strip: tuple[Array, Slots]) -> Array:
+        visible = strip[1].sees(keys)
+        return masked(strip[0], key, value, visible.at[:, :, 0].set(visible[:, :, 0] | ~visible.any(-1)))  # no NaN
+
+    strips = (
+        rearrange(padded(query, size), "b h g (n t) d -> n b (h g) t d", t=size),
+        jax.tree.map(lambda field: rearrange(field, "b (n t) -> n b t", t=size), queries.padded(size)),
+    )
+    # With several strips, the backward pass builds each mask again, or all would be kept.
+    mixed = jax.lax.map(jax.checkpoint(in_strip) if length > size else in_strip, strips)
+    return rearrange(mixed, "n b (h g) t e -> b h g (n t) e", h=heads)[..., :length, :]

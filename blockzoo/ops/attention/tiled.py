@@ -1,0 +1,135 @@
+"""Attention a pair of tiles at a time, in plain XLA. Memory is linear in the length, and unseen pairs cost nothing.
+
+The loop runs over a list of the pairs in which something is seen, with a running softmax. Its length follows the
+data, which JAX cannot differentiate, so the backward pass is a second loop that computes each pair's scores again.
+Shapes: n tiles in the batch, t slots in a tile, m = g * t queries of one key-value head in a tile.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from einops import rearrange
+from jax import Array
+from jax.typing import DTypeLike
+
+from blockzoo.contracts.slots import PADDING, Slots
+from blockzoo.sharding.placement import on_cpu
+
+_LOWEST = -1e30
+
+
+class _Pairs(NamedTuple):
+    queries: Slots  # [n, t]
+    keys: Slots
+    seen: Array  # how many
+    query_tile: Array  # of each pair, with those that are seen first
+    key_tile: Array
+
+
+def tile_size() -> int:
+    return 128 if on_cpu() else 512
+
+
+def tiled(query: Array, key: Array, value: Array, queries: Slots, keys: Slots) -> Array:
+    """Padding sees nothing here, and gets zeros."""
+    size, (batch, _, groups, length, _) = tile_size(), query.shape
+    query = rearrange(padded(query, size), "b h g (n t) d -> (b n) h (g t) d", t=size)
+    key, value = (rearrange(padded(x, size), "b h (n t) d -> (b n) h t d", t=size) for x in (key, value))
+    mixed = _attend(query, key, value, seen_pairs(queries, keys, size))
+    return rearrange(mixed, "(b n) h (g t) e -> b h g (n t) e", b=batch, g=groups)[..., :length, :]
+
+
+def padded(x: Array, size: int) -> Array:
+    """Zeros along the slots, to a multiple of `size`."""
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -x.shape[-2] % size), (0, 0)])
+
+
+def seen_pairs(queries: Slots, keys: Slots, size: int) -> _Pairs:
+    queries, keys = queries.padded(size), keys.padded(size)
+    batch, key_tiles = len(keys.example), keys.example.shape[1] // size
+
+    def seen_by(tile: Slots) -> Array:
+        return _visible(tile, keys).reshape(batch, size, key_tiles, size).any(axis=(1, 3))
+
+    by_tile = jax.tree.map(lambda field: rearrange(field, "b (n t) -> n b t", t=size), queries)
+    seen = jax.lax.map(seen_by, by_tile).swapaxes(0, 1)  # [b, query tiles, key tiles]
+    row, query_tile, key_tile = jnp.nonzero(seen, size=seen.size)
+    queries, keys = jax.tree.map(lambda field: field.reshape(-1, size), (queries, keys))
+    return _Pairs(queries, keys, seen.sum(), row * seen.shape[1] + query_tile, row * key_tiles + key_tile)
+
+
+def _visible(queries: Slots, keys: Slots) -> Array:
+    return queries.sees(keys) & (queries.example != PADDING)[:, :, None]
+
+
+def _seen(pairs: _Pairs, i: Array, j: Array, length: int) -> Array:
+    """[1, m, t]: whether the m queries of tile i see the keys of tile j."""
+    queries, keys = (Slots(*(x[at][None] for x in slots)) for slots, at in ((pairs.queries, i), (pairs.keys, j)))
+    return jnp.tile(_visible(queries, keys), (1, length // queries.example.shape[1], 1))
+
+
+def _product(left: Array, right: Array, dtype: DTypeLike) -> Array:
+    """[h, a, b] by [h, b, c]. The CPU is far slower with a transposed factor, so those are made outside the loops."""
+    axes = ((2,), (1,)), ((0,), (0,))
+    return jax.lax.dot_general(left.astype(dtype), right.astype(dtype), axes, preferred_element_type=jnp.float32)
+
+
+def _set(whole: Array, tile: Array, part: Array) -> Array:
+    return jax.lax.dynamic_update_index_in_dim(whole, part, tile, 0)
+
+
+def _forward(query: Array, key: Array, value: Array, pairs: _Pairs) -> tuple[Array, tuple]:
+    product, key_columns = partial(_product, dtype=query.dtype), key.mT
+
+    def add_pair(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        mixed, peak, total = carry
+        i, j = pairs.query_tile[index], pairs.key_tile[index]
+        scores = jnp.where(_seen(pairs, i, j, query.shape[2]), product(query[i], key_columns[j]), -jnp.inf)
+        new_peak = jnp.maximum(peak[i], scores.max(-1, keepdims=True))
+        weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak[i] - new_peak)
+        return (
+            _set(mixed, i, fade * mixed[i] + product(weights, value[j])),
+            _set(peak, i, new_peak),
+            _set(total, i, fade * total[i] + weights.sum(-1, keepdims=True)),
+        )
+
+    zeros = jnp.zeros((*query.shape[:3], 1), jnp.float32)
+    start = jnp.zeros((*query.shape[:3], value.shape[-1]), jnp.float32), zeros + _LOWEST, zeros
+    mixed, peak, total = jax.lax.fori_loop(0, pairs.seen, add_pair, start)
+    total = jnp.maximum(total, 1)  # it is less only for a query that sees nothing
+    mixed = (mixed / total).astype(value.dtype)
+    return mixed, (query, key, value, pairs, mixed, peak + jnp.log(total))
+
+
+def _backward(saved: tuple, cotangent: Array) -> tuple:
+    """Scores are [h, t, m] here, and the queries' gradient is gathered as [h, d, m]."""
+    query, key, value, pairs, mixed, normaliser = saved
+    product = partial(_product, dtype=query.dtype)
+    normaliser, baseline = normaliser.mT, jnp.sum(cotangent.astype(jnp.float32) * mixed, axis=-1)[:, :, None]
+    query_columns, key_columns, cotangent_columns = query.mT, key.mT, cotangent.mT
+
+    def add_pair(index: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        by_query, by_key, by_value = carry
+        i, j = pairs.query_tile[index], pairs.key_tile[index]
+        weights = jnp.exp(product(key[j], query_columns[i]) - normaliser[i])
+        weights = jnp.where(_seen(pairs, i, j, query.shape[2]).mT, weights, 0)
+        by_scores = weights * (product(value[j], cotangent_columns[i]) - baseline[i])
+        return (
+            _set(by_query, i, by_query[i] + product(key_columns[j], by_scores)),
+            _set(by_key, j, by_key[j] + product(by_scores, query[i])),
+            _set(by_value, j, by_value[j] + product(weights, cotangent[i])),
+        )
+
+    zeros = tuple(jnp.zeros(x.shape, jnp.float32) for x in (query.mT, key, value))
+    by_query, by_key, by_value = jax.lax.fori_loop(0, pairs.seen, add_pair, zeros)
+    return by_query.mT.astype(query.dtype), by_key.astype(key.dtype), by_value.astype(value.dtype), None
+
+
+@jax.custom_vjp
+def _attend(query: Array, key: Array, value: Array, pairs: _Pairs) -> Array:
+    return _forward(query, key, value, pairs)[0]
+
+
+_attend.defvjp(_forward, _backward)

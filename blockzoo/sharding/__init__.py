@@ -1,0 +1,1 @@
+"""Which device holds which part of an array: meshes, parameter rules and several hosts."""

@@ -1,0 +1,74 @@
+"""Bring a batch from the hosts to the devices."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from blockzoo.data.batch import FIELDS, Batch
+from blockzoo.ops.attention.tiled import tile_size
+from blockzoo.sharding.placement import ROWS, SLOTS, shards, spec
+
+T = TypeVar("T")
+
+
+class Feeder:
+    """Pads rows and slots until the mesh divides them, which changes no result, and deals the slots out."""
+
+    def __init__(self, mesh: Mesh | None, rows: int, row_length: int) -> None:
+        self._rows, self._row_length = rows, row_length
+        self._order = balanced_order(row_length, shards(SLOTS, mesh))
+        self.shape = (rows + -rows % shards(ROWS, mesh), len(self._order))
+        self._sharding = NamedSharding(mesh, spec(ROWS, SLOTS)) if mesh else None
+
+    @property
+    def own_rows(self) -> set[int] | None:
+        """The rows that this host must build, or None for all."""
+        if self._sharding is None:
+            return None
+        parts = self._sharding.addressable_devices_indices_map(self.shape).values()
+        return {row for part in parts if part for row in range(self.shape[0])[part[0]]}
+
+    @property
+    def abstract(self) -> Batch:
+        return {
+            name: jax.ShapeDtypeStruct(self.shape, dtype, sharding=self._sharding) for name, dtype in FIELDS.items()
+        }
+
+    def put(self, batch: Batch) -> Batch:
+        if self._sharding is None:
+            return batch
+        padding = [(0, self.shape[0] - self._rows), (0, self.shape[1] - self._row_length)]
+        dealt = {name: np.pad(field, padding)[:, self._order] for name, field in batch.items()}
+        return {
+            name: jax.make_array_from_callback(self.shape, self._sharding, x.__getitem__) for name, x in dealt.items()
+        }
+
+    def restored(self, per_slot: np.ndarray) -> np.ndarray:
+        """Values for the slots on the devices, in the shape and order of the batch that was put."""
+        return per_slot[: self._rows, np.argsort(self._order)[: self._row_length]]
+
+
+def prefetched(items: Iterator[T]) -> Iterator[T]:
+    """Each item is built on another thread, while the one before it is in use."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield item
+
+
+def balanced_order(length: int, devices: int) -> np.ndarray:
+    """The slots of a padded row, in an order that gives each device of the context axis as much attention to do.
+
+    Later slots see more, so stretches are dealt out back and forth: to devices 0, 1, 1, 0, 0, 1 and so on.
+    """
+    if devices == 1:
+        return np.arange(length)
+    stretch = min(tile_size(), -(-length // (2 * devices)))
+    rounds = np.arange(length + -length % (2 * devices * stretch)).reshape(-1, devices, stretch)
+    rounds[1::2] = rounds[1::2, ::-1]
+    return rounds.swapaxes(0, 1).ravel()

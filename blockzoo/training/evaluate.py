@@ -1,0 +1,76 @@
+"""`evaluate`: a model's held-out loss, and with a draft head, how often its drafts are accepted."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+from blockzoo.checkpoints.diffusion import open_checkpoint
+from blockzoo.checkpoints.load import for_inference
+from blockzoo.checkpoints.metadata import Source
+from blockzoo.data.readers import Data, read_rows
+from blockzoo.errors import BlockzooError
+from blockzoo.generation.acceptance import Acceptance, measure_acceptance
+from blockzoo.generation.api import Generator
+from blockzoo.generation.prompt_file import Questions
+from blockzoo.models.base import Model
+from blockzoo.options import (
+    EVALUATION_GROUPS,
+    GENERATION_GROUPS,
+    DiffusionOptions,
+    DraftOptions,
+    EvalOptions,
+    Keywords,
+    MeshOptions,
+    SourceOptions,
+    TrialOptions,
+    flag,
+    flatten,
+    given,
+)
+from blockzoo.training.batching import read_held_out
+from blockzoo.training.held_out import Evaluation, Evaluator, Progress
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftEvaluation(Acceptance):
+    """The loss is the base's own, since a head changes no output. Rows that hold only questions have none."""
+
+    loss: float | None = None
+    perplexity: float | None = None
+    tokens: int = 0
+    standard_error: float = 0.0
+    is_bound: bool = False
+
+
+def evaluate(model: Model | Source, data: Data, **options: Any) -> Any:
+    """The held-out loss of a model, and with `draft` its acceptance too. The options are those of `blockzoo eval`."""
+    return run_evaluation(model, data, Keywords(options, *EVALUATION_GROUPS))
+
+
+def run_evaluation(
+    model: Model | Source, data: Data, options: Keywords, progress: Progress | None = None
+) -> Evaluation | DraftEvaluation:
+    if options[DraftOptions].draft is not None:
+        return _evaluate_draft(model, data, options, progress)
+    for name in given(options[TrialOptions]):
+        raise BlockzooError(f"{flag(name)} is for evaluating a draft head. Add --draft, or leave it out.")
+    blueprint = open_checkpoint(model, options[DiffusionOptions])
+    evaluator = Evaluator(read_held_out(blueprint, data, options), options[EvalOptions])
+    return evaluator(for_inference(model, blueprint, options[MeshOptions].mesh, default_axis="fsdp"), progress)
+
+
+def _evaluate_draft(model: Model | Source, data: Data, options: Keywords, progress: Progress | None) -> DraftEvaluation:
+    shared = flatten(options[DiffusionOptions], options[DraftOptions], options[MeshOptions])
+    sampling = given(options[TrialOptions]) | {"seed": options[EvalOptions].seed}
+    generator = Generator(model, Keywords(shared | sampling, *GENERATION_GROUPS))
+    source = options[SourceOptions]
+    data = list(data) if isinstance(data, Iterator) else data  # it is read several times
+    questions = Questions(generator, partial(read_rows, data, source, held_out=True), source.column_names)
+    generator.only_decodes = not questions.have_answers
+    generator.sampler  # noqa: B018  (refuses a wrong base before the slow work)
+    loss = {}
+    if questions.have_answers:
+        evaluator = Evaluator(read_held_out(generator.blueprint, data, options), options[EvalOptions])
+        loss = asdict(evaluator(generator.base))
+    return DraftEvaluation(**asdict(measure_acceptance(questions, progress)), **loss)

@@ -1,0 +1,87 @@
+"""The memory of a run, from its real training step compiled on simulated devices, with no weights or data."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from flax import nnx
+
+from blockzoo.checkpoints.metadata import Blueprint, Source
+from blockzoo.checkpoints.tensors import count_parameters
+from blockzoo.errors import BlockzooError
+from blockzoo.options import BatchOptions, DataOptions, DiffusionOptions, Keywords, MeshOptions, RunOptions, mesh_sizes
+from blockzoo.sharding.placement import make_mesh, place
+from blockzoo.training import batching
+from blockzoo.training.config import blueprint_to_train, optimizer_settings
+from blockzoo.training.setup import prepare
+from blockzoo.training.step import Step
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    bytes_per_device: int  # the sum of the three below
+    weight_bytes: int
+    optimizer_bytes: int
+    working_bytes: int  # gradients, activations and the batch
+    host_bytes: int  # offloaded optimizer state, for each device
+    devices: int
+    parameters: int
+    batch_size: int
+    micro_batch_size: int
+    row_length: int
+
+
+def estimate(source: Source, options: Keywords) -> Estimate:
+    """This must be the first use of JAX in the process, since it sets the count of devices."""
+    spec = options[MeshOptions].mesh
+    mesh = make_mesh(spec, None, _simulated_devices(spec))
+    blueprint = _blueprint(source, options)
+    options = options.replace(**optimizer_settings(blueprint, options, steps=1, earlier={}))
+    recipe, batches = batching.training_recipe(blueprint, options), options[BatchOptions]
+    longest = batching.max_length(blueprint, options[DataOptions])
+    row_length = batches.row_length or longest * (2 if recipe.has_canvases or recipe.drafts else 1)
+
+    model = nnx.eval_shape(lambda described: prepare(described, options), blueprint.build())
+    place(model, mesh)
+    step = Step(model, options, mesh, (batches.rows, row_length))
+    working = step.compile().memory_analysis().temp_size_in_bytes + _bytes(step.feeder.abstract)  # type: ignore[union-attr]
+    weights, optimizer = _bytes(nnx.state(model)), _bytes(step.shapes.adam)
+    # The CPU backend takes a request for host memory, but reports none. So that share is counted from the shardings.
+    host = optimizer if step.offloads else 0
+    return Estimate(
+        bytes_per_device=weights + optimizer - host + working,
+        weight_bytes=weights,
+        optimizer_bytes=optimizer - host,
+        working_bytes=working,
+        host_bytes=host,
+        devices=mesh.size if mesh else 1,
+        parameters=count_parameters(model),
+        batch_size=batches.rows,
+        micro_batch_size=step.micro_batch_size,
+        row_length=row_length,
+    )
+
+
+def _simulated_devices(spec: str | None) -> list[jax.Device]:
+    sizes = mesh_sizes(spec).values() if spec else [1]
+    if min(sizes) < 0:
+        raise BlockzooError("A plan has no real devices to fill, so -1 means nothing in --mesh. Give every size.")
+    with suppress(RuntimeError):  # JAX is running already; its devices may still be enough
+        jax.config.update("jax_num_cpu_devices", math.prod(sizes))
+        jax.config.update("jax_platforms", "cpu")
+    return jax.devices("cpu")
+
+
+def _blueprint(source: Source, options: Keywords) -> Blueprint:
+    stock = Blueprint.read(source)
+    needs_mask = options[RunOptions].objective == "block_diffusion" and not stock.is_diffusion
+    if needs_mask and not stock.has_tokenizer and options[DiffusionOptions].mask_token_id is None:
+        options = options.replace(mask_token_id=0)  # any id takes the same memory
+    return blueprint_to_train(source, options)
+
+
+def _bytes(tree: Any) -> int:
+    shapes = ((x.sharding.shard_shape(x.shape) if x.sharding else x.shape, x.dtype) for x in jax.tree.leaves(tree))
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes)

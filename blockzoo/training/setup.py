@@ -1,0 +1,61 @@
+"""The model that a run starts from."""
+
+import hashlib
+
+import jax
+
+from blockzoo.adapters.draft_head import add_draft_head
+from blockzoo.adapters.lora import add_adapters
+from blockzoo.checkpoints.diffusion import initialise_mask_token
+from blockzoo.checkpoints.load import load_weights
+from blockzoo.checkpoints.metadata import Blueprint
+from blockzoo.checkpoints.weight_reader import WeightReader
+from blockzoo.errors import BlockzooError
+from blockzoo.layers.decoder import LanguageModel
+from blockzoo.models.initialisation import initialise
+from blockzoo.options import BatchOptions, ExecutionOptions, Keywords, MeshOptions, RunOptions
+from blockzoo.sharding import placement
+
+_KERNEL_NEEDS = {"splash": "tpu", "cudnn": "gpu"}
+
+
+class StartingPoint:
+    """Opening it checks the weights and the devices. `model` is the slow part."""
+
+    def __init__(self, blueprint: Blueprint, options: Keywords) -> None:
+        self._blueprint, self._options = blueprint, options
+        _check_kernel(options[ExecutionOptions])
+        self._mesh = placement.make_mesh(options[MeshOptions].mesh, default_axis="fsdp")
+        self._reader = None if options[RunOptions].from_scratch else WeightReader(blueprint)
+        self.digest = (
+            self._reader.digest() if self._reader else hashlib.sha256(blueprint.config_text.encode()).hexdigest()
+        )
+
+    def model(self) -> LanguageModel:
+        if self._reader is None:
+            model = initialise(self._blueprint.build(), self._options[BatchOptions].seed, self._mesh)
+        else:
+            # Trained weights are float32 masters. Frozen ones may stay narrow, where the device computes in that type.
+            is_narrow = self._options[RunOptions].lora_rank and not placement.on_cpu()
+            model = load_weights(self._reader, None if is_narrow else "float32", self._mesh)
+        placement.place(prepare(model, self._options), self._mesh)
+        return model
+
+
+def prepare(model: LanguageModel, options: Keywords) -> LanguageModel:
+    run, execution = options[RunOptions], options[ExecutionOptions]
+    initialise_mask_token(model)
+    if run.draft_slots:
+        add_draft_head(model, slots=run.draft_slots, seed=options[BatchOptions].seed, **run.adapters)
+    elif run.lora_rank:
+        add_adapters(model, seed=options[BatchOptions].seed, **run.adapters)
+    model.compute_dtype = execution.compute_dtype or ("float32" if placement.on_cpu() else "bfloat16")
+    model.rematerialise, model.kernel = execution.remat, execution.attention
+    return model
+
+
+def _check_kernel(execution: ExecutionOptions) -> None:
+    if (needed := _KERNEL_NEEDS.get(execution.attention, jax.default_backend())) != jax.default_backend():
+        raise BlockzooError(f"--attention {execution.attention} needs a {needed.upper()}. Leave the flag out.")
+    if execution.attention == "cudnn" and execution.compute_dtype == "float32":
+        raise BlockzooError("--attention cudnn cannot compute in float32. Leave one of the two flags out.")

@@ -1,0 +1,67 @@
+"""`train`: check everything, claim the folder, and hand over to the loop."""
+
+from contextlib import ExitStack
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from blockzoo.checkpoints.metadata import Source
+from blockzoo.checkpoints.save import check_apart
+from blockzoo.data.readers import Data
+from blockzoo.errors import BlockzooError
+from blockzoo.options import ExecutionOptions, training_keywords
+from blockzoo.sharding import hosts
+from blockzoo.training import charts
+from blockzoo.training.config import blueprint_to_train, make_job
+from blockzoo.training.loop import OnStep, Run, TrainResult
+from blockzoo.training.memory import explaining_memory_errors
+from blockzoo.training.run_folder import RunFolder
+from blockzoo.training.setup import StartingPoint
+
+
+def train(
+    model: Source,
+    data: Data,
+    output_dir: Source,
+    *,
+    eval_data: Data | None = None,
+    on_step: OnStep | None = None,
+    export_only: bool = False,
+    **options: Any,
+) -> TrainResult:
+    """Fine-tune a Hub id or a folder, and export it to `output_dir`. Called again, it resumes.
+
+    The options are the flags of `blockzoo train`. `on_step` gets each step's metrics and the run's count of steps.
+    """
+    keywords = training_keywords(options)
+    if not isinstance(model, str | PathLike):
+        raise BlockzooError("train takes a Hub id or a folder, so that it can resume. Save a loaded model first.")
+    folder = RunFolder(Path(output_dir).expanduser())
+    blueprint = blueprint_to_train(model, keywords)
+    check_apart(blueprint, folder.path)
+    if keywords[ExecutionOptions].tensorboard:
+        charts.require_tensorboard()
+    try:
+        with ExitStack() as stack, explaining_memory_errors():
+            with hosts.together():
+                stack.enter_context(folder.claimed())
+            with hosts.together():
+                if template := blueprint.tokenizer.template:
+                    template.now = folder.started  # some write the date, and a run must read the same data tomorrow
+                start = StartingPoint(blueprint, keywords)
+                job = make_job(blueprint, data, eval_data, keywords, folder.record)
+                folder.check_resumable(job, start.digest, export_only=export_only)
+            hosts.require_agreement(folder.identity(job, start.digest))
+            run = Run(job, folder, start)
+            if export_only:
+                return run.export_saved()
+            with hosts.together():
+                history = folder.begin(job, start.digest)
+            return run.to_the_end(history, on_step)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise BlockzooError(
+            f"The run in {folder.path} stopped: {error}. {folder.what_is_kept} "
+            "Check that the disk has room and can be written, and run the same command again."
+        ) from None
