@@ -14,11 +14,13 @@ from blockzoo.contracts.settings import DiffusionSettings
 from blockzoo.contracts.slots import Slots
 from blockzoo.data.batch import collate, slots_of
 from blockzoo.data.canvases import lay_out
-from blockzoo.data.example import Example, Recipe
+from blockzoo.data.example import Example
+from blockzoo.data.row_builder import Recipe
 from blockzoo.ops.attention import fused
 from blockzoo.ops.attention.dense import dense
 from blockzoo.ops.attention.tiled import seen_pairs, tiled
-from blockzoo.options import TRAINING_GROUPS, Keywords
+from blockzoo.options.keywords import Keywords
+from blockzoo.options.training import TRAINING_GROUPS
 from blockzoo.training.step import Step
 
 KERNELS = {

@@ -14,9 +14,10 @@ import blockzoo
 from blockzoo.contracts.settings import DiffusionSettings
 from blockzoo.data.batch import check_batch, collate
 from blockzoo.data.canvases import lay_out
-from blockzoo.data.example import Example, Recipe
+from blockzoo.data.example import Example
 from blockzoo.data.noise import draw_noise
 from blockzoo.data.packing import pack
+from blockzoo.data.row_builder import Recipe
 
 
 @st.composite

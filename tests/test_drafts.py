@@ -20,12 +20,14 @@ from blockzoo.adapters.lora import Adapter
 from blockzoo.checkpoints.draft_head import Head, checksum, export_head
 from blockzoo.data.batch import collate
 from blockzoo.data.canvases import lay_out
-from blockzoo.data.example import Example, Recipe
+from blockzoo.data.example import Example
+from blockzoo.data.row_builder import Recipe
 from blockzoo.generation.api import Generator
 from blockzoo.generation.drafters.ngram import BONUS, LONGEST_MATCH, echo_bonus
-from blockzoo.layers.decoder import LanguageModel
+from blockzoo.models.language_model import LanguageModel
 from blockzoo.models.registry import ARCHITECTURES
-from blockzoo.options import GENERATION_GROUPS, Keywords
+from blockzoo.options.generation import GENERATION_GROUPS
+from blockzoo.options.keywords import Keywords
 from blockzoo.training.optimizer import orthogonalised
 
 SCHEDULES = ["separate", "fused"]

@@ -7,7 +7,8 @@ from slow import Slow
 import blockzoo
 from blockzoo.contracts import registry as contracts
 from blockzoo.models import registry
-from blockzoo.options import TRAINING_GROUPS, Keywords
+from blockzoo.options.keywords import Keywords
+from blockzoo.options.training import TRAINING_GROUPS
 from blockzoo.training.step import Step
 
 pytestmark = pytest.mark.usefixtures("own_registries")

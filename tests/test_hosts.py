@@ -51,7 +51,8 @@ def test_a_refusal_on_the_leader_stops_both(llama, chats, tmp_path):
 
 
 def test_a_host_builds_only_its_own_rows(llama):
-    from blockzoo.options import BATCH_GROUPS, Keywords
+    from blockzoo.options.data import BATCH_GROUPS
+    from blockzoo.options.keywords import Keywords
     from blockzoo.training.batching import open_stream
 
     model = blockzoo.to_block_diffusion(blockzoo.load(llama))

@@ -12,7 +12,8 @@ import blockzoo
 from blockzoo import BlockzooError
 from blockzoo.data.batch import FIELDS, collate
 from blockzoo.data.canvases import lay_out
-from blockzoo.data.example import Example, Recipe
+from blockzoo.data.example import Example
+from blockzoo.data.row_builder import Recipe
 from blockzoo.ops.cross_entropy import score
 from blockzoo.training.gradients import batch_gradient
 

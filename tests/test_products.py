@@ -15,7 +15,8 @@ from blockzoo.generation.api import Generator
 from blockzoo.layers import bfloat16
 from blockzoo.models import GatedMLP
 from blockzoo.ops.matmul import can_read_bfloat16, project, reading_bfloat16
-from blockzoo.options import GENERATION_GROUPS, Keywords
+from blockzoo.options.generation import GENERATION_GROUPS
+from blockzoo.options.keywords import Keywords
 
 PROMPTS = [tiny.token_ids(1, length, length)[0].tolist() for length in (1, 5, 33)]
 

@@ -11,7 +11,8 @@ import tiny
 import blockzoo
 from blockzoo.data.batch import collate
 from blockzoo.data.canvases import canvas_blocks, with_canvases
-from blockzoo.data.example import Example, Recipe
+from blockzoo.data.example import Example
+from blockzoo.data.row_builder import Recipe
 
 
 def test_the_pytorch_recipe_has_our_loss_for_the_same_masks(llama, chats, monkeypatch):

@@ -7,7 +7,7 @@ from slow import Slow
 import blockzoo
 from blockzoo import BlockzooError
 from blockzoo.generation.sampling import Policy
-from blockzoo.layers.decoder import LanguageModel
+from blockzoo.models.language_model import LanguageModel
 
 KINDS = [None, *tiny.CONTRACTS]
 PROMPTS = [tiny.token_ids(1, length, length)[0].tolist() for length in (1, 3, 4, 5, 8, 33)]

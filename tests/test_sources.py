@@ -12,7 +12,8 @@ import blockzoo
 from blockzoo import BlockzooError
 from blockzoo.data.formats import MAX_ROW
 from blockzoo.data.readers import text
-from blockzoo.options import TRAINING_GROUPS, Keywords
+from blockzoo.options.keywords import Keywords
+from blockzoo.options.training import TRAINING_GROUPS
 from blockzoo.training.preview import Preview
 
 PAIRS = [{"prompt": 'Say "é",\nplease; ', "completion": " é"}, {"prompt": "007", "completion": "NA"}]

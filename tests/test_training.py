@@ -9,7 +9,8 @@ from slow import Slow, torch
 import blockzoo
 from blockzoo import BlockzooError
 from blockzoo.checkpoints.metadata import Blueprint
-from blockzoo.options import TRAINING_GROUPS, Keywords
+from blockzoo.options.keywords import Keywords
+from blockzoo.options.training import TRAINING_GROUPS
 from blockzoo.training import memory
 from blockzoo.training.metrics import training_loss_change
 from blockzoo.training.step import Step, Stepper

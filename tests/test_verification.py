@@ -10,7 +10,7 @@ import blockzoo
 from blockzoo.checkpoints.metadata import Blueprint
 from blockzoo.checkpoints.weight_reader import WeightReader
 from blockzoo.contracts import slots
-from blockzoo.layers.decoder import LanguageModel
+from blockzoo.models.language_model import LanguageModel
 from blockzoo.objectives import token_loss
 from blockzoo.ops import cross_entropy
 from blockzoo.verification.parity import compare

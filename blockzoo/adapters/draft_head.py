@@ -7,8 +7,9 @@ from jax import Array
 
 from blockzoo.adapters.lora import Adapter, LowRank, linear_layers
 from blockzoo.contracts.slots import Slots
-from blockzoo.layers.decoder import Cache, LanguageModel
+from blockzoo.layers.cache import Cache
 from blockzoo.layers.linear import AbsorbedLinear, Embedding, Linear
+from blockzoo.models.language_model import LanguageModel
 
 
 class CanvasLinear(Linear):

@@ -5,8 +5,8 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from blockzoo.layers.decoder import LanguageModel
 from blockzoo.layers.linear import Embedding, Linear
+from blockzoo.models.language_model import LanguageModel
 from blockzoo.ops.matmul import project
 
 

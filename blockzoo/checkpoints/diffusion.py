@@ -11,9 +11,10 @@ from blockzoo.checkpoints.metadata import Blueprint, Source
 from blockzoo.checkpoints.third_party import Published
 from blockzoo.contracts.settings import DiffusionSettings
 from blockzoo.errors import BlockzooError, validated
-from blockzoo.layers.decoder import LanguageModel
 from blockzoo.models.base import Model
-from blockzoo.options import DiffusionOptions, Keywords, flag, given
+from blockzoo.models.language_model import LanguageModel
+from blockzoo.options.keywords import Keywords, flag, given
+from blockzoo.options.model import DiffusionOptions
 
 log = logging.getLogger(__name__)
 

@@ -19,11 +19,13 @@ from blockzoo.checkpoints import hub, shards
 from blockzoo.checkpoints.metadata import CONFIG, HEAD_KEY, Blueprint
 from blockzoo.checkpoints.model_card import head_card
 from blockzoo.checkpoints.output_folder import CARD, publishing
-from blockzoo.data.tokenizer import parse_json_object
 from blockzoo.errors import BlockzooError, some, validated
-from blockzoo.layers.decoder import LanguageModel
-from blockzoo.options import Count, Positive
-from blockzoo.sharding import placement
+from blockzoo.files import parse_json_object
+from blockzoo.models.language_model import LanguageModel
+from blockzoo.ops.backend import fetched
+from blockzoo.options.types import Count, Positive
+from blockzoo.sharding.mesh import mesh_of
+from blockzoo.sharding.parameters import named_variables, put
 
 FORMAT = 1
 _OUTLINE = ("vocab_size", "hidden_size", "num_hidden_layers")
@@ -52,11 +54,11 @@ class Head:
 
     def attached(self, base: LanguageModel) -> LanguageModel:
         """A model that shares the base's weights. The base itself is left as it is."""
-        record, mesh = self._record, placement.mesh_of(base)
+        record, mesh = self._record, mesh_of(base)
         self._require(record.base_checksum == checksum(base), "weights")
         model = nnx.clone(base)
         add_draft_head(model, slots=record.slots, rank=record.rank, alpha=record.alpha, seed=0)
-        variables = placement.named_variables(model, Adapter)
+        variables = named_variables(model, Adapter)
         expected, found = ({(name, x.shape) for name, x in group.items()} for group in (variables, self._stored))
         if misfits := sorted({name for name, _ in expected ^ found}):
             raise BlockzooError(
@@ -66,7 +68,7 @@ class Head:
             values = self._stored[name].read().astype(np.float32)
             if not np.isfinite(values).all():  # even a slot that is not seen would pass it on to clean tokens
                 raise BlockzooError(f"{name} of the head {self._source} is not finite. Copy it again, or train anew.")
-            variable.set_value(placement.put(name, values.shape, values.__getitem__, mesh))
+            variable.set_value(put(name, values.shape, values.__getitem__, mesh))
         return model
 
     def _require(self, matches: bool, what: str) -> None:
@@ -88,9 +90,7 @@ def export_head(model: LanguageModel, folder: Path, dtype: str, *, rank: int, al
         base_outline=_outline(base),
         base_checksum=checksum(model),
     )
-    tensors = {
-        name: placement.fetched(variable[...]) for name, variable in placement.named_variables(model, Adapter).items()
-    }
+    tensors = {name: fetched(variable[...]) for name, variable in named_variables(model, Adapter).items()}
     if jax.process_index() == 0:
         with publishing(folder, shared=True) as staging:
             shards.write_tensors(((name, shards.cast(name, x, dtype)) for name, x in tensors.items()), staging)
@@ -106,7 +106,7 @@ def require_causal(base: Blueprint) -> None:
 
 def checksum(model: LanguageModel) -> str:
     """Of every weight of the base, rounded to bfloat16, so that it holds on any mesh and for a widened copy."""
-    sums = {name: _sum(variable[...]) for name, variable in placement.named_variables(model, nnx.Not(Adapter)).items()}
+    sums = {name: _sum(variable[...]) for name, variable in named_variables(model, nnx.Not(Adapter)).items()}
     return hashlib.sha256("".join(f"{name}={int(sums[name])};" for name in sorted(sums)).encode()).hexdigest()
 
 

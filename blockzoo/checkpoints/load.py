@@ -14,10 +14,14 @@ from blockzoo.checkpoints.tensors import Tensor, describe
 from blockzoo.checkpoints.weight_reader import WeightReader
 from blockzoo.errors import BlockzooError
 from blockzoo.layers.bfloat16 import staying_narrow
-from blockzoo.layers.decoder import LanguageModel
 from blockzoo.models.base import Model
-from blockzoo.options import DiffusionOptions, Dtype, Keywords, MeshOptions
-from blockzoo.sharding import placement
+from blockzoo.models.language_model import LanguageModel
+from blockzoo.ops.backend import on_cpu
+from blockzoo.options.keywords import Keywords
+from blockzoo.options.model import DiffusionOptions, MeshOptions
+from blockzoo.options.types import Dtype
+from blockzoo.sharding.mesh import make_mesh
+from blockzoo.sharding.parameters import put
 
 M = TypeVar("M", bound=Model)
 
@@ -29,7 +33,7 @@ def load(model: Source, dtype: Any = None, **options: Any) -> LanguageModel:
     `mask_token_id` and `context` override the settings of a diffusion checkpoint, and `mesh` splits it over devices.
     """
     name, keywords = dtype_name(dtype), Keywords(options, DiffusionOptions, MeshOptions)
-    mesh = placement.make_mesh(keywords[MeshOptions].mesh, default_axis=None)
+    mesh = make_mesh(keywords[MeshOptions].mesh, default_axis=None)
     return load_weights(WeightReader(open_checkpoint(model, keywords[DiffusionOptions])), name, mesh)
 
 
@@ -43,8 +47,8 @@ def load_weights(
         tensors = list(group)
         variable = tensors[0].variable
         wanted = None if path in narrow else dtype
-        variable.set_value(placement.put(path, variable.shape, _slicer(reader, tensors, wanted), mesh))
-    model.compute_dtype = "float32" if placement.on_cpu() else model.unembedding.dtype.name
+        variable.set_value(put(path, variable.shape, _slicer(reader, tensors, wanted), mesh))
+    model.compute_dtype = "float32" if on_cpu() else model.unembedding.dtype.name
     return model
 
 
@@ -64,8 +68,8 @@ def for_inference(
         if mesh:
             raise BlockzooError("A loaded model stays where it is. Pass the mesh to blockzoo.load instead.")
         return model
-    devices = placement.make_mesh(mesh, default_axis)
-    dtype = "float32" if placement.on_cpu() else None
+    devices = make_mesh(mesh, default_axis)
+    dtype = "float32" if on_cpu() else None
     return load_weights(WeightReader(blueprint), dtype, devices, is_decoding=is_decoding)
 
 

@@ -12,11 +12,12 @@ from blockzoo.checkpoints import hub
 from blockzoo.checkpoints.hf_config import old_spelling
 from blockzoo.checkpoints.third_party import PUBLISHED, Published
 from blockzoo.contracts.settings import CONFIG_KEY, DiffusionSettings
-from blockzoo.data.tokenizer import TOKENIZER_FILES, Tokenizer, parse_json_object
+from blockzoo.data.tokenizer import TOKENIZER_FILES, Tokenizer
 from blockzoo.errors import BlockzooError
-from blockzoo.layers.decoder import LanguageModel
+from blockzoo.files import parse_json_object
 from blockzoo.models.base import Model
 from blockzoo.models.config import DecoderConfig
+from blockzoo.models.language_model import LanguageModel
 from blockzoo.models.registry import Architecture, get_architecture, load_plugins
 
 M = TypeVar("M", bound=Model)

@@ -20,10 +20,12 @@ from blockzoo.checkpoints.tensors import Tensor, describe
 from blockzoo.checkpoints.weight_reader import WeightReader
 from blockzoo.contracts.settings import CONFIG_KEY
 from blockzoo.errors import BlockzooError
-from blockzoo.layers.decoder import LanguageModel
 from blockzoo.layers.linear import Matrix
-from blockzoo.options import DiffusionOptions, given
-from blockzoo.sharding.placement import fetched, name_of
+from blockzoo.models.language_model import LanguageModel
+from blockzoo.ops.backend import fetched
+from blockzoo.options.keywords import given
+from blockzoo.options.model import DiffusionOptions
+from blockzoo.sharding.parameters import name_of
 
 # These describe the source's code and storage, not the export's.
 _DROPPED_KEYS = ("auto_map", "attn_implementation", "quantization_config")

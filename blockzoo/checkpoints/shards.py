@@ -10,8 +10,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from blockzoo.data.tokenizer import parse_json_object
 from blockzoo.errors import BlockzooError, some
+from blockzoo.files import parse_json_object
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"

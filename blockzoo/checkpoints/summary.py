@@ -7,7 +7,7 @@ from blockzoo.checkpoints.diffusion import pick_mask_token, settle
 from blockzoo.checkpoints.metadata import Blueprint, Source
 from blockzoo.checkpoints.tensors import count_parameters
 from blockzoo.errors import BlockzooError
-from blockzoo.options import DiffusionOptions
+from blockzoo.options.model import DiffusionOptions
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from flax import nnx
 
 from blockzoo.adapters.lora import Adapter
-from blockzoo.layers.decoder import LanguageModel
-from blockzoo.sharding.placement import named_variables
+from blockzoo.models.language_model import LanguageModel
+from blockzoo.sharding.parameters import named_variables
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"

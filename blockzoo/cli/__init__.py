@@ -12,7 +12,7 @@ from blockzoo.cli import chat, check, convert, data, evaluate, generate, inspect
 from blockzoo.cli.config_file import with_config
 from blockzoo.cli.process import collect_garbage_less_often, keep_compiled_programs, restart_with_huge_pages
 from blockzoo.errors import BlockzooError, reworded
-from blockzoo.options import refuse_unsupported_mode
+from blockzoo.options.keywords import refuse_unsupported_mode
 
 app = cyclopts.App(
     name="blockzoo",

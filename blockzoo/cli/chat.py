@@ -8,10 +8,12 @@ from cyclopts import Parameter
 from rich.live import Live
 from rich.text import Text
 
-from blockzoo import options
 from blockzoo.cli import flags, terminal
 from blockzoo.cli.generate import describe
 from blockzoo.errors import BlockzooError
+from blockzoo.options.generation import GENERATION_GROUPS, DraftOptions, SamplingOptions
+from blockzoo.options.keywords import Keywords, flatten
+from blockzoo.options.model import DiffusionOptions, MeshOptions
 
 if TYPE_CHECKING:
     from blockzoo.generation.api import Update
@@ -22,13 +24,13 @@ def chat(
     model: flags.Model,
     system: Annotated[str | None, Parameter(group=flags.MAIN, help="A system message.")] = None,
     json: flags.Json = False,
-    sampling: flags.Sampling = options.SamplingOptions(),
-    drafting: flags.Drafting = options.DraftOptions(),
-    diffusion: flags.Diffusion = options.DiffusionOptions(),
-    devices: flags.Devices = options.MeshOptions(),
+    sampling: flags.Sampling = SamplingOptions(),
+    drafting: flags.Drafting = DraftOptions(),
+    diffusion: flags.Diffusion = DiffusionOptions(),
+    devices: flags.Devices = MeshOptions(),
 ) -> None:
     """Talk to a model, and watch each block fill in."""
-    keywords = options.Keywords(options.flatten(sampling, drafting, diffusion, devices), *options.GENERATION_GROUPS)
+    keywords = Keywords(flatten(sampling, drafting, diffusion, devices), *GENERATION_GROUPS)
     from blockzoo.generation.api import Generator
 
     generator = Generator(model, keywords)

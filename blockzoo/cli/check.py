@@ -5,15 +5,14 @@ from rich.table import Table
 from rich.text import Text
 
 import blockzoo
-from blockzoo import options
 from blockzoo.cli import flags, terminal
+from blockzoo.options.keywords import flatten
+from blockzoo.options.model import DiffusionOptions
 
 
-def check(
-    *, model: flags.Model, json: flags.Json = False, diffusion: flags.Diffusion = options.DiffusionOptions()
-) -> None:
+def check(*, model: flags.Model, json: flags.Json = False, diffusion: flags.Diffusion = DiffusionOptions()) -> None:
     """Test by behaviour that a model keeps its contract. Exits 1 if it does not."""
-    report = blockzoo.check(model, **options.flatten(diffusion))
+    report = blockzoo.check(model, **flatten(diffusion))
     if json:
         terminal.emit({"passed": report.passed, "findings": [asdict(finding) for finding in report.findings]})
     else:

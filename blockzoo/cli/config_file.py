@@ -6,11 +6,13 @@ from typing import Any
 
 import yaml
 
-from blockzoo import options
 from blockzoo.errors import BlockzooError, suggestion
+from blockzoo.options.data import join_columns
+from blockzoo.options.keywords import flag, refuse_unsupported_mode
+from blockzoo.options.training import TRAINING_GROUPS
 
 _MAIN_KEYS = ("model", "data", "output_dir", "eval_data")
-_KEYS = (*_MAIN_KEYS, *(field.name for group in options.TRAINING_GROUPS for field in dataclasses.fields(group)))
+_KEYS = (*_MAIN_KEYS, *(field.name for group in TRAINING_GROUPS for field in dataclasses.fields(group)))
 _ALTERNATIVES = ({"max_steps", "epochs"}, {"eval_data", "eval_fraction"})  # a flag for one overrides both
 
 
@@ -25,7 +27,7 @@ def with_config(arguments: list[str]) -> list[str]:
         return arguments
     overridden = set(given).union(*(pair for pair in _ALTERNATIVES if pair & given.keys()))
     settings = _read(Path(given["config"]).expanduser())
-    return arguments + [flag for key, value in settings.items() if key not in overridden for flag in _flags(key, value)]
+    return arguments + [word for key, value in settings.items() if key not in overridden for word in _flags(key, value)]
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -42,7 +44,7 @@ def _read(path: Path) -> dict[str, Any]:
     for key, _ in node.value:
         name, place = _key(key.value), f"{path}, line {key.start_mark.line + 1}"
         if name not in _KEYS:
-            options.refuse_unsupported_mode(name)
+            refuse_unsupported_mode(name)
             raise BlockzooError(f"{place}: unknown key {key.value!r}. {suggestion(name, _KEYS)}")
         if name in seen:
             raise BlockzooError(f"{place}: {name} is set twice. Keep one.")
@@ -56,8 +58,8 @@ def _key(name: object) -> str:
 
 def _flags(key: str, value: Any) -> list[str]:
     if isinstance(value, dict):
-        value = options.join_columns(value)
+        value = join_columns(value)
     values = value if isinstance(value, list) else [] if value is None else [value]
     if any(isinstance(item, list | dict) for item in values):
         raise BlockzooError(f"{key} in the config file must be a value or a flat list.")
-    return [f"{options.flag(key)}={item}" for item in values]
+    return [f"{flag(key)}={item}" for item in values]

@@ -3,23 +3,25 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from blockzoo import options
 from blockzoo.cli import flags, terminal
+from blockzoo.options.keywords import Keywords, flatten
+from blockzoo.options.model import DiffusionOptions
+from blockzoo.options.types import Dtype
 
 
 def convert(
     *,
     model: flags.Model,
     output_dir: flags.OutputDir,
-    dtype: Annotated[options.Dtype | None, Parameter(group=flags.MAIN, help="Default: as stored.")] = None,
+    dtype: Annotated[Dtype | None, Parameter(group=flags.MAIN, help="Default: as stored.")] = None,
     json: flags.Json = False,
-    diffusion: flags.Diffusion = options.DiffusionOptions(),
+    diffusion: flags.Diffusion = DiffusionOptions(),
 ) -> None:
     """Check a checkpoint and write it as a stock Hugging Face folder.
 
     Any diffusion flag records diffusion settings in it. No weight changes.
     """
-    asked = options.Keywords(options.flatten(diffusion), options.DiffusionOptions)[options.DiffusionOptions]
+    asked = Keywords(flatten(diffusion), DiffusionOptions)[DiffusionOptions]
     from blockzoo.checkpoints import save
 
     settings = save.convert(model, Path(output_dir).expanduser(), dtype, asked).diffusion

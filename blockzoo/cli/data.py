@@ -4,8 +4,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter, validators
 from rich.text import Text
 
-from blockzoo import options
 from blockzoo.cli import flags, terminal
+from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
+from blockzoo.options.keywords import flatten
+from blockzoo.options.model import DiffusionOptions
+from blockzoo.options.training import training_keywords
 
 if TYPE_CHECKING:
     from blockzoo.training.preview import Token
@@ -20,14 +23,14 @@ def data(
     objective: Annotated[str | None, Parameter(group=flags.MAIN, help="As for train.")] = None,
     show: Annotated[int, Parameter(group=flags.MAIN, validator=validators.Number(gte=0), help="Examples to draw.")] = 3,
     json: flags.Json = False,
-    source: flags.Source = options.SourceOptions(),
-    reading: flags.Reading = options.DataOptions(),
-    diffusion: flags.Diffusion = options.DiffusionOptions(),
-    batching: flags.Batching = options.BatchOptions(),
+    source: flags.Source = SourceOptions(),
+    reading: flags.Reading = DataOptions(),
+    diffusion: flags.Diffusion = DiffusionOptions(),
+    batching: flags.Batching = BatchOptions(),
 ) -> None:
     """Show what would be trained on. With --json, print every example."""
-    values = options.flatten(source, reading, diffusion, batching) | {"objective": objective}
-    keywords = options.training_keywords(values)
+    values = flatten(source, reading, diffusion, batching) | {"objective": objective}
+    keywords = training_keywords(values)
     from blockzoo.training.preview import Preview
 
     preview = Preview(model, data, keywords)

@@ -1,9 +1,13 @@
 from dataclasses import asdict
 
-from blockzoo import options
 from blockzoo.cli import flags, terminal
 from blockzoo.cli.hosts import HostFlags, join
 from blockzoo.cli.progress import Bar
+from blockzoo.options.data import DataOptions, SourceOptions
+from blockzoo.options.generation import DraftOptions
+from blockzoo.options.keywords import Keywords, flatten
+from blockzoo.options.model import DiffusionOptions, MeshOptions
+from blockzoo.options.training import EVALUATION_GROUPS, EvalOptions, TrialOptions
 
 
 def evaluate(
@@ -11,18 +15,18 @@ def evaluate(
     model: flags.Model,
     data: flags.Data,
     json: flags.Json = False,
-    source: flags.Source = options.SourceOptions(),
-    reading: flags.Reading = options.DataOptions(),
-    bound: flags.Bound = options.EvalOptions(),
-    drafting: flags.Drafting = options.DraftOptions(),
-    trial: flags.Trial = options.TrialOptions(),
-    diffusion: flags.Diffusion = options.DiffusionOptions(),
-    devices: flags.Devices = options.MeshOptions(),
+    source: flags.Source = SourceOptions(),
+    reading: flags.Reading = DataOptions(),
+    bound: flags.Bound = EvalOptions(),
+    drafting: flags.Drafting = DraftOptions(),
+    trial: flags.Trial = TrialOptions(),
+    diffusion: flags.Diffusion = DiffusionOptions(),
+    devices: flags.Devices = MeshOptions(),
     hosts: flags.Hosts = HostFlags(),
 ) -> None:
     """Measure the loss on held-out data. For a diffusion model, it is an upper bound. Or try a draft head."""
-    values = options.flatten(source, reading, bound, drafting, trial, diffusion, devices)
-    keywords = options.Keywords(values, *options.EVALUATION_GROUPS)
+    values = flatten(source, reading, bound, drafting, trial, diffusion, devices)
+    keywords = Keywords(values, *EVALUATION_GROUPS)
     reports = join(hosts)
     from blockzoo.training.evaluate import DraftEvaluation, run_evaluation
 

@@ -4,8 +4,11 @@ from typing import Annotated
 
 from cyclopts import Group, Parameter
 
-from blockzoo import options
 from blockzoo.cli.hosts import HostFlags
+from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
+from blockzoo.options.generation import DraftOptions, SamplingOptions
+from blockzoo.options.model import DiffusionOptions, MeshOptions
+from blockzoo.options.training import EvalOptions, ExecutionOptions, OptimizerOptions, RunOptions, TrialOptions
 
 
 def _group(title: str) -> Parameter:
@@ -22,16 +25,16 @@ Data = Annotated[
 Config = Annotated[str | None, Parameter(group=MAIN, help="A YAML file of these flags. Flags override it.")]
 Json = Annotated[bool, Parameter(group=MAIN, help="Print JSON, one object a line.")]
 
-Run = Annotated[options.RunOptions, _group("Run")]
-Diffusion = Annotated[options.DiffusionOptions, _group("Diffusion")]
-Source = Annotated[options.SourceOptions, _group("Source")]
-Reading = Annotated[options.DataOptions, _group("Data")]
-Batching = Annotated[options.BatchOptions, _group("Batches")]
-Optimizer = Annotated[options.OptimizerOptions, _group("Optimizer")]
-Execution = Annotated[options.ExecutionOptions, _group("Execution (may change when a run resumes)")]
-Devices = Annotated[options.MeshOptions, _group("Devices")]
+Run = Annotated[RunOptions, _group("Run")]
+Diffusion = Annotated[DiffusionOptions, _group("Diffusion")]
+Source = Annotated[SourceOptions, _group("Source")]
+Reading = Annotated[DataOptions, _group("Data")]
+Batching = Annotated[BatchOptions, _group("Batches")]
+Optimizer = Annotated[OptimizerOptions, _group("Optimizer")]
+Execution = Annotated[ExecutionOptions, _group("Execution (may change when a run resumes)")]
+Devices = Annotated[MeshOptions, _group("Devices")]
 Hosts = Annotated[HostFlags, _group("Several hosts")]
-Bound = Annotated[options.EvalOptions, _group("Bound")]
-Drafting = Annotated[options.DraftOptions, _group("Draft head")]
-Trial = Annotated[options.TrialOptions, _group("Answers, with a draft head")]
-Sampling = Annotated[options.SamplingOptions, _group("Sampling")]
+Bound = Annotated[EvalOptions, _group("Bound")]
+Drafting = Annotated[DraftOptions, _group("Draft head")]
+Trial = Annotated[TrialOptions, _group("Answers, with a draft head")]
+Sampling = Annotated[SamplingOptions, _group("Sampling")]

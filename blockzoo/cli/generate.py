@@ -5,10 +5,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from blockzoo import options
 from blockzoo.cli import flags, terminal
 from blockzoo.cli.progress import Bar
 from blockzoo.errors import BlockzooError
+from blockzoo.options.data import SourceOptions
+from blockzoo.options.generation import GENERATION_GROUPS, DraftOptions, SamplingOptions
+from blockzoo.options.keywords import Keywords, flatten
+from blockzoo.options.model import DiffusionOptions, MeshOptions
 
 if TYPE_CHECKING:
     from blockzoo.generation.api import Generation
@@ -29,19 +32,19 @@ def generate(
         Path | None, Parameter(group=flags.MAIN, help="Write the answered rows here, as JSON Lines.")
     ] = None,
     json: flags.Json = False,
-    sampling: flags.Sampling = options.SamplingOptions(),
-    drafting: flags.Drafting = options.DraftOptions(),
-    source: flags.Source = options.SourceOptions(),
-    diffusion: flags.Diffusion = options.DiffusionOptions(),
-    devices: flags.Devices = options.MeshOptions(),
+    sampling: flags.Sampling = SamplingOptions(),
+    drafting: flags.Drafting = DraftOptions(),
+    source: flags.Source = SourceOptions(),
+    diffusion: flags.Diffusion = DiffusionOptions(),
+    devices: flags.Devices = MeshOptions(),
 ) -> None:
     """Answer a prompt, or a file of prompts."""
     if bool(prompt) == bool(data):
         raise BlockzooError("Give either --prompt or --data.")
-    keywords = options.Keywords(
-        options.flatten(sampling, drafting, source, diffusion, devices),
-        *options.GENERATION_GROUPS,
-        options.SourceOptions,
+    keywords = Keywords(
+        flatten(sampling, drafting, source, diffusion, devices),
+        *GENERATION_GROUPS,
+        SourceOptions,
     )
     from blockzoo.data.readers import read_rows
     from blockzoo.generation.api import Generator

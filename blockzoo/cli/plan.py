@@ -4,9 +4,12 @@ from typing import Annotated
 import pydantic
 from cyclopts import Parameter
 
-from blockzoo import options
 from blockzoo.cli import flags, terminal
 from blockzoo.errors import BlockzooError
+from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
+from blockzoo.options.keywords import flatten
+from blockzoo.options.model import DiffusionOptions, MeshOptions
+from blockzoo.options.training import ExecutionOptions, OptimizerOptions, RunOptions, training_keywords
 
 _UNUSED = Parameter(
     show=False, consume_multiple=True
@@ -24,18 +27,18 @@ def plan(
     data: Annotated[list[str] | None, _UNUSED] = None,
     eval_data: Annotated[list[str] | None, _UNUSED] = None,
     output_dir: Annotated[list[str] | None, _UNUSED] = None,
-    run: flags.Run = options.RunOptions(),
-    diffusion: flags.Diffusion = options.DiffusionOptions(),
-    source: flags.Source = options.SourceOptions(),
-    reading: flags.Reading = options.DataOptions(),
-    batching: flags.Batching = options.BatchOptions(),
-    optimizer: flags.Optimizer = options.OptimizerOptions(),
-    execution: flags.Execution = options.ExecutionOptions(),
-    devices: flags.Devices = options.MeshOptions(),
+    run: flags.Run = RunOptions(),
+    diffusion: flags.Diffusion = DiffusionOptions(),
+    source: flags.Source = SourceOptions(),
+    reading: flags.Reading = DataOptions(),
+    batching: flags.Batching = BatchOptions(),
+    optimizer: flags.Optimizer = OptimizerOptions(),
+    execution: flags.Execution = ExecutionOptions(),
+    devices: flags.Devices = MeshOptions(),
 ) -> None:
     """Estimate a run's memory for each device, from the model's config alone."""
-    values = options.flatten(run, diffusion, source, reading, batching, optimizer, execution, devices)
-    keywords = options.training_keywords(values)
+    values = flatten(run, diffusion, source, reading, batching, optimizer, execution, devices)
+    keywords = training_keywords(values)
     limit = None if device_memory is None else _bytes(device_memory)
     from blockzoo.training.plan import estimate
 

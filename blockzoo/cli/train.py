@@ -3,10 +3,13 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 import blockzoo
-from blockzoo import options
 from blockzoo.cli import flags, terminal
 from blockzoo.cli.hosts import HostFlags, join
 from blockzoo.cli.progress import Bar
+from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
+from blockzoo.options.keywords import flatten
+from blockzoo.options.model import DiffusionOptions, MeshOptions
+from blockzoo.options.training import ExecutionOptions, OptimizerOptions, RunOptions
 
 
 def train(
@@ -22,18 +25,18 @@ def train(
     ] = False,
     config: flags.Config = None,
     json: flags.Json = False,
-    run: flags.Run = options.RunOptions(),
-    diffusion: flags.Diffusion = options.DiffusionOptions(),
-    source: flags.Source = options.SourceOptions(),
-    reading: flags.Reading = options.DataOptions(),
-    batching: flags.Batching = options.BatchOptions(),
-    optimizer: flags.Optimizer = options.OptimizerOptions(),
-    execution: flags.Execution = options.ExecutionOptions(),
-    devices: flags.Devices = options.MeshOptions(),
+    run: flags.Run = RunOptions(),
+    diffusion: flags.Diffusion = DiffusionOptions(),
+    source: flags.Source = SourceOptions(),
+    reading: flags.Reading = DataOptions(),
+    batching: flags.Batching = BatchOptions(),
+    optimizer: flags.Optimizer = OptimizerOptions(),
+    execution: flags.Execution = ExecutionOptions(),
+    devices: flags.Devices = MeshOptions(),
     hosts: flags.Hosts = HostFlags(),
 ) -> None:
     """Fine-tune a model, and export it. Run the same command again to resume."""
-    settings = options.flatten(run, diffusion, source, reading, batching, optimizer, execution, devices)
+    settings = flatten(run, diffusion, source, reading, batching, optimizer, execution, devices)
     reports = join(hosts)
     with Bar("step") as bar:
 

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from blockzoo.contracts.registry import get_contract
 from blockzoo.errors import BlockzooError, validated
-from blockzoo.options import Context
+from blockzoo.options.types import Context
 
 CONFIG_KEY = "block_diffusion"
 FORMAT = 1

@@ -6,8 +6,9 @@ import numpy as np
 
 from blockzoo.contracts.slots import CLEAN
 from blockzoo.data.batch import Segment
-from blockzoo.data.example import Example, Recipe, covered
+from blockzoo.data.example import Example, covered
 from blockzoo.data.noise import Noise, draw_noise
+from blockzoo.data.row_builder import Recipe
 
 
 class Blocks(NamedTuple):

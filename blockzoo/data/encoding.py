@@ -10,9 +10,10 @@ from os.path import commonprefix
 import numpy as np
 
 from blockzoo.data.answer_spans import Span, encode_chat
-from blockzoo.data.example import Example, Recipe
+from blockzoo.data.example import Example
 from blockzoo.data.formats import Chat, Columns, Completion, Document, Row, recognise
 from blockzoo.data.prompts import is_answered
+from blockzoo.data.row_builder import Recipe
 from blockzoo.data.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError, located
 

@@ -9,10 +9,11 @@ import numpy as np
 
 from blockzoo.data.batch import Batch, Segment, collate
 from blockzoo.data.canvases import lay_out
-from blockzoo.data.example import Example, Recipe
+from blockzoo.data.example import Example
 from blockzoo.data.packing import pack
+from blockzoo.data.row_builder import Recipe
 from blockzoo.data.store import ExampleStore
-from blockzoo.options import BatchOptions
+from blockzoo.options.data import BatchOptions
 
 _ORDER, _NOISE = 0, 1  # separate random streams of one seed
 _ROW_MULTIPLE = 16

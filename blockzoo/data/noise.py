@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blockzoo.options import Weighting
+from blockzoo.options.types import Weighting
 
 
 class Noise(NamedTuple):

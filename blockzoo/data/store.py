@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from blockzoo.data.example import Example, Recipe
+from blockzoo.data.example import Example
+from blockzoo.data.row_builder import Recipe
 from blockzoo.errors import BlockzooError
 
 

@@ -1,6 +1,5 @@
 """A checkpoint's tokenizer, special tokens and chat template, read without `transformers`."""
 
-import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -9,6 +8,7 @@ import tokenizers
 
 from blockzoo.data.chat_template import ChatTemplate
 from blockzoo.errors import BlockzooError
+from blockzoo.files import parse_json_object
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -23,16 +23,6 @@ TOKENIZER_FILES = (
     "tokenizer.model",
 )
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "mask_token")
-
-
-def parse_json_object(content: bytes, name: str) -> dict[str, Any]:
-    try:
-        value = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise BlockzooError(f"{name} is not valid JSON ({error}). Mend it, or download it again.") from None
-    if not isinstance(value, dict):
-        raise BlockzooError(f"{name} must hold a JSON object. Mend it, or download it again.")
-    return value
 
 
 class Tokenizer:

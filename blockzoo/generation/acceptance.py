@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from blockzoo.generation.prompt_file import Questions
-from blockzoo.options import Schedule
+from blockzoo.options.types import Schedule
 
 
 @dataclass(frozen=True, kw_only=True)

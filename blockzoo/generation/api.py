@@ -16,10 +16,13 @@ from blockzoo.contracts.settings import grid_of
 from blockzoo.data.formats import Chat
 from blockzoo.data.prompts import Prompt, encode_prompt
 from blockzoo.errors import BlockzooError
-from blockzoo.generation.runner import Request, Sampler, Snapshot
-from blockzoo.layers.decoder import LanguageModel
+from blockzoo.generation.request import Request
+from blockzoo.generation.runner import Sampler, Snapshot
 from blockzoo.models.base import Model
-from blockzoo.options import GENERATION_GROUPS, DiffusionOptions, DraftOptions, Keywords, MeshOptions, SamplingOptions
+from blockzoo.models.language_model import LanguageModel
+from blockzoo.options.generation import GENERATION_GROUPS, DraftOptions, SamplingOptions
+from blockzoo.options.keywords import Keywords
+from blockzoo.options.model import DiffusionOptions, MeshOptions
 
 log = logging.getLogger(__name__)
 

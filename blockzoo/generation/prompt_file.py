@@ -13,7 +13,7 @@ from blockzoo.data.prompts import answered_row, is_answered, question_of
 from blockzoo.data.readers.text import Located
 from blockzoo.errors import BlockzooError, located
 from blockzoo.generation.api import Generation, Generator
-from blockzoo.generation.runner import Request
+from blockzoo.generation.request import Request
 
 
 class Questions:

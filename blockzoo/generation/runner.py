@@ -13,22 +13,18 @@ from flax import nnx
 
 from blockzoo.generation.decoders.block import Rows, Rules, advance, needs_wide_pass, prefill
 from blockzoo.generation.decoders.speculative import advance_by_drafts, widest_pass
+from blockzoo.generation.request import Request
 from blockzoo.generation.sampling import Policy
 from blockzoo.layers.bfloat16 import bfloat16_weights, staying_narrow, widened
-from blockzoo.layers.decoder import LanguageModel
-from blockzoo.ops.backend import compiled
+from blockzoo.models.language_model import LanguageModel
+from blockzoo.ops.backend import compiled, on_cpu
 from blockzoo.ops.matmul import reading_bfloat16
-from blockzoo.options import SamplingOptions, Schedule
-from blockzoo.sharding import placement
+from blockzoo.options.generation import SamplingOptions
+from blockzoo.options.types import Schedule
+from blockzoo.sharding.mesh import mesh_of, on
 
 _PASSES_A_CALL = 32  # few enough for Ctrl-C to be heard
 _PREFILL_ROWS = 4
-
-
-class Request(NamedTuple):
-    prompt: list[int]
-    new_tokens: int
-    number: int  # its place among all prompts, which fixes its random numbers whatever the batch
 
 
 class Snapshot(NamedTuple):
@@ -40,13 +36,13 @@ class Sampler:
     def __init__(
         self, model: LanguageModel, stop_ids: Sequence[int], options: SamplingOptions, schedule: Schedule | None = None
     ) -> None:
-        self._grid, self._seed, self._mesh = model.grid, options.seed, placement.mesh_of(model)
+        self._grid, self._seed, self._mesh = model.grid, options.seed, mesh_of(model)
         narrow = staying_narrow(model, bfloat16_weights(model), self._mesh)
         self._graph, self._state = nnx.split(widened(model, but_for=narrow))
         self._reads_bfloat16 = bool(narrow)
         self._filler = model.diffusion.mask_token_id if model.diffusion else 0
         # A CPU pays for every slot of a wide pass. An accelerator hardly does, and waits on memory in each pass.
-        self.schedule: Schedule = schedule or ("separate" if placement.on_cpu() else "fused")
+        self.schedule: Schedule = schedule or ("separate" if on_cpu() else "fused")
         self._draft_slots = model.draft_slots
         self.offered, self.accepted = np.zeros((2, model.draft_slots), int)  # drafts by slot, over all batches
         policy = Policy(
@@ -85,7 +81,7 @@ class Sampler:
             lengths[row], numbers[row] = len(request.prompt), request.number
             ends[row] = len(request.prompt) + request.new_tokens
         starts = lengths // size * size
-        width = _round_up(32 if placement.on_cpu() else 256, size)
+        width = _round_up(32 if on_cpu() else 256, size)
         # Room for the last canvas to be full, and for the seeds or the drafts after it.
         past_end = 2 * size + self._draft_slots + widest_pass(self._draft_slots) - 1
         needed = max(int(ends.max()) + past_end, _round_up(int(starts.max()), width))
@@ -105,9 +101,9 @@ class Sampler:
         if shape not in self._compiled:
             widths = (False,) if self._grid.offset else (False, True)
             # A CPU pays for padding, and gains nothing from more than a hundred or so tokens at once.
-            group = math.gcd(shape[0], _PREFILL_ROWS) if placement.on_cpu() and not self._mesh else shape[0]
+            group = math.gcd(shape[0], _PREFILL_ROWS) if on_cpu() and not self._mesh else shape[0]
             pool = ThreadPoolExecutor()
-            with placement.on(self._mesh), reading_bfloat16(self._reads_bfloat16):
+            with on(self._mesh), reading_bfloat16(self._reads_bfloat16):
                 built = partial(pool.submit, partial(compiled, is_decoding=True))
                 lowered = prefill.lower(self._graph, self._state, rows, self._rules, width, group)
                 first = built(lowered)

@@ -16,7 +16,7 @@ from blockzoo.errors import BlockzooError
 from blockzoo.models.base import Model, Pass
 from blockzoo.objectives import token_loss
 from blockzoo.ops.cross_entropy import Scores, score_logits
-from blockzoo.sharding.placement import name_of
+from blockzoo.sharding.parameters import name_of
 
 __all__ = ["from_linen", "to_linen"]
 

@@ -5,6 +5,7 @@ Shapes: b batch, h key-value heads, g query heads for each of those, q queries, 
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +15,12 @@ from jax import Array
 
 from blockzoo.contracts.slots import Slots
 from blockzoo.layers.linear import Linear
-from blockzoo.models.config import DecoderConfig
+from blockzoo.layers.rope import Rope
 from blockzoo.ops.attention.dense import dense
 from blockzoo.ops.attention.fused import cudnn, splash
 from blockzoo.ops.attention.tiled import tiled
-from blockzoo.sharding.placement import HEADS, ROWS, SLOTS, WHOLE, constrain, dividing, per_device, spec
+from blockzoo.sharding.mesh import HEADS, ROWS, SLOTS, WHOLE
+from blockzoo.sharding.specs import constrain, dividing, per_device, spec
 
 _LONGEST_DENSE = 256  # up to here, skipping tiles saves less than the loop costs
 _FUSED = {"splash": splash, "cudnn": cudnn}
@@ -84,8 +86,23 @@ def join_heads(x: Array) -> Array:
     return rearrange(x, "b h q d -> b q (h d)")
 
 
+class AttentionConfig(Protocol):
+    """The part of a model's config that attention reads."""
+
+    @property
+    def hidden_size(self) -> int: ...
+    @property
+    def num_attention_heads(self) -> int: ...
+    @property
+    def key_value_heads(self) -> int: ...
+    @property
+    def head_size(self) -> int: ...
+    @property
+    def rope(self) -> Rope: ...
+
+
 class GroupedQueryAttention(nnx.Module):
-    def __init__(self, config: DecoderConfig, *, qkv_bias: bool, output_bias: bool) -> None:
+    def __init__(self, config: AttentionConfig, *, qkv_bias: bool, output_bias: bool) -> None:
         self.head_size, self.rope = config.head_size, config.rope
         queries, keys = config.num_attention_heads * self.head_size, config.key_value_heads * self.head_size
         self.q_proj = Linear(config.hidden_size, queries, bias=qkv_bias)

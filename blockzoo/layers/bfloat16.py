@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 
-from blockzoo.layers.decoder import LanguageModel
 from blockzoo.layers.linear import AbsorbedLinear, Matrix
+from blockzoo.models.language_model import LanguageModel
 from blockzoo.ops.matmul import can_read_bfloat16
-from blockzoo.sharding.placement import name_of, named_variables
+from blockzoo.sharding.parameters import name_of, named_variables
 
 
 def staying_narrow(model: LanguageModel, bfloat16_names: Set[str], mesh: Mesh | None) -> Set[str]:

@@ -3,33 +3,36 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from blockzoo.contracts.slots import PADDING, Slots
+from blockzoo.contracts.slots import PADDING
 from blockzoo.layers.attention import View
-from blockzoo.layers.linear import Embedding, Linear, RMSNorm
+from blockzoo.layers.linear import Embedding
 from blockzoo.layers.moe import MixtureOfExperts, Routing
-from blockzoo.models.base import Model, Pass
-from blockzoo.models.config import DecoderConfig
-from blockzoo.sharding.placement import ROWS, SLOTS, constrain, on_cpu
+from blockzoo.layers.norms import RMSNorm
+from blockzoo.ops.backend import on_cpu
+from blockzoo.sharding.mesh import ROWS, SLOTS
+from blockzoo.sharding.specs import constrain
 
 
-class Cache(NamedTuple):
-    keys: Slots  # [batch, capacity]: what each place in the cache stands for
-    write_at: Array | None = None  # [batch]; None puts the new slots after the stored ones
-    layers: tuple[tuple[Array, ...], ...] = ()  # the first pass allocates these
+class StackConfig(Protocol):
+    """The part of a model's config that the layers around attention read."""
 
-    def stored(self, layer: int) -> tuple[Array, ...]:
-        return self.layers[layer] if self.layers else ()
+    @property
+    def vocab_size(self) -> int: ...
+    @property
+    def hidden_size(self) -> int: ...
+    @property
+    def rms_norm_eps(self) -> float: ...
 
 
 class DecoderLayer(nnx.Module):
-    def __init__(self, config: DecoderConfig, *, self_attn: Callable[[Array, View], Array], mlp: Any) -> None:
+    def __init__(self, config: StackConfig, *, self_attn: Callable[[Array, View], Array], mlp: Any) -> None:
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.self_attn = self_attn
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -45,36 +48,10 @@ class DecoderLayer(nnx.Module):
 
 
 class Decoder(nnx.Module):
-    def __init__(self, config: DecoderConfig, layers: list[DecoderLayer]) -> None:
+    def __init__(self, config: StackConfig, layers: list[DecoderLayer]) -> None:
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
         self.layers = nnx.List(layers)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-
-
-class LanguageModel(Model):
-    def __init__(self, config: DecoderConfig, layers: list[DecoderLayer]) -> None:
-        super().__init__(config)
-        self.model = Decoder(config, layers)
-        self.lm_head = None if config.tie_word_embeddings else Linear(config.hidden_size, config.vocab_size)
-        self.rematerialise = False  # compute each layer again in the backward pass, instead of storing its insides
-        self.kernel = "xla"
-
-    def run(self, token_ids: Array, slots: Slots, cache: Cache | None = None) -> Pass:
-        x = constrain(self.model.embed_tokens(token_ids).astype(self.compute_dtype), ROWS, SLOTS)
-        apply = _rematerialised_layer if self.rematerialise else _apply_layer
-        stored, routing = [], {}
-        for index, layer in enumerate(self.model.layers):
-            sight = (slots, slots) if cache is None else (slots, cache.keys, cache.write_at, cache.stored(index))
-            x, routed, kept = apply(self.kernel, *nnx.split(layer), x, sight)
-            stored.append(kept)
-            if routed is not None:
-                routing[index] = routed
-        return Pass(self.model.norm(x), tuple(stored), routing)
-
-    @property
-    def unembedding(self) -> Array:
-        """A tied head is the embedding itself, so training cannot untie it."""
-        return (self.lm_head or self.model.embed_tokens).matrix
 
 
 @partial(jax.jit, static_argnums=(0, 1))

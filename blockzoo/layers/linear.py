@@ -11,7 +11,8 @@ from flax import nnx
 from jax import Array
 
 from blockzoo.ops.matmul import project, reading_bfloat16
-from blockzoo.sharding.placement import HEADS, constrain
+from blockzoo.sharding.mesh import HEADS
+from blockzoo.sharding.specs import constrain
 
 
 def parameter(*shape: int, init: Literal["normal", "ones", "zeros"] = "normal", stacked: bool = False) -> nnx.Param:
@@ -52,29 +53,3 @@ class Embedding(Matrix):
             table, token_ids = jax.lax.optimization_barrier((table, token_ids))
         # Under jit an id cannot be checked. One outside the table gives NaN, not another token's row.
         return table.at[token_ids].get(mode="fill", wrap_negative_indices=False)
-
-
-class RMSNorm(nnx.Module):
-    def __init__(self, size: int, epsilon: float) -> None:
-        self.weight = parameter(size, init="ones")
-        self.epsilon = epsilon
-
-    def __call__(self, x: Array) -> Array:
-        wide = x.astype(jnp.float32)
-        unit = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.epsilon)
-        return (unit * self.weight[...]).astype(x.dtype)
-
-
-class GatedMLP(nnx.Module):
-    def __init__(self, size: int, inner_size: int, *, bias: bool = False) -> None:
-        self.gate_proj = Linear(size, inner_size, bias=bias)
-        self.up_proj = Linear(size, inner_size, bias=bias)
-        self.down_proj = Linear(inner_size, size, bias=bias)
-
-    def __call__(self, x: Array) -> Array:
-        return self.down_proj(_gated(self.gate_proj(x), self.up_proj(x)))
-
-
-@jax.checkpoint  # computing this again is cheaper than storing its parts
-def _gated(gate: Array, up: Array) -> Array:
-    return jax.nn.silu(gate) * up

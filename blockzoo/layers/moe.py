@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from blockzoo.layers.linear import GatedMLP, parameter
+from blockzoo.layers.linear import parameter
+from blockzoo.layers.mlp import GatedMLP
 from blockzoo.ops.experts import mix_experts
 from blockzoo.ops.matmul import project
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from blockzoo.errors import BlockzooError, validated
-from blockzoo.options import Count, Positive
+from blockzoo.options.types import Count, Positive
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,9 @@
 
 from blockzoo.layers.attention import GroupedQueryAttention, View, attend
 from blockzoo.layers.decoder import DecoderLayer
-from blockzoo.layers.linear import GatedMLP, Linear, RMSNorm, parameter
+from blockzoo.layers.linear import Linear, parameter
+from blockzoo.layers.mlp import GatedMLP
+from blockzoo.layers.norms import RMSNorm
 from blockzoo.models import deepseek3, llama3, qwen2, qwen3  # noqa: F401  (importing a family registers it)
 from blockzoo.models.config import DecoderConfig
 

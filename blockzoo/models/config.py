@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from blockzoo.errors import BlockzooError, validated
 from blockzoo.layers.rope import Rope
-from blockzoo.options import Count, Positive
+from blockzoo.options.types import Count, Positive
 
 
 @dataclass(frozen=True, kw_only=True)

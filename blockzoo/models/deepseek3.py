@@ -16,11 +16,13 @@ from blockzoo.contracts.registry import SAME_POSITION, SHIFTED
 from blockzoo.errors import BlockzooError
 from blockzoo.layers.attention import View, attend, join_heads, split_heads
 from blockzoo.layers.decoder import DecoderLayer
-from blockzoo.layers.linear import AbsorbedLinear, GatedMLP, Linear, RMSNorm
+from blockzoo.layers.linear import AbsorbedLinear, Linear
+from blockzoo.layers.mlp import GatedMLP
 from blockzoo.layers.moe import Choice, MixtureOfExperts, Router, RouterBias
+from blockzoo.layers.norms import RMSNorm
 from blockzoo.models.config import DecoderConfig
 from blockzoo.models.registry import register_architecture
-from blockzoo.options import Count, Natural, Positive
+from blockzoo.options.types import Count, Natural, Positive
 
 _LATENT_EPSILON = 1e-6  # whatever rms_norm_eps says
 

@@ -3,8 +3,8 @@
 import numpy as np
 from jax.sharding import Mesh
 
-from blockzoo.layers.decoder import LanguageModel
-from blockzoo.sharding.placement import named_variables, put
+from blockzoo.models.language_model import LanguageModel
+from blockzoo.sharding.parameters import named_variables, put
 
 
 def initialise(model: LanguageModel, seed: int, mesh: Mesh | None = None) -> LanguageModel:

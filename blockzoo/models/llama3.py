@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from blockzoo.contracts.registry import SAME_POSITION, SHIFTED
 from blockzoo.layers.attention import GroupedQueryAttention
 from blockzoo.layers.decoder import DecoderLayer
-from blockzoo.layers.linear import GatedMLP
+from blockzoo.layers.mlp import GatedMLP
 from blockzoo.models.config import DecoderConfig
 from blockzoo.models.registry import register_architecture
 

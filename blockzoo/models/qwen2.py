@@ -6,10 +6,10 @@ from blockzoo.contracts.registry import SAME_POSITION, SHIFTED
 from blockzoo.errors import BlockzooError
 from blockzoo.layers.attention import GroupedQueryAttention
 from blockzoo.layers.decoder import DecoderLayer
-from blockzoo.layers.linear import GatedMLP
+from blockzoo.layers.mlp import GatedMLP
 from blockzoo.models.config import DecoderConfig
 from blockzoo.models.registry import register_architecture
-from blockzoo.options import Count
+from blockzoo.options.types import Count
 
 
 @dataclass(frozen=True, kw_only=True)

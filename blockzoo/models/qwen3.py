@@ -9,11 +9,12 @@ from blockzoo.contracts.registry import SAME_POSITION, SHIFTED
 from blockzoo.errors import BlockzooError
 from blockzoo.layers.attention import GroupedQueryAttention
 from blockzoo.layers.decoder import DecoderLayer
-from blockzoo.layers.linear import GatedMLP, RMSNorm
+from blockzoo.layers.mlp import GatedMLP
 from blockzoo.layers.moe import Choice, MixtureOfExperts, Router
+from blockzoo.layers.norms import RMSNorm
 from blockzoo.models.qwen2 import Qwen2Config
 from blockzoo.models.registry import register_architecture
-from blockzoo.options import Count, Natural, NonNegative
+from blockzoo.options.types import Count, Natural, NonNegative
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,8 +9,9 @@ from typing import Any
 
 from blockzoo.contracts.registry import Alignment, CanvasPolicy, Contract, add_contract, get_contract
 from blockzoo.errors import BlockzooError
-from blockzoo.layers.decoder import DecoderLayer, LanguageModel
+from blockzoo.layers.decoder import DecoderLayer
 from blockzoo.models.config import DecoderConfig
+from blockzoo.models.language_model import LanguageModel
 
 
 @dataclass(frozen=True)

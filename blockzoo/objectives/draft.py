@@ -12,8 +12,9 @@ from jax import Array
 from blockzoo.adapters.draft_head import run_with_canvases
 from blockzoo.contracts.slots import PADDING, Slots, following_slots
 from blockzoo.data.batch import Batch, slots_of, weights_of
-from blockzoo.data.example import TOKENS_A_DRAFT
-from blockzoo.layers.decoder import Cache, LanguageModel
+from blockzoo.data.row_builder import TOKENS_A_DRAFT
+from blockzoo.layers.cache import Cache
+from blockzoo.models.language_model import LanguageModel
 from blockzoo.ops.cross_entropy import Scores
 
 TEACHER_TEMPERATURE = 0.5  # a draft is accepted for being the likeliest token, so the target is sharpened

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from blockzoo.data.batch import Batch, check_batch, slots_of, weights_of
-from blockzoo.layers.decoder import LanguageModel
 from blockzoo.layers.moe import Routing
 from blockzoo.models.base import Model
+from blockzoo.models.language_model import LanguageModel
 from blockzoo.objectives.draft import draft_scores
 from blockzoo.ops.cross_entropy import Scores, align
 

@@ -13,7 +13,9 @@ import optax
 from jax import Array
 
 from blockzoo.contracts.slots import Slots, source_slots
-from blockzoo.sharding.placement import HEADS, ROWS, SLOTS, fitted, on_cpu, per_device, spec
+from blockzoo.ops.backend import on_cpu
+from blockzoo.sharding.mesh import HEADS, ROWS, SLOTS
+from blockzoo.sharding.specs import fitted, per_device, spec
 
 
 class Scores(NamedTuple):

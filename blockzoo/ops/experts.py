@@ -12,8 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from blockzoo.ops.backend import on_cpu
 from blockzoo.ops.matmul import project
-from blockzoo.sharding.placement import EXPERTS, HEADS, ROWS, SLOTS, WHOLE, dividing, fitted, on_cpu, per_device, spec
+from blockzoo.sharding.mesh import EXPERTS, HEADS, ROWS, SLOTS, WHOLE
+from blockzoo.sharding.specs import dividing, fitted, per_device, spec
 
 Weights = tuple[Array, Array, Array]  # gate, up and down, each [e, out, in]
 

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import optimization_barrier
 
-from blockzoo.ops.backend import compiled
-from blockzoo.sharding.placement import current_mesh, on_cpu
+from blockzoo.ops.backend import compiled, on_cpu
+from blockzoo.sharding.mesh import current_mesh
 
 # Up to this many tokens, the CPU backend computes W @ x.T much faster than x @ W.T.
 _FEW_TOKENS = 128

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from blockzoo.layers.decoder import LanguageModel
 from blockzoo.layers.moe import RouterBias, Routing
+from blockzoo.models.language_model import LanguageModel
 
 
 def pooled_load(routing: dict[int, Routing]) -> Array:

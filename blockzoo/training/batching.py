@@ -13,13 +13,15 @@ from blockzoo.checkpoints.diffusion import refuse_diffusion_options
 from blockzoo.checkpoints.metadata import Blueprint
 from blockzoo.data.batch import Batch
 from blockzoo.data.encoding import Encoder
-from blockzoo.data.example import Example, Recipe
+from blockzoo.data.example import Example
 from blockzoo.data.loader import BatchStream
 from blockzoo.data.readers import Data, read_rows
+from blockzoo.data.row_builder import Recipe
 from blockzoo.data.store import ExampleStore
 from blockzoo.errors import BlockzooError
 from blockzoo.models.base import Model
-from blockzoo.options import BATCH_GROUPS, BatchOptions, DataOptions, Keywords, SourceOptions
+from blockzoo.options.data import BATCH_GROUPS, BatchOptions, DataOptions, SourceOptions
+from blockzoo.options.keywords import Keywords
 
 log = logging.getLogger(__name__)
 

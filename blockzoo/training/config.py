@@ -16,19 +16,10 @@ from blockzoo.data.loader import BatchStream, enough_for
 from blockzoo.data.readers import Data, is_named
 from blockzoo.data.store import ExampleStore
 from blockzoo.errors import BlockzooError
-from blockzoo.options import (
-    TRAINING_GROUPS,
-    BatchOptions,
-    DataOptions,
-    DiffusionOptions,
-    ExecutionOptions,
-    Keywords,
-    OptimizerOptions,
-    RunOptions,
-    SourceOptions,
-    flatten,
-    given,
-)
+from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
+from blockzoo.options.keywords import Keywords, flatten, given
+from blockzoo.options.model import DiffusionOptions
+from blockzoo.options.training import TRAINING_GROUPS, ExecutionOptions, OptimizerOptions, RunOptions
 from blockzoo.training import batching
 
 log = logging.getLogger(__name__)

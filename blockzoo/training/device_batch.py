@@ -10,7 +10,8 @@ from jax.sharding import Mesh, NamedSharding
 
 from blockzoo.data.batch import FIELDS, Batch
 from blockzoo.ops.attention.tiled import tile_size
-from blockzoo.sharding.placement import ROWS, SLOTS, shards, spec
+from blockzoo.sharding.mesh import ROWS, SLOTS, shards
+from blockzoo.sharding.specs import spec
 
 T = TypeVar("T")
 

@@ -14,20 +14,11 @@ from blockzoo.generation.acceptance import Acceptance, measure_acceptance
 from blockzoo.generation.api import Generator
 from blockzoo.generation.prompt_file import Questions
 from blockzoo.models.base import Model
-from blockzoo.options import (
-    EVALUATION_GROUPS,
-    GENERATION_GROUPS,
-    DiffusionOptions,
-    DraftOptions,
-    EvalOptions,
-    Keywords,
-    MeshOptions,
-    SourceOptions,
-    TrialOptions,
-    flag,
-    flatten,
-    given,
-)
+from blockzoo.options.data import SourceOptions
+from blockzoo.options.generation import GENERATION_GROUPS, DraftOptions
+from blockzoo.options.keywords import Keywords, flag, flatten, given
+from blockzoo.options.model import DiffusionOptions, MeshOptions
+from blockzoo.options.training import EVALUATION_GROUPS, EvalOptions, TrialOptions
 from blockzoo.training.batching import read_held_out
 from blockzoo.training.held_out import Evaluation, Evaluator, Progress
 

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from blockzoo.data.batch import Batch, slots_of, weights_of
-from blockzoo.layers.decoder import LanguageModel
+from blockzoo.models.language_model import LanguageModel
 from blockzoo.objectives.token_loss import scores
-from blockzoo.sharding.placement import ROWS, SLOTS, WHOLE, constrain
+from blockzoo.sharding.mesh import ROWS, SLOTS, WHOLE
+from blockzoo.sharding.specs import constrain
 from blockzoo.training.balancing import balance_loss, pooled_load
 
 T = TypeVar("T")

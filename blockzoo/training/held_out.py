@@ -20,8 +20,10 @@ from blockzoo.data.store import ExampleStore
 from blockzoo.errors import BlockzooError
 from blockzoo.models.base import Model
 from blockzoo.objectives.token_loss import scores
-from blockzoo.options import EvalOptions
-from blockzoo.sharding import placement
+from blockzoo.ops.backend import on_cpu
+from blockzoo.options.training import EvalOptions
+from blockzoo.sharding.mesh import ROWS, mesh_of, on, shards
+from blockzoo.sharding.specs import constrain
 from blockzoo.training.device_batch import Feeder
 
 _MAX_EXACT_BLOCK = 8
@@ -79,15 +81,13 @@ class Evaluator:
 
     def _row_losses(self, model: Model) -> Iterator[tuple[list[_Piece], np.ndarray, np.ndarray]]:
         """Each row's pieces, and for its slots the number of their piece and their weighted loss."""
-        (graph, state), mesh = nnx.split(model), placement.mesh_of(model)
-        at_once = placement.shards(placement.ROWS, mesh) * (
-            1 if placement.on_cpu() else max(4096 // self._row_length, 1)
-        )
+        (graph, state), mesh = nnx.split(model), mesh_of(model)
+        at_once = shards(ROWS, mesh) * (1 if on_cpu() else max(4096 // self._row_length, 1))
         feeder = Feeder(mesh, at_once, self._row_length)
         packed = pack(self._pieces(), lambda piece: len(piece.segment["token_ids"]), self._row_length)
         while rows := list(islice(packed, at_once)):
             batch = collate([[piece.segment for piece in row] for row in rows], at_once, self._row_length)
-            with placement.on(mesh):
+            with on(mesh):
                 losses = feeder.restored(np.asarray(_slot_losses(graph, state, feeder.put(batch)), np.float64))
             yield from zip(rows, batch["example"], losses * batch["targets_loss_mask"], strict=False)
 
@@ -130,4 +130,4 @@ class Evaluator:
 
 @partial(jax.jit, static_argnums=0)
 def _slot_losses(graph: nnx.GraphDef, state: nnx.State, batch: Batch) -> jax.Array:
-    return placement.constrain(scores(nnx.merge(graph, state), batch)[0].per_slot)  # whole, for every host
+    return constrain(scores(nnx.merge(graph, state), batch)[0].per_slot)  # whole, for every host

@@ -15,7 +15,7 @@ from blockzoo.checkpoints.save import export
 from blockzoo.checkpoints.train_state import StateStore
 from blockzoo.data.batch import Batch
 from blockzoo.errors import BlockzooError
-from blockzoo.options import EvalOptions, ExecutionOptions, OptimizerOptions, RunOptions
+from blockzoo.options.training import EvalOptions, ExecutionOptions, OptimizerOptions, RunOptions
 from blockzoo.sharding import hosts
 from blockzoo.training import charts
 from blockzoo.training.config import Job
@@ -24,9 +24,10 @@ from blockzoo.training.held_out import Evaluator
 from blockzoo.training.interrupts import deferred_signals
 from blockzoo.training.memory import check_step_fits
 from blockzoo.training.metrics import training_loss_change
+from blockzoo.training.optimizer import learning_rate
 from blockzoo.training.run_folder import TENSORBOARD, RunFolder
 from blockzoo.training.setup import StartingPoint
-from blockzoo.training.step import Stepper, learning_rate
+from blockzoo.training.step import Stepper
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import jax
 import psutil
 
 from blockzoo.errors import BlockzooError
-from blockzoo.sharding.placement import on_cpu
+from blockzoo.ops.backend import on_cpu
 
 _ADVICE = (
     "Lower --micro-batch-size, which leaves the result as it is. If that is 1 already, add --remat, "

@@ -3,6 +3,7 @@
 Every canvas starts from the same few masks, so a few directions may dominate these gradients and hide the rest.
 """
 
+import math
 from collections import defaultdict
 
 import jax
@@ -36,3 +37,14 @@ def _direction(x: Array) -> Array:
         gram = x @ x.T
         x = a * x + (b * gram + c * gram @ gram) @ x
     return x * _SIZE * x.shape[1] ** 0.5
+
+
+_FINAL_RATE = 0.1  # of the peak
+
+
+def learning_rate(step: int, *, peak: float, warmup: int, steps: int) -> float:
+    """The rate of step 1, 2 and so on."""
+    if step <= warmup:
+        return peak * step / warmup
+    progress = (step - warmup - 1) / max(steps - warmup - 1, 1)
+    return peak * (_FINAL_RATE + (1 - _FINAL_RATE) * (1 + math.cos(math.pi * progress)) / 2)

@@ -11,8 +11,12 @@ from flax import nnx
 from blockzoo.checkpoints.metadata import Blueprint, Source
 from blockzoo.checkpoints.tensors import count_parameters
 from blockzoo.errors import BlockzooError
-from blockzoo.options import BatchOptions, DataOptions, DiffusionOptions, Keywords, MeshOptions, RunOptions, mesh_sizes
-from blockzoo.sharding.placement import make_mesh, place
+from blockzoo.options.data import BatchOptions, DataOptions
+from blockzoo.options.keywords import Keywords
+from blockzoo.options.model import DiffusionOptions, MeshOptions, mesh_sizes
+from blockzoo.options.training import RunOptions
+from blockzoo.sharding.mesh import make_mesh
+from blockzoo.sharding.parameters import place
 from blockzoo.training import batching
 from blockzoo.training.config import blueprint_to_train, optimizer_settings
 from blockzoo.training.setup import prepare

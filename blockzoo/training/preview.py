@@ -10,7 +10,7 @@ import numpy as np
 from blockzoo.checkpoints.metadata import Source
 from blockzoo.data.loader import Place
 from blockzoo.data.readers import Data
-from blockzoo.options import Keywords
+from blockzoo.options.keywords import Keywords
 from blockzoo.training.batching import open_stream
 from blockzoo.training.config import blueprint_to_train
 

@@ -14,9 +14,10 @@ import yaml
 
 from blockzoo.checkpoints.output_folder import check_destination
 from blockzoo.checkpoints.train_state import latest_step
-from blockzoo.data.tokenizer import parse_json_object
 from blockzoo.errors import BlockzooError
-from blockzoo.options import ExecutionOptions, flag
+from blockzoo.files import parse_json_object
+from blockzoo.options.keywords import flag
+from blockzoo.options.training import ExecutionOptions
 from blockzoo.sharding import hosts
 from blockzoo.training.charts import loss_plot
 from blockzoo.training.config import Job

@@ -11,10 +11,15 @@ from blockzoo.checkpoints.load import load_weights
 from blockzoo.checkpoints.metadata import Blueprint
 from blockzoo.checkpoints.weight_reader import WeightReader
 from blockzoo.errors import BlockzooError
-from blockzoo.layers.decoder import LanguageModel
 from blockzoo.models.initialisation import initialise
-from blockzoo.options import BatchOptions, ExecutionOptions, Keywords, MeshOptions, RunOptions
-from blockzoo.sharding import placement
+from blockzoo.models.language_model import LanguageModel
+from blockzoo.ops.backend import on_cpu
+from blockzoo.options.data import BatchOptions
+from blockzoo.options.keywords import Keywords
+from blockzoo.options.model import MeshOptions
+from blockzoo.options.training import ExecutionOptions, RunOptions
+from blockzoo.sharding.mesh import make_mesh
+from blockzoo.sharding.parameters import place
 
 _KERNEL_NEEDS = {"splash": "tpu", "cudnn": "gpu"}
 
@@ -25,7 +30,7 @@ class StartingPoint:
     def __init__(self, blueprint: Blueprint, options: Keywords) -> None:
         self._blueprint, self._options = blueprint, options
         _check_kernel(options[ExecutionOptions])
-        self._mesh = placement.make_mesh(options[MeshOptions].mesh, default_axis="fsdp")
+        self._mesh = make_mesh(options[MeshOptions].mesh, default_axis="fsdp")
         self._reader = None if options[RunOptions].from_scratch else WeightReader(blueprint)
         self.digest = (
             self._reader.digest() if self._reader else hashlib.sha256(blueprint.config_text.encode()).hexdigest()
@@ -36,9 +41,9 @@ class StartingPoint:
             model = initialise(self._blueprint.build(), self._options[BatchOptions].seed, self._mesh)
         else:
             # Trained weights are float32 masters. Frozen ones may stay narrow, where the device computes in that type.
-            is_narrow = self._options[RunOptions].lora_rank and not placement.on_cpu()
+            is_narrow = self._options[RunOptions].lora_rank and not on_cpu()
             model = load_weights(self._reader, None if is_narrow else "float32", self._mesh)
-        placement.place(prepare(model, self._options), self._mesh)
+        place(prepare(model, self._options), self._mesh)
         return model
 
 
@@ -49,7 +54,7 @@ def prepare(model: LanguageModel, options: Keywords) -> LanguageModel:
         add_draft_head(model, slots=run.draft_slots, seed=options[BatchOptions].seed, **run.adapters)
     elif run.lora_rank:
         add_adapters(model, seed=options[BatchOptions].seed, **run.adapters)
-    model.compute_dtype = execution.compute_dtype or ("float32" if placement.on_cpu() else "bfloat16")
+    model.compute_dtype = execution.compute_dtype or ("float32" if on_cpu() else "bfloat16")
     model.rematerialise, model.kernel = execution.remat, execution.attention
     return model
 

@@ -14,17 +14,17 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from blockzoo.adapters.lora import Adapter
 from blockzoo.data.batch import Batch, weights_of
-from blockzoo.layers.decoder import LanguageModel
 from blockzoo.layers.moe import RouterBias
-from blockzoo.ops.backend import compiled
-from blockzoo.options import ExecutionOptions, Keywords, OptimizerOptions, RunOptions
-from blockzoo.sharding import placement
+from blockzoo.models.language_model import LanguageModel
+from blockzoo.ops.backend import compiled, on_cpu
+from blockzoo.options.keywords import Keywords
+from blockzoo.options.training import ExecutionOptions, OptimizerOptions, RunOptions
+from blockzoo.sharding.mesh import ROWS, SLOTS, mesh_of, on, shards
 from blockzoo.training.balancing import nudge_biases
 from blockzoo.training.device_batch import Feeder
 from blockzoo.training.gradients import batch_gradient
 from blockzoo.training.optimizer import orthogonalised
 
-_FINAL_RATE = 0.1  # of the peak
 _BETAS = (0.9, 0.95)
 
 
@@ -32,14 +32,6 @@ class TrainState(NamedTuple):
     params: nnx.State
     biases: nnx.State
     adam: optax.ScaleByAdamState
-
-
-def learning_rate(step: int, *, peak: float, warmup: int, steps: int) -> float:
-    """The rate of step 1, 2 and so on."""
-    if step <= warmup:
-        return peak * step / warmup
-    progress = (step - warmup - 1) / max(steps - warmup - 1, 1)
-    return peak * (_FINAL_RATE + (1 - _FINAL_RATE) * (1 + math.cos(math.pi * progress)) / 2)
 
 
 class Step:
@@ -70,7 +62,7 @@ class Step:
 
     def lower(self) -> jax.stages.Lowered:
         update = jax.jit(self._update, donate_argnums=0, out_shardings=(self.shardings, self._whole, self._whole))
-        with placement.on(self._mesh):
+        with on(self._mesh):
             return update.lower(self.shapes, self._frozen, self.feeder.abstract, np.float32(0))
 
     def compile(self) -> jax.stages.Compiled:
@@ -121,7 +113,7 @@ class Stepper:
     """Owns the weights and the optimizer's state. It takes over the memory of the model that it is given."""
 
     def __init__(self, model: LanguageModel, options: Keywords, shape: tuple[int, int]) -> None:
-        step = Step(model, options, placement.mesh_of(model), shape)
+        step = Step(model, options, mesh_of(model), shape)
         self.compiled, self.feeder = step.compile(), step.feeder
         self._graph, self._shapes = step.graph, step.shapes
         params, biases, self._frozen = nnx.state(model, step.trained, RouterBias, ...)
@@ -162,9 +154,9 @@ def _name(path: tuple) -> str:
 
 def _micro_batch_size(asked: int | None, shape: tuple[int, int], mesh: Mesh | None) -> int:
     """Whole rows for each device. By default, the largest even split of the batch within a budget of slots."""
-    groups = placement.shards(placement.ROWS, mesh)
-    rows, slots = shape[0] // groups, shape[1] // placement.shards(placement.SLOTS, mesh)
+    groups = shards(ROWS, mesh)
+    rows, slots = shape[0] // groups, shape[1] // shards(SLOTS, mesh)
     if asked:
         return groups * min(math.ceil(asked / groups), rows)
-    budget = 1024 if placement.on_cpu() else 8192
+    budget = 1024 if on_cpu() else 8192
     return groups * max(count for count in range(1, max(budget // slots, 1) + 1) if rows % count == 0)

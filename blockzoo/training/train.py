@@ -9,7 +9,7 @@ from blockzoo.checkpoints.metadata import Source
 from blockzoo.checkpoints.save import check_apart
 from blockzoo.data.readers import Data
 from blockzoo.errors import BlockzooError
-from blockzoo.options import ExecutionOptions, training_keywords
+from blockzoo.options.training import ExecutionOptions, training_keywords
 from blockzoo.sharding import hosts
 from blockzoo.training import charts
 from blockzoo.training.config import blueprint_to_train, make_job

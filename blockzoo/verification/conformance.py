@@ -13,9 +13,10 @@ from blockzoo.checkpoints.load import for_inference
 from blockzoo.checkpoints.metadata import Blueprint, Source
 from blockzoo.contracts.registry import get_contract
 from blockzoo.contracts.settings import DiffusionSettings
-from blockzoo.layers.decoder import LanguageModel
 from blockzoo.models.base import Model
-from blockzoo.options import DiffusionOptions, Keywords, given
+from blockzoo.models.language_model import LanguageModel
+from blockzoo.options.keywords import Keywords, given
+from blockzoo.options.model import DiffusionOptions
 from blockzoo.verification.probe import Probe
 from blockzoo.verification.properties import CACHE_PROPERTIES, PROPERTIES
 

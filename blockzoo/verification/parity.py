@@ -14,8 +14,8 @@ from blockzoo.checkpoints.load import load_weights
 from blockzoo.checkpoints.metadata import Blueprint
 from blockzoo.checkpoints.weight_reader import WeightReader
 from blockzoo.contracts.slots import Slots
-from blockzoo.layers.decoder import LanguageModel
-from blockzoo.sharding.placement import name_of
+from blockzoo.models.language_model import LanguageModel
+from blockzoo.sharding.parameters import name_of
 from blockzoo.verification.reference import Reference
 
 Outputs = dict[str, np.ndarray]  # each module's input and output, in the order in which the modules finish

@@ -8,7 +8,8 @@ from flax import nnx
 
 from blockzoo.data.batch import Batch, Segment, collate
 from blockzoo.data.canvases import lay_out
-from blockzoo.data.example import Example, Recipe
+from blockzoo.data.example import Example
+from blockzoo.data.row_builder import Recipe
 from blockzoo.generation.decoders.block import run_window
 from blockzoo.models.base import Model
 from blockzoo.objectives.token_loss import aligned_outputs

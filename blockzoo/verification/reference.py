@@ -9,8 +9,8 @@ import numpy as np
 from blockzoo.checkpoints.metadata import CONFIG
 from blockzoo.checkpoints.third_party import PUBLISHED
 from blockzoo.checkpoints.weight_reader import WeightReader
-from blockzoo.data.tokenizer import parse_json_object
 from blockzoo.errors import BlockzooError, some
+from blockzoo.files import parse_json_object
 
 
 class Reference:

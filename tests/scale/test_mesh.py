@@ -11,7 +11,9 @@ import tiny
 import blockzoo
 from blockzoo import BlockzooError
 from blockzoo.ops.attention import tiled
-from blockzoo.options import MESH_AXES, TRAINING_GROUPS, Keywords
+from blockzoo.options.keywords import Keywords
+from blockzoo.options.model import MESH_AXES
+from blockzoo.options.training import TRAINING_GROUPS
 from blockzoo.training.step import Stepper
 
 pytestmark = pytest.mark.skipif(jax.device_count() != 4, reason="needs JAX_NUM_CPU_DEVICES=4")

@@ -12,7 +12,7 @@ from typing import Any
 from blockzoo.data.readers import files, hub
 from blockzoo.data.readers.text import Located
 from blockzoo.errors import BlockzooError, some
-from blockzoo.options import SourceOptions
+from blockzoo.options.data import SourceOptions
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from blockzoo.data.formats import FORMATS_HINT, MAX_ROW, TOO_LARGE, Columns, has
 from blockzoo.data.messages import plain_name
 from blockzoo.data.readers.text import Located, open_text
 from blockzoo.errors import BlockzooError, some
-from blockzoo.options import ROW_KEYS, SourceOptions
+from blockzoo.options.data import ROW_KEYS, SourceOptions
 
 log = logging.getLogger(__name__)
 
@@ -43,19 +43,6 @@ def read_delimited(path: Path, options: SourceOptions, usual_delimiter: str) -> 
 def is_header(line: str, columns: Columns) -> bool:
     """Whether a line surely names the columns of a known format."""
     return any(is_sure for _, is_sure in _candidates([line], columns, ","))
-
-
-def read_parquet(path: Path) -> Iterator[Located]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        # With a buffer, a large row group is read in parts.
-        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            rows = (row for batch in file.iter_batches(batch_size=256, use_threads=False) for row in batch.to_pylist())
-            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
-    except pyarrow.ArrowException as error:
-        raise BlockzooError(f"{path} is not a whole Parquet file ({error}). Export or download it again.") from None
 
 
 def _lines(file: IO[str], path: Path) -> Iterator[str]:

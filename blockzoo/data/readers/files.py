@@ -8,11 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from blockzoo.data.formats import Document, has_format
-from blockzoo.data.readers import csv
+from blockzoo.data.readers import csv, parquet
 from blockzoo.data.readers import json as json_reader
 from blockzoo.data.readers.text import Located, open_text, pieces
 from blockzoo.errors import BlockzooError
-from blockzoo.options import SourceOptions
+from blockzoo.options.data import SourceOptions
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def read_file(path: Path, options: SourceOptions) -> Iterator[Located]:
         elif suffix in _TABLE:
             yield from csv.read_delimited(path, options, "\t" if suffix == ".tsv" else ",")
         elif suffix == ".parquet":
-            yield from csv.read_parquet(path)
+            yield from parquet.read_parquet(path)
         elif suffix in _TEXT:
             yield str(path), Document(pieces(path, options.encoding))
         else:

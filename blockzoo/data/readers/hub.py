@@ -7,7 +7,7 @@ from typing import Any
 
 from blockzoo.data.readers.text import Located
 from blockzoo.errors import BlockzooError
-from blockzoo.options import SourceOptions
+from blockzoo.options.data import SourceOptions
 
 log = logging.getLogger(__name__)
 

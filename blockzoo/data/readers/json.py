@@ -9,7 +9,7 @@ from typing import IO, Any
 from blockzoo.data.formats import MAX_ROW, TOO_DEEP, TOO_LARGE, has_format
 from blockzoo.data.readers.text import Located, open_text
 from blockzoo.errors import BlockzooError
-from blockzoo.options import SourceOptions
+from blockzoo.options.data import SourceOptions
 
 _CHUNK = 2**16
 _GAP = re.compile(r"[\s\ufeff\x1a]*")  # joined files leave byte order marks between rows, and DOS an end mark

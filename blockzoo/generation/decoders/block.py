@@ -15,8 +15,10 @@ from jax import Array
 
 from blockzoo.contracts.slots import Slots
 from blockzoo.generation.sampling import Policy
-from blockzoo.layers.decoder import Cache, LanguageModel
-from blockzoo.sharding.placement import HEADS, ROWS, constrain
+from blockzoo.layers.cache import Cache
+from blockzoo.models.language_model import LanguageModel
+from blockzoo.sharding.mesh import HEADS, ROWS
+from blockzoo.sharding.specs import constrain
 
 
 class Rows(NamedTuple):

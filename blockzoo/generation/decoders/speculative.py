@@ -20,8 +20,9 @@ from blockzoo.adapters.draft_head import run_with_canvases
 from blockzoo.contracts.slots import Slots
 from blockzoo.generation.decoders.block import Decoding, Rows, Rules, placed, window
 from blockzoo.generation.drafters.ngram import echo_bonus
-from blockzoo.layers.decoder import Cache, LanguageModel
-from blockzoo.options import Schedule
+from blockzoo.layers.cache import Cache
+from blockzoo.models.language_model import LanguageModel
+from blockzoo.options.types import Schedule
 
 
 def widest_pass(slots: int) -> int:

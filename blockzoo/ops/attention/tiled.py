@@ -15,7 +15,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from blockzoo.contracts.slots import PADDING, Slots
-from blockzoo.sharding.placement import on_cpu
+from blockzoo.ops.backend import on_cpu
 
 _LOWEST = -1e30
 

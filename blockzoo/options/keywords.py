@@ -1,0 +1,69 @@
+"""Between flat keyword arguments and groups of options."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from blockzoo.errors import BlockzooError, suggestion, validated
+from blockzoo.options.types import OBJECTIVES
+
+T = TypeVar("T")
+_UNSUPPORTED_MODES = {
+    "preference pairs": {"dpo", "orpo", "kto", "preference", "preferences"},
+    "multi-token prediction": {"mtp", "multi", "nextn"},
+    "images": {"image", "images", "vision", "multimodal"},
+    "audio": {"audio", "speech"},
+}
+
+
+class Keywords:
+    """Flat keyword arguments, checked against the groups that a function takes."""
+
+    def __init__(self, values: Mapping[str, Any], *groups: type) -> None:
+        known = {name for group in groups for name in _names(group)}
+        for name in values.keys() - known:
+            refuse_unsupported_mode(name)
+            raise BlockzooError(f"Unknown option {name!r}. {suggestion(name, known)}")
+        self._groups: dict[type, Any] = {
+            group: validated(group, {name: values[name] for name in _names(group) if name in values}, flag)
+            for group in groups
+        }
+
+    def __getitem__(self, group: type[T]) -> T:
+        return self._groups[group]
+
+    @property
+    def trains_a_head(self) -> bool:
+        return flatten(*self._groups.values()).get("objective") == "block_draft"
+
+    def replace(self, **changes: Any) -> "Keywords":
+        return Keywords(flatten(*self._groups.values()) | changes, *self._groups)
+
+
+def flatten(*groups: Any) -> dict[str, Any]:
+    """The inverse of `Keywords`."""
+    return {name: value for group in groups for name, value in dataclasses.asdict(group).items()}
+
+
+def given(group: Any) -> dict[str, Any]:
+    """The fields that are not None."""
+    return {name: value for name, value in flatten(group).items() if value is not None}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def refuse_unsupported_mode(name: str) -> None:
+    """Raise if an objective or an option asks for a kind of training that blockzoo does not do."""
+    words = set(name.lower().replace("-", "_").split("_"))
+    for mode, spellings in _UNSUPPORTED_MODES.items():
+        if words & spellings:
+            raise BlockzooError(
+                f"{name!r} asks for {mode}, which blockzoo does not support. "
+                f"It trains on text and chats, with --objective {', '.join(OBJECTIVES)}."
+            )
+
+
+def _names(group: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(group)]

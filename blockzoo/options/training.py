@@ -1,0 +1,141 @@
+"""Options of `train` and `eval`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from blockzoo.errors import BlockzooError, suggestion
+from blockzoo.options.data import BATCH_GROUPS, DataOptions, SourceOptions
+from blockzoo.options.generation import DraftOptions
+from blockzoo.options.keywords import Keywords, flag, refuse_unsupported_mode
+from blockzoo.options.model import DiffusionOptions, MeshOptions
+from blockzoo.options.types import OBJECTIVES, Count, Dtype, Natural, NonNegative, Positive, Seed
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerOptions:
+    learning_rate: Positive | None = None
+    """The peak; a cosine takes it to a tenth. Default: 5e-5; LoRA 2e-4; from scratch 6e-4; a draft head 2e-3."""
+    warmup_steps: Natural | None = None
+    """Steps of linear warm-up. Default: a tenth of the run, and 100 at most."""
+    weight_decay: NonNegative = 0.01
+    """Decoupled decay, as in AdamW, on matrices only."""
+    max_grad_norm: Positive = 1.0
+    """Gradients are clipped to this global norm."""
+    balance_loss_weight: NonNegative | None = None
+    """The weight of the loss that balances experts. Default: the config's router_aux_loss_coef, for Qwen."""
+    router_bias_rate: NonNegative | None = None
+    """How far a step moves a DeepSeek router's bias. Default: 0.001, or 0 with LoRA."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExecutionOptions:
+    """These change what is learned by rounding at most, so they may change when a run resumes."""
+
+    micro_batch_size: Count | None = None
+    """Rows computed at once. Lower it to save memory. Default: about 1024 slots, or 8192 off the CPU."""
+    remat: bool = False
+    """Compute each layer again in the backward pass: a third more work, and far less memory."""
+    compute_dtype: Literal["float32", "bfloat16"] | None = None
+    """Default: float32 on the CPU, and bfloat16 elsewhere. The trained weights are float32 either way."""
+    offload_optimizer: bool = False
+    """Keep the optimizer's state in the host's memory between steps."""
+    attention: Literal["xla", "splash", "cudnn"] = "xla"
+    """xla runs anywhere. splash is for TPUs and cudnn for GPUs; neither has been run on its hardware."""
+    eval_every: Count | None = None
+    """Steps between held-out evaluations. Default: only before and after the run."""
+    save_every: Count | None = None
+    """Steps between checkpoints. Default: one every ten minutes."""
+    keep_checkpoints: Count = 3
+    """How many of the latest checkpoints stay on disk."""
+    tensorboard: bool = False
+    """Also log to the folder tensorboard in --output-dir."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    objective: str | None = None
+    """causal_lm, block_diffusion, or block_draft for a draft head. Default: what the checkpoint is."""
+    max_steps: Count | None = None
+    """Optimizer steps. The data repeats as needed."""
+    epochs: Positive | None = None
+    """Passes over the data, if --max-steps is not given. Default: 1; 2 for a draft head."""
+    eval_split: str | None = None
+    """The split to evaluate on: of --eval-data, or else of --data."""
+    eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Hold out this share of --data, in place of --eval-data. Default, with --eval-every: 5%, or 200 examples."""
+    lora_rank: Count | None = None
+    """Train only low-rank adapters and the mask token's row, and export them merged. A draft head's default: 32."""
+    lora_alpha: Positive | None = None
+    """Adapters are scaled by this over the rank. Default: twice the rank."""
+    draft_slots: Annotated[int, Field(ge=1, le=15)] | None = None
+    """Tokens that a draft head drafts at once. Default: 3."""
+    from_scratch: bool = False
+    """Start from random weights. --model then needs only a config and a tokenizer."""
+    tokenizer: str | None = None
+    """With --from-scratch: a Hub id or folder to take the tokenizer from. Default: --model."""
+    dtype: Dtype = "float32"
+    """The type of the exported weights. On a CPU, bfloat16 ones decode faster."""
+
+    def __post_init__(self) -> None:
+        if self.objective not in (None, *OBJECTIVES):
+            refuse_unsupported_mode(self.objective)
+            raise BlockzooError(f"Unknown --objective {self.objective!r}. {suggestion(self.objective, OBJECTIVES)}")
+        if self.draft_slots and self.objective != "block_draft":
+            raise BlockzooError("--draft-slots is for a draft head. Add --objective block_draft, or leave it out.")
+        if self.from_scratch and self.objective == "block_draft":
+            raise BlockzooError("A draft head needs a trained base. Leave --from-scratch out.")
+        if self.lora_alpha and not self.lora_rank and self.objective != "block_draft":
+            raise BlockzooError("--lora-alpha scales adapters, and there are none. Add --lora-rank, or leave it out.")
+        if self.lora_rank and self.from_scratch:
+            raise BlockzooError("--lora-rank would freeze the random weights of --from-scratch. Give one of them.")
+        if self.tokenizer and not self.from_scratch:
+            raise BlockzooError(
+                "Trained weights need their own tokenizer. Leave --tokenizer out, or add --from-scratch."
+            )
+
+    @property
+    def adapters(self) -> dict[str, Any]:
+        return {"rank": self.lora_rank, "alpha": self.lora_alpha or 2.0 * (self.lora_rank or 0)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalOptions:
+    exact: bool = False
+    """Sum over every mask pattern instead of sampling."""
+    samples: Annotated[int, Field(ge=2)] = 2
+    """Mask patterns drawn for each block. More give a smaller standard error."""
+    seed: Seed = 0
+    """Fixes the drawn masks, and with --draft the sampled answers."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialOptions:
+    """How `eval --draft` answers the questions in its data."""
+
+    raw: bool | None = None
+    """With --draft: continue prompts as they are, without the chat template."""
+    max_new_tokens: Count | None = None
+    """With --draft: the most tokens in an answer. Default: 256."""
+    temperature: NonNegative | None = None
+    """With --draft: sample the answers. Default: 0, which is greedy."""
+    batch_size: Count | None = None
+    """With --draft: prompts decoded together. Default: 8."""
+
+
+TRAINING_GROUPS = (RunOptions, DiffusionOptions, *BATCH_GROUPS, OptimizerOptions, ExecutionOptions, MeshOptions)
+EVALUATION_GROUPS = (SourceOptions, DataOptions, EvalOptions, DiffusionOptions, DraftOptions, TrialOptions, MeshOptions)
+
+
+def training_keywords(values: Mapping[str, Any]) -> Keywords:
+    """The options of `train`. A draft head has defaults of its own."""
+    if values.get("objective") != "block_draft":
+        return Keywords(values, *TRAINING_GROUPS)
+    frozen_base = {"balance_loss_weight": 0.0, "router_bias_rate": 0.0}
+    if asked := [name for name in frozen_base if values.get(name)]:
+        raise BlockzooError(f"{flag(asked[0])} trains experts, and a draft head's base is frozen. Leave it out.")
+    defaults = {"draft_slots": 3, "lora_rank": 32, "learning_rate": 2e-3, "batch_size": 1, **frozen_base}
+    defaults |= {} if values.get("max_steps") else {"epochs": 2}
+    return Keywords({**values, **{k: v for k, v in defaults.items() if values.get(k) is None}}, *TRAINING_GROUPS)

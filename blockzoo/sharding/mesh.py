@@ -1,0 +1,55 @@
+"""The mesh of devices, and which of its axes split what."""
+
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import jax
+from flax import nnx
+from jax.sharding import AbstractMesh, AxisType, Mesh
+
+from blockzoo.errors import BlockzooError
+from blockzoo.options.model import MESH_AXES, mesh_sizes
+
+ROWS = ("data", "fsdp", "expert")
+SLOTS = ("context",)
+HEADS = ("tensor",)
+EXPERTS = ("expert",)
+WHOLE = ()
+
+
+def make_mesh(spec: str | None, default_axis: str | None, devices: Sequence[jax.Device] | None = None) -> Mesh | None:
+    """None stands for a single device. Without a `spec`, all devices go to `default_axis`, if there is one."""
+    devices = devices or jax.devices()
+    sizes = mesh_sizes(spec) if spec else {default_axis: -1} if default_axis else {}
+    fixed = math.prod(size for size in sizes.values() if size > 0)
+    sizes = {axis: size if size > 0 else max(len(devices) // fixed, 1) for axis, size in sizes.items()}
+    count = math.prod(sizes.values())
+    # One process may leave devices idle. Among several, an idle one would have nothing to do.
+    if count > len(devices) or (spec and count < len(devices) and jax.process_count() > 1):
+        raise BlockzooError(
+            f"--mesh {spec} takes {count} devices, and there are {len(devices)}. Make the sizes multiply to that."
+        )
+    if count == 1:
+        return None
+    shape = tuple(sizes.get(axis, 1) for axis in MESH_AXES)
+    return jax.make_mesh(shape, MESH_AXES, (AxisType.Auto,) * len(shape), devices=devices[:count])
+
+
+def mesh_of(model: nnx.Module) -> Mesh | None:
+    mesh = getattr(getattr(next(iter(jax.tree.leaves(nnx.state(model))), None), "sharding", None), "mesh", None)
+    return mesh if isinstance(mesh, Mesh) and mesh.axis_names == MESH_AXES else None
+
+
+def on(mesh: Mesh | None) -> AbstractContextManager:
+    """Code that is traced inside this splits its work over the mesh."""
+    return nullcontext() if mesh is None else jax.set_mesh(mesh)
+
+
+def shards(axes: Sequence[str], mesh: Mesh | AbstractMesh | None) -> int:
+    return 1 if mesh is None else math.prod(mesh.shape[axis] for axis in axes)
+
+
+def current_mesh() -> AbstractMesh | None:
+    mesh = jax.sharding.get_abstract_mesh()
+    return mesh if mesh.axis_names == MESH_AXES else None
