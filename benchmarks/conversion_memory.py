@@ -11,9 +11,9 @@ CONFIG |= {"num_hidden_layers": 20, "num_attention_heads": 32, "num_key_value_he
 # In a child, since a process hands its own peak on to those that it starts.
 WRITE = """
 import sys, ml_dtypes, numpy, safetensors.numpy
-from blockzoo.checkpoints.blueprint import Blueprint
+from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.checkpoints.tensors import describe
-tensors = {t.name: numpy.ones(t.shape, ml_dtypes.bfloat16) for t in describe(Blueprint.read(sys.argv[1]).build())}
+tensors = {t.name: numpy.ones(t.shape, ml_dtypes.bfloat16) for t in describe(CheckpointMetadata.read(sys.argv[1]).build())}
 safetensors.numpy.save_file(tensors, sys.argv[1] + "/model.safetensors")
 """
 

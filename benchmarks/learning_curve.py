@@ -47,13 +47,13 @@ def recipe_curve(args, ours):
     import torch
 
     import blockzoo
-    from blockzoo.checkpoints.metadata import Blueprint
+    from blockzoo.checkpoints.metadata import CheckpointMetadata
     from blockzoo.training.optimizer import learning_rate
 
     def bound():
         with tempfile.TemporaryDirectory() as folder:
             model.save_pretrained(folder)
-            for name, content in Blueprint.read(args.model).files:  # the tokenizer, as it came
+            for name, content in CheckpointMetadata.read(args.model).files:  # the tokenizer, as it came
                 Path(folder, name).write_bytes(content)
             copy = blockzoo.to_block_diffusion(blockzoo.load(folder), block_size=BLOCK_SIZE, mask_token_id=MASK_ID)
             return blockzoo.evaluate(copy, args.eval_data).loss

@@ -120,11 +120,11 @@ def test_a_trained_export_is_the_trained_model(checkpoint, case, lora_rank, tmp_
 
 @pytest.mark.parametrize("case", ["llama", "deepseek"])
 def test_from_scratch_draws_weights_as_transformers_does(checkpoint, case, tmp_path):
-    from blockzoo.checkpoints.metadata import Blueprint
+    from blockzoo.checkpoints.metadata import CheckpointMetadata
     from blockzoo.models.initialisation import initialise
 
     folder = tiny.edited(checkpoint(case), tmp_path / "config", initializer_range=0.05, pad_token_id=1)
-    blockzoo.save(initialise(Blueprint.read(folder).build(), seed=0), tmp_path / "ours")
+    blockzoo.save(initialise(CheckpointMetadata.read(folder).build(), seed=0), tmp_path / "ours")
     torch.manual_seed(0)
     config = transformers.AutoConfig.from_pretrained(folder)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "theirs")

@@ -17,7 +17,7 @@ from blockzoo.data.canvases import lay_out
 from blockzoo.data.example import Example
 from blockzoo.data.noise import draw_noise
 from blockzoo.data.packing import pack
-from blockzoo.data.row_builder import Recipe
+from blockzoo.data.row_builder import RowBuilder
 
 
 @st.composite
@@ -29,7 +29,7 @@ def examples(draw):
     return Example(np.array(ids), tuple(map(tuple, edges.reshape(-1, 2).tolist())))
 
 
-def recipes(context):
+def builders(context):
     settings = st.builds(
         DiffusionSettings,
         contract=st.sampled_from(tiny.CONTRACTS),
@@ -38,43 +38,43 @@ def recipes(context):
         context=st.just(context),
     )
     scopes, weightings = st.sampled_from(["completion", "all"]), st.sampled_from(["uniform", "elbo"])
-    return st.builds(Recipe, diffusion=settings, scope=scopes, weighting=weightings)
+    return st.builds(RowBuilder, diffusion=settings, scope=scopes, weighting=weightings)
 
 
-@given(examples(), recipes("clean") | recipes("noisy"), st.integers(0, 99))
-def test_corruption_keeps_to_the_scope(example, recipe, seed):
-    segment = lay_out(example, recipe, np.random.default_rng(seed))
-    assert len(segment["token_ids"]) == recipe.slots(example)
-    batch = collate([[segment]], 2, recipe.slots(example) + 3)
-    check_batch(batch, recipe.diffusion, tiny.VOCAB)
+@given(examples(), builders("clean") | builders("noisy"), st.integers(0, 99))
+def test_corruption_keeps_to_the_scope(example, builder, seed):
+    segment = lay_out(example, builder, np.random.default_rng(seed))
+    assert len(segment["token_ids"]) == builder.slots(example)
+    batch = collate([[segment]], 2, builder.slots(example) + 3)
+    check_batch(batch, builder.diffusion, tiny.VOCAB)
     corrupted, scored = batch["corruption_mask"], batch["targets_loss_mask"] > 0
     assert not (corrupted & ~scored).any()
     assert not (scored & ~(batch["completion_mask"] & batch["validity_mask"])).any()
     assert (batch["token_ids"] == batch["target_ids"])[~corrupted].all()
-    again = lay_out(example, recipe, np.random.default_rng(seed))
+    again = lay_out(example, builder, np.random.default_rng(seed))
     assert all(np.array_equal(segment[name], again[name]) for name in segment)
 
 
-@given(examples(), recipes("clean"))
-def test_each_answer_has_full_canvases_of_its_own(example, recipe):
-    segment, size = lay_out(example, recipe, np.random.default_rng(0)), recipe.grid.block_size
+@given(examples(), builders("clean"))
+def test_each_answer_has_full_canvases_of_its_own(example, builder):
+    segment, size = lay_out(example, builder, np.random.default_rng(0)), builder.grid.block_size
     assert segment["token_ids"][segment["canvas"] == 0].tolist() == example.token_ids.tolist()
     assert not segment["targets_loss_mask"][segment["canvas"] == 0].any()
     expected = []
-    for start, end in recipe.spans(example):
+    for start, end in builder.spans(example):
         filled = [*example.token_ids[:end], *[example.token_ids[end - 1]] * size]
         expected += [filled[left : left + size] for left in range(start // size * size, end, size)]
     assert segment["target_ids"][segment["canvas"] > 0].reshape(-1, size).tolist() == expected
     assert segment["corruption_mask"][segment["canvas"] > 0].reshape(-1, size).any(axis=1).all()
 
 
-@given(examples(), recipes("noisy"))
-def test_a_noisy_stream_scores_each_answer_once_and_hides_the_next_prompt(example, recipe):
-    parts = list(recipe.parts([example]))
-    assert [span for part in parts for span in recipe.spans(part)] == list(recipe.spans(example))
+@given(examples(), builders("noisy"))
+def test_a_noisy_stream_scores_each_answer_once_and_hides_the_next_prompt(example, builder):
+    parts = list(builder.parts([example]))
+    assert [span for part in parts for span in builder.spans(part)] == list(builder.spans(example))
     assert sum(len(part.token_ids) - part.repeated for part in parts) == len(example.token_ids)
     for part in parts:
-        assert all(end % recipe.grid.block_size == 0 or end == len(part.token_ids) for _, end in recipe.spans(part))
+        assert all(end % builder.grid.block_size == 0 or end == len(part.token_ids) for _, end in builder.spans(part))
 
 
 @pytest.mark.parametrize("weighting", ["uniform", "elbo"])

@@ -72,7 +72,7 @@ def test_absent_keys_mean_what_they_mean_in_transformers(checkpoint, case, tmp_p
     with torch.device("meta"):
         count = transformers.AutoModelForCausalLM.from_config(theirs).num_parameters()
     assert cli("inspect", model=tmp_path, json=True).records[0]["parameters"] == count
-    ours = blockzoo.checkpoints.metadata.Blueprint.read(tmp_path).config
+    ours = blockzoo.checkpoints.metadata.CheckpointMetadata.read(tmp_path).config
     for key in (
         "norm_topk_prob",
         "rope_interleave",

@@ -17,13 +17,13 @@ from slow import Slow
 import blockzoo
 from blockzoo import BlockzooError
 from blockzoo.adapters.lora import Adapter
-from blockzoo.checkpoints.draft_head import Head, checksum, export_head
+from blockzoo.checkpoints.draft_head import DraftHead, checksum, export_draft_head
 from blockzoo.data.batch import collate
 from blockzoo.data.canvases import lay_out
 from blockzoo.data.example import Example
-from blockzoo.data.row_builder import Recipe
+from blockzoo.data.row_builder import RowBuilder
 from blockzoo.generation.api import Generator
-from blockzoo.generation.drafters.ngram import BONUS, LONGEST_MATCH, echo_bonus
+from blockzoo.generation.drafters.ngram import BONUS, LONGEST_MATCH, ngram_bonus
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.models.registry import ARCHITECTURES
 from blockzoo.options.generation import GENERATION_GROUPS
@@ -85,11 +85,11 @@ def test_greedy_output_is_the_bases_with_trained_and_random_heads(parrot, case, 
     prompts = [row["messages"] for row in QUESTIONS] + PROMPTS
     plain = blockzoo.generate(base, prompts, max_new_tokens=24)
     model = blockzoo.load(base)
-    untrained = Head(str(trained), model.origin).attached(model)
+    untrained = DraftHead(str(trained), model.origin).attached(model)
     rng = np.random.default_rng(0)
     for _, variable in nnx.to_flat_state(nnx.state(untrained, Adapter)):
         variable[...] = jax.numpy.asarray(rng.normal(0, 0.2, variable.shape), "float32")
-    export_head(untrained, tmp_path / "random", "float32", rank=8, alpha=16.0)
+    export_draft_head(untrained, tmp_path / "random", "float32", rank=8, alpha=16.0)
     for schedule in SCHEDULES:
         passes = {}
         for head in (trained, tmp_path / "random"):
@@ -156,7 +156,7 @@ def test_forwards_counts_every_model_call_and_eval_agrees(parrot, schedule):
     options = Keywords({"max_new_tokens": 20, "draft": head, "schedule": schedule}, *GENERATION_GROUPS)
     generator = Generator(model, options)
     (answer,) = generator.answer([generator.request("Tea?", 0)])
-    accepted, offered = generator.sampler.accepted, generator.sampler.offered
+    accepted, offered = generator.runner.accepted, generator.runner.offered
     assert accepted.sum() > 0 and 1 + answer.forwards + accepted.sum() in (20, 21)
     assert result.acceptance == pytest.approx(accepted / offered)
 
@@ -168,7 +168,7 @@ def test_the_echo_bonus_follows_the_longest_earlier_match(row, position):
         for place in range(length, position):
             if row[place - length : place] == row[position - length : position]:
                 expected[row[place]] = BONUS * length
-    np.testing.assert_array_equal(echo_bonus(jax.numpy.array(row), position, 5), expected)
+    np.testing.assert_array_equal(ngram_bonus(jax.numpy.array(row), position, 5), expected)
 
 
 @pytest.mark.parametrize(("schedule", "forwards"), [("separate", 8), ("fused", 6)])
@@ -218,7 +218,7 @@ def slow_draft_logits(folder, model, history):
 def test_the_loss_equals_a_slow_spelling_for_packed_and_shuffled_slots(checkpoint, case):
     base, model, rng = Slow(checkpoint(case)), with_random_head(checkpoint(case)), np.random.default_rng(0)
     examples = [Example(np.array(ids), tuple(spans)) for ids, spans in map(tiny.encoded_chat, tiny.CHATS[:3])]
-    segments = [lay_out(example, Recipe(diffusion=None, drafts=True), rng) for example in examples]
+    segments = [lay_out(example, RowBuilder(diffusion=None, drafts=True), rng) for example in examples]
     expected = canvases = 0
     for example, segment in zip(examples, segments, strict=True):
         ids = example.token_ids.tolist()

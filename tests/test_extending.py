@@ -9,7 +9,7 @@ from blockzoo.contracts import registry as contracts
 from blockzoo.models import registry
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.training import TRAINING_GROUPS
-from blockzoo.training.step import Step
+from blockzoo.training.step import StepProgram
 
 pytestmark = pytest.mark.usefixtures("own_registries")
 
@@ -17,7 +17,11 @@ pytestmark = pytest.mark.usefixtures("own_registries")
 @pytest.mark.parametrize("case", ["llama", "qwen3", "deepseek"])
 def test_the_causal_step_is_the_same_text_whichever_contracts_are_registered(checkpoint, case):
     def lowered():
-        return Step(blockzoo.load(checkpoint(case)), Keywords({}, *TRAINING_GROUPS), None, (2, 32)).lower().as_text()
+        return (
+            StepProgram(blockzoo.load(checkpoint(case)), Keywords({}, *TRAINING_GROUPS), None, (2, 32))
+            .lower()
+            .as_text()
+        )
 
     before = lowered()
     blockzoo.register_contract("far/wide", offset=3, seeds=3, architectures=[tiny.CASES[case][0]])

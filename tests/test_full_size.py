@@ -1,10 +1,10 @@
-"""Published models, built from their dimensions without allocating anything."""
+"""ThirdPartyFamily models, built from their dimensions without allocating anything."""
 
 import json
 
 import pytest
 
-from blockzoo.checkpoints.metadata import Blueprint
+from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.checkpoints.tensors import describe
 
 KEYS = (
@@ -46,13 +46,13 @@ def test_sdar_has_the_tensor_names_of_qwen3(tmp_path):
         "lm_head",
         *(f"model.layers.{i}.{p}" for i in range(36) for p in parts),
     ]
-    tensors = describe(Blueprint.read(write_config(tmp_path, "SDAR-4B")).build())
+    tensors = describe(CheckpointMetadata.read(write_config(tmp_path, "SDAR-4B")).build())
     assert sorted(tensor.name for tensor in tensors) == sorted(f"{module}.weight" for module in modules)
 
 
 def test_the_softmax_scale_of_deepseek_v3(tmp_path):
     yarn = {"type": "yarn", "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0}
-    blueprint = Blueprint.read(write_config(tmp_path, "DeepSeek-V3")).with_config(
+    metadata = CheckpointMetadata.read(write_config(tmp_path, "DeepSeek-V3")).with_config(
         rope_scaling=yarn, num_hidden_layers=1
     )
-    assert blueprint.build().model.layers[0].self_attn.scale * 192**0.5 == pytest.approx(1.87385, abs=1e-5)
+    assert metadata.build().model.layers[0].self_attn.scale * 192**0.5 == pytest.approx(1.87385, abs=1e-5)

@@ -53,11 +53,11 @@ def test_a_refusal_on_the_leader_stops_both(llama, chats, tmp_path):
 def test_a_host_builds_only_its_own_rows(llama):
     from blockzoo.options.data import BATCH_GROUPS
     from blockzoo.options.keywords import Keywords
-    from blockzoo.training.batching import open_stream
+    from blockzoo.training.batching import open_loader
 
     model = blockzoo.to_block_diffusion(blockzoo.load(llama))
-    stream = open_stream(model.origin, tiny.CHATS, Keywords({"batch_size": 4}, *BATCH_GROUPS))
-    (whole, tokens), (own, own_tokens) = next(stream.batches()), next(stream.batches(own_rows={2, 3}))
+    loader = open_loader(model.origin, tiny.CHATS, Keywords({"batch_size": 4}, *BATCH_GROUPS))
+    (whole, tokens), (own, own_tokens) = next(loader.batches()), next(loader.batches(own_rows={2, 3}))
     assert tokens == own_tokens and not own["validity_mask"][:2].any()
     assert all(np.array_equal(whole[name][2:], own[name][2:]) for name in whole)
 

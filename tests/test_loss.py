@@ -13,7 +13,7 @@ from blockzoo import BlockzooError
 from blockzoo.data.batch import FIELDS, collate
 from blockzoo.data.canvases import lay_out
 from blockzoo.data.example import Example
-from blockzoo.data.row_builder import Recipe
+from blockzoo.data.row_builder import RowBuilder
 from blockzoo.ops.cross_entropy import score
 from blockzoo.training.gradients import batch_gradient
 
@@ -72,8 +72,8 @@ def test_accumulation_equals_the_full_batch(checkpoint, case):
 
 
 def test_packing_and_padding_change_nothing(model):
-    recipe, rng = Recipe(diffusion=model.diffusion), np.random.default_rng(0)
-    five, seven = (lay_out(Example(tiny.token_ids(1, n, n)[0], ((0, n),)), recipe, rng) for n in (5, 7))
+    builder, rng = RowBuilder(diffusion=model.diffusion), np.random.default_rng(0)
+    five, seven = (lay_out(Example(tiny.token_ids(1, n, n)[0], ((0, n),)), builder, rng) for n in (5, 7))
     alone = sum(loss(model, collate([[segment]], 1, 28))[0] for segment in (five, seven))
     assert float(loss(model, collate([[five, seven]], 1, 28))[0]) == pytest.approx(float(alone), rel=1e-6)
     assert float(loss(model, collate([[], [seven, five]], 3, 45))[0]) == pytest.approx(float(alone), rel=1e-6)

@@ -76,8 +76,8 @@ def test_no_program_widens_a_matrix_or_stores_the_terms_of_its_sums(large, way, 
         options = {"draft": tiny.saved_head(tiny.with_head(large), tmp_path / "head"), "schedule": way}
     generator = Generator(model, Keywords({"max_new_tokens": 2} | options, *GENERATION_GROUPS))
     assert {"embed_tokens", "lm_head", "down_proj"} < narrow_names(generator.base)
-    sampler = generator.sampler
-    first, later = sampler._compile(*sampler._rows([generator.request([5], 0)], batch_size, 64))
+    runner = generator.runner
+    first, later = runner._compile(*runner._rows([generator.request([5], 0)], batch_size, 64))
     # For each slot of a pass, a few arrays of 8,192 are needed. The terms of a sum would make 136, as would a matrix.
     widths = {"causal": 1, "separate": 4, "blocks": 8, "fused": 16}
     for program, slots in [

@@ -12,7 +12,7 @@ import blockzoo
 from blockzoo.data.batch import collate
 from blockzoo.data.canvases import canvas_blocks, with_canvases
 from blockzoo.data.example import Example
-from blockzoo.data.row_builder import Recipe
+from blockzoo.data.row_builder import RowBuilder
 
 
 def test_the_pytorch_recipe_has_our_loss_for_the_same_masks(llama, chats, monkeypatch):
@@ -29,7 +29,7 @@ def test_the_pytorch_recipe_has_our_loss_for_the_same_masks(llama, chats, monkey
     clean, noisy, targets = recipe.corrupted(examples)
 
     model = blockzoo.to_block_diffusion(blockzoo.load(llama))
-    ours, segments = Recipe(diffusion=model.diffusion), []
+    ours, segments = RowBuilder(diffusion=model.diffusion), []
     for (ids, spans), is_masked in zip(examples, (noisy == tiny.MASK).cpu().numpy(), strict=True):
         example = Example(np.array(ids), tuple(spans))
         blocks = canvas_blocks(example, ours)

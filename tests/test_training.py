@@ -8,12 +8,12 @@ from slow import Slow, torch
 
 import blockzoo
 from blockzoo import BlockzooError
-from blockzoo.checkpoints.metadata import Blueprint
+from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.training import TRAINING_GROUPS
 from blockzoo.training import memory
 from blockzoo.training.metrics import training_loss_change
-from blockzoo.training.step import Step, Stepper
+from blockzoo.training.step import StepProgram, Trainer
 
 
 def test_a_run_equals_adamw_in_torch(llama, tmp_path):
@@ -58,11 +58,11 @@ def test_an_overfitted_string_comes_back_with_no_flags(llama, contract, tmp_path
 def test_a_batch_with_nothing_to_score_changes_nothing(checkpoint):
     model = blockzoo.load(checkpoint("deepseek"))
     batch = next(blockzoo.batches(model, tiny.CHATS, batch_size=1))
-    stepper = Stepper(model, Keywords({"router_bias_rate": 0.1}, *TRAINING_GROUPS), batch["token_ids"].shape)
-    stepper.step(batch, 0.1)  # so that there is momentum
-    before = jax.tree.map(np.array, stepper.arrays())
-    assert stepper.step(batch | {"targets_loss_mask": 0 * batch["targets_loss_mask"]}, 0.1) == (0, 0)
-    tiny.assert_same_tensors(jax.tree.map(np.array, stepper.arrays()), before)
+    trainer = Trainer(model, Keywords({"router_bias_rate": 0.1}, *TRAINING_GROUPS), batch["token_ids"].shape)
+    trainer.step(batch, 0.1)  # so that there is momentum
+    before = jax.tree.map(np.array, trainer.arrays())
+    assert trainer.step(batch | {"targets_loss_mask": 0 * batch["targets_loss_mask"]}, 0.1) == (0, 0)
+    tiny.assert_same_tensors(jax.tree.map(np.array, trainer.arrays()), before)
     # Checkpoints of format 1 hold these names.
     bias = "biases.model.layers.1.mlp.gate.e_score_correction_bias"
     assert before.keys() >= {
@@ -187,10 +187,13 @@ def test_remat_lowers_the_memory_that_the_compiler_asks_for(llama, tmp_path):
     deep = tiny.edited(llama, tmp_path / "deep", num_hidden_layers=6)
 
     def working_bytes(remat):
-        model = Blueprint.read(deep).build()
-        model.rematerialise = remat
+        model = CheckpointMetadata.read(deep).build()
+        model.remat = remat
         return (
-            Step(model, Keywords({}, *TRAINING_GROUPS), None, (1, 256)).compile().memory_analysis().temp_size_in_bytes
+            StepProgram(model, Keywords({}, *TRAINING_GROUPS), None, (1, 256))
+            .compile()
+            .memory_analysis()
+            .temp_size_in_bytes
         )
 
     assert working_bytes(True) < working_bytes(False) / 2

@@ -7,7 +7,7 @@ import tiny
 from slow import needs_torch
 
 import blockzoo
-from blockzoo.checkpoints.metadata import Blueprint
+from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.checkpoints.weight_reader import WeightReader
 from blockzoo.contracts import slots
 from blockzoo.models.language_model import LanguageModel
@@ -98,7 +98,7 @@ def test_parity_names_a_permuted_projection(llama):
     model = blockzoo.load(llama)
     weight = model.model.layers[1].self_attn.k_proj.weight
     weight[...] = weight[...][::-1]
-    for comparison in compare(model, Reference(WeightReader(Blueprint.read(llama))), 1e-3):
+    for comparison in compare(model, Reference(WeightReader(CheckpointMetadata.read(llama))), 1e-3):
         assert (comparison.passed, comparison.first_departure) == (False, "model.layers.1.self_attn.k_proj")
 
 

@@ -12,8 +12,8 @@ import tokenizers
 import blockzoo
 from blockzoo.adapters.draft_head import add_draft_head
 from blockzoo.checkpoints import shards
-from blockzoo.checkpoints.draft_head import export_head
-from blockzoo.checkpoints.metadata import Blueprint
+from blockzoo.checkpoints.draft_head import export_draft_head
+from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.checkpoints.tensors import describe
 
 SHIFTED, SAME_POSITION = CONTRACTS = ("shifted/seed_and_mask", "same_position/all_masked")
@@ -124,7 +124,7 @@ def _by_ourselves(folder, model_type, config):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config | {"model_type": model_type}))
     (folder / "generation_config.json").write_text("{}")
-    rng, described = np.random.default_rng(1), describe(Blueprint.read(folder).build())
+    rng, described = np.random.default_rng(1), describe(CheckpointMetadata.read(folder).build())
     tensors = [(t.name, (rng.normal("norm" in t.name, 0.25, t.shape)).astype("f")) for t in described]
     with mock.patch.multiple(shards, SHARD_BYTES=60_000, _METADATA={"format": "pt"}):
         shards.write_tensors(tensors, folder)
@@ -150,7 +150,7 @@ def with_head(folder, slots=3):
 
 
 def saved_head(model, folder):
-    export_head(model, folder, "float32", **_ADAPTERS)
+    export_draft_head(model, folder, "float32", **_ADAPTERS)
     return folder
 
 

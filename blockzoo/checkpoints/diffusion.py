@@ -7,8 +7,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from blockzoo.checkpoints.metadata import Blueprint, Source
-from blockzoo.checkpoints.third_party import Published
+from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
+from blockzoo.checkpoints.third_party import ThirdPartyFamily
 from blockzoo.contracts.settings import DiffusionSettings
 from blockzoo.errors import BlockzooError, validated
 from blockzoo.models.base import Model
@@ -27,41 +27,41 @@ def to_block_diffusion(model: LanguageModel, **options: Any) -> LanguageModel:
 
     Options: `contract`, `block_size`, `mask_token_id`, `context`. A fresh mask token's row is initialised.
     """
-    blueprint = settle(Blueprint.of(model), Keywords(options, DiffusionOptions)[DiffusionOptions])
+    metadata = resolve_diffusion(CheckpointMetadata.of(model), Keywords(options, DiffusionOptions)[DiffusionOptions])
     for table in (model.model.embed_tokens, model.lm_head):
         if table is not None:
-            table.weight.set_value(grown(table.weight[...], blueprint.config.vocab_size))
-    return initialise_mask_token(blueprint.attach(model))
+            table.weight.set_value(grown(table.weight[...], metadata.config.vocab_size))
+    return initialise_mask_token(metadata.attach(model))
 
 
-def open_checkpoint(model: Model | Source, options: DiffusionOptions) -> Blueprint:
+def open_checkpoint(model: Model | Source, options: DiffusionOptions) -> CheckpointMetadata:
     """A checkpoint to use as what it is. The options may override the settings of a diffusion one."""
-    blueprint = Blueprint.of(model)
+    metadata = CheckpointMetadata.of(model)
     if isinstance(model, Model):
         refuse_diffusion_options(given(options), "For a loaded model, set it with blockzoo.to_block_diffusion.")
-    elif blueprint.is_diffusion:
-        return settle(blueprint, options)
+    elif metadata.is_diffusion:
+        return resolve_diffusion(metadata, options)
     refuse_diffusion_options(given(options), "This model is causal: train it with --objective block_diffusion first.")
-    return blueprint
+    return metadata
 
 
-def settle(blueprint: Blueprint, options: DiffusionOptions) -> Blueprint:
-    """The blueprint as a diffusion model. Options beat recorded settings, which beat defaults."""
+def resolve_diffusion(metadata: CheckpointMetadata, options: DiffusionOptions) -> CheckpointMetadata:
+    """The metadata as a diffusion model. Options beat recorded settings, which beat defaults."""
     asked = given(options)
-    if recorded := blueprint.diffusion:
+    if recorded := metadata.diffusion:
         settings = _overridden(recorded, asked)
-    elif blueprint.published:
-        settings = _from_published(blueprint, blueprint.published, asked)
+    elif metadata.third_party:
+        settings = _from_third_party(metadata, metadata.third_party, asked)
     else:
-        settings = _from_causal(blueprint, asked)
-        if settings.fresh_mask_token and settings.mask_token_id == blueprint.config.vocab_size:
-            blueprint = dataclasses.replace(blueprint.with_config(vocab_size=settings.mask_token_id + 1), new_rows=1)
-    if "mask_token_id" in asked and blueprint.has_tokenizer and settings.mask_token_id in blueprint.tokenizer.stop_ids:
+        settings = _from_causal(metadata, asked)
+        if settings.fresh_mask_token and settings.mask_token_id == metadata.config.vocab_size:
+            metadata = dataclasses.replace(metadata.with_config(vocab_size=settings.mask_token_id + 1), new_rows=1)
+    if "mask_token_id" in asked and metadata.has_tokenizer and settings.mask_token_id in metadata.tokenizer.stop_ids:
         raise BlockzooError(
             f"The mask token id {settings.mask_token_id} is a stop token, and a mask is never written, so answers "
             "could not end. Choose another --mask-token-id, or leave the flag out."
         )
-    return blueprint.with_diffusion(settings)
+    return metadata.with_diffusion(settings)
 
 
 def refuse_diffusion_options(options: dict[str, Any], fix: str) -> None:
@@ -85,7 +85,7 @@ def initialise_mask_token(model: LanguageModel) -> LanguageModel:
     mean = jnp.mean(table[...], axis=0, dtype=jnp.float32).astype(table.dtype)
     table[...] = table[...].at[model.diffusion.mask_token_id].set(mean)
     settings = dataclasses.replace(model.diffusion, fresh_mask_token=False)
-    return Blueprint.of(model).with_diffusion(settings).attach(model)
+    return CheckpointMetadata.of(model).with_diffusion(settings).attach(model)
 
 
 def _overridden(recorded: DiffusionSettings, asked: dict[str, Any]) -> DiffusionSettings:
@@ -97,13 +97,13 @@ def _overridden(recorded: DiffusionSettings, asked: dict[str, Any]) -> Diffusion
     return dataclasses.replace(recorded, **changes)
 
 
-def _from_published(blueprint: Blueprint, family: Published, asked: dict[str, Any]) -> DiffusionSettings:
-    config = blueprint.json
+def _from_third_party(
+    metadata: CheckpointMetadata, family: ThirdPartyFamily, asked: dict[str, Any]
+) -> DiffusionSettings:
+    config = metadata.json
     found = {"block_size": config.get(family.block_size_key), "mask_token_id": config.get("mask_token_id")}
     assumed: dict[str, Any] = {"contract": family.contract, "block_size": family.block_size, "context": "clean"}
-    assumed["mask_token_id"] = family.mask_token_id or (
-        blueprint.tokenizer.mask_id if blueprint.has_tokenizer else None
-    )
+    assumed["mask_token_id"] = family.mask_token_id or (metadata.tokenizer.mask_id if metadata.has_tokenizer else None)
     values = assumed | asked | {name: value for name, value in found.items() if value is not None}
     for name in found:
         if values[name] is None:
@@ -118,26 +118,26 @@ def _from_published(blueprint: Blueprint, family: Published, asked: dict[str, An
     return _overridden(validated(DiffusionSettings, values, lambda name: f"{name!r} in config.json"), asked)
 
 
-def _from_causal(blueprint: Blueprint, asked: dict[str, Any]) -> DiffusionSettings:
-    values: dict[str, Any] = {"contract": blueprint.architecture.default_contract, "block_size": DEFAULT_BLOCK_SIZE}
+def _from_causal(metadata: CheckpointMetadata, asked: dict[str, Any]) -> DiffusionSettings:
+    values: dict[str, Any] = {"contract": metadata.architecture.default_contract, "block_size": DEFAULT_BLOCK_SIZE}
     settings = DiffusionSettings(**{**values, "mask_token_id": 0, **asked})
     if "mask_token_id" in asked:
         return settings
-    token_id, fresh, reason = pick_mask_token(blueprint)
+    token_id, fresh, reason = pick_mask_token(metadata)
     log.info("The mask token is %d, %s.", token_id, reason)
     return dataclasses.replace(settings, mask_token_id=token_id, fresh_mask_token=fresh)
 
 
-def pick_mask_token(blueprint: Blueprint) -> tuple[int, bool, str]:
+def pick_mask_token(metadata: CheckpointMetadata) -> tuple[int, bool, str]:
     """The id, whether its row is untrained, and why it was chosen."""
-    if isinstance(own := blueprint.json.get("mask_token_id"), int):
+    if isinstance(own := metadata.json.get("mask_token_id"), int):
         return own, False, "the checkpoint's own"
-    tokenizer = blueprint.tokenizer
+    tokenizer = metadata.tokenizer
     if tokenizer.mask_id is not None:
         return tokenizer.mask_id, False, "the tokenizer's own"
     for token_id, token in sorted(tokenizer.added_tokens.items()):
-        if _RESERVED_TOKEN.search(token) and token_id < blueprint.config.vocab_size:
+        if _RESERVED_TOKEN.search(token) and token_id < metadata.config.vocab_size:
             return token_id, True, f"the reserved token {token}"
-    if tokenizer.size < blueprint.config.vocab_size:
+    if tokenizer.size < metadata.config.vocab_size:
         return tokenizer.size, True, "a spare row of the embedding"
-    return blueprint.config.vocab_size, True, "a new row of the embedding"
+    return metadata.config.vocab_size, True, "a new row of the embedding"

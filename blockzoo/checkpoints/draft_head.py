@@ -16,23 +16,23 @@ from jax import Array
 from blockzoo.adapters.draft_head import add_draft_head
 from blockzoo.adapters.lora import Adapter
 from blockzoo.checkpoints import hub, shards
-from blockzoo.checkpoints.metadata import CONFIG, HEAD_KEY, Blueprint
-from blockzoo.checkpoints.model_card import head_card
-from blockzoo.checkpoints.output_folder import CARD, publishing
+from blockzoo.checkpoints.metadata import CONFIG, DRAFT_HEAD_KEY, CheckpointMetadata
+from blockzoo.checkpoints.model_card import draft_head_card
+from blockzoo.checkpoints.output_folder import CARD, staged_export
 from blockzoo.errors import BlockzooError, some, validated
 from blockzoo.files import parse_json_object
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.ops.backend import fetched
+from blockzoo.ops.backend import to_host
 from blockzoo.options.types import Count, Positive
 from blockzoo.sharding.mesh import mesh_of
-from blockzoo.sharding.parameters import named_variables, put
+from blockzoo.sharding.parameters import allocate, named_variables
 
 FORMAT = 1
 _OUTLINE = ("vocab_size", "hidden_size", "num_hidden_layers")
 
 
 @dataclass(frozen=True, kw_only=True)
-class HeadRecord:
+class DraftHeadRecord:
     slots: Count
     rank: Count
     alpha: Positive
@@ -41,10 +41,10 @@ class HeadRecord:
     base_checksum: str
 
 
-class Head:
+class DraftHead:
     """Opening it checks all that can be checked without the base's weights."""
 
-    def __init__(self, source: str, base: Blueprint) -> None:
+    def __init__(self, source: str, base: CheckpointMetadata) -> None:
         self._source, self._base = source, base
         folder = hub.fetch(source, [CONFIG, *shards.PATTERNS], what="draft head")
         self._record = _read_record(folder, source)
@@ -68,7 +68,7 @@ class Head:
             values = self._stored[name].read().astype(np.float32)
             if not np.isfinite(values).all():  # even a slot that is not seen would pass it on to clean tokens
                 raise BlockzooError(f"{name} of the head {self._source} is not finite. Copy it again, or train anew.")
-            variable.set_value(put(name, values.shape, values.__getitem__, mesh))
+            variable.set_value(allocate(name, values.shape, values.__getitem__, mesh))
         return model
 
     def _require(self, matches: bool, what: str) -> None:
@@ -79,10 +79,10 @@ class Head:
             )
 
 
-def export_head(model: LanguageModel, folder: Path, dtype: str, *, rank: int, alpha: float) -> None:
+def export_draft_head(model: LanguageModel, folder: Path, dtype: str, *, rank: int, alpha: float) -> None:
     """Into the folder of its run. Every process must call it."""
-    base = Blueprint.of(model)
-    record = HeadRecord(
+    base = CheckpointMetadata.of(model)
+    record = DraftHeadRecord(
         slots=model.draft_slots,
         rank=rank,
         alpha=alpha,
@@ -90,16 +90,16 @@ def export_head(model: LanguageModel, folder: Path, dtype: str, *, rank: int, al
         base_outline=_outline(base),
         base_checksum=checksum(model),
     )
-    tensors = {name: fetched(variable[...]) for name, variable in named_variables(model, Adapter).items()}
+    tensors = {name: to_host(variable[...]) for name, variable in named_variables(model, Adapter).items()}
     if jax.process_index() == 0:
-        with publishing(folder, shared=True) as staging:
+        with staged_export(folder, shared=True) as staging:
             shards.write_tensors(((name, shards.cast(name, x, dtype)) for name, x in tensors.items()), staging)
-            (staging / CARD).write_text(head_card(base), encoding="utf-8")
-            config = {HEAD_KEY: {"format": FORMAT, **dataclasses.asdict(record)}}
+            (staging / CARD).write_text(draft_head_card(base), encoding="utf-8")
+            config = {DRAFT_HEAD_KEY: {"format": FORMAT, **dataclasses.asdict(record)}}
             (staging / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
 
 
-def require_causal(base: Blueprint) -> None:
+def require_causal(base: CheckpointMetadata) -> None:
     if base.is_diffusion:
         raise BlockzooError(f"{base.source} is a block-diffusion model, and a draft head needs a causal base. Use one.")
 
@@ -119,17 +119,17 @@ def _sum(tensor: Array) -> Array:
     return bits.sum(dtype=jnp.uint32)
 
 
-def _read_record(folder: Path, source: str) -> HeadRecord:
+def _read_record(folder: Path, source: str) -> DraftHeadRecord:
     where = f"{source}/{CONFIG}"
     config = parse_json_object((folder / CONFIG).read_bytes(), where) if (folder / CONFIG).is_file() else {}
-    if not isinstance(record := config.get(HEAD_KEY), dict):
+    if not isinstance(record := config.get(DRAFT_HEAD_KEY), dict):
         raise BlockzooError(
             f"{source} holds no draft head. Pass the --output-dir of a finished `train --objective block_draft`."
         )
     if record.get("format") != FORMAT:
         raise BlockzooError(f"{where} has format {record.get('format')!r}, but {FORMAT} is known. Upgrade blockzoo.")
-    return validated(HeadRecord, record, lambda key: f"{key!r} in {where}")
+    return validated(DraftHeadRecord, record, lambda key: f"{key!r} in {where}")
 
 
-def _outline(base: Blueprint) -> dict[str, Any]:
+def _outline(base: CheckpointMetadata) -> dict[str, Any]:
     return {"model_type": base.architecture.model_type} | {name: getattr(base.config, name) for name in _OUTLINE}

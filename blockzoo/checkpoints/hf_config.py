@@ -7,7 +7,7 @@ from blockzoo.errors import BlockzooError
 _RENAMED = {"dtype": "torch_dtype", "num_local_experts": "num_experts"}
 
 
-def old_spelling(config: dict[str, Any]) -> dict[str, Any]:
+def normalise(config: dict[str, Any]) -> dict[str, Any]:
     config = dict(config)
     for new, old in _RENAMED.items():
         if (value := config.pop(new, None)) is not None:

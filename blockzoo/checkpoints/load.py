@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from blockzoo.checkpoints.diffusion import open_checkpoint
-from blockzoo.checkpoints.metadata import Blueprint, Source
+from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
 from blockzoo.checkpoints.tensors import Tensor, describe
 from blockzoo.checkpoints.weight_reader import WeightReader
 from blockzoo.errors import BlockzooError
@@ -21,7 +21,7 @@ from blockzoo.options.keywords import Keywords
 from blockzoo.options.model import DiffusionOptions, MeshOptions
 from blockzoo.options.types import Dtype
 from blockzoo.sharding.mesh import make_mesh
-from blockzoo.sharding.parameters import put
+from blockzoo.sharding.parameters import allocate
 
 M = TypeVar("M", bound=Model)
 
@@ -41,13 +41,13 @@ def load_weights(
     reader: WeightReader, dtype: str | None, mesh: Mesh | None = None, *, is_decoding: bool = False
 ) -> LanguageModel:
     """If `is_decoding`, matrices that the sampler can read in bfloat16 are left so, whatever `dtype`."""
-    model = reader.blueprint.build()
+    model = reader.metadata.build()
     narrow = staying_narrow(model, reader.bfloat16_names, mesh) if is_decoding else set()
     for path, group in groupby(describe(model), key=lambda tensor: tensor.path):
         tensors = list(group)
         variable = tensors[0].variable
         wanted = None if path in narrow else dtype
-        variable.set_value(put(path, variable.shape, _slicer(reader, tensors, wanted), mesh))
+        variable.set_value(allocate(path, variable.shape, _slicer(reader, tensors, wanted), mesh))
     model.compute_dtype = "float32" if on_cpu() else model.unembedding.dtype.name
     return model
 
@@ -61,7 +61,12 @@ def _slicer(reader: WeightReader, tensors: list[Tensor], dtype: str | None) -> C
 
 
 def for_inference(
-    model: M | Source, blueprint: Blueprint, mesh: str | None, default_axis: str | None, *, is_decoding: bool = False
+    model: M | Source,
+    metadata: CheckpointMetadata,
+    mesh: str | None,
+    default_axis: str | None,
+    *,
+    is_decoding: bool = False,
 ) -> M | LanguageModel:
     """The model itself, or its checkpoint loaded in the types that this device needs for the job."""
     if isinstance(model, Model):
@@ -70,7 +75,7 @@ def for_inference(
         return model
     devices = make_mesh(mesh, default_axis)
     dtype = "float32" if on_cpu() else None
-    return load_weights(WeightReader(blueprint), dtype, devices, is_decoding=is_decoding)
+    return load_weights(WeightReader(metadata), dtype, devices, is_decoding=is_decoding)
 
 
 def dtype_name(dtype: Any) -> str | None:

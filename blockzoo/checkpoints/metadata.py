@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from blockzoo.checkpoints import hub
-from blockzoo.checkpoints.hf_config import old_spelling
-from blockzoo.checkpoints.third_party import PUBLISHED, Published
+from blockzoo.checkpoints.hf_config import normalise
+from blockzoo.checkpoints.third_party import THIRD_PARTY, ThirdPartyFamily
 from blockzoo.contracts.settings import CONFIG_KEY, DiffusionSettings
 from blockzoo.data.tokenizer import TOKENIZER_FILES, Tokenizer
 from blockzoo.errors import BlockzooError
@@ -24,13 +24,13 @@ M = TypeVar("M", bound=Model)
 Source = str | PathLike[str]
 
 CONFIG = "config.json"
-HEAD_KEY = "block_draft"  # the one key in the config of a draft head
+DRAFT_HEAD_KEY = "block_draft"  # the one key in the config of a draft head
 COPIED_FILES = (*TOKENIZER_FILES, "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
 _OTHER_MODALITIES = {"vision_config": "images", "audio_config": "audio"}
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class CheckpointMetadata:
     """Compared by value, because a model carries one as a static attribute through `jit`."""
 
     source: str = field(compare=False)
@@ -38,31 +38,31 @@ class Blueprint:
     config_text: str = field(repr=False)  # in the old spelling, without the diffusion settings
     files: tuple[tuple[str, bytes], ...] = field(repr=False)  # copied into every export
     diffusion: DiffusionSettings | None = None
-    published: Published | None = None  # the family, until its settings are settled
+    third_party: ThirdPartyFamily | None = None  # the family, until its settings are settled
     new_rows: int = field(default=0, compare=False)  # of the vocabulary, which the stored tables lack
 
     @classmethod
-    def read(cls, source: Source) -> "Blueprint":
+    def read(cls, source: Source) -> "CheckpointMetadata":
         load_plugins()
         source = fspath(source)
         folder = hub.fetch(source, [CONFIG, *COPIED_FILES])
         if not (folder / CONFIG).is_file():
             raise BlockzooError(f"{source} holds no {CONFIG}. Pass the folder of a whole Hugging Face model.")
-        config = old_spelling(parse_json_object((folder / CONFIG).read_bytes(), f"{source}/{CONFIG}"))
-        if HEAD_KEY in config:
+        config = normalise(parse_json_object((folder / CONFIG).read_bytes(), f"{source}/{CONFIG}"))
+        if DRAFT_HEAD_KEY in config:
             raise BlockzooError(f"{source} is a draft head, not a model. Pass it as --draft, and its base as --model.")
         for key, modality in _OTHER_MODALITIES.items():
             if key in config:
                 raise BlockzooError(f"{source} takes {modality}, which blockzoo does not support. Use a text model.")
         record = config.pop(CONFIG_KEY, None)
         diffusion = None if record is None else DiffusionSettings.from_record(record)
-        if published := PUBLISHED.get(str(config.get("model_type"))):
-            config["model_type"] = published.backbone
-        blueprint = cls(source, folder, json.dumps(config), _read_files(folder, COPIED_FILES), published=published)
-        return blueprint.with_diffusion(diffusion)
+        if third_party := THIRD_PARTY.get(str(config.get("model_type"))):
+            config["model_type"] = third_party.backbone
+        metadata = cls(source, folder, json.dumps(config), _read_files(folder, COPIED_FILES), third_party=third_party)
+        return metadata.with_diffusion(diffusion)
 
     @classmethod
-    def of(cls, model: Model | Source) -> "Blueprint":
+    def of(cls, model: Model | Source) -> "CheckpointMetadata":
         if isinstance(model, str | PathLike):
             return cls.read(model)
         if not isinstance(origin := getattr(model, "origin", None), cls):
@@ -92,20 +92,20 @@ class Blueprint:
 
     @property
     def is_diffusion(self) -> bool:
-        return bool(self.diffusion or self.published)
+        return bool(self.diffusion or self.third_party)
 
     @property
     def has_tokenizer(self) -> bool:
         return "tokenizer.json" in dict(self.files)
 
-    def with_config(self, **changes: Any) -> "Blueprint":
+    def with_config(self, **changes: Any) -> "CheckpointMetadata":
         return dataclasses.replace(self, config_text=json.dumps(self.json | changes))
 
-    def with_tokenizer(self, source: Source) -> "Blueprint":
+    def with_tokenizer(self, source: Source) -> "CheckpointMetadata":
         folder = hub.fetch(fspath(source), TOKENIZER_FILES)
         return dataclasses.replace(self, files=_read_files(folder, TOKENIZER_FILES))
 
-    def with_diffusion(self, diffusion: DiffusionSettings | None) -> "Blueprint":
+    def with_diffusion(self, diffusion: DiffusionSettings | None) -> "CheckpointMetadata":
         """The one way to set diffusion settings: it holds them against the architecture and the vocabulary."""
         architecture, vocab_size = self.architecture, self.config.vocab_size
         if diffusion and diffusion.contract not in architecture.contracts:
@@ -117,7 +117,7 @@ class Blueprint:
             raise BlockzooError(
                 f"The mask token id {diffusion.mask_token_id} is outside the vocabulary. Use 0 to {vocab_size - 1}."
             )
-        return dataclasses.replace(self, diffusion=diffusion, published=None if diffusion else self.published)
+        return dataclasses.replace(self, diffusion=diffusion, third_party=None if diffusion else self.third_party)
 
     def build(self) -> LanguageModel:
         """The model, with its tensors described but not allocated."""

@@ -1,11 +1,11 @@
 """The model card of an export."""
 
-from blockzoo.checkpoints.metadata import Blueprint
+from blockzoo.checkpoints.metadata import CheckpointMetadata
 
 
-def model_card(blueprint: Blueprint) -> str:
-    base = blueprint.hub_id
-    tags = "[blockzoo, block-diffusion]" if blueprint.diffusion else "[blockzoo]"
+def model_card(metadata: CheckpointMetadata) -> str:
+    base = metadata.hub_id
+    tags = "[blockzoo, block-diffusion]" if metadata.diffusion else "[blockzoo]"
     lines = [
         "---",
         "library_name: transformers",
@@ -14,10 +14,10 @@ def model_card(blueprint: Blueprint) -> str:
         "---",
         "",
     ]
-    kind = "block-diffusion" if blueprint.diffusion else "causal"
-    lines += [f"# A {kind} {blueprint.architecture.model_type} model", ""]
+    kind = "block-diffusion" if metadata.diffusion else "causal"
+    lines += [f"# A {kind} {metadata.architecture.model_type} model", ""]
     lines += [f"Exported by blockzoo from {base or 'a local checkpoint'}, whose licence applies.", ""]
-    if settings := blueprint.diffusion:
+    if settings := metadata.diffusion:
         lines += [
             f"It writes blocks of {settings.block_size} tokens under the contract `{settings.contract}`, with the mask "
             f"token {settings.mask_token_id}. `transformers` loads the weights, but its `generate` decodes causally, "
@@ -27,7 +27,7 @@ def model_card(blueprint: Blueprint) -> str:
     return "\n".join([*lines, "```sh", 'blockzoo generate --model . --prompt "Hello"', "```", ""])
 
 
-def head_card(base: Blueprint) -> str:
+def draft_head_card(base: CheckpointMetadata) -> str:
     lines = ["---", "tags: [blockzoo, draft-head]", *([f"base_model: {base.hub_id}"] if base.hub_id else []), "---", ""]
     lines += [f"# A draft head for {base.hub_id or f'a local {base.architecture.model_type} model'}", ""]
     lines += ["It drafts several tokens a pass. The base verifies them, so the output is the base's own.", ""]

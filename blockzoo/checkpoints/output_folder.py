@@ -29,7 +29,7 @@ def check_destination(folder: Path) -> None:
 
 
 @contextmanager
-def publishing(folder: Path, *, shared: bool = False) -> Iterator[Path]:
+def staged_export(folder: Path, *, shared: bool = False) -> Iterator[Path]:
     """Yield an empty folder to write into. If all goes well, its files become those of `folder`.
 
     A `shared` folder is the caller's own, and may hold other files.

@@ -11,18 +11,18 @@ import numpy as np
 from flax import nnx
 
 from blockzoo.checkpoints import shards
-from blockzoo.checkpoints.diffusion import settle
+from blockzoo.checkpoints.diffusion import resolve_diffusion
 from blockzoo.checkpoints.load import dtype_name
-from blockzoo.checkpoints.metadata import CONFIG, Blueprint, Source
+from blockzoo.checkpoints.metadata import CONFIG, CheckpointMetadata, Source
 from blockzoo.checkpoints.model_card import model_card
-from blockzoo.checkpoints.output_folder import CARD, check_destination, publishing
+from blockzoo.checkpoints.output_folder import CARD, check_destination, staged_export
 from blockzoo.checkpoints.tensors import Tensor, describe
 from blockzoo.checkpoints.weight_reader import WeightReader
 from blockzoo.contracts.settings import CONFIG_KEY
 from blockzoo.errors import BlockzooError
 from blockzoo.layers.linear import Matrix
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.ops.backend import fetched
+from blockzoo.ops.backend import to_host
 from blockzoo.options.keywords import given
 from blockzoo.options.model import DiffusionOptions
 from blockzoo.sharding.parameters import name_of
@@ -46,7 +46,7 @@ def export(model: LanguageModel, folder: Path, dtype: str | None, shared: bool =
         owner, _, leaf = path.rpartition(".")
         # Adapters are merged here, a tensor at a time.
         is_matrix = leaf == "weight" and isinstance(modules[owner], Matrix)
-        return fetched(modules[owner].matrix if is_matrix else getattr(modules[owner], leaf)[...])
+        return to_host(modules[owner].matrix if is_matrix else getattr(modules[owner], leaf)[...])
 
     def values_of(tensor: Tensor, dtype: str | None) -> np.ndarray:
         values = whole(tensor.path)[... if tensor.expert is None else tensor.expert]
@@ -59,20 +59,20 @@ def export(model: LanguageModel, folder: Path, dtype: str | None, shared: bool =
             whole(tensor.path)
 
 
-def convert(source: Source, folder: Path, dtype: str | None, options: DiffusionOptions) -> Blueprint:
+def convert(source: Source, folder: Path, dtype: str | None, options: DiffusionOptions) -> CheckpointMetadata:
     """Check a checkpoint and write it again, a tensor at a time. Any diffusion option makes it a diffusion one."""
-    blueprint = Blueprint.read(source)
-    if blueprint.is_diffusion or given(options):
-        blueprint = settle(blueprint, options)
-    check_apart(blueprint, folder)
+    metadata = CheckpointMetadata.read(source)
+    if metadata.is_diffusion or given(options):
+        metadata = resolve_diffusion(metadata, options)
+    check_apart(metadata, folder)
     check_destination(folder)
-    reader = WeightReader(blueprint)
-    _write(reader.blueprint.build(), reader.read, folder, dtype)
-    return reader.blueprint
+    reader = WeightReader(metadata)
+    _write(reader.metadata.build(), reader.read, folder, dtype)
+    return reader.metadata
 
 
-def check_apart(blueprint: Blueprint, folder: Path) -> None:
-    if folder.resolve() == blueprint.folder.resolve():
+def check_apart(metadata: CheckpointMetadata, folder: Path) -> None:
+    if folder.resolve() == metadata.folder.resolve():
         raise BlockzooError(f"{folder} is the model itself, which would be overwritten. Choose another --output-dir.")
 
 
@@ -83,7 +83,7 @@ def _write(
     dtype: str | None,
     shared: bool = False,
 ) -> None:
-    blueprint = Blueprint.of(model)
+    metadata = CheckpointMetadata.of(model)
     dtypes = set()
 
     def tensors() -> Iterator[tuple[str, np.ndarray]]:
@@ -93,15 +93,15 @@ def _write(
                 dtypes.add(values.dtype.name)
             yield tensor.name, values
 
-    with publishing(folder, shared=shared) as staging:
+    with staged_export(folder, shared=shared) as staging:
         shards.write_tensors(tensors(), staging)
-        for name, content in blueprint.files:
+        for name, content in metadata.files:
             (staging / name).write_bytes(content)
-        (staging / CARD).write_text(model_card(blueprint), encoding="utf-8")
-        config = {key: value for key, value in blueprint.json.items() if key not in _DROPPED_KEYS}
-        config["architectures"] = [blueprint.architecture.class_name]
+        (staging / CARD).write_text(model_card(metadata), encoding="utf-8")
+        config = {key: value for key, value in metadata.json.items() if key not in _DROPPED_KEYS}
+        config["architectures"] = [metadata.architecture.class_name]
         # transformers rounds every tensor to the recorded type, so a mixture is recorded as the one that holds all.
         config["torch_dtype"] = dtypes.pop() if len(dtypes) == 1 else "float32"
-        if blueprint.diffusion:
-            config[CONFIG_KEY] = blueprint.diffusion.to_record()
+        if metadata.diffusion:
+            config[CONFIG_KEY] = metadata.diffusion.to_record()
         (staging / CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")

@@ -13,7 +13,7 @@ from blockzoo.models.language_model import LanguageModel
 from blockzoo.sharding.parameters import named_variables
 
 EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
+OUTPUT_MATRIX = "lm_head.weight"
 
 
 @dataclass(frozen=True)

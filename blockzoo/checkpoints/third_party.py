@@ -6,7 +6,7 @@ from blockzoo.contracts.registry import SAME_POSITION, SHIFTED
 
 
 @dataclass(frozen=True)
-class Published:
+class ThirdPartyFamily:
     family: str
     backbone: str
     contract: str
@@ -15,12 +15,14 @@ class Published:
     mask_token_id: int | None = None  # likewise; None means the tokenizer's
 
 
-PUBLISHED = {
-    "sdar": Published("SDAR", "qwen3", SAME_POSITION, block_size=4, mask_token_id=151669),
-    "sdar_moe": Published("SDAR", "qwen3_moe", SAME_POSITION, block_size=4, mask_token_id=151669),
-    "Fast_dLLM_Qwen": Published("Fast-dLLM v2", "qwen2", SHIFTED, "bd_size", block_size=32, mask_token_id=151665),
+THIRD_PARTY = {
+    "sdar": ThirdPartyFamily("SDAR", "qwen3", SAME_POSITION, block_size=4, mask_token_id=151669),
+    "sdar_moe": ThirdPartyFamily("SDAR", "qwen3_moe", SAME_POSITION, block_size=4, mask_token_id=151669),
+    "Fast_dLLM_Qwen": ThirdPartyFamily(
+        "Fast-dLLM v2", "qwen2", SHIFTED, "bd_size", block_size=32, mask_token_id=151665
+    ),
     # dllm's fully bidirectional models have these types too, and nothing in their files tells them apart.
-    "a2d-qwen3": Published("dllm", "qwen3", SAME_POSITION),
-    "a2d-qwen2": Published("dllm", "qwen2", SAME_POSITION),
-    "a2d-llama": Published("dllm", "llama", SAME_POSITION),
+    "a2d-qwen3": ThirdPartyFamily("dllm", "qwen3", SAME_POSITION),
+    "a2d-qwen2": ThirdPartyFamily("dllm", "qwen2", SAME_POSITION),
+    "a2d-llama": ThirdPartyFamily("dllm", "llama", SAME_POSITION),
 }

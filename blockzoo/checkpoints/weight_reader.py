@@ -9,30 +9,30 @@ import numpy as np
 
 from blockzoo.checkpoints import hub, shards, weight_formats
 from blockzoo.checkpoints.diffusion import grown
-from blockzoo.checkpoints.metadata import Blueprint
-from blockzoo.checkpoints.tensors import EMBEDDING, HEAD, Tensor, describe
+from blockzoo.checkpoints.metadata import CheckpointMetadata
+from blockzoo.checkpoints.tensors import EMBEDDING, OUTPUT_MATRIX, Tensor, describe
 from blockzoo.errors import BlockzooError, some
 
 log = logging.getLogger(__name__)
 
 
 class WeightReader:
-    """Opening checks every name, shape and type. `blueprint` is then the one that the weights really fit."""
+    """Opening checks every name, shape and type. `metadata` is then the one that the weights really fit."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._fp8_block = weight_formats.fp8_block(blueprint.json)
-        self.folder = blueprint.folder
-        if not Path(blueprint.source).expanduser().is_dir():
-            self.folder = hub.fetch(blueprint.source, shards.PATTERNS, revision=self.folder.name)
+    def __init__(self, metadata: CheckpointMetadata) -> None:
+        self._fp8_block = weight_formats.fp8_block(metadata.json)
+        self.folder = metadata.folder
+        if not Path(metadata.source).expanduser().is_dir():
+            self.folder = hub.fetch(metadata.source, shards.PATTERNS, revision=self.folder.name)
         self._stored: dict[str, shards.StoredTensor] = {}
-        for whole in shards.list_tensors(self.folder, blueprint.source):
+        for whole in shards.list_tensors(self.folder, metadata.source):
             for tensor in weight_formats.unfused(whole):
                 if (other := self._stored.setdefault(tensor.name, tensor)) is not tensor:
                     raise BlockzooError(
                         f"{tensor.name} is stored twice, in {other.file.name} and {tensor.file.name}. "
                         "Remove the stale file, or download the model again."
                     )
-        self.blueprint = self._settle_head(self._skip_unused(blueprint))
+        self.metadata = self._resolve_tying(self._skip_unused(metadata))
         self._check()
 
     def read(self, tensor: Tensor, dtype: str | None) -> np.ndarray:
@@ -42,7 +42,7 @@ class WeightReader:
         if self._fp8_block and stored.stored_type == weight_formats.FP8:
             scales = self._stored[tensor.name + weight_formats.SCALE_SUFFIX].read()
             values, dtype = weight_formats.dequantized(values, scales, self._fp8_block), dtype or "bfloat16"
-        if tensor.name in (EMBEDDING, HEAD):
+        if tensor.name in (EMBEDDING, OUTPUT_MATRIX):
             values = np.asarray(grown(values, tensor.shape[0]))
         return shards.cast(tensor.name, values, dtype)
 
@@ -52,35 +52,35 @@ class WeightReader:
 
     def digest(self) -> str:
         """Tells one checkpoint from another quickly: by its config, and the first values of each tensor."""
-        digest = hashlib.sha256(json.dumps(self.blueprint.json, sort_keys=True).encode())
+        digest = hashlib.sha256(json.dumps(self.metadata.json, sort_keys=True).encode())
         for name in sorted(self._stored):
             digest.update(self._stored[name].first_bytes())
         return digest.hexdigest()
 
-    def _skip_unused(self, blueprint: Blueprint) -> Blueprint:
+    def _skip_unused(self, metadata: CheckpointMetadata) -> CheckpointMetadata:
         # Old Llama files hold RoPE's frequencies, which follow from the config.
         self._stored = {name: t for name, t in self._stored.items() if not name.endswith("rotary_emb.inv_freq")}
-        first, count = blueprint.config.num_hidden_layers, blueprint.config.prediction_layers
+        first, count = metadata.config.num_hidden_layers, metadata.config.prediction_layers
         prefixes = tuple(f"model.layers.{index}." for index in range(first, first + count))
         if not (skipped := [name for name in self._stored if name.startswith(prefixes)]):
-            return blueprint
+            return metadata
         log.info("Skipped the %d tensors of the multi-token-prediction layer, %s*.", len(skipped), prefixes[0])
         for name in skipped:
             del self._stored[name]
-        return blueprint.with_config(num_nextn_predict_layers=0)
+        return metadata.with_config(num_nextn_predict_layers=0)
 
-    def _settle_head(self, blueprint: Blueprint) -> Blueprint:
+    def _resolve_tying(self, metadata: CheckpointMetadata) -> CheckpointMetadata:
         """A tied checkpoint may store its head too. If the two differ, transformers uses the stored one."""
-        if not (blueprint.config.tie_word_embeddings and self._stored.keys() >= {EMBEDDING, HEAD}):
-            return blueprint
-        if self._stored[HEAD].equals(self._stored[EMBEDDING]):
-            del self._stored[HEAD]
-            return blueprint
+        if not (metadata.config.tie_word_embeddings and self._stored.keys() >= {EMBEDDING, OUTPUT_MATRIX}):
+            return metadata
+        if self._stored[OUTPUT_MATRIX].equals(self._stored[EMBEDDING]):
+            del self._stored[OUTPUT_MATRIX]
+            return metadata
         log.info("The config ties the head to the embedding, but the stored head differs. It is kept, untied.")
-        return blueprint.with_config(tie_word_embeddings=False)
+        return metadata.with_config(tie_word_embeddings=False)
 
     def _check(self) -> None:
-        as_stored = self.blueprint.with_config(vocab_size=self.blueprint.config.vocab_size - self.blueprint.new_rows)
+        as_stored = self.metadata.with_config(vocab_size=self.metadata.config.vocab_size - self.metadata.new_rows)
         expected = {tensor.name: tensor.shape for tensor in describe(as_stored.build())}
         unreadable = []
         for name in filter(expected.__contains__, self._stored):
@@ -104,6 +104,6 @@ class WeightReader:
         }
         if lines := [f"\n  {kind} ({len(names)}): {some(names, 20)}" for kind, names in problems.items() if names]:
             raise BlockzooError(
-                f"The weights of {self.blueprint.source} do not fit its config.json.{''.join(lines)}\n"
+                f"The weights of {self.metadata.source} do not fit its config.json.{''.join(lines)}\n"
                 "Check that the config and the weights belong to the same model."
             )

@@ -34,7 +34,7 @@ def chat(
     from blockzoo.generation.api import Generator
 
     generator = Generator(model, keywords)
-    generator.sampler  # noqa: B018  (loads the weights, so that a bad checkpoint shows before the first message)
+    generator.runner  # noqa: B018  (loads the weights, so that a bad checkpoint shows before the first message)
     terminal.note("/reset forgets the conversation, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.")
     opening = [{"role": "system", "content": system}] if system else []
     history = opening

@@ -7,7 +7,7 @@ from blockzoo.options.data import DataOptions, SourceOptions
 from blockzoo.options.generation import DraftOptions
 from blockzoo.options.keywords import Keywords, flatten
 from blockzoo.options.model import DiffusionOptions, MeshOptions
-from blockzoo.options.training import EVALUATION_GROUPS, EvalOptions, TrialOptions
+from blockzoo.options.training import EVALUATION_GROUPS, AnswerOptions, EvalOptions
 
 
 def evaluate(
@@ -19,7 +19,7 @@ def evaluate(
     reading: flags.Reading = DataOptions(),
     bound: flags.Bound = EvalOptions(),
     drafting: flags.Drafting = DraftOptions(),
-    trial: flags.Trial = TrialOptions(),
+    trial: flags.Trial = AnswerOptions(),
     diffusion: flags.Diffusion = DiffusionOptions(),
     devices: flags.Devices = MeshOptions(),
     hosts: flags.Hosts = HostFlags(),

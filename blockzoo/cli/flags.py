@@ -8,7 +8,7 @@ from blockzoo.cli.hosts import HostFlags
 from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.generation import DraftOptions, SamplingOptions
 from blockzoo.options.model import DiffusionOptions, MeshOptions
-from blockzoo.options.training import EvalOptions, ExecutionOptions, OptimizerOptions, RunOptions, TrialOptions
+from blockzoo.options.training import AnswerOptions, EvalOptions, ExecutionOptions, OptimizerOptions, RunOptions
 
 
 def _group(title: str) -> Parameter:
@@ -36,5 +36,5 @@ Devices = Annotated[MeshOptions, _group("Devices")]
 Hosts = Annotated[HostFlags, _group("Several hosts")]
 Bound = Annotated[EvalOptions, _group("Bound")]
 Drafting = Annotated[DraftOptions, _group("Draft head")]
-Trial = Annotated[TrialOptions, _group("Answers, with a draft head")]
+Trial = Annotated[AnswerOptions, _group("Answers, with a draft head")]
 Sampling = Annotated[SamplingOptions, _group("Sampling")]

@@ -48,14 +48,14 @@ def generate(
     )
     from blockzoo.data.readers import read_rows
     from blockzoo.generation.api import Generator
-    from blockzoo.generation.prompt_file import Questions, row_writer
+    from blockzoo.generation.prompt_file import PromptFile, row_writer
 
     with row_writer(output.expanduser()) if output else nullcontext() as write, Bar("prompt") as bar:
         generator = Generator(model, keywords)
         if data:
-            questions = Questions(generator, lambda: read_rows(data, source), source.column_names)
+            questions = PromptFile(generator, lambda: read_rows(data, source), source.column_names)
         else:
-            questions = Questions(generator, lambda: [("--prompt", {"text": text}) for text in prompt or ()], {})
+            questions = PromptFile(generator, lambda: [("--prompt", {"text": text}) for text in prompt or ()], {})
         unfinished = 0
         for done, (row, result) in enumerate(questions.answers(), 1):
             unfinished += not result.stopped

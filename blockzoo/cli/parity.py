@@ -20,10 +20,10 @@ def parity(
     json: flags.Json = False,
 ) -> None:
     """Compare logits with those of transformers, layer by layer. Exits 1 if they differ."""
-    from blockzoo.checkpoints.metadata import Blueprint
+    from blockzoo.checkpoints.metadata import CheckpointMetadata
     from blockzoo.verification import parity
 
-    comparisons = parity.parity(Blueprint.read(model), tolerance)
+    comparisons = parity.parity(CheckpointMetadata.read(model), tolerance)
     passed = all(comparison.passed for comparison in comparisons)
     if json:
         error = max(comparison.max_abs_error for comparison in comparisons)

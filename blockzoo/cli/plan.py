@@ -36,7 +36,7 @@ def plan(
     execution: flags.Execution = ExecutionOptions(),
     devices: flags.Devices = MeshOptions(),
 ) -> None:
-    """Estimate a run's memory for each device, from the model's config alone."""
+    """MemoryPlan a run's memory for each device, from the model's config alone."""
     values = flatten(run, diffusion, source, reading, batching, optimizer, execution, devices)
     keywords = training_keywords(values)
     limit = None if device_memory is None else _bytes(device_memory)

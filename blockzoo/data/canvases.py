@@ -8,7 +8,7 @@ from blockzoo.contracts.slots import CLEAN
 from blockzoo.data.batch import Segment
 from blockzoo.data.example import Example, covered
 from blockzoo.data.noise import Noise, draw_noise
-from blockzoo.data.row_builder import Recipe
+from blockzoo.data.row_builder import RowBuilder
 
 
 class Blocks(NamedTuple):
@@ -23,30 +23,30 @@ class Blocks(NamedTuple):
         return Blocks(*(field[index] for field in self))
 
 
-def lay_out(example: Example, recipe: Recipe, rng: np.random.Generator) -> Segment:
+def lay_out(example: Example, builder: RowBuilder, rng: np.random.Generator) -> Segment:
     """The slots of one training example, with fresh noise."""
-    if recipe.has_canvases:
-        blocks = canvas_blocks(example, recipe)
-        noise = draw_noise(blocks.eligible, recipe.weighting, recipe.min_noise, rng)
-        return with_canvases(example, recipe, blocks, noise.masked, noise.weights + blocks.seed)
+    if builder.has_canvases:
+        blocks = canvas_blocks(example, builder)
+        noise = draw_noise(blocks.eligible, builder.weighting, builder.min_noise, rng)
+        return with_canvases(example, builder, blocks, noise.masked, noise.weights + blocks.seed)
     length = len(example.token_ids)
-    masked, weights = (_draw_draft_starts if recipe.drafts else _draw_in_place)(example, recipe, rng)
-    return _segment(example, recipe, np.arange(length), np.arange(length), np.full(length, CLEAN), masked, weights)
+    masked, weights = (_draw_draft_starts if builder.drafts else _draw_in_place)(example, builder, rng)
+    return _segment(example, builder, np.arange(length), np.arange(length), np.full(length, CLEAN), masked, weights)
 
 
-def canvas_blocks(example: Example, recipe: Recipe) -> Blocks:
+def canvas_blocks(example: Example, builder: RowBuilder) -> Blocks:
     """A block for each answer that reaches into it. It ends in fill, so it never shows the next turn."""
-    size = recipe.grid.block_size
+    size = builder.grid.block_size
     parts = []
-    for start, end in recipe.spans(example):
+    for start, end in builder.spans(example):
         position = np.arange(start - start % size, end + -end % size).reshape(-1, size)
-        parts.append(_blocks(recipe, position, np.minimum(position, end - 1), position >= start))
+        parts.append(_blocks(builder, position, np.minimum(position, end - 1), position >= start))
     return Blocks(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def with_canvases(
     example: Example,
-    recipe: Recipe,
+    builder: RowBuilder,
     blocks: Blocks,
     masked: np.ndarray,
     weights: np.ndarray,
@@ -54,10 +54,10 @@ def with_canvases(
 ) -> Segment:
     """The first `history` clean tokens, by default all, and then the blocks as canvases 1, 2 and so on."""
     clean = np.arange(len(example.token_ids))[:history]
-    canvas = np.repeat(np.arange(len(masked)) + 1, recipe.grid.block_size)
+    canvas = np.repeat(np.arange(len(masked)) + 1, builder.grid.block_size)
     return _segment(
         example,
-        recipe,
+        builder,
         position=np.append(clean, blocks.position),
         source=np.append(clean, blocks.source),
         canvas=np.append(np.full(len(clean), CLEAN), canvas),
@@ -66,31 +66,31 @@ def with_canvases(
     )
 
 
-def _draw_in_place(example: Example, recipe: Recipe, rng: np.random.Generator) -> Noise:
-    length, size = len(example.token_ids), recipe.grid.block_size
+def _draw_in_place(example: Example, builder: RowBuilder, rng: np.random.Generator) -> Noise:
+    length, size = len(example.token_ids), builder.grid.block_size
     position = np.arange(length + -length % size).reshape(-1, size)
-    blocks = _blocks(recipe, position, position, covered(recipe.spans(example), position.size)[position])
-    noise = draw_noise(blocks.eligible, recipe.weighting, recipe.min_noise, rng)
+    blocks = _blocks(builder, position, position, covered(builder.spans(example), position.size)[position])
+    noise = draw_noise(blocks.eligible, builder.weighting, builder.min_noise, rng)
     return Noise(noise.masked.ravel()[:length], (noise.weights + blocks.seed).ravel()[:length])
 
 
-def _draw_draft_starts(example: Example, recipe: Recipe, rng: np.random.Generator) -> Noise:
+def _draw_draft_starts(example: Example, builder: RowBuilder, rng: np.random.Generator) -> Noise:
     """Nothing is masked here: the loss hangs a canvas on each token that has a weight."""
     length = len(example.token_ids)
     weights = np.zeros(length)
-    weights[rng.permutation(recipe.draft_starts(example))[: recipe.scored_tokens(example)]] = 1
+    weights[rng.permutation(builder.draft_starts(example))[: builder.scored_tokens(example)]] = 1
     return Noise(np.zeros(length, bool), weights)
 
 
-def _blocks(recipe: Recipe, position: np.ndarray, source: np.ndarray, in_scope: np.ndarray) -> Blocks:
-    size, offset = recipe.grid
+def _blocks(builder: RowBuilder, position: np.ndarray, source: np.ndarray, in_scope: np.ndarray) -> Blocks:
+    size, offset = builder.grid
     is_seed = position % size < offset
     return Blocks(position, source, in_scope & ~is_seed, in_scope & is_seed & (position >= offset))
 
 
 def _segment(
     example: Example,
-    recipe: Recipe,
+    builder: RowBuilder,
     position: np.ndarray,
     source: np.ndarray,
     canvas: np.ndarray,
@@ -99,12 +99,12 @@ def _segment(
 ) -> Segment:
     targets = example.token_ids[source]
     return {
-        "token_ids": np.where(masked, recipe.diffusion.mask_token_id, targets) if recipe.diffusion else targets,
+        "token_ids": np.where(masked, builder.diffusion.mask_token_id, targets) if builder.diffusion else targets,
         "target_ids": targets,
         "position": position,
-        "block": position // recipe.grid.block_size,
+        "block": position // builder.grid.block_size,
         "canvas": canvas,
-        "completion_mask": recipe.completion_mask(example)[source],
+        "completion_mask": builder.completion_mask(example)[source],
         "corruption_mask": masked,
         "targets_loss_mask": weights,
     }

@@ -13,7 +13,7 @@ from blockzoo.data.answer_spans import Span, encode_chat
 from blockzoo.data.example import Example
 from blockzoo.data.formats import Chat, Columns, Completion, Document, Row, recognise
 from blockzoo.data.prompts import is_answered
-from blockzoo.data.row_builder import Recipe
+from blockzoo.data.row_builder import RowBuilder
 from blockzoo.data.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError, located
 
@@ -28,9 +28,9 @@ _LOSSES = {
 
 
 @dataclass
-class Encoder:
+class ExampleEncoder:
     tokenizer: Tokenizer
-    recipe: Recipe
+    builder: RowBuilder
     max_length: int
     row_length: int | None = None
     rows: int = 0
@@ -78,13 +78,13 @@ class Encoder:
         """Yields the row's examples, and returns what was lost of it."""
         if isinstance(row, Document):
             kept = 0
-            for chunk in filter(self.recipe.scored_tokens, self._chunks(row)):
+            for chunk in filter(self.builder.scored_tokens, self._chunks(row)):
                 kept += 1
                 yield chunk
             return None if kept else "empty"
         ids, answers = self._answers(row)
         whole = Example(np.array(ids, np.int32), tuple(answers))
-        if not answers or not self.recipe.scored_tokens(whole):
+        if not answers or not self.builder.scored_tokens(whole):
             return "empty"
         self._closers.update(ids[end - 1] for _, end in answers)
         for count in range(len(answers), 0, -1):
@@ -106,9 +106,9 @@ class Encoder:
 
     def _chunks(self, document: Document) -> Iterator[Example]:
         """Text is cut at block edges, so that only its real end needs fill."""
-        room = (self.row_length or np.inf) // (2 if self.recipe.has_canvases else 1)
-        size = int(min(self.max_length, room)) // self.recipe.grid.block_size * self.recipe.grid.block_size
-        if size <= self.recipe.grid.offset:
+        room = (self.row_length or np.inf) // (2 if self.builder.has_canvases else 1)
+        size = int(min(self.max_length, room)) // self.builder.grid.block_size * self.builder.grid.block_size
+        if size <= self.builder.grid.offset:
             raise BlockzooError("No block of text fits in an example. Raise --max-length or --row-length.")
         pending: list[int] = []
         for piece in document.pieces:
@@ -125,7 +125,7 @@ class Encoder:
         return [] if ids[-1:] == [self.tokenizer.eos_id] else [self.tokenizer.eos_id]
 
     def _fits(self, example: Example) -> bool:
-        return len(example.token_ids) <= self.max_length and self.recipe.slots(example) <= (self.row_length or np.inf)
+        return len(example.token_ids) <= self.max_length and self.builder.slots(example) <= (self.row_length or np.inf)
 
 
 def _text(ids: list[int]) -> Example:

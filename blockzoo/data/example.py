@@ -1,4 +1,4 @@
-"""An example, and the recipe that says how it is trained on."""
+"""An example, and the builder that says how it is trained on."""
 
 from dataclasses import dataclass
 

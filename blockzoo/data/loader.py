@@ -11,7 +11,7 @@ from blockzoo.data.batch import Batch, Segment, collate
 from blockzoo.data.canvases import lay_out
 from blockzoo.data.example import Example
 from blockzoo.data.packing import pack
-from blockzoo.data.row_builder import Recipe
+from blockzoo.data.row_builder import RowBuilder
 from blockzoo.data.store import ExampleStore
 from blockzoo.options.data import BatchOptions
 
@@ -25,12 +25,12 @@ class Place(NamedTuple):
     example: int
 
 
-class BatchStream:
+class Loader:
     """If `windowed`, examples are shuffled within windows only, so that reading more leaves the start as it was."""
 
     def __init__(self, store: ExampleStore, options: BatchOptions, *, windowed: bool = False) -> None:
         self.store, self.batch_size, self.seed = store, options.rows, options.seed
-        self.row_length = options.row_length or _row_for(max(store.slots), store.recipe)
+        self.row_length = options.row_length or _row_for(max(store.slots), store.builder)
         self.windowed = windowed
 
     def steps(self, epochs: float) -> int:
@@ -52,7 +52,7 @@ class BatchStream:
             yield collate(segments, self.batch_size, self.row_length), tokens
 
     def segment(self, place: Place, example: Example) -> Segment:
-        return lay_out(example, self.store.recipe, np.random.default_rng([self.seed, _NOISE, *place]))
+        return lay_out(example, self.store.builder, np.random.default_rng([self.seed, _NOISE, *place]))
 
     def rows(self, epoch: int) -> Iterator[list[Place]]:
         rng, total = np.random.default_rng([self.seed, _ORDER, epoch]), len(self.store)
@@ -69,20 +69,22 @@ class BatchStream:
         return sum(math.ceil(share * sum(1 for _ in self.rows(epoch))) for epoch, share in enumerate(shares))
 
 
-def enough_for(steps: int, examples: Iterable[Example], recipe: Recipe, options: BatchOptions) -> Iterator[Example]:
+def enough_for(
+    steps: int, examples: Iterable[Example], builder: RowBuilder, options: BatchOptions
+) -> Iterator[Example]:
     """Whole windows of examples, until they fill the steps and one window is left over."""
     slots = longest = in_earlier_windows = 0
     for number, example in enumerate(examples, 1):
         yield example
-        slots, longest = slots + recipe.slots(example), max(longest, recipe.slots(example))
+        slots, longest = slots + builder.slots(example), max(longest, builder.slots(example))
         if number % _WINDOW == 0:
-            if in_earlier_windows >= steps * options.rows * (options.row_length or _row_for(longest, recipe)):
+            if in_earlier_windows >= steps * options.rows * (options.row_length or _row_for(longest, builder)):
                 return
             in_earlier_windows = slots
 
 
-def _row_for(slots: int, recipe: Recipe) -> int:
+def _row_for(slots: int, builder: RowBuilder) -> int:
     """Whole blocks in each half, so that text is cut the same way when this length is then given as an option."""
-    multiple = math.lcm(_ROW_MULTIPLE, 2 * recipe.grid.block_size)
+    multiple = math.lcm(_ROW_MULTIPLE, 2 * builder.grid.block_size)
     # A draft head's step is a single row, and one that holds a single example is left part empty.
-    return math.ceil(slots * (2 if recipe.drafts else 1) / multiple) * multiple
+    return math.ceil(slots * (2 if builder.drafts else 1) / multiple) * multiple

@@ -11,11 +11,11 @@ from blockzoo.data.answer_spans import Span
 from blockzoo.data.example import Example, covered
 from blockzoo.options.types import Scope, Weighting
 
-TOKENS_A_DRAFT = 3  # an example gets a draft canvas for every so many of its tokens, which bounds a row's count
+TOKENS_PER_CANVAS = 3  # an example gets a draft canvas for every so many of its tokens, which bounds a row's count
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class RowBuilder:
     diffusion: DiffusionSettings | None
     scope: Scope = "completion"
     weighting: Weighting = "uniform"
@@ -44,7 +44,7 @@ class Recipe:
     def scored_tokens(self, example: Example) -> int:
         """The tokens in scope, or for a draft head, the count of canvases."""
         if self.drafts:
-            return min(len(self.draft_starts(example)), len(example.token_ids) // TOKENS_A_DRAFT)
+            return min(len(self.draft_starts(example)), len(example.token_ids) // TOKENS_PER_CANVAS)
         return self.tokens_in_scope(example)
 
     def draft_starts(self, example: Example) -> np.ndarray:

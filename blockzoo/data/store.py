@@ -9,13 +9,13 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from blockzoo.data.example import Example
-from blockzoo.data.row_builder import Recipe
+from blockzoo.data.row_builder import RowBuilder
 from blockzoo.errors import BlockzooError
 
 
 class ExampleStore:
-    def __init__(self, examples: Iterable[Example], recipe: Recipe) -> None:
-        self.recipe = recipe
+    def __init__(self, examples: Iterable[Example], builder: RowBuilder) -> None:
+        self.builder = builder
         self.slots = array("i")  # the room that each example takes in a row
         self.counted = array("i")  # its real tokens, less those that another example has counted
         self._offsets = array("q", [0])
@@ -61,5 +61,5 @@ class ExampleStore:
                 f"Could not keep the encoded data in {tempfile.gettempdir()}: {error}. Free some space, or set TMPDIR."
             ) from None
         self._offsets.append(self._offsets[-1] + len(record))
-        self.slots.append(self.recipe.slots(example))
+        self.slots.append(self.builder.slots(example))
         self.counted.append(len(example.token_ids) - example.repeated)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from blockzoo.generation.prompt_file import Questions
+from blockzoo.generation.prompt_file import PromptFile
 from blockzoo.options.types import Schedule
 
 
@@ -18,16 +18,16 @@ class Acceptance:
     new_tokens: int
 
 
-def measure_acceptance(questions: Questions, progress: Callable[[int, int], None] | None) -> Acceptance:
+def measure_acceptance(questions: PromptFile, progress: Callable[[int, int], None] | None) -> Acceptance:
     tokens = passes = 0
     for done, (_, result) in enumerate(questions.answers(), 1):
         tokens, passes = tokens + len(result.token_ids), passes + 1 + result.forwards
         if progress:
             progress(done, questions.count)
-    sampler = questions.generator.sampler
+    runner = questions.generator.runner
     return Acceptance(
-        schedule=sampler.schedule,
-        acceptance=(sampler.accepted / np.maximum(sampler.offered, 1)).tolist(),
+        schedule=runner.schedule,
+        acceptance=(runner.accepted / np.maximum(runner.offered, 1)).tolist(),
         tokens_per_pass=tokens / passes,
         answers=questions.count,
         new_tokens=tokens,

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, overload
 
 from blockzoo.checkpoints.diffusion import open_checkpoint
-from blockzoo.checkpoints.draft_head import Head
+from blockzoo.checkpoints.draft_head import DraftHead
 from blockzoo.checkpoints.load import for_inference
 from blockzoo.checkpoints.metadata import Source
 from blockzoo.contracts.settings import grid_of
@@ -17,7 +17,7 @@ from blockzoo.data.formats import Chat
 from blockzoo.data.prompts import Prompt, encode_prompt
 from blockzoo.errors import BlockzooError
 from blockzoo.generation.request import Request
-from blockzoo.generation.runner import Sampler, Snapshot
+from blockzoo.generation.runner import Runner, Snapshot
 from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.options.generation import GENERATION_GROUPS, DraftOptions, SamplingOptions
@@ -73,11 +73,11 @@ class Generator:
 
     def __init__(self, model: Model | Source, keywords: Keywords) -> None:
         self._model, self._options = model, keywords[SamplingOptions]
-        self.blueprint = open_checkpoint(model, keywords[DiffusionOptions])
+        self.metadata = open_checkpoint(model, keywords[DiffusionOptions])
         self._mesh, self._drafting = keywords[MeshOptions].mesh, keywords[DraftOptions]
-        self._head = None if self._drafting.draft is None else Head(self._drafting.draft, self.blueprint)
-        self._grid = grid_of(self.blueprint.diffusion)
-        self.tokenizer = self.blueprint.tokenizer
+        self._head = None if self._drafting.draft is None else DraftHead(self._drafting.draft, self.metadata)
+        self._grid = grid_of(self.metadata.diffusion)
+        self.tokenizer = self.metadata.tokenizer
         self.only_decodes = True  # if `base` is for more than that, it needs all of its weights widened
         self.raw = self._options.raw or self.tokenizer.template is None
         if self.raw and not self._options.raw:
@@ -86,22 +86,22 @@ class Generator:
     @cached_property
     def base(self) -> LanguageModel:
         model = for_inference(
-            self._model, self.blueprint, self._mesh, default_axis="tensor", is_decoding=self.only_decodes
+            self._model, self.metadata, self._mesh, default_axis="tensor", is_decoding=self.only_decodes
         )
         if not isinstance(model, LanguageModel):
             raise BlockzooError("This model has no KV cache, so it cannot generate. Load it with blockzoo.load.")
         return model
 
     @cached_property
-    def sampler(self) -> Sampler:
+    def runner(self) -> Runner:
         model = self._head.attached(self.base) if self._head else self.base
-        return Sampler(model, self.tokenizer.stop_ids, self._options, self._drafting.schedule)
+        return Runner(model, self.tokenizer.stop_ids, self._options, self._drafting.schedule)
 
     def request(self, prompt: Prompt | Chat, number: int) -> Request:
         ids = encode_prompt(self.tokenizer, prompt, raw=self.raw)
         if len(ids) < (shortest := max(self._grid.offset, 1)):
             raise BlockzooError(f"The prompt has {len(ids)} tokens, and this model needs {shortest}. Give more text.")
-        context = self.blueprint.config.max_position_embeddings
+        context = self.metadata.config.max_position_embeddings
         room = context - len(ids)
         new_tokens = self._options.max_new_tokens or min(DEFAULT_NEW_TOKENS, room)
         if not 0 < new_tokens <= room:
@@ -114,12 +114,12 @@ class Generator:
         while batch := list(islice(waiting, self._options.batch_size)):
             batch_size = max(batch_size, len(batch))  # a short last batch keeps the shape that is compiled
             rows = sorted(batch, key=lambda request: len(request.prompt))  # neighbours share a prefill
-            last = deque(self.sampler.decode(rows, batch_size), maxlen=1)[0]
+            last = deque(self.runner.decode(rows, batch_size), maxlen=1)[0]
             yield from (self._result(request, last, rows.index(request)) for request in batch)
 
     def stream(self, request: Request) -> Iterator[Update]:
         shown = ""
-        for snapshot in self.sampler.decode([request], 1, streams=True):
+        for snapshot in self.runner.decode([request], 1, streams=True):
             tokens, is_open, start, end = (field[0] for field in snapshot.rows[:4])
             if not snapshot.rows.unfinished[0]:
                 result = self._result(request, snapshot, 0)

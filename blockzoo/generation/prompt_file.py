@@ -16,7 +16,7 @@ from blockzoo.generation.api import Generation, Generator
 from blockzoo.generation.request import Request
 
 
-class Questions:
+class PromptFile:
     """The data is read twice: once to find any bad row before the slow work, and once to answer it."""
 
     def __init__(self, generator: Generator, rows: Callable[[], Iterable[Located]], columns: Columns) -> None:

@@ -21,9 +21,9 @@ from blockzoo.ops.backend import compiled, on_cpu
 from blockzoo.ops.matmul import reading_bfloat16
 from blockzoo.options.generation import SamplingOptions
 from blockzoo.options.types import Schedule
-from blockzoo.sharding.mesh import mesh_of, on
+from blockzoo.sharding.mesh import mesh_of, use_mesh
 
-_PASSES_A_CALL = 32  # few enough for Ctrl-C to be heard
+_STEPS_PER_CALL = 32  # few enough for Ctrl-C to be heard
 _PREFILL_ROWS = 4
 
 
@@ -32,7 +32,7 @@ class Snapshot(NamedTuple):
     seconds: float
 
 
-class Sampler:
+class Runner:
     def __init__(
         self, model: LanguageModel, stop_ids: Sequence[int], options: SamplingOptions, schedule: Schedule | None = None
     ) -> None:
@@ -54,7 +54,7 @@ class Sampler:
     def decode(self, requests: Sequence[Request], batch_size: int, *, streams: bool = False) -> Iterator[Snapshot]:
         """The rows after the prefill, and then after every few passes, or each. Rows past the requests are idle."""
         # A conversation grows with every turn, so it gets more room than it needs, and is compiled for less often.
-        passes, step = (1, 512) if streams else (_PASSES_A_CALL, 128 if batch_size == 1 else 64)
+        passes, step = (1, 512) if streams else (_STEPS_PER_CALL, 128 if batch_size == 1 else 64)
         rows, width = self._rows(requests, batch_size, step)
         first, later = self._compile(rows, width)
         if not streams:  # a reader's first token need not wait for these, but a batch's clock should
@@ -103,7 +103,7 @@ class Sampler:
             # A CPU pays for padding, and gains nothing from more than a hundred or so tokens at once.
             group = math.gcd(shape[0], _PREFILL_ROWS) if on_cpu() and not self._mesh else shape[0]
             pool = ThreadPoolExecutor()
-            with on(self._mesh), reading_bfloat16(self._reads_bfloat16):
+            with use_mesh(self._mesh), reading_bfloat16(self._reads_bfloat16):
                 built = partial(pool.submit, partial(compiled, is_decoding=True))
                 lowered = prefill.lower(self._graph, self._state, rows, self._rules, width, group)
                 first = built(lowered)

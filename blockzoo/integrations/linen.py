@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from blockzoo.checkpoints.metadata import Blueprint, Source
+from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
 from blockzoo.contracts.slots import Slots
 from blockzoo.data.batch import Batch
 from blockzoo.errors import BlockzooError
-from blockzoo.models.base import Model, Pass
+from blockzoo.models.base import Model, ModelOutput
 from blockzoo.objectives import token_loss
 from blockzoo.ops.cross_entropy import Scores, score_logits
 from blockzoo.sharding.parameters import name_of
@@ -30,8 +30,8 @@ def from_linen(module: nn.Module, variables: Variables, *, like: Model | Source)
     slot q may see slot k. If the module has a method `unembedding` that returns [vocab, size], it gives hidden states
     instead, and only scored slots are projected. `like` lends its tokenizer, vocabulary size and diffusion settings.
     """
-    blueprint = Blueprint.of(like)
-    return blueprint.attach(_Wrapped(module, variables, blueprint))
+    metadata = CheckpointMetadata.of(like)
+    return metadata.attach(_Wrapped(module, variables, metadata))
 
 
 def to_linen(model: Model) -> tuple[nn.Module, dict[str, Any]]:
@@ -45,17 +45,17 @@ def to_linen(model: Model) -> tuple[nn.Module, dict[str, Any]]:
 
 
 class _Wrapped(Model):
-    def __init__(self, module: nn.Module, variables: Variables, blueprint: Blueprint) -> None:
-        super().__init__(blueprint.config)
+    def __init__(self, module: nn.Module, variables: Variables, metadata: CheckpointMetadata) -> None:
+        super().__init__(metadata.config)
         arrays, self._structure = jax.tree.flatten(variables)
         self._module, self.arrays = nnx.static(module), nnx.List(map(nnx.Param, arrays))
         self._gives_logits = not hasattr(module, "unembedding")
 
-    def run(self, token_ids: Array, slots: Slots) -> Pass:
+    def run(self, token_ids: Array, slots: Slots) -> ModelOutput:
         outputs = self._apply(token_ids, slots.position, slots.sees(slots))
         if (size := (outputs.shape[-1] if self._gives_logits else len(self.unembedding))) != self.config.vocab_size:
             raise BlockzooError(f"The module scores {size} tokens. Match the {self.config.vocab_size} of `like`.")
-        return Pass(outputs, (), {})
+        return ModelOutput(outputs, (), {})
 
     @property
     def unembedding(self) -> Array:

@@ -20,7 +20,7 @@ from blockzoo.ops.attention.dense import dense
 from blockzoo.ops.attention.fused import cudnn, splash
 from blockzoo.ops.attention.tiled import tiled
 from blockzoo.sharding.mesh import HEADS, ROWS, SLOTS, WHOLE
-from blockzoo.sharding.specs import constrain, dividing, per_device, spec
+from blockzoo.sharding.specs import constrain, dividing_axes, on_each_device, spec
 
 _LONGEST_DENSE = 256  # up to here, skipping tiles saves less than the loop costs
 _FUSED = {"splash": splash, "cudnn": cudnn}
@@ -71,9 +71,13 @@ def attend(query: Array, key: Array, value: Array, view: View, scale: float) -> 
     else:
         kernel = _FUSED.get(view.kernel) or (tiled if key.shape[2] > _LONGEST_DENSE else dense)
         # A device takes some rows, heads and queries, and all keys for those.
-        rows, heads, slots = dividing(ROWS, len(key)), dividing(HEADS, key.shape[1]), dividing(SLOTS, query.shape[2])
+        rows, heads, slots = (
+            dividing_axes(ROWS, len(key)),
+            dividing_axes(HEADS, key.shape[1]),
+            dividing_axes(SLOTS, query.shape[2]),
+        )
         own, shared = spec(rows, heads, WHOLE, slots), spec(rows, heads)
-        split = per_device(kernel, (own, shared, shared, spec(rows, slots), spec(rows)), own)
+        split = on_each_device(kernel, (own, shared, shared, spec(rows, slots), spec(rows)), own)
         mixed = split(grouped, key, value, view.queries, view.keys)
     return rearrange(mixed, "b h g q e -> b (h g) q e")
 

@@ -47,7 +47,7 @@ class DecoderLayer(nnx.Module):
         return x + self.mlp(normed), None
 
 
-class Decoder(nnx.Module):
+class LayerStack(nnx.Module):
     def __init__(self, config: StackConfig, layers: list[DecoderLayer]) -> None:
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
         self.layers = nnx.List(layers)

@@ -19,7 +19,7 @@ from blockzoo.ops.cross_entropy import Scores, score
 from blockzoo.ops.matmul import project
 
 
-class Pass(NamedTuple):
+class ModelOutput(NamedTuple):
     hidden: Array  # [batch, length, hidden_size], after the final norm
     stored: tuple[tuple[Array, ...], ...]  # the new layers of the cache
     routing: dict[int, Routing]  # by layer, for those with experts
@@ -39,7 +39,7 @@ class Model(nnx.Module):
         position = jnp.broadcast_to(jnp.arange(token_ids.shape[1]), token_ids.shape)
         return self.logits(self.run(token_ids, Slots.at(position, self.grid.block_size)).hidden)
 
-    def run(self, token_ids: Array, slots: Slots) -> Pass:
+    def run(self, token_ids: Array, slots: Slots) -> ModelOutput:
         raise NotImplementedError
 
     @property

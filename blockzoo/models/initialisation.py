@@ -4,7 +4,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.sharding.parameters import named_variables, put
+from blockzoo.sharding.parameters import allocate, named_variables
 
 
 def initialise(model: LanguageModel, seed: int, mesh: Mesh | None = None) -> LanguageModel:
@@ -17,5 +17,5 @@ def initialise(model: LanguageModel, seed: int, mesh: Mesh | None = None) -> Lan
             values = np.full(variable.shape, variable.init == "ones", np.float32)
         if variable is model.model.embed_tokens.weight and config.pad_token_id is not None:
             values[config.pad_token_id :][:1] = 0
-        variable.set_value(put(name, values.shape, values.__getitem__, mesh))
+        variable.set_value(allocate(name, values.shape, values.__getitem__, mesh))
     return model

@@ -5,9 +5,9 @@ from jax import Array
 
 from blockzoo.contracts.slots import Slots
 from blockzoo.layers.cache import Cache
-from blockzoo.layers.decoder import Decoder, DecoderLayer, _apply_layer, _rematerialised_layer
+from blockzoo.layers.decoder import DecoderLayer, LayerStack, _apply_layer, _rematerialised_layer
 from blockzoo.layers.linear import Linear
-from blockzoo.models.base import Model, Pass
+from blockzoo.models.base import Model, ModelOutput
 from blockzoo.models.config import DecoderConfig
 from blockzoo.sharding.mesh import ROWS, SLOTS
 from blockzoo.sharding.specs import constrain
@@ -16,14 +16,14 @@ from blockzoo.sharding.specs import constrain
 class LanguageModel(Model):
     def __init__(self, config: DecoderConfig, layers: list[DecoderLayer]) -> None:
         super().__init__(config)
-        self.model = Decoder(config, layers)
+        self.model = LayerStack(config, layers)
         self.lm_head = None if config.tie_word_embeddings else Linear(config.hidden_size, config.vocab_size)
-        self.rematerialise = False  # compute each layer again in the backward pass, instead of storing its insides
+        self.remat = False  # compute each layer again in the backward pass, instead of storing its insides
         self.kernel = "xla"
 
-    def run(self, token_ids: Array, slots: Slots, cache: Cache | None = None) -> Pass:
+    def run(self, token_ids: Array, slots: Slots, cache: Cache | None = None) -> ModelOutput:
         x = constrain(self.model.embed_tokens(token_ids).astype(self.compute_dtype), ROWS, SLOTS)
-        apply = _rematerialised_layer if self.rematerialise else _apply_layer
+        apply = _rematerialised_layer if self.remat else _apply_layer
         stored, routing = [], {}
         for index, layer in enumerate(self.model.layers):
             sight = (slots, slots) if cache is None else (slots, cache.keys, cache.write_at, cache.stored(index))
@@ -31,7 +31,7 @@ class LanguageModel(Model):
             stored.append(kept)
             if routed is not None:
                 routing[index] = routed
-        return Pass(self.model.norm(x), tuple(stored), routing)
+        return ModelOutput(self.model.norm(x), tuple(stored), routing)
 
     @property
     def unembedding(self) -> Array:

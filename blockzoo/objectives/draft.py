@@ -12,7 +12,7 @@ from jax import Array
 from blockzoo.adapters.draft_head import run_with_canvases
 from blockzoo.contracts.slots import PADDING, Slots, following_slots
 from blockzoo.data.batch import Batch, slots_of, weights_of
-from blockzoo.data.row_builder import TOKENS_A_DRAFT
+from blockzoo.data.row_builder import TOKENS_PER_CANVAS
 from blockzoo.layers.cache import Cache
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.ops.cross_entropy import Scores
@@ -28,7 +28,7 @@ def draft_scores(model: LanguageModel, batch: Batch) -> Scores:
     # No adapter acts on clean tokens, so they need no backward pass.
     base = jax.lax.stop_gradient(model.run(batch["token_ids"], slots, Cache(slots)))
 
-    starts = jnp.argsort(weights == 0, axis=1, stable=True)[:, : max(length // TOKENS_A_DRAFT, 1)]  # [b, n]
+    starts = jnp.argsort(weights == 0, axis=1, stable=True)[:, : max(length // TOKENS_PER_CANVAS, 1)]  # [b, n]
     weight = _taken(weights, starts)
     first = Slots(*(_taken(field, starts) for field in slots))
     canvases = first._replace(example=jnp.where(weight > 0, first.example, PADDING)).draft_canvases(size)

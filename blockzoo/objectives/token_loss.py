@@ -17,7 +17,7 @@ from blockzoo.ops.cross_entropy import Scores, align
 def loss(model: Model, batch: Batch) -> tuple[Array, Array]:
     """The sum of weight times cross-entropy, and the sum of weights.
 
-    Add each up over all microbatches before dividing. The weight is 0 for a batch with nothing to score.
+    Add each up over all microbatches before dividing_axes. The weight is 0 for a batch with nothing to score.
     """
     check_batch(batch, model.diffusion, model.config.vocab_size)
     return scores(model, batch)[0].total, jnp.sum(weights_of(batch))

@@ -22,7 +22,7 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def fetched(array: Array) -> np.ndarray:
+def to_host(array: Array) -> np.ndarray:
     """The whole of an array, on the host. Every process must call it."""
     if not array.is_fully_addressable:
         return np.asarray(multihost_utils.process_allgather(array, tiled=True))

@@ -15,7 +15,7 @@ from jax import Array
 from blockzoo.contracts.slots import Slots, source_slots
 from blockzoo.ops.backend import on_cpu
 from blockzoo.sharding.mesh import HEADS, ROWS, SLOTS
-from blockzoo.sharding.specs import fitted, per_device, spec
+from blockzoo.sharding.specs import fit_spec, on_each_device, spec
 
 
 class Scores(NamedTuple):
@@ -33,8 +33,8 @@ def score(aligned: Array, unembedding: Array, targets: Array, weights: Array) ->
 
     Against a teacher, the loss is the KL divergence from its distribution. Targets and weights get no gradient.
     """
-    slots = fitted((ROWS, (*SLOTS, *HEADS)), weights.shape)
-    totals, per_slot = per_device(_score, (slots, spec(), slots, slots), (slots, slots))(
+    slots = fit_spec((ROWS, (*SLOTS, *HEADS)), weights.shape)
+    totals, per_slot = on_each_device(_score, (slots, spec(), slots, slots), (slots, slots))(
         aligned, unembedding, targets, weights
     )
     return Scores(totals.sum(), per_slot)

@@ -15,7 +15,7 @@ from jax import Array
 from blockzoo.ops.backend import on_cpu
 from blockzoo.ops.matmul import project
 from blockzoo.sharding.mesh import EXPERTS, HEADS, ROWS, SLOTS, WHOLE
-from blockzoo.sharding.specs import dividing, fitted, per_device, spec
+from blockzoo.sharding.specs import dividing_axes, fit_spec, on_each_device, spec
 
 Weights = tuple[Array, Array, Array]  # gate, up and down, each [e, out, in]
 
@@ -32,8 +32,8 @@ def mix_experts(x: Array, gates: Array, chosen: Array, weights: Weights) -> Arra
     A choice of e, one past the last expert, is skipped.
     """
     # A device holds a slice of some experts. It runs them on the tokens of its group, and the group adds up.
-    experts, inner = dividing(EXPERTS, len(weights[0])), dividing(HEADS, weights[0].shape[1])
-    tokens = fitted((tuple(axis for axis in ROWS if axis not in experts), SLOTS), x.shape)
+    experts, inner = dividing_axes(EXPERTS, len(weights[0])), dividing_axes(HEADS, weights[0].shape[1])
+    tokens = fit_spec((tuple(axis for axis in ROWS if axis not in experts), SLOTS), x.shape)
 
     def on_device(x: Array, gates: Array, chosen: Array, weights: Weights) -> Array:
         held = len(weights[0])
@@ -43,7 +43,7 @@ def mix_experts(x: Array, gates: Array, chosen: Array, weights: Weights) -> Arra
         return jax.lax.psum(y, experts + inner) if experts or inner else y
 
     split = (spec(experts, inner), spec(experts, inner), spec(experts, WHOLE, inner))
-    return per_device(on_device, (tokens, tokens, tokens, split), tokens)(x, gates, chosen, weights)
+    return on_each_device(on_device, (tokens, tokens, tokens, split), tokens)(x, gates, chosen, weights)
 
 
 def _tiles(chosen: Array, experts: int) -> _Tiles:

@@ -112,7 +112,7 @@ class EvalOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrialOptions:
+class AnswerOptions:
     """How `eval --draft` answers the questions in its data."""
 
     raw: bool | None = None
@@ -126,7 +126,15 @@ class TrialOptions:
 
 
 TRAINING_GROUPS = (RunOptions, DiffusionOptions, *BATCH_GROUPS, OptimizerOptions, ExecutionOptions, MeshOptions)
-EVALUATION_GROUPS = (SourceOptions, DataOptions, EvalOptions, DiffusionOptions, DraftOptions, TrialOptions, MeshOptions)
+EVALUATION_GROUPS = (
+    SourceOptions,
+    DataOptions,
+    EvalOptions,
+    DiffusionOptions,
+    DraftOptions,
+    AnswerOptions,
+    MeshOptions,
+)
 
 
 def training_keywords(values: Mapping[str, Any]) -> Keywords:

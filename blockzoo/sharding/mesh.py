@@ -41,12 +41,12 @@ def mesh_of(model: nnx.Module) -> Mesh | None:
     return mesh if isinstance(mesh, Mesh) and mesh.axis_names == MESH_AXES else None
 
 
-def on(mesh: Mesh | None) -> AbstractContextManager:
+def use_mesh(mesh: Mesh | None) -> AbstractContextManager:
     """Code that is traced inside this splits its work over the mesh."""
     return nullcontext() if mesh is None else jax.set_mesh(mesh)
 
 
-def shards(axes: Sequence[str], mesh: Mesh | AbstractMesh | None) -> int:
+def device_count(axes: Sequence[str], mesh: Mesh | AbstractMesh | None) -> int:
     return 1 if mesh is None else math.prod(mesh.shape[axis] for axis in axes)
 
 

@@ -11,11 +11,11 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
 from blockzoo.sharding.mesh import EXPERTS, HEADS, WHOLE
-from blockzoo.sharding.specs import Layout, fitted
+from blockzoo.sharding.specs import Partition, fit_spec
 
 _STORED = ("fsdp", "context", "expert")  # split at rest, and gathered for use
 
-_RULES: dict[str, Layout] = {
+_RULES: dict[str, Partition] = {
     r"experts\.down_proj$": (EXPERTS, ("fsdp", "context"), HEADS),
     r"experts\.(gate|up)_proj$": (EXPERTS, HEADS, ("fsdp", "context")),
     r"(o|down)_proj\.weight$": (_STORED, HEADS),
@@ -37,10 +37,10 @@ def named_variables(model: nnx.Module, kind: Any = ...) -> dict[str, nnx.Variabl
 
 def sharding_of(name: str, shape: tuple[int, ...], mesh: Mesh) -> NamedSharding:
     layout = next(layout for pattern, layout in _RULES.items() if re.search(pattern, name))
-    return NamedSharding(mesh, fitted(layout, shape, mesh))
+    return NamedSharding(mesh, fit_spec(layout, shape, mesh))
 
 
-def put(name: str, shape: tuple[int, ...], part: Callable[[Any], np.ndarray], mesh: Mesh | None) -> Array:
+def allocate(name: str, shape: tuple[int, ...], part: Callable[[Any], np.ndarray], mesh: Mesh | None) -> Array:
     """Allocate a tensor. Each device is sent only its own `part(index)`."""
     if mesh is None:
         return jax.numpy.asarray(part((slice(None),) * len(shape)))

@@ -7,35 +7,35 @@ import jax
 from jax import Array
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from blockzoo.sharding.mesh import current_mesh, shards
+from blockzoo.sharding.mesh import current_mesh, device_count
 
-Layout = Sequence[tuple[str, ...]]  # for each leading dimension of an array, the mesh axes that split it
+Partition = Sequence[tuple[str, ...]]  # for each leading dimension of an array, the mesh axes that split it
 
 
 def constrain(x: Array, *layout: tuple[str, ...]) -> Array:
     mesh = current_mesh()
-    return x if mesh is None else jax.lax.with_sharding_constraint(x, fitted(layout, x.shape, mesh))
+    return x if mesh is None else jax.lax.with_sharding_constraint(x, fit_spec(layout, x.shape, mesh))
 
 
-def dividing(axes: tuple[str, ...], length: int, mesh: Mesh | AbstractMesh | None = None) -> tuple[str, ...]:
+def dividing_axes(axes: tuple[str, ...], length: int, mesh: Mesh | AbstractMesh | None = None) -> tuple[str, ...]:
     """Those of the axes that split `length` evenly."""
     mesh = mesh or current_mesh()
     kept: tuple[str, ...] = ()
     for axis in axes:
-        if shards([axis], mesh) > 1 and length % shards([*kept, axis], mesh) == 0:
+        if device_count([axis], mesh) > 1 and length % device_count([*kept, axis], mesh) == 0:
             kept += (axis,)
     return kept
 
 
-def fitted(layout: Layout, shape: tuple[int, ...], mesh: Mesh | AbstractMesh | None = None) -> PartitionSpec:
-    return spec(*(dividing(axes, length, mesh) for axes, length in zip(layout, shape, strict=False)))
+def fit_spec(layout: Partition, shape: tuple[int, ...], mesh: Mesh | AbstractMesh | None = None) -> PartitionSpec:
+    return spec(*(dividing_axes(axes, length, mesh) for axes, length in zip(layout, shape, strict=False)))
 
 
 def spec(*layout: tuple[str, ...]) -> PartitionSpec:
     return PartitionSpec(*(axes or None for axes in layout))
 
 
-def per_device(function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
+def on_each_device(function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
     """Run a function on each device's own part. Loops whose length follows the data cannot be split for us."""
     if current_mesh() is None:
         return function

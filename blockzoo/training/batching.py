@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from blockzoo.checkpoints.diffusion import refuse_diffusion_options
-from blockzoo.checkpoints.metadata import Blueprint
+from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.data.batch import Batch
-from blockzoo.data.encoding import Encoder
+from blockzoo.data.encoding import ExampleEncoder
 from blockzoo.data.example import Example
-from blockzoo.data.loader import BatchStream
+from blockzoo.data.loader import Loader
 from blockzoo.data.readers import Data, read_rows
-from blockzoo.data.row_builder import Recipe
+from blockzoo.data.row_builder import RowBuilder
 from blockzoo.data.store import ExampleStore
 from blockzoo.errors import BlockzooError
 from blockzoo.models.base import Model
@@ -37,67 +37,71 @@ def batches(model: Model, data: Data, *, epochs: float | None = 1, **options: An
     keywords = Keywords(options, *BATCH_GROUPS)
     if epochs is not None and not 0 < epochs < math.inf:
         raise BlockzooError(f"epochs cannot be {epochs!r}. Use a positive number, or None for no end.")
-    return (batch for batch, _ in open_stream(Blueprint.of(model), data, keywords).batches(epochs=epochs))
+    return (batch for batch, _ in open_loader(CheckpointMetadata.of(model), data, keywords).batches(epochs=epochs))
 
 
-def open_stream(blueprint: Blueprint, data: Data, options: Keywords) -> BatchStream:
-    recipe = training_recipe(blueprint, options)
-    return BatchStream(
-        ExampleStore(recipe.parts(read_examples(blueprint, data, recipe, options)), recipe), options[BatchOptions]
+def open_loader(metadata: CheckpointMetadata, data: Data, options: Keywords) -> Loader:
+    builder = training_row_builder(metadata, options)
+    return Loader(
+        ExampleStore(builder.parts(read_examples(metadata, data, builder, options)), builder), options[BatchOptions]
     )
 
 
-def training_recipe(blueprint: Blueprint, options: Keywords) -> Recipe:
+def training_row_builder(metadata: CheckpointMetadata, options: Keywords) -> RowBuilder:
     batching = options[BatchOptions]
-    if blueprint.diffusion is None:
+    if metadata.diffusion is None:
         noise = {"loss_weighting": batching.loss_weighting, "min_noise": batching.min_noise}
         fix = "A draft head's canvases are all masks, so leave it out." if options.trains_a_head else NEEDS_OBJECTIVE
         refuse_diffusion_options({name: value for name, value in noise.items() if value}, fix)
-    return Recipe(
-        diffusion=blueprint.diffusion,
+    return RowBuilder(
+        diffusion=metadata.diffusion,
         scope=options[DataOptions].scope,
-        weighting=batching.loss_weighting or Recipe.weighting,
-        min_noise=batching.min_noise or Recipe.min_noise,
+        weighting=batching.loss_weighting or RowBuilder.weighting,
+        min_noise=batching.min_noise or RowBuilder.min_noise,
         drafts=options.trains_a_head,
     )
 
 
-def read_held_out(blueprint: Blueprint, data: Data, options: Keywords) -> ExampleStore:
+def read_held_out(metadata: CheckpointMetadata, data: Data, options: Keywords) -> ExampleStore:
     scope = options[DataOptions].scope
-    recipe = _held_out_recipe(Recipe(diffusion=blueprint.diffusion, scope=scope, drafts=options.trains_a_head))
-    return ExampleStore(read_examples(blueprint, data, recipe, options, held_out=True), recipe)
+    builder = _held_out_builder(RowBuilder(diffusion=metadata.diffusion, scope=scope, drafts=options.trains_a_head))
+    return ExampleStore(read_examples(metadata, data, builder, options, held_out=True), builder)
 
 
-def hold_out(examples: Iterable[Example], recipe: Recipe, fraction: float | None) -> tuple[ExampleStore, ExampleStore]:
+def hold_out(
+    examples: Iterable[Example], builder: RowBuilder, fraction: float | None
+) -> tuple[ExampleStore, ExampleStore]:
     """Stores for training and evaluation. The split ignores the seed, so that runs can be compared."""
-    whole = ExampleStore(examples, recipe)
+    whole = ExampleStore(examples, builder)
     count = max(round(fraction * len(whole)) if fraction else min(len(whole) // 20, 200), 1)
     if count >= len(whole):
         raise BlockzooError(f"{len(whole)} examples are too few to hold some out. Give more data, or --eval-data.")
     is_held = np.random.default_rng(0).permutation(len(whole)) < count
     log.info("Holding out %d of %d examples for evaluation.", count, len(whole))
     return (
-        ExampleStore(recipe.parts(compress(whole, ~is_held)), recipe),
-        ExampleStore(compress(whole, is_held), _held_out_recipe(recipe)),
+        ExampleStore(builder.parts(compress(whole, ~is_held)), builder),
+        ExampleStore(compress(whole, is_held), _held_out_builder(builder)),
     )
 
 
 def read_examples(
-    blueprint: Blueprint, data: Data, recipe: Recipe, options: Keywords, *, held_out: bool = False
+    metadata: CheckpointMetadata, data: Data, builder: RowBuilder, options: Keywords, *, held_out: bool = False
 ) -> Generator[Example, None, None]:
-    length, context = max_length(blueprint, options[DataOptions]), blueprint.config.max_position_embeddings
+    length, context = max_length(metadata, options[DataOptions]), metadata.config.max_position_embeddings
     if length > context:
         log.warning("--max-length %d is past the model's context of %d tokens.", length, context)
-    encoder = Encoder(blueprint.tokenizer, recipe, length, None if held_out else options[BatchOptions].row_length)
+    encoder = ExampleEncoder(
+        metadata.tokenizer, builder, length, None if held_out else options[BatchOptions].row_length
+    )
     source = options[SourceOptions]
     yield from encoder.examples(read_rows(data, source, held_out=held_out), source.column_names)
 
 
-def max_length(blueprint: Blueprint, options: DataOptions) -> int:
-    return options.max_length or min(_DEFAULT_MAX_LENGTH, blueprint.config.max_position_embeddings)
+def max_length(metadata: CheckpointMetadata, options: DataOptions) -> int:
+    return options.max_length or min(_DEFAULT_MAX_LENGTH, metadata.config.max_position_embeddings)
 
 
-def _held_out_recipe(recipe: Recipe) -> Recipe:
+def _held_out_builder(builder: RowBuilder) -> RowBuilder:
     """The bound is that of the model as it is sampled, so it takes clean context however the model was trained."""
-    diffusion = recipe.diffusion and dataclasses.replace(recipe.diffusion, context="clean")
-    return dataclasses.replace(recipe, diffusion=diffusion)
+    diffusion = builder.diffusion and dataclasses.replace(builder.diffusion, context="clean")
+    return dataclasses.replace(builder, diffusion=diffusion)

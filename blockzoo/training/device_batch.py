@@ -10,19 +10,19 @@ from jax.sharding import Mesh, NamedSharding
 
 from blockzoo.data.batch import FIELDS, Batch
 from blockzoo.ops.attention.tiled import tile_size
-from blockzoo.sharding.mesh import ROWS, SLOTS, shards
+from blockzoo.sharding.mesh import ROWS, SLOTS, device_count
 from blockzoo.sharding.specs import spec
 
 T = TypeVar("T")
 
 
-class Feeder:
+class BatchPlacer:
     """Pads rows and slots until the mesh divides them, which changes no result, and deals the slots out."""
 
     def __init__(self, mesh: Mesh | None, rows: int, row_length: int) -> None:
         self._rows, self._row_length = rows, row_length
-        self._order = balanced_order(row_length, shards(SLOTS, mesh))
-        self.shape = (rows + -rows % shards(ROWS, mesh), len(self._order))
+        self._order = balanced_order(row_length, device_count(SLOTS, mesh))
+        self.shape = (rows + -rows % device_count(ROWS, mesh), len(self._order))
         self._sharding = NamedSharding(mesh, spec(ROWS, SLOTS)) if mesh else None
 
     @property

@@ -12,13 +12,13 @@ from blockzoo.data.readers import Data, read_rows
 from blockzoo.errors import BlockzooError
 from blockzoo.generation.acceptance import Acceptance, measure_acceptance
 from blockzoo.generation.api import Generator
-from blockzoo.generation.prompt_file import Questions
+from blockzoo.generation.prompt_file import PromptFile
 from blockzoo.models.base import Model
 from blockzoo.options.data import SourceOptions
 from blockzoo.options.generation import GENERATION_GROUPS, DraftOptions
 from blockzoo.options.keywords import Keywords, flag, flatten, given
 from blockzoo.options.model import DiffusionOptions, MeshOptions
-from blockzoo.options.training import EVALUATION_GROUPS, EvalOptions, TrialOptions
+from blockzoo.options.training import EVALUATION_GROUPS, AnswerOptions, EvalOptions
 from blockzoo.training.batching import read_held_out
 from blockzoo.training.held_out import Evaluation, Evaluator, Progress
 
@@ -44,24 +44,24 @@ def run_evaluation(
 ) -> Evaluation | DraftEvaluation:
     if options[DraftOptions].draft is not None:
         return _evaluate_draft(model, data, options, progress)
-    for name in given(options[TrialOptions]):
+    for name in given(options[AnswerOptions]):
         raise BlockzooError(f"{flag(name)} is for evaluating a draft head. Add --draft, or leave it out.")
-    blueprint = open_checkpoint(model, options[DiffusionOptions])
-    evaluator = Evaluator(read_held_out(blueprint, data, options), options[EvalOptions])
-    return evaluator(for_inference(model, blueprint, options[MeshOptions].mesh, default_axis="fsdp"), progress)
+    metadata = open_checkpoint(model, options[DiffusionOptions])
+    evaluator = Evaluator(read_held_out(metadata, data, options), options[EvalOptions])
+    return evaluator(for_inference(model, metadata, options[MeshOptions].mesh, default_axis="fsdp"), progress)
 
 
 def _evaluate_draft(model: Model | Source, data: Data, options: Keywords, progress: Progress | None) -> DraftEvaluation:
     shared = flatten(options[DiffusionOptions], options[DraftOptions], options[MeshOptions])
-    sampling = given(options[TrialOptions]) | {"seed": options[EvalOptions].seed}
+    sampling = given(options[AnswerOptions]) | {"seed": options[EvalOptions].seed}
     generator = Generator(model, Keywords(shared | sampling, *GENERATION_GROUPS))
     source = options[SourceOptions]
     data = list(data) if isinstance(data, Iterator) else data  # it is read several times
-    questions = Questions(generator, partial(read_rows, data, source, held_out=True), source.column_names)
+    questions = PromptFile(generator, partial(read_rows, data, source, held_out=True), source.column_names)
     generator.only_decodes = not questions.have_answers
-    generator.sampler  # noqa: B018  (refuses a wrong base before the slow work)
+    generator.runner  # noqa: B018  (refuses a wrong base before the slow work)
     loss = {}
     if questions.have_answers:
-        evaluator = Evaluator(read_held_out(generator.blueprint, data, options), options[EvalOptions])
+        evaluator = Evaluator(read_held_out(generator.metadata, data, options), options[EvalOptions])
         loss = asdict(evaluator(generator.base))
     return DraftEvaluation(**asdict(measure_acceptance(questions, progress)), **loss)

@@ -10,7 +10,7 @@ from functools import partial
 from signal import SIGTERM
 from typing import Any
 
-from blockzoo.checkpoints.draft_head import export_head
+from blockzoo.checkpoints.draft_head import export_draft_head
 from blockzoo.checkpoints.save import export
 from blockzoo.checkpoints.train_state import StateStore
 from blockzoo.data.batch import Batch
@@ -18,7 +18,7 @@ from blockzoo.errors import BlockzooError
 from blockzoo.options.training import EvalOptions, ExecutionOptions, OptimizerOptions, RunOptions
 from blockzoo.sharding import hosts
 from blockzoo.training import charts
-from blockzoo.training.config import Job
+from blockzoo.training.config import RunConfig
 from blockzoo.training.device_batch import prefetched
 from blockzoo.training.held_out import Evaluator
 from blockzoo.training.interrupts import deferred_signals
@@ -26,8 +26,8 @@ from blockzoo.training.memory import check_step_fits
 from blockzoo.training.metrics import training_loss_change
 from blockzoo.training.optimizer import learning_rate
 from blockzoo.training.run_folder import TENSORBOARD, RunFolder
-from blockzoo.training.setup import StartingPoint
-from blockzoo.training.step import Stepper
+from blockzoo.training.setup import ModelSetup
+from blockzoo.training.step import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -47,18 +47,18 @@ class TrainResult:
 
 
 class Run:
-    def __init__(self, job: Job, folder: RunFolder, start: StartingPoint) -> None:
-        self._job, self._folder = job, folder
-        self._execution = job.options[ExecutionOptions]
-        self._evaluator = Evaluator(job.held_out, EvalOptions()) if job.held_out else None
-        stream = job.stream
+    def __init__(self, run_config: RunConfig, folder: RunFolder, start: ModelSetup) -> None:
+        self._run_config, self._folder = run_config, folder
+        self._execution = run_config.options[ExecutionOptions]
+        self._evaluator = Evaluator(run_config.held_out, EvalOptions()) if run_config.held_out else None
+        loader = run_config.loader
         log.info(
             "Training on %s examples (%s tokens) for %s steps, each of %d x %d slots.",
-            *(f"{number:,}" for number in (len(stream.store), stream.store.tokens, job.steps)),
-            *(stream.batch_size, stream.row_length),
+            *(f"{number:,}" for number in (len(loader.store), loader.store.tokens, run_config.steps)),
+            *(loader.batch_size, loader.row_length),
         )
-        self._stepper = Stepper(start.model(), job.options, (stream.batch_size, stream.row_length))
-        check_step_fits(self._stepper.compiled)
+        self._trainer = Trainer(start.model(), run_config.options, (loader.batch_size, loader.row_length))
+        check_step_fits(self._trainer.compiled)
         self._tokens, self._has_board = 0, self._execution.tensorboard and hosts.is_leader()
 
     def to_the_end(self, history: list[Metrics], on_step: OnStep | None) -> TrainResult:
@@ -84,31 +84,35 @@ class Run:
         store = StateStore(self._folder.state, self._execution.keep_checkpoints)
         if self._folder.saved_step:
             log.info("Restoring step %d.", self._folder.saved_step)
-            self._stepper.restore(partial(self._read, store))
+            self._trainer.restore(partial(self._read, store))
         return closing(store)
 
     def _export(self) -> None:
-        run, model, path = self._job.options[RunOptions], self._stepper.model(), self._folder.path
+        run, model, path = self._run_config.options[RunOptions], self._trainer.model(), self._folder.path
         if run.draft_slots:
-            export_head(model, path, run.dtype, **run.adapters)
+            export_draft_head(model, path, run.dtype, **run.adapters)
         else:
             export(model, path, run.dtype, shared=True)
         hosts.gathered(0)  # no process returns before the export is there
         log.info("Exported the %s to %s.", "draft head" if run.draft_slots else "model", path)
 
     def _make_steps(self, store: StateStore, history: list[Metrics], listeners: list[OnStep]) -> None:
-        job, folder, every = self._job, self._folder, self._execution.save_every
-        batches = job.stream.batches(folder.saved_step, job.options[RunOptions].epochs, self._stepper.feeder.own_rows)
+        run_config, folder, every = self._run_config, self._folder, self._execution.save_every
+        batches = run_config.loader.batches(
+            folder.saved_step, run_config.options[RunOptions].epochs, self._trainer.placer.own_rows
+        )
         saved_at = drawn_at = time.monotonic()
         with deferred_signals() as signals:
-            for step, batch in zip(range(folder.saved_step + 1, job.steps + 1), prefetched(batches), strict=False):
+            for step, batch in zip(
+                range(folder.saved_step + 1, run_config.steps + 1), prefetched(batches), strict=False
+            ):
                 history.append(metrics := self._step(step, *batch))
                 folder.log(metrics)
-                failure = _notify(listeners, metrics, job.steps)
+                failure = _notify(listeners, metrics, run_config.steps)
                 signal = signals[0] if signals else SIGTERM if failure else 0
                 is_due = step % every == 0 if every else time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
                 is_due, signal = hosts.gathered(is_due, signal).max(axis=0).tolist()  # hosts differ in both, so vote
-                if is_due or signal or step == job.steps:
+                if is_due or signal or step == run_config.steps:
                     folder.sync_log()
                     store.save(step, self._arrays())
                     folder.saved_step, saved_at = step, time.monotonic()
@@ -129,13 +133,13 @@ class Run:
 
     def _arrays(self) -> dict[str, Any]:
         """The step's number fixes the noise and the place in the data, so these are all that a checkpoint needs."""
-        return self._stepper.arrays() | {"num_tokens": self._tokens}
+        return self._trainer.arrays() | {"num_tokens": self._tokens}
 
     def _step(self, step: int, batch: Batch, tokens: int) -> Metrics:
-        optimizer, steps = self._job.options[OptimizerOptions], self._job.steps
+        optimizer, steps = self._run_config.options[OptimizerOptions], self._run_config.steps
         rate = learning_rate(step, peak=optimizer.learning_rate or 0, warmup=optimizer.warmup_steps or 0, steps=steps)
         started = time.perf_counter()
-        loss, grad_norm = self._stepper.step(batch, rate)
+        loss, grad_norm = self._trainer.step(batch, rate)
         if not math.isfinite(loss + grad_norm):
             raise BlockzooError(
                 f"The loss or its gradient is not finite at step {step}, so the run stopped. "
@@ -153,7 +157,7 @@ class Run:
     def _evaluate(self, when: str) -> float | None:
         if self._evaluator is None:
             return None
-        result = self._evaluator(self._stepper.model())
+        result = self._evaluator(self._trainer.model())
         log.info("Held-out %s %s: %.3f", "bound" if result.is_bound else "loss", when, result.loss)
         return result.loss
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from blockzoo.checkpoints.metadata import Blueprint, Source
+from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
 from blockzoo.checkpoints.tensors import count_parameters
 from blockzoo.errors import BlockzooError
 from blockzoo.options.data import BatchOptions, DataOptions
@@ -18,13 +18,13 @@ from blockzoo.options.training import RunOptions
 from blockzoo.sharding.mesh import make_mesh
 from blockzoo.sharding.parameters import place
 from blockzoo.training import batching
-from blockzoo.training.config import blueprint_to_train, optimizer_settings
+from blockzoo.training.config import checkpoint_to_train, optimizer_settings
 from blockzoo.training.setup import prepare
-from blockzoo.training.step import Step
+from blockzoo.training.step import StepProgram
 
 
 @dataclass(frozen=True, kw_only=True)
-class Estimate:
+class MemoryPlan:
     bytes_per_device: int  # the sum of the three below
     weight_bytes: int
     optimizer_bytes: int
@@ -37,24 +37,24 @@ class Estimate:
     row_length: int
 
 
-def estimate(source: Source, options: Keywords) -> Estimate:
+def estimate(source: Source, options: Keywords) -> MemoryPlan:
     """This must be the first use of JAX in the process, since it sets the count of devices."""
     spec = options[MeshOptions].mesh
     mesh = make_mesh(spec, None, _simulated_devices(spec))
-    blueprint = _blueprint(source, options)
-    options = options.replace(**optimizer_settings(blueprint, options, steps=1, earlier={}))
-    recipe, batches = batching.training_recipe(blueprint, options), options[BatchOptions]
-    longest = batching.max_length(blueprint, options[DataOptions])
-    row_length = batches.row_length or longest * (2 if recipe.has_canvases or recipe.drafts else 1)
+    metadata = _blueprint(source, options)
+    options = options.replace(**optimizer_settings(metadata, options, steps=1, earlier={}))
+    builder, batches = batching.training_row_builder(metadata, options), options[BatchOptions]
+    longest = batching.max_length(metadata, options[DataOptions])
+    row_length = batches.row_length or longest * (2 if builder.has_canvases or builder.drafts else 1)
 
-    model = nnx.eval_shape(lambda described: prepare(described, options), blueprint.build())
+    model = nnx.eval_shape(lambda described: prepare(described, options), metadata.build())
     place(model, mesh)
-    step = Step(model, options, mesh, (batches.rows, row_length))
-    working = step.compile().memory_analysis().temp_size_in_bytes + _bytes(step.feeder.abstract)  # type: ignore[union-attr]
+    step = StepProgram(model, options, mesh, (batches.rows, row_length))
+    working = step.compile().memory_analysis().temp_size_in_bytes + _bytes(step.placer.abstract)  # type: ignore[union-attr]
     weights, optimizer = _bytes(nnx.state(model)), _bytes(step.shapes.adam)
     # The CPU backend takes a request for host memory, but reports none. So that share is counted from the shardings.
     host = optimizer if step.offloads else 0
-    return Estimate(
+    return MemoryPlan(
         bytes_per_device=weights + optimizer - host + working,
         weight_bytes=weights,
         optimizer_bytes=optimizer - host,
@@ -78,12 +78,12 @@ def _simulated_devices(spec: str | None) -> list[jax.Device]:
     return jax.devices("cpu")
 
 
-def _blueprint(source: Source, options: Keywords) -> Blueprint:
-    stock = Blueprint.read(source)
+def _blueprint(source: Source, options: Keywords) -> CheckpointMetadata:
+    stock = CheckpointMetadata.read(source)
     needs_mask = options[RunOptions].objective == "block_diffusion" and not stock.is_diffusion
     if needs_mask and not stock.has_tokenizer and options[DiffusionOptions].mask_token_id is None:
         options = options.replace(mask_token_id=0)  # any id takes the same memory
-    return blueprint_to_train(source, options)
+    return checkpoint_to_train(source, options)
 
 
 def _bytes(tree: Any) -> int:

@@ -11,8 +11,8 @@ from blockzoo.checkpoints.metadata import Source
 from blockzoo.data.loader import Place
 from blockzoo.data.readers import Data
 from blockzoo.options.keywords import Keywords
-from blockzoo.training.batching import open_stream
-from blockzoo.training.config import blueprint_to_train
+from blockzoo.training.batching import open_loader
+from blockzoo.training.config import checkpoint_to_train
 
 
 class Token(NamedTuple):
@@ -24,22 +24,22 @@ class Token(NamedTuple):
 
 class Preview:
     def __init__(self, model: Source, data: Data, options: Keywords) -> None:
-        blueprint = blueprint_to_train(model, options)
-        self._tokenizer, self._stream = blueprint.tokenizer, open_stream(blueprint, data, options)
-        self._store, self._recipe = self._stream.store, self._stream.store.recipe
-        self.is_diffusion = blueprint.diffusion is not None
+        metadata = checkpoint_to_train(model, options)
+        self._tokenizer, self._loader = metadata.tokenizer, open_loader(metadata, data, options)
+        self._store, self._builder = self._loader.store, self._loader.store.builder
+        self.is_diffusion = metadata.diffusion is not None
 
     def records(self) -> Iterator[dict[str, list]]:
         for example in self._store:
-            mask = self._recipe.completion_mask(example)
+            mask = self._builder.completion_mask(example)
             yield {"token_ids": example.token_ids.tolist(), "completion_mask": mask.tolist()}
 
     def tokens(self) -> Iterator[list[Token]]:
         """Each example in the order of the data, with the masks of its first epoch."""
         for index, example in enumerate(self._store):
-            segment = self._stream.segment(Place(0, index), example)
+            segment = self._loader.segment(Place(0, index), example)
             masked = set(segment["position"][segment["corruption_mask"]].tolist())
-            is_answer, size = self._recipe.completion_mask(example), self._recipe.grid.block_size
+            is_answer, size = self._builder.completion_mask(example), self._builder.grid.block_size
             yield [
                 Token(text, is_answer[at], at in masked, self.is_diffusion and at > 0 and at % size == 0)
                 for at, text in enumerate(self._tokenizer.decode_each(example.token_ids.tolist()))
@@ -49,10 +49,10 @@ class Preview:
         lengths, scored = array("i"), 0
         for example in self._store:
             lengths.append(len(example.token_ids))
-            scored += self._recipe.tokens_in_scope(example)
+            scored += self._builder.tokens_in_scope(example)
         shortest, median, high, longest = np.percentile(lengths, [0, 50, 95, 100], method="higher").tolist()
-        stream = self._stream
-        rows = sum(1 for _ in stream.rows(0))
+        loader = self._stream
+        rows = sum(1 for _ in loader.rows(0))
         return {
             "examples": len(lengths),
             "tokens": self._store.tokens,
@@ -62,8 +62,8 @@ class Preview:
             "high": high,
             "longest": longest,
             "rows": rows,
-            "row_length": stream.row_length,
-            "fill": sum(self._store.slots) / (rows * stream.row_length),
-            "batch_size": stream.batch_size,
-            "steps": math.ceil(rows / stream.batch_size),
+            "row_length": loader.row_length,
+            "fill": sum(self._store.slots) / (rows * loader.row_length),
+            "batch_size": loader.batch_size,
+            "steps": math.ceil(rows / loader.batch_size),
         }

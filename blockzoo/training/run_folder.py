@@ -20,7 +20,7 @@ from blockzoo.options.keywords import flag
 from blockzoo.options.training import ExecutionOptions
 from blockzoo.sharding import hosts
 from blockzoo.training.charts import loss_plot
-from blockzoo.training.config import Job
+from blockzoo.training.config import RunConfig
 
 FORMAT = 1
 STATE = "state"
@@ -76,20 +76,20 @@ class RunFolder:
                         folder.rmdir()
             lock.release()
 
-    def check_resumable(self, job: Job, model_digest: str, *, export_only: bool) -> None:
+    def check_resumable(self, run_config: RunConfig, model_digest: str, *, export_only: bool) -> None:
         if not self.record:
             if export_only:
                 raise BlockzooError(f"{self.path} holds no checkpoint to export. Leave --export-only out.")
             return
-        earlier, config, steps = self.record["config"], job.config, job.steps
+        earlier, config, steps = self.record["config"], run_config.config, run_config.steps
         # A stream that is extended reads further, so only the part that was read before is compared.
-        digests = _digests(job, model_digest, self.record["examples"] if job.stream.windowed else None)
+        digests = _digests(run_config, model_digest, self.record["examples"] if run_config.loader.windowed else None)
         changes = [
             f"{flag(name)} was {_shown(earlier[name])} and is now {_shown(value)}"
             for name, value in config.items()
             if name not in _FREE_TO_CHANGE and earlier.get(name, value) != value
         ]
-        if bool(job.held_out) != bool(self.record["digests"]["held-out data"]):
+        if bool(run_config.held_out) != bool(self.record["digests"]["held-out data"]):
             changes.append("held-out data was added or removed, which --eval-every does if none is named")
         changes = changes or [
             f"the {name} differs" for name in digests if digests[name] != self.record["digests"][name]
@@ -112,19 +112,19 @@ class RunFolder:
                 f"Give that --max-steps or more, or add --export-only to export step {self.saved_step}."
             )
 
-    def begin(self, job: Job, model_digest: str) -> list[dict[str, Any]]:
+    def begin(self, run_config: RunConfig, model_digest: str) -> list[dict[str, Any]]:
         """Record the run, and return its log. Steps past the checkpoint are dropped, since they will be made again."""
         self.update_record(
             format=FORMAT,
-            config=job.config,
-            digests=_digests(job, model_digest),
-            examples=len(job.stream.store),
-            row_length=job.stream.row_length,
-            steps=job.steps,
+            config=run_config.config,
+            digests=_digests(run_config, model_digest),
+            examples=len(run_config.loader.store),
+            row_length=run_config.loader.row_length,
+            steps=run_config.steps,
             started=self.started.isoformat(),
             finished=False,
         )
-        config = job.config | {"output_dir": str(self.path.resolve())}
+        config = run_config.config | {"output_dir": str(self.path.resolve())}
         self._write(self.path / CONFIG, yaml.safe_dump(config, sort_keys=False).encode())
         history = self.saved_history()
         self._write(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in history).encode())
@@ -139,10 +139,10 @@ class RunFolder:
         self.record |= changes
         self._write(self._record_file, json.dumps(self.record, indent=2).encode())
 
-    def identity(self, job: Job, model_digest: str) -> tuple:
+    def identity(self, run_config: RunConfig, model_digest: str) -> tuple:
         """What all processes of a run must agree on."""
-        settings = {name: value for name, value in job.config.items() if name not in job.sources}
-        return self.saved_step, settings, _digests(job, model_digest)
+        settings = {name: value for name, value in run_config.config.items() if name not in run_config.sources}
+        return self.saved_step, settings, _digests(run_config, model_digest)
 
     def log(self, metrics: dict[str, Any]) -> None:
         if self._writes:
@@ -185,8 +185,8 @@ class RunFolder:
         partial.replace(file)
 
 
-def _digests(job: Job, model_digest: str, examples: int | None = None) -> dict[str, str | None]:
-    store, held_out = job.stream.store, job.held_out
+def _digests(run_config: RunConfig, model_digest: str, examples: int | None = None) -> dict[str, str | None]:
+    store, held_out = run_config.loader.store, run_config.held_out
     return {
         "model": model_digest,
         "data": store.digest(examples or len(store)),

@@ -8,7 +8,7 @@ from blockzoo.adapters.draft_head import add_draft_head
 from blockzoo.adapters.lora import add_adapters
 from blockzoo.checkpoints.diffusion import initialise_mask_token
 from blockzoo.checkpoints.load import load_weights
-from blockzoo.checkpoints.metadata import Blueprint
+from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.checkpoints.weight_reader import WeightReader
 from blockzoo.errors import BlockzooError
 from blockzoo.models.initialisation import initialise
@@ -24,16 +24,16 @@ from blockzoo.sharding.parameters import place
 _KERNEL_NEEDS = {"splash": "tpu", "cudnn": "gpu"}
 
 
-class StartingPoint:
+class ModelSetup:
     """Opening it checks the weights and the devices. `model` is the slow part."""
 
-    def __init__(self, blueprint: Blueprint, options: Keywords) -> None:
-        self._blueprint, self._options = blueprint, options
+    def __init__(self, metadata: CheckpointMetadata, options: Keywords) -> None:
+        self._blueprint, self._options = metadata, options
         _check_kernel(options[ExecutionOptions])
         self._mesh = make_mesh(options[MeshOptions].mesh, default_axis="fsdp")
-        self._reader = None if options[RunOptions].from_scratch else WeightReader(blueprint)
+        self._reader = None if options[RunOptions].from_scratch else WeightReader(metadata)
         self.digest = (
-            self._reader.digest() if self._reader else hashlib.sha256(blueprint.config_text.encode()).hexdigest()
+            self._reader.digest() if self._reader else hashlib.sha256(metadata.config_text.encode()).hexdigest()
         )
 
     def model(self) -> LanguageModel:
@@ -55,7 +55,7 @@ def prepare(model: LanguageModel, options: Keywords) -> LanguageModel:
     elif run.lora_rank:
         add_adapters(model, seed=options[BatchOptions].seed, **run.adapters)
     model.compute_dtype = execution.compute_dtype or ("float32" if on_cpu() else "bfloat16")
-    model.rematerialise, model.kernel = execution.remat, execution.attention
+    model.remat, model.kernel = execution.remat, execution.attention
     return model
 
 

@@ -19,9 +19,9 @@ from blockzoo.models.language_model import LanguageModel
 from blockzoo.ops.backend import compiled, on_cpu
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.training import ExecutionOptions, OptimizerOptions, RunOptions
-from blockzoo.sharding.mesh import ROWS, SLOTS, mesh_of, on, shards
+from blockzoo.sharding.mesh import ROWS, SLOTS, device_count, mesh_of, use_mesh
 from blockzoo.training.balancing import nudge_biases
-from blockzoo.training.device_batch import Feeder
+from blockzoo.training.device_batch import BatchPlacer
 from blockzoo.training.gradients import batch_gradient
 from blockzoo.training.optimizer import orthogonalised
 
@@ -34,14 +34,14 @@ class TrainState(NamedTuple):
     adam: optax.ScaleByAdamState
 
 
-class Step:
+class StepProgram:
     """The step as a program. It needs only the shapes and places of the model's tensors."""
 
     def __init__(self, model: LanguageModel, options: Keywords, mesh: Mesh | None, shape: tuple[int, int]) -> None:
         execution = options[ExecutionOptions]
         self._options, self._mesh, self.offloads = options[OptimizerOptions], mesh, execution.offload_optimizer
-        self.feeder = Feeder(mesh, *shape)
-        self.micro_batch_size = _micro_batch_size(execution.micro_batch_size, self.feeder.shape, mesh)
+        self.placer = BatchPlacer(mesh, *shape)
+        self.micro_batch_size = _micro_batch_size(execution.micro_batch_size, self.placer.shape, mesh)
         self.graph, self.trained = nnx.graphdef(model), Adapter if options[RunOptions].lora_rank else nnx.Param
         self._trains_a_head = options.trains_a_head
 
@@ -62,8 +62,8 @@ class Step:
 
     def lower(self) -> jax.stages.Lowered:
         update = jax.jit(self._update, donate_argnums=0, out_shardings=(self.shardings, self._whole, self._whole))
-        with on(self._mesh):
-            return update.lower(self.shapes, self._frozen, self.feeder.abstract, np.float32(0))
+        with use_mesh(self._mesh):
+            return update.lower(self.shapes, self._frozen, self.placer.abstract, np.float32(0))
 
     def compile(self) -> jax.stages.Compiled:
         return compiled(self.lower(), is_decoding=False)
@@ -109,19 +109,19 @@ class Step:
         return jax.tree.map_with_path(lambda path, mu, nu: muon.get(_name(path), mu / (jnp.sqrt(nu) + 1e-8)), mu, nu)
 
 
-class Stepper:
+class Trainer:
     """Owns the weights and the optimizer's state. It takes over the memory of the model that it is given."""
 
     def __init__(self, model: LanguageModel, options: Keywords, shape: tuple[int, int]) -> None:
-        step = Step(model, options, mesh_of(model), shape)
-        self.compiled, self.feeder = step.compile(), step.feeder
+        step = StepProgram(model, options, mesh_of(model), shape)
+        self.compiled, self.placer = step.compile(), step.placer
         self._graph, self._shapes = step.graph, step.shapes
         params, biases, self._frozen = nnx.state(model, step.trained, RouterBias, ...)
         self._state = TrainState(params, biases, jax.tree.map(_zeros, step.shapes.adam))
 
     def step(self, batch: Batch, rate: float) -> tuple[float, float]:
         """The loss, and the gradient's norm before clipping."""
-        self._state, loss, norm = self.compiled(self._state, self._frozen, self.feeder.put(batch), np.float32(rate))
+        self._state, loss, norm = self.compiled(self._state, self._frozen, self.placer.put(batch), np.float32(rate))
         return float(loss), float(norm)
 
     def model(self) -> LanguageModel:
@@ -154,8 +154,8 @@ def _name(path: tuple) -> str:
 
 def _micro_batch_size(asked: int | None, shape: tuple[int, int], mesh: Mesh | None) -> int:
     """Whole rows for each device. By default, the largest even split of the batch within a budget of slots."""
-    groups = shards(ROWS, mesh)
-    rows, slots = shape[0] // groups, shape[1] // shards(SLOTS, mesh)
+    groups = device_count(ROWS, mesh)
+    rows, slots = shape[0] // groups, shape[1] // device_count(SLOTS, mesh)
     if asked:
         return groups * min(math.ceil(asked / groups), rows)
     budget = 1024 if on_cpu() else 8192

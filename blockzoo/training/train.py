@@ -12,11 +12,11 @@ from blockzoo.errors import BlockzooError
 from blockzoo.options.training import ExecutionOptions, training_keywords
 from blockzoo.sharding import hosts
 from blockzoo.training import charts
-from blockzoo.training.config import blueprint_to_train, make_job
+from blockzoo.training.config import checkpoint_to_train, resolve_run
 from blockzoo.training.loop import OnStep, Run, TrainResult
 from blockzoo.training.memory import explaining_memory_errors
 from blockzoo.training.run_folder import RunFolder
-from blockzoo.training.setup import StartingPoint
+from blockzoo.training.setup import ModelSetup
 
 
 def train(
@@ -37,8 +37,8 @@ def train(
     if not isinstance(model, str | PathLike):
         raise BlockzooError("train takes a Hub id or a folder, so that it can resume. Save a loaded model first.")
     folder = RunFolder(Path(output_dir).expanduser())
-    blueprint = blueprint_to_train(model, keywords)
-    check_apart(blueprint, folder.path)
+    metadata = checkpoint_to_train(model, keywords)
+    check_apart(metadata, folder.path)
     if keywords[ExecutionOptions].tensorboard:
         charts.require_tensorboard()
     try:
@@ -46,17 +46,17 @@ def train(
             with hosts.together():
                 stack.enter_context(folder.claimed())
             with hosts.together():
-                if template := blueprint.tokenizer.template:
+                if template := metadata.tokenizer.template:
                     template.now = folder.started  # some write the date, and a run must read the same data tomorrow
-                start = StartingPoint(blueprint, keywords)
-                job = make_job(blueprint, data, eval_data, keywords, folder.record)
-                folder.check_resumable(job, start.digest, export_only=export_only)
-            hosts.require_agreement(folder.identity(job, start.digest))
-            run = Run(job, folder, start)
+                start = ModelSetup(metadata, keywords)
+                run_config = resolve_run(metadata, data, eval_data, keywords, folder.record)
+                folder.check_resumable(run_config, start.digest, export_only=export_only)
+            hosts.require_agreement(folder.identity(run_config, start.digest))
+            run = Run(run_config, folder, start)
             if export_only:
                 return run.export_saved()
             with hosts.together():
-                history = folder.begin(job, start.digest)
+                history = folder.begin(run_config, start.digest)
             return run.to_the_end(history, on_step)
     except BrokenPipeError:
         raise

@@ -10,7 +10,7 @@ from flax import nnx
 
 from blockzoo.checkpoints.diffusion import DEFAULT_BLOCK_SIZE, open_checkpoint
 from blockzoo.checkpoints.load import for_inference
-from blockzoo.checkpoints.metadata import Blueprint, Source
+from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
 from blockzoo.contracts.registry import get_contract
 from blockzoo.contracts.settings import DiffusionSettings
 from blockzoo.models.base import Model
@@ -52,11 +52,11 @@ def check(model: Model | Source, **options: Any) -> CheckReport:
     The options `contract`, `block_size`, `mask_token_id` and `context` choose other settings. The model is not changed.
     """
     asked = Keywords(options, DiffusionOptions)[DiffusionOptions]
-    blueprint = Blueprint.of(model)
-    if blueprint.published:
-        blueprint = open_checkpoint(model, asked)
-    variants = [blueprint.with_diffusion(settings).diffusion for settings in _variants(blueprint, given(asked))]
-    graph, state = nnx.split(for_inference(model, blueprint, mesh=None, default_axis=None))
+    metadata = CheckpointMetadata.of(model)
+    if metadata.third_party:
+        metadata = open_checkpoint(model, asked)
+    variants = [metadata.with_diffusion(settings).diffusion for settings in _variants(metadata, given(asked))]
+    graph, state = nnx.split(for_inference(model, metadata, mesh=None, default_axis=None))
     findings: list[Finding] = []
     with jax.default_matmul_precision("highest"):
         for settings in variants:
@@ -66,13 +66,13 @@ def check(model: Model | Source, **options: Any) -> CheckReport:
     return CheckReport(findings)
 
 
-def _variants(blueprint: Blueprint, asked: dict[str, Any]) -> Iterator[DiffusionSettings | None]:
-    if blueprint.diffusion:
-        yield dataclasses.replace(blueprint.diffusion, **asked)
+def _variants(metadata: CheckpointMetadata, asked: dict[str, Any]) -> Iterator[DiffusionSettings | None]:
+    if metadata.diffusion:
+        yield dataclasses.replace(metadata.diffusion, **asked)
         return
     if not asked:
         yield None
-    for name in [asked["contract"]] if "contract" in asked else blueprint.architecture.contracts:
+    for name in [asked["contract"]] if "contract" in asked else metadata.architecture.contracts:
         size = max(DEFAULT_BLOCK_SIZE, 2 * get_contract(name).canvas.seeds)
         # Any id can stand for the mask here: no property depends on what it has learned.
         yield DiffusionSettings(**{"contract": name, "block_size": size, "mask_token_id": 0, **asked})

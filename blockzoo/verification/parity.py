@@ -11,7 +11,7 @@ from flax import nnx
 
 from blockzoo.checkpoints.diffusion import DEFAULT_BLOCK_SIZE
 from blockzoo.checkpoints.load import load_weights
-from blockzoo.checkpoints.metadata import Blueprint
+from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.checkpoints.weight_reader import WeightReader
 from blockzoo.contracts.slots import Slots
 from blockzoo.models.language_model import LanguageModel
@@ -35,15 +35,15 @@ class Comparison:
     errors: dict[str, float]  # by module, relative to its largest output
 
 
-def parity(blueprint: Blueprint, tolerance: float) -> list[Comparison]:
+def parity(metadata: CheckpointMetadata, tolerance: float) -> list[Comparison]:
     Reference.require()
-    reader = WeightReader(blueprint)
+    reader = WeightReader(metadata)
     return compare(load_weights(reader, "float32"), Reference(reader), tolerance)
 
 
 def compare(model: LanguageModel, reference: Reference, tolerance: float) -> list[Comparison]:
     """Under causal and under block-causal attention."""
-    token_ids = _token_ids(Blueprint.of(model))
+    token_ids = _token_ids(CheckpointMetadata.of(model))
     block_size = max(model.grid.block_size if model.diffusion else DEFAULT_BLOCK_SIZE, 2)
     comparisons = []
     for attention, size in (("causal", 1), ("block-causal", block_size)):
@@ -62,11 +62,11 @@ def compare(model: LanguageModel, reference: Reference, tolerance: float) -> lis
     return comparisons
 
 
-def _token_ids(blueprint: Blueprint) -> np.ndarray:
+def _token_ids(metadata: CheckpointMetadata) -> np.ndarray:
     """[2, length]: real text if there is a tokenizer, since a trained model is touchy about noise."""
-    if blueprint.has_tokenizer:
-        return np.resize(blueprint.tokenizer.encode(_TEXT * 4, add_special_tokens=True), (2, _LENGTH))
-    return np.random.default_rng(0).integers(blueprint.config.vocab_size, size=(2, _LENGTH))
+    if metadata.has_tokenizer:
+        return np.resize(metadata.tokenizer.encode(_TEXT * 4, add_special_tokens=True), (2, _LENGTH))
+    return np.random.default_rng(0).integers(metadata.config.vocab_size, size=(2, _LENGTH))
 
 
 def _relative_errors(ours: Outputs, theirs: Outputs) -> Iterator[tuple[str, float]]:

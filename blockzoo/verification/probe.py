@@ -9,7 +9,7 @@ from flax import nnx
 from blockzoo.data.batch import Batch, Segment, collate
 from blockzoo.data.canvases import lay_out
 from blockzoo.data.example import Example
-from blockzoo.data.row_builder import Recipe
+from blockzoo.data.row_builder import RowBuilder
 from blockzoo.generation.decoders.block import run_window
 from blockzoo.models.base import Model
 from blockzoo.objectives.token_loss import aligned_outputs
@@ -19,14 +19,14 @@ class Probe:
     """A chat of random tokens with two answers. Both start inside a block, and the first ends inside one."""
 
     def __init__(self, model: Model) -> None:
-        self.model, self.recipe = model, Recipe(diffusion=model.diffusion)
+        self.model, self.builder = model, RowBuilder(diffusion=model.diffusion)
         self._graph, self._state = nnx.split(model)
         size = model.grid.block_size
         unit = size * -(-3 // size)  # whole blocks, and at least 3 tokens
         self.answers = ((unit + 1, 3 * unit + 1), (4 * unit - 1, 5 * unit))
         rng = np.random.default_rng(0)
         self.token_ids = rng.integers(model.config.vocab_size, size=5 * unit)
-        self.neighbour = lay_out(Example(self.changed(self.token_ids[: unit + 2]), ((1, unit + 2),)), self.recipe, rng)
+        self.neighbour = lay_out(Example(self.changed(self.token_ids[: unit + 2]), ((1, unit + 2),)), self.builder, rng)
         self.segment = self.laid_out(self.token_ids)
         self.length = len(self.segment["token_ids"])
         self.row_length = self.length + len(self.neighbour["token_ids"]) + 3
@@ -37,7 +37,7 @@ class Probe:
 
     def laid_out(self, token_ids: np.ndarray) -> Segment:
         """With the same noise every time."""
-        return lay_out(Example(token_ids, self.answers), self.recipe, np.random.default_rng(1))
+        return lay_out(Example(token_ids, self.answers), self.builder, np.random.default_rng(1))
 
     def batch(self, *segments: Segment, padding: int = 0) -> Batch:
         return collate([segments], 1, self.row_length + padding)

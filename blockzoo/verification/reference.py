@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from blockzoo.checkpoints.metadata import CONFIG
-from blockzoo.checkpoints.third_party import PUBLISHED
+from blockzoo.checkpoints.third_party import THIRD_PARTY
 from blockzoo.checkpoints.weight_reader import WeightReader
 from blockzoo.errors import BlockzooError, some
 from blockzoo.files import parse_json_object
@@ -31,7 +31,7 @@ class Reference:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         try:
-            backbone = PUBLISHED[model_type].backbone if model_type in PUBLISHED else model_type
+            backbone = THIRD_PARTY[model_type].backbone if model_type in THIRD_PARTY else model_type
             self._model, loading = transformers.AutoModelForCausalLM.from_pretrained(
                 reader.folder,
                 config=transformers.AutoConfig.for_model(backbone, **config),

@@ -14,7 +14,7 @@ from blockzoo.ops.attention import tiled
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.model import MESH_AXES
 from blockzoo.options.training import TRAINING_GROUPS
-from blockzoo.training.step import Stepper
+from blockzoo.training.step import Trainer
 
 pytestmark = pytest.mark.skipif(jax.device_count() != 4, reason="needs JAX_NUM_CPU_DEVICES=4")
 
@@ -27,9 +27,9 @@ def one_step(folder, mesh, rows=4, row_length=70, **options):
     model = blockzoo.to_block_diffusion(blockzoo.load(folder, mesh=mesh))
     batch = next(blockzoo.batches(model, tiny.CHATS * 20, batch_size=rows, row_length=row_length))
     keywords = Keywords({"max_grad_norm": 1e9, "router_bias_rate": 0.1} | options, *TRAINING_GROUPS)
-    stepper = Stepper(model, keywords, (rows, row_length))
-    loss, _ = stepper.step(batch, 0.0)
-    state = stepper.arrays()
+    trainer = Trainer(model, keywords, (rows, row_length))
+    loss, _ = trainer.step(batch, 0.0)
+    state = trainer.arrays()
     compared = {name: np.asarray(x) * 10 for name, x in state.items() if name.startswith(("adam.mu", "biases"))}
     return (loss, compared), state
 

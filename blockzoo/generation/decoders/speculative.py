@@ -19,7 +19,7 @@ from jax import Array
 from blockzoo.adapters.draft_head import run_with_canvases
 from blockzoo.contracts.slots import Slots
 from blockzoo.generation.decoders.block import Decoding, Rows, Rules, placed, window
-from blockzoo.generation.drafters.ngram import echo_bonus
+from blockzoo.generation.drafters.ngram import ngram_bonus
 from blockzoo.layers.cache import Cache
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.options.types import Schedule
@@ -86,7 +86,7 @@ def _with_drafts(rules: Rules, rows: Rows, logits: Array) -> Array:
 
     def add_draft(slot: Array, tokens: Array) -> Array:
         position = rows.start + 1 + slot
-        bonus = jax.vmap(partial(echo_bonus, vocab_size=logits.shape[-1]))(tokens, position)
+        bonus = jax.vmap(partial(ngram_bonus, vocab_size=logits.shape[-1]))(tokens, position)
         return _written(tokens, _choose(rules, rows, (logits[:, slot] + bonus)[:, None], position), position)
 
     return jax.lax.fori_loop(0, logits.shape[1], add_draft, rows.tokens)

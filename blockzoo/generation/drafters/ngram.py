@@ -12,7 +12,7 @@ LONGEST_MATCH = 3
 BONUS = 2.0  # to the logit, for each token matched
 
 
-def echo_bonus(tokens: Array, position: Array, vocab_size: int) -> Array:
+def ngram_bonus(tokens: Array, position: Array, vocab_size: int) -> Array:
     """[vocab], for the token at `position` of one row. A token earns by the longest match that it has followed."""
     place, back = jnp.arange(len(tokens))[:, None], jnp.arange(1, LONGEST_MATCH + 1)
     matches = (back <= place) & (place < position) & (tokens[place - back] == tokens[position - back])
