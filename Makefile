@@ -17,8 +17,8 @@ bench: .venv-test/installed
 	.venv-test/bin/python benchmarks/decoding_speed.py $(BENCH)
 
 test: .venv-test/installed
-	.venv-test/bin/$(PYTEST) --ignore tests/scale
-	JAX_NUM_CPU_DEVICES=4 .venv-test/bin/$(PYTEST) tests/scale
+	.venv-test/bin/$(PYTEST) --ignore tests/mesh
+	JAX_NUM_CPU_DEVICES=4 .venv-test/bin/$(PYTEST) tests/mesh
 
 lint: .venv-test/installed
 	.venv-test/bin/ruff check .
@@ -28,11 +28,12 @@ lint: .venv-test/installed
 
 # The tests that lean hardest on JAX's own behaviour.
 test-newest: .venv-newest/installed
-	.venv-newest/bin/$(PYTEST) $(patsubst %,tests/test_%.py,attention cli drafts experts linen loss products training)
-	JAX_NUM_CPU_DEVICES=4 .venv-newest/bin/$(PYTEST) tests/scale -k "not gradients_of_one_device"
+	.venv-newest/bin/$(PYTEST) tests/unit/ops $(patsubst %,tests/parity/test_%.py,experts loss) \
+		$(patsubst %,tests/e2e/test_%.py,bfloat16 cli drafts linen training)
+	JAX_NUM_CPU_DEVICES=4 .venv-newest/bin/$(PYTEST) tests/mesh -k "not gradients_of_one_device"
 
 test-tunix: .venv-tunix/installed
-	.venv-tunix/bin/pytest tests/test_tunix.py tests/test_docs.py -k tunix
+	.venv-tunix/bin/pytest tests/e2e/test_tunix.py tests/e2e/test_docs.py -k tunix
 
 .venv-demo/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-demo

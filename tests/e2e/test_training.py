@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 import tiny
-from slow import Slow, torch
+from oracle import Oracle, torch
 
 import blockzoo
 from blockzoo import BlockzooError
@@ -21,7 +21,7 @@ def test_a_run_equals_adamw_in_torch(llama, tmp_path):
     options = {"learning_rate": 0.01, "warmup_steps": 2, "weight_decay": 0.3, "max_grad_norm": 0.5}
     result = blockzoo.train(llama, tiny.CHATS, tmp_path / "out", max_steps=5, batch_size=1, row_length=128, **options)
 
-    reference = Slow(llama)
+    reference = Oracle(llama)
     parameters = list(reference.model.parameters())
     groups = [
         {"params": [p for p in parameters if p.ndim == n], "weight_decay": decay} for n, decay in ((1, 0), (2, 0.3))

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 import tiny
-from slow import Slow
+from oracle import Oracle
 
 import blockzoo
 from blockzoo import BlockzooError
@@ -16,8 +16,8 @@ PROMPTS = [tiny.token_ids(1, length, length)[0].tolist() for length in (1, 3, 4,
 def load(folder, contract):
     model = blockzoo.load(folder)
     if contract is None:
-        return model, Slow(folder, mask_id=None)
-    return blockzoo.to_block_diffusion(model, contract=contract), Slow(folder, *model.grid)
+        return model, Oracle(folder, mask_id=None)
+    return blockzoo.to_block_diffusion(model, contract=contract), Oracle(folder, *model.grid)
 
 
 def written(model, prompts=PROMPTS, **options):

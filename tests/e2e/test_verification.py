@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 import tiny
-from slow import needs_torch
+from oracle import needs_torch
 
 import blockzoo
 from blockzoo.checkpoints.metadata import CheckpointMetadata

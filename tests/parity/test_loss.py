@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tiny
 from flax import nnx
-from slow import Slow
+from oracle import Oracle
 
 import blockzoo
 from blockzoo import BlockzooError
@@ -35,7 +35,7 @@ def first_batch(model, rows=tiny.CHATS * 2, **options):
 def test_the_training_loss_equals_a_forward_pass_for_each_scored_token(llama, contract, context, scope):
     model = blockzoo.to_block_diffusion(blockzoo.load(llama), contract=contract, context=context)
     batch = first_batch(model, tiny.CHATS[:2], batch_size=1, row_length=128, scope=scope, loss_weighting="elbo")
-    row, reference, expected = {name: field[0] for name, field in batch.items()}, Slow(llama, *model.grid), 0
+    row, reference, expected = {name: field[0] for name, field in batch.items()}, Oracle(llama, *model.grid), 0
     for slot in np.flatnonzero(row["targets_loss_mask"]):
         own = row["example"] == row["example"][slot]
         history = own & (row["canvas"] == 0) & (row["block"] < row["block"][slot])

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import tiny
 from flax import nnx
-from slow import Slow, assert_same_logits, torch
+from oracle import Oracle, assert_same_logits, torch
 
 import blockzoo
 from blockzoo.contracts.slots import Slots
@@ -36,7 +36,7 @@ def test_tiles_equal_running_every_expert(tokens, used):
 def test_the_balance_loss_equals_that_of_transformers_and_ignores_padding(tmp_path):
     folder = tiny.write(tmp_path, "qwen3-moe", mlp_only_layers=[], norm_topk_prob=False)
     ids, is_real = tiny.token_ids(2, 20), np.arange(20) < np.array([[20], [7]])
-    reference = Slow(folder).model
+    reference = Oracle(folder).model
     expected = reference(torch.tensor(ids), attention_mask=torch.tensor(is_real), output_router_logits=True).aux_loss
     expected.backward()
 
@@ -59,7 +59,7 @@ def test_the_router_bias_follows_its_one_rule_and_resumes(checkpoint, tmp_path):
     options = batching | {"micro_batch_size": 1, "weight_decay": 100, "router_bias_rate": 0.01, "dtype": "bfloat16"}
     blockzoo.train(folder, tiny.CHATS, out, max_steps=1, **options)
 
-    reference, chosen = Slow(folder), []
+    reference, chosen = Oracle(folder), []
     reference.model.model.layers[1].mlp.gate.register_forward_hook(lambda *call: chosen.extend(call[2][2].ravel()))
     for row in tiny.CHATS:  # the one batch holds them all
         reference.logits(tiny.encoded_chat(row)[0])

@@ -12,7 +12,7 @@ import tiny
 from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
-from slow import Slow
+from oracle import Oracle
 
 import blockzoo
 from blockzoo import BlockzooError
@@ -198,7 +198,7 @@ def slow_draft_logits(folder, model, history):
     """On transformers, with hooks that add the adapters to the canvas's rows."""
     import torch
 
-    reference, size = Slow(folder).model, model.draft_slots
+    reference, size = Oracle(folder).model, model.draft_slots
     tensors = {".".join(map(str, p)): torch.tensor(np.array(v[...])) for p, v in nnx.to_flat_state(nnx.state(model))}
     for name, module in reference.named_modules():
         if (down := tensors.get(f"{name}.adapter.down")) is not None:
@@ -216,7 +216,7 @@ def slow_draft_logits(folder, model, history):
 
 @pytest.mark.parametrize("case", ["llama", "qwen3-moe", "deepseek"])
 def test_the_loss_equals_a_slow_spelling_for_packed_and_shuffled_slots(checkpoint, case):
-    base, model, rng = Slow(checkpoint(case)), with_random_head(checkpoint(case)), np.random.default_rng(0)
+    base, model, rng = Oracle(checkpoint(case)), with_random_head(checkpoint(case)), np.random.default_rng(0)
     examples = [Example(np.array(ids), tuple(spans)) for ids, spans in map(tiny.encoded_chat, tiny.CHATS[:3])]
     segments = [lay_out(example, RowBuilder(diffusion=None, drafts=True), rng) for example in examples]
     expected = canvases = 0

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import tiny
-from slow import Slow, assert_same_logits, needs_torch, torch, transformers
+from oracle import Oracle, assert_same_logits, needs_torch, torch, transformers
 
 import blockzoo
 from blockzoo import BlockzooError
@@ -139,7 +139,7 @@ def test_a_stored_head_of_a_tied_model(checkpoint, tmp_path, cli):
 
 def test_fused_experts_are_read_and_written_apart(checkpoint, tmp_path, cli):
     apart = tiny.read_tensors(checkpoint("qwen3-moe"))
-    fused = {name: tensor.numpy() for name, tensor in Slow(checkpoint("qwen3-moe")).model.state_dict().items()}
+    fused = {name: tensor.numpy() for name, tensor in Oracle(checkpoint("qwen3-moe")).model.state_dict().items()}
     assert "model.layers.1.mlp.experts.gate_up_proj" in fused
     source = tiny.edited(checkpoint("qwen3-moe"), tmp_path / "fused", fused)
     tiny.assert_same_tensors(converted(cli, source, tmp_path / "out").tensors, apart)
@@ -285,7 +285,7 @@ def test_published_checkpoints_load_with_their_contract(
     (source / "code.py").write_text("raise SystemExit('remote code ran')")
     out = converted(cli, source, tmp_path / "out", **options)
     assert out.config["model_type"] == tiny.CASES[case][0] and f"Assumed: --contract {contract}" in out.err
-    reference = Slow(tmp_path / "out", block_size, contract == tiny.SHIFTED)
+    reference = Oracle(tmp_path / "out", block_size, contract == tiny.SHIFTED)
     (answer,) = blockzoo.generate(source, [[5, 6, 7]], max_new_tokens=9, **options)
     assert answer.token_ids == reference.generate([5, 6, 7], 9)
     tiny.assert_same_tensors(out.tensors, tiny.read_tensors(source))

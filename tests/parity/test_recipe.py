@@ -17,7 +17,7 @@ from blockzoo.data.row_builder import RowBuilder
 
 def test_the_pytorch_recipe_has_our_loss_for_the_same_masks(llama, chats, monkeypatch):
     torch = pytest.importorskip("torch")
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     with mock.patch.dict(os.environ):  # the benchmarks set some
         import recipe
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tiny
 from flax import nnx
-from slow import Slow
+from oracle import Oracle
 
 import blockzoo
 from blockzoo.generation.api import Generator
@@ -58,7 +58,7 @@ def test_every_spelling_keeps_the_precision_of_float32(tokens, narrow):
 @pytest.mark.parametrize("case", tiny.ONE_OF_EACH)
 def test_a_bfloat16_checkpoint_writes_what_transformers_does_in_float32(checkpoint, case, tmp_path):
     folder = stored_as("bfloat16", checkpoint(case), tmp_path / "base")
-    expected = [Slow(folder, mask_id=None).generate(prompt, 8) for prompt in PROMPTS]
+    expected = [Oracle(folder, mask_id=None).generate(prompt, 8) for prompt in PROMPTS]
     head = tiny.saved_head(tiny.with_head(folder), tmp_path / "head")
     assert written(folder, batch_size=1) == written(blockzoo.load(folder), draft=head) == expected
 

@@ -2,7 +2,7 @@
 
 import pytest
 import tiny
-from slow import Slow
+from oracle import Oracle
 
 import blockzoo
 from blockzoo.contracts import registry as contracts
@@ -35,7 +35,7 @@ def test_a_contract_with_two_seeds_is_evaluated_and_sampled_rightly(llama, check
     with pytest.raises(blockzoo.BlockzooError, match="does not declare"):
         blockzoo.to_block_diffusion(blockzoo.load(checkpoint("qwen2")), contract="two_back/two_seeds")
     model = blockzoo.to_block_diffusion(blockzoo.load(llama), contract="two_back/two_seeds", block_size=5)
-    reference, ids = Slow(llama, 5, 2), tiny.encoded_chat(tiny.CHATS[1])[0]
+    reference, ids = Oracle(llama, 5, 2), tiny.encoded_chat(tiny.CHATS[1])[0]
     result = blockzoo.evaluate(model, tiny.CHATS[1:2], scope="all", exact=True)
     assert result.loss == pytest.approx(reference.bound(ids, 0) / (len(ids) - 2), abs=1e-4)
     prompts = [ids[:length] for length in range(2, 8)]

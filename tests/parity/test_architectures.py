@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tiny
 from flax import nnx
-from slow import Slow, assert_same_logits, needs_torch, torch, transformers
+from oracle import Oracle, assert_same_logits, needs_torch, torch, transformers
 
 import blockzoo
 from blockzoo.checkpoints.tensors import describe
@@ -33,7 +33,7 @@ def test_logits_match_transformers(checkpoint, case):
 
 @over_cases
 def test_causal_loss_and_gradients_match_transformers(checkpoint, case, tmp_path):
-    model, reference = blockzoo.load(checkpoint(case)), Slow(checkpoint(case))
+    model, reference = blockzoo.load(checkpoint(case)), Oracle(checkpoint(case))
     (batch,) = blockzoo.batches(model, tiny.CHATS, batch_size=2, row_length=80)
     graph, params, rest = nnx.split(model, nnx.Param, ...)
     differentiate = jax.value_and_grad(
@@ -71,7 +71,7 @@ def test_an_untouched_model_round_trips_bit_for_bit(checkpoint, case, tmp_path):
 @over_contracts
 def test_exact_bound_and_greedy_output_equal_the_slow_ones(checkpoint, case, contract):
     model = blockzoo.to_block_diffusion(blockzoo.load(checkpoint(case)), contract=contract)
-    reference = Slow(checkpoint(case), *model.grid)
+    reference = Oracle(checkpoint(case), *model.grid)
 
     answers = [(ids[:end], start) for ids, spans in map(tiny.encoded_chat, tiny.CHATS[:2]) for start, end in spans]
     result = blockzoo.evaluate(model, tiny.CHATS[:2], exact=True)
@@ -103,7 +103,7 @@ def test_a_trained_export_is_the_trained_model(checkpoint, case, lora_rank, tmp_
 
     reloaded = blockzoo.load(tmp_path / "out")
     np.testing.assert_allclose(reloaded(ids), live[0], atol=1e-4, rtol=0)
-    reference = Slow(tmp_path / "out", 4)
+    reference = Oracle(tmp_path / "out", 4)
     np.testing.assert_allclose([reference.logits(row).detach() for row in ids], live[0], atol=1e-4, rtol=0)
 
     before, after = tiny.read_tensors(checkpoint(case)), tiny.read_tensors(tmp_path / "out")

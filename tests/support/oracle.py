@@ -16,7 +16,7 @@ except ImportError:  # then each test that reaches for them is skipped
 needs_torch = pytest.mark.skipif(torch is None, reason="needs torch")
 
 
-class Slow:
+class Oracle:
     def __init__(self, folder, block_size=1, offset=1, mask_id=MASK):
         pytest.importorskip("torch")
         self.model, report = transformers.AutoModelForCausalLM.from_pretrained(
@@ -72,6 +72,6 @@ class Slow:
 
 
 def assert_same_logits(model, folder, ids, tolerance=1e-4):
-    reference = Slow(folder, model.grid.block_size)
+    reference = Oracle(folder, model.grid.block_size)
     for row, ours in zip(ids, np.asarray(model(ids)), strict=True):
         np.testing.assert_allclose(ours, reference.logits(row).detach(), atol=tolerance, rtol=0)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import tiny
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS = {"tunix": "tunix", "blockzoo parity": "torch"}
 

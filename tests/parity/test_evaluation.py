@@ -3,14 +3,14 @@ import math
 import numpy as np
 import pytest
 import tiny
-from slow import Slow
+from oracle import Oracle
 
 import blockzoo
 from blockzoo import BlockzooError
 
 
 def test_the_causal_loss_equals_the_slow_one(llama):
-    reference = Slow(llama)
+    reference = Oracle(llama)
     answers = [(ids[:end], start) for ids, spans in map(tiny.encoded_chat, tiny.CHATS) for start, end in spans]
     result = blockzoo.evaluate(llama, tiny.CHATS)
     assert result.loss == pytest.approx(sum(reference.bound(*answer) for answer in answers) / result.tokens, abs=1e-4)
@@ -20,7 +20,7 @@ def test_the_causal_loss_equals_the_slow_one(llama):
 @pytest.mark.parametrize("contract", tiny.CONTRACTS)
 def test_scope_all_and_long_text_equal_the_slow_bound(llama, contract):
     model = blockzoo.to_block_diffusion(blockzoo.load(llama), contract=contract, context="noisy")
-    reference, offset = Slow(llama, *model.grid), model.grid.offset
+    reference, offset = Oracle(llama, *model.grid), model.grid.offset
 
     ids = tiny.encoded_chat(tiny.CHATS[1])[0]
     result = blockzoo.evaluate(model, tiny.CHATS[1:2], scope="all", exact=True)
