@@ -13,7 +13,8 @@ WRITE = """
 import sys, ml_dtypes, numpy, safetensors.numpy
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.checkpoints.tensors import describe
-tensors = {t.name: numpy.ones(t.shape, ml_dtypes.bfloat16) for t in describe(CheckpointMetadata.read(sys.argv[1]).build())}
+model = CheckpointMetadata.read(sys.argv[1]).build()
+tensors = {t.name: numpy.ones(t.shape, ml_dtypes.bfloat16) for t in describe(model)}
 safetensors.numpy.save_file(tensors, sys.argv[1] + "/model.safetensors")
 """
 

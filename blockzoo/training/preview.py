@@ -51,7 +51,7 @@ class Preview:
             lengths.append(len(example.token_ids))
             scored += self._builder.tokens_in_scope(example)
         shortest, median, high, longest = np.percentile(lengths, [0, 50, 95, 100], method="higher").tolist()
-        loader = self._stream
+        loader = self._loader
         rows = sum(1 for _ in loader.rows(0))
         return {
             "examples": len(lengths),
