@@ -1,15 +1,17 @@
-"""Rows from wherever they are: files, folders, globs, Hugging Face data sets, or Python."""
+"""Read rows of data from files, folders, globs, Hugging Face data sets, or Python iterables.
+
+`files.READERS` maps a file's suffix to its reader, and `hub` reads data sets. All heuristics are in `guesses`.
+"""
 
 import glob
 import logging
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from os import PathLike, fspath
 from os.path import commonpath
 from pathlib import Path
 from typing import Any
 
-from blockzoo.data.readers import files, hub
+from blockzoo.data.readers import files, guesses, hub
 from blockzoo.data.readers.text import Located
 from blockzoo.errors import BlockzooError, some
 from blockzoo.options.data import SourceOptions
@@ -18,12 +20,9 @@ log = logging.getLogger(__name__)
 
 Data = str | PathLike[str] | Iterable[Any]
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_NOT_DATA = re.compile(r"(readme|licen[cs]e|notice|dataset_infos?)(\..*)?", re.IGNORECASE)
-
 
 def read_rows(data: Data, options: SourceOptions, *, held_out: bool = False) -> Iterator[Located]:
-    """Each row, after the place to name in a message about it. `held_out` prefers a test split to a training one."""
+    """Yields each row with its place, such as "a.csv, line 3". `held_out` prefers a test split to a training one."""
     if isinstance(data, Mapping) or not isinstance(data, PathLike | Iterable):
         raise BlockzooError(
             "Data must be a path, a data set's id, or an iterable of rows. Pick one split, or use a list."
@@ -45,12 +44,13 @@ def is_named(data: object) -> bool:
 
 
 def _read_named(name: str, options: SourceOptions, held_out: bool) -> Iterator[Located]:
+    """Yields the rows of a folder, a file, a glob or a Hub id. `name` is tried as each, in that order."""
     path = Path(name).expanduser()
     if name and path.is_dir():
         if hub.is_saved(path):
             yield from hub.read_saved(path, options, held_out)
             return
-        paths = _of_split(name, _files_in(path), path, options.split, held_out)
+        paths = guesses.files_of_split(name, _data_files_in(path), path, options.split, held_out)
     elif name and path.exists():
         if options.split:
             raise BlockzooError(f"{name} is one file, and has no split {options.split!r}. Leave the split out.")
@@ -60,8 +60,9 @@ def _read_named(name: str, options: SourceOptions, held_out: bool) -> Iterator[L
         if not paths:
             raise BlockzooError(f"No file matches {name}. Check the pattern.")
         if options.split:
-            paths = _of_split(name, paths, Path(commonpath([found.parent for found in paths])), options.split, held_out)
-    elif _HUB_ID.fullmatch(name) and not files.is_known(path):
+            root = Path(commonpath([found.parent for found in paths]))
+            paths = guesses.files_of_split(name, paths, root, options.split, held_out)
+    elif guesses.could_be_hub_id(name) and not files.has_reader(path):
         yield from hub.read_hub(name, options, held_out)
         return
     else:
@@ -70,9 +71,9 @@ def _read_named(name: str, options: SourceOptions, held_out: bool) -> Iterator[L
         yield from files.read_file(path, options)
 
 
-def _files_in(folder: Path) -> list[Path]:
-    """The data files under a folder, but for hidden ones and those of training runs."""
-    runs = {record.parents[1] for record in folder.rglob("state/run.json")}
+def _data_files_in(folder: Path) -> list[Path]:
+    """The data files under a folder, leaving out hidden files and the output folders of training runs."""
+    runs = {run_file.parents[1] for run_file in folder.rglob("state/run.json")}
     found = [
         path
         for path in sorted(folder.rglob("*"))
@@ -80,19 +81,9 @@ def _files_in(folder: Path) -> list[Path]:
         and runs.isdisjoint(path.parents)
         and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
     ]
-    paths = [path for path in found if files.is_known(path) and not _NOT_DATA.fullmatch(path.name)]
+    paths = [path for path in found if files.has_reader(path) and not guesses.is_documentation(path)]
     if not paths:
-        raise BlockzooError(f"{folder} holds no data file. Known endings: {', '.join(files.SUFFIXES)}.")
+        raise BlockzooError(f"{folder} holds no data file. Known endings: {', '.join(files.READERS)}.")
     if skipped := sorted(set(found) - set(paths)):
         log.info("Not read, as they are no data files: %s.", some(skipped))
     return paths
-
-
-def _of_split(name: str, paths: list[Path], root: Path, split: str | None, held_out: bool) -> list[Path]:
-    """If the files' names show splits, only those of one, so that none leaks into another. The rest is "train"."""
-    splits: dict[str, list[Path]] = {}
-    for path in paths:
-        words = re.split(r"[\W_]+", str(path.relative_to(root)).lower())
-        own = next((word for word in (split, *hub.SPLITS) if word in words), None)
-        splits.setdefault(own or "train", []).append(path)
-    return splits[hub.choose_split(name, list(splits), split, held_out)]

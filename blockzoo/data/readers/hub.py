@@ -1,21 +1,17 @@
-"""Hugging Face data sets, from the Hub or a saved folder."""
+"""Read rows from Hugging Face data sets, on the Hub or in a folder that `save_to_disk` wrote."""
 
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from blockzoo.data.readers import guesses
 from blockzoo.data.readers.text import Located
 from blockzoo.errors import BlockzooError
 from blockzoo.options.data import SourceOptions
 
-log = logging.getLogger(__name__)
-
-_HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")
-SPLITS = ("train", *_HELD_OUT)
-
 
 def is_saved(folder: Path) -> bool:
+    """Whether `save_to_disk` wrote this folder."""
     return (folder / "dataset_dict.json").is_file() or (
         (folder / "state.json").is_file() and any(folder.glob("*.arrow"))
     )
@@ -26,7 +22,7 @@ def read_saved(folder: Path, options: SourceOptions, held_out: bool) -> Iterator
 
     try:
         loaded = datasets.load_from_disk(str(folder))
-    except Exception as error:  # its errors have no common base
+    except Exception as error:  # the errors of `datasets` have no common base class
         raise BlockzooError(f"The data set in {folder} cannot be read ({_reason(error)}). Save it again.") from None
     return _rows(str(folder), loaded, options, held_out)
 
@@ -44,20 +40,9 @@ def read_hub(name: str, options: SourceOptions, held_out: bool) -> Iterator[Loca
     return _rows(name, loaded, options, held_out)
 
 
-def choose_split(name: str, splits: Sequence[str], asked: str | None, held_out: bool) -> str:
-    if asked is None and len(splits) == 1:
-        return splits[0]
-    for split in [asked] if asked else _HELD_OUT if held_out else ["train"]:
-        if split in splits:
-            log.info("Reading the split %r of %s.", split, name)
-            return split
-    wanted = repr(asked) if asked else "that is held out" if held_out else "'train'"
-    raise BlockzooError(f"{name} has no split {wanted}. Name one that it has: {', '.join(splits) or 'none'}.")
-
-
 def _rows(name: str, loaded: Any, options: SourceOptions, held_out: bool) -> Iterator[Located]:
     if isinstance(loaded, dict):
-        loaded = loaded[choose_split(name, list(loaded), options.split, held_out)]
+        loaded = loaded[guesses.choose_split(name, list(loaded), options.split, held_out)]
     elif options.split and Path(name).exists() and options.split != str(loaded.split):
         raise BlockzooError(f"{name} is one table, and has no split {options.split!r}. Leave the split out.")
     number = 0

@@ -1,13 +1,14 @@
-"""Rows from Parquet."""
+"""Read rows from Parquet files."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 from blockzoo.data.readers.text import Located
 from blockzoo.errors import BlockzooError
+from blockzoo.options.data import SourceOptions
 
 
-def read_parquet(path: Path) -> Iterator[Located]:
+def read(path: Path, _options: SourceOptions) -> Iterator[Located]:
     import pyarrow
     import pyarrow.parquet
 

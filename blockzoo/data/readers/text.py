@@ -1,6 +1,5 @@
-"""The characters of a file, however it was saved: gzipped or not, in UTF-8, -16 or -32, with any line ending."""
+"""Read a plain text file as one document. The JSON and CSV readers open their files through this module too."""
 
-import codecs
 import gzip
 import io
 import re
@@ -10,26 +9,27 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from blockzoo.data.formats import Document
+from blockzoo.data.readers import guesses
 from blockzoo.errors import BlockzooError
+from blockzoo.options.data import SourceOptions
 
-Located = tuple[str, object]  # the place to name in a message, and a row
+Located = tuple[str, object]  # a row's place for error messages, such as "a.csv, line 3", and the row
 
-_PIECE = 2**16
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, which it starts with
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_PIECE = 2**16  # characters read at a time
 # Tokenizers start a new token at a space between two letters, so text cut there gives the same tokens.
 _LAST_WORD_BREAK = re.compile(r"(?s).*[^\W\d_](?= [^\W\d_])")
 
 
+def read(path: Path, options: SourceOptions) -> Iterator[Located]:
+    yield str(path), Document(_pieces(path, options.encoding))
+
+
 @contextmanager
 def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
+    """Opens a file that may be gzipped, in any line ending, and in UTF-8, UTF-16, UTF-32 or the given `encoding`."""
     with _open_bytes(path) as stream:
-        encoding = _encoding(path, stream.read(4096), encoding)
+        encoding = guesses.text_encoding(path, stream, encoding)
         stream.seek(0)
         try:
             yield io.TextIOWrapper(stream, encoding)
@@ -40,8 +40,8 @@ def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
             ) from None
 
 
-def pieces(path: Path, encoding: str | None) -> Iterator[str]:
-    """A text file in pieces that tokenize as the whole does."""
+def _pieces(path: Path, encoding: str | None) -> Iterator[str]:
+    """Yields the text in pieces, cut between words so that they give the same tokens as the whole text."""
     pending = ""
     try:
         with open_text(path, encoding) as file:
@@ -58,24 +58,11 @@ def pieces(path: Path, encoding: str | None) -> Iterator[str]:
 
 
 def _open_bytes(path: Path) -> Any:
-    with path.open("rb") as file:
-        is_packed = file.read(2) == b"\x1f\x8b"
-    return gzip.open(path) if is_packed else path.open("rb")
-
-
-def _encoding(path: Path, head: bytes, asked: str | None) -> str:
-    """A byte order mark beats the flag. Without either, UTF-16 shows by its zero bytes, all odd or all even."""
-    if known := next((name for mark, name in _MARKS.items() if head.startswith(mark)), asked):
-        return known
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 8 and min(even, odd) < max(even, odd) / 10:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    if even + odd > max(len(head) / 50, 4) or head.startswith((b"PK\x03\x04", b"%PDF")):
-        raise BlockzooError(f"{path} is a binary file, not text. Export it as JSON Lines, CSV, Parquet or UTF-8 text.")
-    return "utf-8"
+    return gzip.open(path) if guesses.is_gzipped(path) else path.open("rb")
 
 
 def _first_bad_line(path: Path, encoding: str) -> int:
+    """The number of the first line that cannot be decoded."""
     line = 1
     with io.TextIOWrapper(_open_bytes(path), encoding, errors="replace") as file:
         while (piece := file.read(_PIECE)) and "\ufffd" not in piece:
