@@ -1,8 +1,9 @@
-"""Find the answers in a rendered chat.
+"""Tokenize a chat, and find which tokens are the assistant's answers. The loss mask is built from those spans.
 
-A chat is rendered whole, once, since the first k messages need not render as a prefix of it. Templates do not mark
-answers, and searching for an answer's text goes wrong when the user said the same. So each answer is found by
-rendering the chat again with a marker in its place: what stands before and after the marker is not the answer.
+The chat is rendered whole, because with some templates the first k messages do not render as a prefix of all of them.
+Templates do not mark answers, and searching for an answer's text goes wrong when the user wrote the same text. So the
+chat is rendered again for each answer, with a marker in the answer's place. The text before and after the marker
+shows where the answer starts and ends.
 """
 
 import math
@@ -16,7 +17,7 @@ from blockzoo.data.chat_template import Message
 from blockzoo.data.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError
 
-Span = tuple[int, int]  # start and end, exclusive
+Span = tuple[int, int]  # the index of the first token, and of the one after the last
 Render = Callable[..., str]
 
 _MARKER = "\ue000blockzoo\ue001"
@@ -30,9 +31,9 @@ def encode_chat(
     variables: Mapping[str, Any] | None = None,
     max_length: float = math.inf,
 ) -> tuple[list[int], list[Span]]:
-    """Token ids up to the end of the last answer, and the spans of the answers from message `first_scored` on.
+    """Returns the token ids up to the end of the last answer, and the spans of the answers.
 
-    The search stops with the first answer that ends past `max_length`.
+    Answers before the message `first_scored` get no span. The search stops after the first that ends past `max_length`.
     """
     render: Render = partial(tokenizer.require_template().render, **variables or {})
     text = render(messages)
@@ -41,10 +42,10 @@ def encode_chat(
     for index in range(first_scored, len(messages)):
         if not is_answer(messages[index]):
             continue
-        before, after = _split(render([*messages[:index], _MARKED_ANSWER, *messages[index + 1 :]]), index)
+        before, after = _split_at_marker(render([*messages[:index], _MARKED_ANSWER, *messages[index + 1 :]]), index)
         start = bisect_right(ends, _answer_start(render, messages, index, text, before))
         end = _closing_token(tokenizer, ids, ends, text, after, index) + 1
-        if end > len(ids):  # the template leaves the last answer open
+        if end > len(ids):  # the template writes no closing token after the last answer
             ids.append(tokenizer.eos_id)
         if not (spans[-1][1] if spans else 0) <= start < end:
             raise _not_found(index)
@@ -55,32 +56,41 @@ def encode_chat(
 
 
 def is_answer(message: Message) -> bool:
-    """A weight of 0 is OpenAI's way to show an answer without teaching it."""
+    """Whether a message is trained on. In OpenAI's format, "weight": 0 keeps an assistant turn out of the loss."""
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
 def _answer_start(render: Render, messages: Sequence[Message], index: int, text: str, before: str) -> int:
-    """Where in the text the generation prompt ends, or stops matching."""
+    """The offset in `text` at which an answer starts: where the generation prompt ends, or stops matching `text`.
+
+    `before` is what the template writes ahead of the answer's content.
+    """
     if index == 0:
         return len(before)
     prompt = render(messages[:index], add_generation_prompt=True)
     if text.startswith(prompt):
         return len(prompt)
-    # The two may differ in earlier turns already, so compare them from the end of the previous message on.
+    # A template may render earlier turns differently in a prompt than in the whole chat. So put a marker in the
+    # previous message too, and compare only what the two renderings write after it.
     history = [*messages[: index - 1], {**messages[index - 1], "content": _MARKER}]
-    asked = render(history, add_generation_prompt=True).rpartition(_MARKER)[2]
-    written = _split(render([*history, _MARKED_ANSWER, *messages[index + 1 :]]), index)[0].rpartition(_MARKER)[2]
-    start = len(before) - len(written) + len(commonprefix([asked, written]))
+    in_prompt = render(history, add_generation_prompt=True).rpartition(_MARKER)[2]
+    in_chat = _split_at_marker(render([*history, _MARKED_ANSWER, *messages[index + 1 :]]), index)[0].rpartition(
+        _MARKER
+    )[2]
+    start = len(before) - len(in_chat) + len(commonprefix([in_prompt, in_chat]))
     return len(commonprefix([text, before[:start]]))
 
 
 def _closing_token(tokenizer: Tokenizer, ids: list[int], ends: list[int], text: str, after: str, index: int) -> int:
-    """The index of the token that ends an answer, given the text that follows its content."""
-    shared = len(commonprefix([text[::-1], after[::-1]]))
-    if shared < len(after):
-        # A tool call may close with another token than a plain answer does. Anything more is not understood.
+    """The index of the token that closes an answer, such as <|im_end|>, or `len(ids)` if the text ends without one.
+
+    `ends` is the offset in `text` at which each token ends. `after` is the text that follows the answer's content.
+    """
+    common_suffix = len(commonprefix([text[::-1], after[::-1]]))
+    if common_suffix < len(after):
+        # A tool call may close with a different token than a plain answer. Any larger difference is refused.
         first_end = tokenizer.encode_with_ends(after)[1][0]
-        if shared < len(after) - first_end:
+        if common_suffix < len(after) - first_end:
             raise _not_found(index)
         return bisect_left(ends, len(text) - len(after) + first_end)
     past_spaces = bisect_right(ends, len(text) - len(after.lstrip()))
@@ -89,7 +99,7 @@ def _closing_token(tokenizer: Tokenizer, ids: list[int], ends: list[int], text: 
     return bisect_right(ends, len(text) - len(after))
 
 
-def _split(marked: str, index: int) -> tuple[str, str]:
+def _split_at_marker(marked: str, index: int) -> tuple[str, str]:
     before, marker, after = marked.rpartition(_MARKER)
     if not marker:
         raise _not_found(index)

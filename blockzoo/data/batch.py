@@ -1,4 +1,4 @@
-"""The batch: a plain dict of [rows, slots] arrays."""
+"""Build and check a training batch, which is a plain dict of [rows, slots] arrays."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,23 +12,24 @@ from blockzoo.contracts.slots import CLEAN, PADDING, Slots
 from blockzoo.errors import BlockzooError
 
 Batch = dict[str, Any]
-Segment = dict[str, np.ndarray]  # one example's slots: the fields of a batch, as [slots], but those that packing adds
+Segment = dict[str, np.ndarray]  # one example: a batch's fields as [slots], without "example" and "validity_mask"
 
 FIELDS = {
-    "token_ids": np.int32,  # the input, after corruption
-    "target_ids": np.int32,  # the token that belongs in this very slot; never shifted
-    "example": np.int32,
+    "token_ids": np.int32,  # the model's input, with the mask token in corrupted slots
+    "target_ids": np.int32,  # the true token of the same slot; unlike causal labels, never shifted
+    "example": np.int32,  # this field and the next three are those of `Slots`
     "position": np.int32,
     "block": np.int32,
     "canvas": np.int32,
-    "validity_mask": np.bool_,
-    "completion_mask": np.bool_,
-    "corruption_mask": np.bool_,
-    "targets_loss_mask": np.float32,
+    "validity_mask": np.bool_,  # the slot is not padding
+    "completion_mask": np.bool_,  # the token is part of an answer
+    "corruption_mask": np.bool_,  # the input was replaced by the mask token
+    "targets_loss_mask": np.float32,  # the token's weight in the loss; 0 if it is not scored
 }
 
 
 def collate(rows: Sequence[Sequence[Segment]], batch_size: int, row_length: int) -> Batch:
+    """Writes each row's examples one after another, and pads the batch to [batch_size, row_length]."""
     batch: Batch = {name: np.zeros((batch_size, row_length), dtype) for name, dtype in FIELDS.items()}
     batch["example"][:] = PADDING
     for row, segments in enumerate(rows):
@@ -46,6 +47,7 @@ def slots_of(batch: Batch) -> Slots:
 
 
 def weights_of(batch: Batch) -> jax.Array:
+    """[rows, slots]: each slot's weight in the loss, which is 0 for padding."""
     return jnp.where(batch["validity_mask"], batch["targets_loss_mask"], 0).astype(jnp.float32)
 
 
@@ -65,11 +67,12 @@ def check_batch(batch: Batch, diffusion: DiffusionSettings | None, vocab_size: i
 
 
 def faults(batch: Batch, diffusion: DiffusionSettings | None, vocab_size: int) -> dict[str, Any]:
-    """Each way in which a batch can contradict itself or the model, with the slots where it does."""
+    """Maps each way in which a batch can be invalid to a [rows, slots] mask of the slots that have that fault."""
     size, offset = grid_of(diffusion)
-    tokens, targets, position, weights = (batch[name] for name in _VALUES)
+    tokens, targets = batch["token_ids"], batch["target_ids"]
+    position, weights = batch["position"], batch["targets_loss_mask"]
     valid, corrupted, scored = batch["validity_mask"] != 0, batch["corruption_mask"] != 0, weights != 0
-    seed = position % size < offset
+    is_seed = position % size < offset
     outside = (tokens < 0) | (tokens >= vocab_size) | (targets < 0) | (targets >= vocab_size)
     mask_id = diffusion.mask_token_id if diffusion else -1
     return {
@@ -78,11 +81,8 @@ def faults(batch: Batch, diffusion: DiffusionSettings | None, vocab_size: int) -
         "padding that is scored or corrupted": ~valid & (scored | corrupted),
         "blocks of another size than the model's": valid & (batch["block"] != position // size),
         "a canvas, but the model is causal": valid & (batch["canvas"] != CLEAN) & (diffusion is None),
-        "a corrupted seed": corrupted & seed,
+        "a corrupted seed": corrupted & is_seed,
         "a corrupted slot that does not hold the mask token": corrupted & (tokens != mask_id),
-        "a scored token that its own prediction can see": scored & ~corrupted & ~seed,
+        "a scored token that its own prediction can see": scored & ~corrupted & ~is_seed,
         "a scored token with no output to be read from": scored & (position < offset),
     }
-
-
-_VALUES = ("token_ids", "target_ids", "position", "targets_loss_mask")

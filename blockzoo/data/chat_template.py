@@ -22,7 +22,11 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         self.now = datetime.now()  # fixed, so that two renderings of a chat agree
-        names = {**special_tokens, "raise_exception": _refuse, "strftime_now": lambda form: self.now.strftime(form)}
+        names = {
+            **special_tokens,
+            "raise_exception": _raise_exception,
+            "strftime_now": lambda form: self.now.strftime(form),
+        }
         try:
             self._template = environment.from_string(text, globals=names)
         except jinja2.TemplateSyntaxError as error:
@@ -39,7 +43,7 @@ class ChatTemplate:
 
 
 class _GenerationTag(Extension):
-    """Some templates wrap answers in {% generation %}. It writes nothing of its own."""
+    """Accepts the {% generation %} tag, which some templates put around answers. Its body is rendered unchanged."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -49,9 +53,9 @@ class _GenerationTag(Extension):
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter would escape HTML and sort keys."""
+    """Replaces Jinja's `tojson` filter, which would escape HTML and sort keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)

@@ -11,7 +11,7 @@ import numpy as np
 
 from blockzoo.data.answer_spans import Span, encode_chat
 from blockzoo.data.example import Example
-from blockzoo.data.formats import Chat, Columns, Completion, Document, Row, recognise
+from blockzoo.data.formats import Chat, Columns, Completion, Document, Record, recognise
 from blockzoo.data.prompts import is_answered
 from blockzoo.data.row_builder import RowBuilder
 from blockzoo.data.tokenizer import Tokenizer
@@ -74,7 +74,7 @@ class ExampleEncoder:
             for loss, count in self.losses.items()
         ]
 
-    def _encode(self, row: Row) -> Generator[Example, None, str | None]:
+    def _encode(self, row: Record) -> Generator[Example, None, str | None]:
         """Yields the row's examples, and returns what was lost of it."""
         if isinstance(row, Document):
             kept = 0

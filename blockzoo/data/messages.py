@@ -1,4 +1,4 @@
-"""Bring a conversation to the form that chat templates take."""
+"""Normalise a conversation to the list of {"role": ..., "content": ...} messages that chat templates take."""
 
 import ast
 import json
@@ -16,7 +16,7 @@ _ROLES = {
     "assistant": ("assistant", "gpt", "chatgpt", "bot", "ai", "model", "function_call"),
     "tool": ("tool", "function", "observation", "ipython"),
 }
-_ROLE_OF = {spelling: role for role, spellings in _ROLES.items() for spelling in spellings}
+_ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases}
 _SHAREGPT = {"from": "role", "value": "content"}
 _UNSUPPORTED = {
     "preference pairs": {"chosen", "rejected"},
@@ -26,7 +26,7 @@ _UNSUPPORTED = {
 
 
 def plain_name(name: object) -> str:
-    """A key, header or role, without regard to case and spacing."""
+    """Normalises a key, column name or role to lower case with underscores: "Tool Calls" becomes "tool_calls"."""
     return "_".join(unicodedata.normalize("NFKC", str(name)).replace("\ufeff", "").replace("-", " ").lower().split())
 
 
@@ -37,8 +37,11 @@ def plain_keys(mapping: Mapping) -> dict[str, Any]:
     return result
 
 
-def unpacked(value: Any) -> Any:
-    """A list or an object that a table holds as text: as JSON, or as pandas prints it. Anything else is unchanged."""
+def parse_cell(value: Any) -> Any:
+    """Parses a list or an object that a table cell holds as text, in JSON or as pandas prints it.
+
+    An array becomes a list, and any other value is returned unchanged.
+    """
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -47,14 +50,14 @@ def unpacked(value: Any) -> Any:
 
 
 def read_messages(messages: object) -> list[Message]:
-    messages = unpacked(messages)
+    messages = parse_cell(messages)
     if not isinstance(messages, list | tuple) or not all(isinstance(message, Mapping) for message in messages):
         raise BlockzooError('Messages must be a list such as [{"role": "user", "content": "..."}].')
-    return [_message(message) for message in messages]
+    return [_normalise_message(message) for message in messages]
 
 
 def text_of(value: object, key: str) -> str:
-    if isinstance(value, int) and not isinstance(value, bool):  # a float is refused: its spelling is lost
+    if isinstance(value, int) and not isinstance(value, bool):  # not floats: 1.50 would come back as "1.5"
         return str(value)
     if not isinstance(value, str):
         raise BlockzooError(f"{key!r} is {'missing' if value is None else 'a ' + type(value).__name__}. Give a string.")
@@ -70,20 +73,20 @@ def refuse_unsupported(names: Iterable[str]) -> None:
                 )
 
 
-def _message(given: Mapping) -> Message:
-    # Tables give every message every key, but a template asks whether 'tool_calls' is there.
+def _normalise_message(given: Mapping) -> Message:
+    # In a table every message has every key. Drop the empty ones, since templates test whether 'tool_calls' is present.
     message = {key: value for key, value in plain_keys(given).items() if value is not None and value != []}
     for old, new in _SHAREGPT.items():
         if old in message and new not in message:
             message[new] = message.pop(old)
     refuse_unsupported(message)
-    spelling = plain_name(message.get("role"))
-    if spelling not in _ROLE_OF:
+    alias = plain_name(message.get("role"))
+    if alias not in _ROLE_OF:
         raise BlockzooError(f"A message has the role {message.get('role')!r}. Use one of: {', '.join(_ROLES)}.")
     content = message.get("content", "" if "tool_calls" in message else None)
     if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
         refuse_unsupported(str(part.get("type")) for part in content)
         content = "".join(text_of(part.get("text"), "text") for part in content)
-    if spelling == "function_call" and isinstance(call := unpacked(content), dict):
+    if alias == "function_call" and isinstance(call := parse_cell(content), dict):
         message["tool_calls"], content = [{"type": "function", "function": call}], ""
-    return message | {"role": _ROLE_OF[spelling], "content": text_of(content, "content")}
+    return message | {"role": _ROLE_OF[alias], "content": text_of(content, "content")}

@@ -1,4 +1,4 @@
-"""Which slots of a block are masked, and what each then weighs. Arrays are [blocks, block_size]."""
+"""Choose which slots of each block are masked, and their weights in the loss. Arrays are [blocks, block_size]."""
 
 import math
 from typing import NamedTuple
@@ -14,25 +14,33 @@ class Noise(NamedTuple):
 
 
 def draw_noise(eligible: np.ndarray, weighting: Weighting, min_noise: float, rng: np.random.Generator) -> Noise:
-    """Independent for each block. A block with any eligible slot gets at least one mask."""
-    slots = eligible.sum(axis=1, keepdims=True)
-    luck = np.where(eligible, rng.random(eligible.shape), np.inf)  # the lowest are masked
+    """Draws a mask pattern for each block independently. A block with any `eligible` slot gets at least one mask.
+
+    "uniform" masks each slot with a probability drawn from U(min_noise, 1), and gives it the weight 1.
+    "elbo" masks k of the n eligible slots, with k drawn from 1 to n, and gives each the weight n / k.
+    """
+    num_eligible = eligible.sum(axis=1, keepdims=True)
+    draws = np.where(eligible, rng.random(eligible.shape), np.inf)  # the slots with the lowest draws are masked
     if weighting == "elbo":
-        count = rng.integers(1, np.maximum(slots, 1), endpoint=True)
+        count = rng.integers(1, np.maximum(num_eligible, 1), endpoint=True)
     else:
-        rate = rng.uniform(min_noise, 1, slots.shape)
-        count = np.maximum((luck < rate).sum(axis=1, keepdims=True), 1)
-    masked = eligible & (luck.argsort(axis=1).argsort(axis=1) < count)
-    return Noise(masked, masked * (slots / count if weighting == "elbo" else 1.0))
+        rate = rng.uniform(min_noise, 1, num_eligible.shape)
+        count = np.maximum((draws < rate).sum(axis=1, keepdims=True), 1)
+    masked = eligible & (draws.argsort(axis=1).argsort(axis=1) < count)
+    return Noise(masked, masked * (num_eligible / count if weighting == "elbo" else 1.0))
 
 
 def all_noise(eligible: np.ndarray) -> tuple[np.ndarray, Noise]:
-    """Every pattern of every block, each with its block's index. A weight is elbo's, times the pattern's chance."""
+    """Lists every mask pattern of every block, for the exact likelihood bound.
+
+    Returns the block that each pattern belongs to, [patterns], and the noise, [patterns, block_size]. A masked slot's
+    weight is the "elbo" weight times the probability of drawing that pattern.
+    """
     blocks, masks, weights = [], [], []
-    for block, row in enumerate(eligible):
-        places = np.flatnonzero(row)
+    for block, is_eligible in enumerate(eligible):
+        places = np.flatnonzero(is_eligible)
         for pattern in range(1, 2 ** len(places)):
-            masked = np.zeros_like(row)
+            masked = np.zeros_like(is_eligible)
             masked[places] = pattern >> np.arange(len(places)) & 1
             count = pattern.bit_count()
             blocks.append(block)

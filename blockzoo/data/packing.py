@@ -1,4 +1,4 @@
-"""Pack examples into rows."""
+"""Sequence packing: put several examples into each row of a batch, so that few slots are padding."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
@@ -6,13 +6,14 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_LOOKAHEAD = 64
+_LOOKAHEAD = 64  # how many waiting items a row can be filled from
 
 
 def pack(items: Iterable[T], size_of: Callable[[T], int], row_length: int) -> Iterator[list[T]]:
-    """A row starts with the oldest waiting item, and is filled up from the next ones. Each must fit a row alone.
+    """Yields the items of each row. No item may be larger than `row_length`.
 
-    Sorting by length would pack as tightly, but steps would no longer be fair samples of the data.
+    A row starts with the item that has waited longest, and is filled up with the best fit among the next ones.
+    Sorting by length would pack as tightly, but a step's batch would no longer be a fair sample of the data.
     """
     sized = ((item, size_of(item)) for item in items)
     waiting = list(islice(sized, _LOOKAHEAD))
@@ -24,12 +25,12 @@ def pack(items: Iterable[T], size_of: Callable[[T], int], row_length: int) -> It
             room -= sum(waiting[index][1] for index in chosen)
             waiting = [entry for index, entry in enumerate(waiting) if index not in chosen]
             waiting += islice(sized, len(chosen))
-            chosen = _tightest([size for _, size in waiting], max(room, 0))
+            chosen = _best_fit([size for _, size in waiting], max(room, 0))
         yield row
 
 
-def _tightest(sizes: list[int], room: int) -> list[int]:
-    """The indices of those sizes that fill most of the room. Among equal choices, the earliest."""
+def _best_fit(sizes: list[int], room: int) -> list[int]:
+    """Subset sum: the indices of the sizes that fill as much of `room` as possible. Ties go to the earliest."""
     if not room:
         return []
     sums = [1]  # bit s of sums[n] says whether some of the last n sizes add up to s

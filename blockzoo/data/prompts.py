@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from blockzoo.data.answer_spans import is_answer
-from blockzoo.data.formats import Chat, Completion, Document, Row
+from blockzoo.data.formats import Chat, Completion, Document, Record
 from blockzoo.data.messages import read_messages
 from blockzoo.data.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError
@@ -15,6 +15,7 @@ Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: Prompt | Chat, *, raw: bool) -> list[int]:
+    """Token ids for a string, a conversation or a list of ids. A string goes through the chat template unless `raw`."""
     if isinstance(prompt, str):
         if raw:
             return tokenizer.encode(prompt, add_special_tokens=True)
@@ -32,27 +33,28 @@ def encode_prompt(tokenizer: Tokenizer, prompt: Prompt | Chat, *, raw: bool) -> 
     return tokenizer.encode(text, add_special_tokens=False)
 
 
-def question_of(row: Row, *, raw: bool) -> str | Chat:
-    """The row without its last answer. Plain text is a user's message, unless `raw`."""
-    if isinstance(row, Completion | Document):
-        text = row.prompt if isinstance(row, Completion) else "".join(row.pieces)
+def question_of(record: Record, *, raw: bool) -> str | Chat:
+    """The prompt in a record: all but its last answer. Plain text becomes a user's message, unless `raw`."""
+    if isinstance(record, Completion | Document):
+        text = record.prompt if isinstance(record, Completion) else "".join(record.pieces)
         return text if raw else Chat([{"role": "user", "content": text}])
-    messages = row.messages[: row.first_scored or None]
+    messages = record.messages[: record.first_scored or None]
     while messages and messages[-1]["role"] == "assistant":
         messages = messages[:-1]
     if not messages:
         raise BlockzooError("The row holds no message to answer. Add one from the user.")
-    return Chat(messages, variables=row.variables)
+    return Chat(messages, variables=record.variables)
 
 
-def is_answered(row: Row) -> bool:
-    if isinstance(row, Chat):
-        return any(map(is_answer, row.messages[row.first_scored :]))
-    return isinstance(row, Completion) and bool(row.completion)
+def is_answered(record: Record) -> bool:
+    """Whether the record has an answer to score."""
+    if isinstance(record, Chat):
+        return any(map(is_answer, record.messages[record.first_scored :]))
+    return isinstance(record, Completion) and bool(record.completion)
 
 
 def answered_row(question: str | Chat, answer: str) -> dict[str, Any]:
-    """A row that `train` reads. Earlier answers are not the model's, so they are shown but not taught."""
+    """A row of training data with a generated answer. Earlier answers are not the model's, so they get weight 0."""
     if isinstance(question, str):
         return {"prompt": question, "completion": answer}
     variables = dict(question.variables)
