@@ -1,4 +1,4 @@
-"""The one error that users are meant to see, and helpers that word it."""
+"""`BlockzooError`, the only exception that users are meant to see, and helpers for writing its messages."""
 
 import difflib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,7 +17,7 @@ class BlockzooError(ValueError):
 
 @contextmanager
 def located(place: str) -> Iterator[None]:
-    """Put a file and line in front of an error that does not name them yet."""
+    """Prefixes any BlockzooError raised inside with `place`, such as "a.csv, line 3", unless it starts with that."""
     try:
         yield
     except BlockzooError as error:
@@ -33,13 +33,16 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def some(items: Sequence[object], limit: int = 8) -> str:
-    """A comma-separated list that stays short."""
+    """The first `limit` items, joined by commas, and a count of the rest: "a, b and 3 more"."""
     rest = f" and {len(items) - limit} more" if len(items) > limit else ""
     return ", ".join(map(str, items[:limit])) + rest
 
 
 def validated(kind: type[T], values: Mapping[str, Any], describe: Callable[[str], str]) -> T:
-    """Build a dataclass from untrusted values, by its annotations. `describe` names a field for the user."""
+    """Builds the dataclass `kind` from untrusted values, which pydantic checks against its annotations.
+
+    `describe` turns a field's name into the name that an error message shows, such as a flag.
+    """
     try:
         return _adapter(kind).validate_python(dict(values))  # type: ignore[arg-type]
     except pydantic.ValidationError as error:
@@ -50,6 +53,7 @@ def validated(kind: type[T], values: Mapping[str, Any], describe: Callable[[str]
 
 
 def reworded(error: pydantic.ValidationError, name: str) -> BlockzooError:
+    """Pydantic's first complaint, as a message about the setting `name`."""
     problem = error.errors()[0]
     if problem["type"] == "missing":
         return BlockzooError(f"{name} is missing. Add it.")

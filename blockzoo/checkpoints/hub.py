@@ -10,7 +10,10 @@ from blockzoo.errors import BlockzooError
 
 
 def fetch(source: str, patterns: Sequence[str], revision: str | None = None, what: str = "model") -> Path:
-    """The folder of a checkpoint. For a Hub id, it holds at least the repository's files that match `patterns`."""
+    """Returns the local folder of `source`. For a Hub id, it first downloads the files that match `patterns`.
+
+    `what` names the kind of checkpoint in error messages.
+    """
     path = Path(source).expanduser()
     if source and path.is_dir():
         return path

@@ -1,4 +1,4 @@
-"""The model card of an export."""
+"""The text of the model card (README.md) for an exported model or draft head."""
 
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 

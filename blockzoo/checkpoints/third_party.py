@@ -1,4 +1,4 @@
-"""Block-diffusion checkpoints that others have published. They hold stock weights under a model type of their own."""
+"""Block-diffusion checkpoints that others have published: a standard architecture under a `model_type` of their own."""
 
 from dataclasses import dataclass
 
@@ -8,11 +8,11 @@ from blockzoo.contracts.registry import SAME_POSITION, SHIFTED
 @dataclass(frozen=True)
 class ThirdPartyFamily:
     family: str
-    backbone: str
+    backbone: str  # the `model_type` of the architecture that the weights load into
     contract: str
-    block_size_key: str = "block_size"
-    block_size: int | None = None  # assumed when the config has none; None means that the user must say
-    mask_token_id: int | None = None  # likewise; None means the tokenizer's
+    block_size_key: str = "block_size"  # where config.json records the block size
+    block_size: int | None = None  # assumed when the config has none; if None, the user must give --block-size
+    mask_token_id: int | None = None  # assumed when the config has none; if None, the tokenizer's is used
 
 
 THIRD_PARTY = {

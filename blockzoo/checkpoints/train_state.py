@@ -10,7 +10,7 @@ from blockzoo.errors import BlockzooError
 
 
 class StateStore:
-    """A step is written under a temporary name and renamed, so it is there whole or not at all."""
+    """Keeps the last `keep` saved steps. Saving is atomic: a step is written under a temporary name, then renamed."""
 
     def __init__(self, folder: Path, keep: int) -> None:
         self._folder = folder
@@ -29,6 +29,7 @@ class StateStore:
             raise OSError("No space left on device" if is_full else str(error).splitlines()[0][:200]) from None
 
     def restore(self, step: int, like: dict[str, Any]) -> dict[str, Any]:
+        """The arrays of a saved step, with the shapes, dtypes and shardings of those in `like`."""
         try:
             return self._manager.restore(step, args=ocp.args.StandardRestore(like))
         except Exception as error:  # Orbax raises plain exceptions for damaged files
@@ -42,5 +43,5 @@ class StateStore:
 
 
 def latest_step(folder: Path) -> int:
-    """0 if nothing is saved."""
+    """The number of the last step saved in `folder`, or 0 if there is none."""
     return max((int(path.name) for path in folder.glob("[0-9]*") if path.name.isdigit()), default=0)

@@ -1,4 +1,4 @@
-"""Bring the other ways of storing weights to the one that is described and written."""
+"""Read fused experts and block-scaled FP8 as the form that models use: one unquantized tensor for each weight."""
 
 import dataclasses
 import math
@@ -18,7 +18,10 @@ _FUSED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
 
 
 def unfused(tensor: StoredTensor) -> Iterator[StoredTensor]:
-    """Fused experts, [experts, out, in], as a tensor for each. Each is a stretch of the same file."""
+    """Splits fused experts, [experts, out, in], into a tensor for each expert and projection.
+
+    No data is read: each part is a byte range of the same file. Any other tensor is yielded unchanged.
+    """
     fused = _FUSED.fullmatch(tensor.name)
     projections = ("gate_proj", "up_proj") if fused and fused[2] == "gate_up_proj" else ("down_proj",)
     if not fused or len(tensor.shape) != 3 or tensor.shape[1] % len(projections):
@@ -32,7 +35,7 @@ def unfused(tensor: StoredTensor) -> Iterator[StoredTensor]:
 
 
 def fp8_block(config: Mapping[str, Any]) -> tuple[int, int] | None:
-    """The rows and columns that share a scale, or None if the weights are not quantized."""
+    """The shape of the tile of a matrix that shares one FP8 scale, or None if the weights are not quantized."""
     match config.get("quantization_config"):
         case None:
             return None
@@ -47,11 +50,12 @@ def fp8_block(config: Mapping[str, Any]) -> tuple[int, int] | None:
 
 
 def scale_shape(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, ...]:
-    """The last block can be partial."""
+    """The shape of a weight's scales: one for each tile, including a partial tile at the edge."""
     return tuple(math.ceil(length / size) for length, size in zip(shape, block, strict=False))
 
 
 def dequantized(values: np.ndarray, scales: np.ndarray, block: tuple[int, int]) -> np.ndarray:
+    """The FP8 matrix in float32, with each tile multiplied by its scale."""
     rows, columns = values.shape
     wide = values.astype(np.float32)
     for index, start in enumerate(range(0, rows, block[0])):

@@ -13,11 +13,11 @@ from blockzoo.options.training import TRAINING_GROUPS
 
 _MAIN_KEYS = ("model", "data", "output_dir", "eval_data")
 _KEYS = (*_MAIN_KEYS, *(field.name for group in TRAINING_GROUPS for field in dataclasses.fields(group)))
-_ALTERNATIVES = ({"max_steps", "epochs"}, {"eval_data", "eval_fraction"})  # a flag for one overrides both
+_ALTERNATIVES = ({"max_steps", "epochs"}, {"eval_data", "eval_fraction"})  # either flag overrides both keys
 
 
 def with_config(arguments: list[str]) -> list[str]:
-    """The arguments, and a flag for each key of their config file that they do not set themselves."""
+    """Returns the command-line arguments, plus a flag for each key of the --config file that they do not override."""
     given = {}
     for argument, following in zip(arguments, [*arguments[1:], ""], strict=True):
         if argument.startswith("--"):
@@ -27,10 +27,13 @@ def with_config(arguments: list[str]) -> list[str]:
         return arguments
     overridden = set(given).union(*(pair for pair in _ALTERNATIVES if pair & given.keys()))
     settings = _read(Path(given["config"]).expanduser())
-    return arguments + [word for key, value in settings.items() if key not in overridden for word in _flags(key, value)]
+    return arguments + [
+        word for key, value in settings.items() if key not in overridden for word in _as_flags(key, value)
+    ]
 
 
 def _read(path: Path) -> dict[str, Any]:
+    """The file's settings. It is also parsed into YAML nodes, which keep line numbers and duplicate keys."""
     try:
         content = path.read_bytes()
         settings, node = yaml.safe_load(content), yaml.compose(content, yaml.SafeLoader)
@@ -42,21 +45,21 @@ def _read(path: Path) -> dict[str, Any]:
         raise BlockzooError(f"{path} must hold 'key: value' lines, such as 'learning_rate: 1e-4'.")
     seen = set()
     for key, _ in node.value:
-        name, place = _key(key.value), f"{path}, line {key.start_mark.line + 1}"
+        name, place = _normalise_key(key.value), f"{path}, line {key.start_mark.line + 1}"
         if name not in _KEYS:
             refuse_unsupported_mode(name)
             raise BlockzooError(f"{place}: unknown key {key.value!r}. {suggestion(name, _KEYS)}")
         if name in seen:
             raise BlockzooError(f"{place}: {name} is set twice. Keep one.")
         seen.add(name)
-    return {_key(key): value for key, value in settings.items()}
+    return {_normalise_key(key): value for key, value in settings.items()}
 
 
-def _key(name: object) -> str:
+def _normalise_key(name: object) -> str:
     return str(name).replace("-", "_")
 
 
-def _flags(key: str, value: Any) -> list[str]:
+def _as_flags(key: str, value: Any) -> list[str]:
     if isinstance(value, dict):
         value = join_columns(value)
     values = value if isinstance(value, list) else [] if value is None else [value]

@@ -1,4 +1,4 @@
-"""Join the other processes of a run."""
+"""The flags of a multi-host run, and the call that connects its processes."""
 
 import logging
 import os
@@ -21,7 +21,7 @@ class HostFlags:
 
 
 def join(flags: HostFlags) -> bool:
-    """Returns whether this process is the one that reports."""
+    """Connects to the other processes, if the flags ask for it. Returns whether this is process 0, which reports."""
     by_hand = (flags.coordinator, flags.num_processes, flags.process_id)
     if by_hand != (None,) * 3 and (None in by_hand or flags.process_id not in range(flags.num_processes or 0)):
         raise BlockzooError("Give --coordinator HOST:PORT, --num-processes N and a --process-id below N, all three.")
@@ -37,7 +37,8 @@ def join(flags: HostFlags) -> bool:
             f"Could not join the other hosts ({error}). Check --coordinator, --num-processes and --process-id."
         ) from None
     if flags.coordinator or flags.distributed:
-        # The libraries that connect hosts greet on standard output, where only results may go.
+        # The libraries that connect hosts print to file descriptor 1, where only results may go. So keep a copy of it
+        # for Python, and point the original at standard error.
         sys.stdout = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)
     if jax.process_index():

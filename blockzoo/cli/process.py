@@ -1,4 +1,4 @@
-"""Settings for the whole process, which is why the command makes them and the library does not."""
+"""Speed-ups that affect the whole process. The command line applies them; the library leaves its caller's alone."""
 
 import gc
 import os
@@ -9,12 +9,15 @@ from pathlib import Path
 
 
 def collect_garbage_less_often() -> None:
-    """Importing and tracing make many objects that last, and the collector would go over them again and again."""
+    """Importing and tracing create many long-lived objects, which the garbage collector would scan again and again."""
     gc.set_threshold(100_000)
 
 
 def keep_compiled_programs() -> None:
-    """Switch JAX's persistent cache on, unless the user has set it. It holds machine code, so the folder is private."""
+    """Turns on JAX's persistent compilation cache, unless the user has chosen a folder for it.
+
+    The cache holds machine code, so its folder is created for the user alone.
+    """
     with suppress(OSError, RuntimeError):  # no home, or one that cannot be written
         if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
             folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "blockzoo" / "compiled"
@@ -25,9 +28,10 @@ def keep_compiled_programs() -> None:
 
 
 def restart_with_huge_pages() -> None:
-    """On the CPU, XLA allocates its scratch memory anew for every step, and faulting it in takes a fifth of the time.
+    """Restarts this process with glibc's malloc set to use huge pages.
 
-    Huge pages remove most of that. glibc reads the setting only when a process starts.
+    On the CPU, XLA allocates new scratch memory for every step, and the page faults take a fifth of the step's time.
+    Huge pages remove most of them. The restart is needed because glibc reads the setting only when a process starts.
     """
     tunables = os.environ.get("GLIBC_TUNABLES", "")
     if platform.libc_ver()[0] == "glibc" and "hugetlb" not in tunables and "jax" not in sys.modules:

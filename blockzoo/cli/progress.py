@@ -1,4 +1,4 @@
-"""A progress bar on a terminal, and a line now and then in a log file."""
+"""Show progress on standard error: as a bar on a terminal, and otherwise as an occasional line."""
 
 import time
 from datetime import timedelta
@@ -16,7 +16,8 @@ class Bar:
     def __init__(self, unit: str) -> None:
         self._unit = unit
         columns = TextColumn(unit), MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}", markup=False)
-        # Results must stay on standard output, so it is only drawn around if it is the same screen.
+        # Rich can redirect standard output to print it above the bar. Allow that only if it is a terminal too, so
+        # that piped results do not end up on standard error.
         self._progress = Progress(
             *columns,
             console=terminal.err,
@@ -25,7 +26,7 @@ class Bar:
             redirect_stdout=terminal.out.is_terminal,
         )
         self._task = self._progress.add_task("")
-        self._first: tuple[int, float] | None = None
+        self._first: tuple[int, float] | None = None  # the count and the time at the first call of `show`
         self._printed_at = 0.0
 
     def __enter__(self) -> Self:
@@ -40,8 +41,8 @@ class Bar:
         if self._first is None:
             self._first, self._printed_at = (done, now), now
         elif done > self._first[0]:
-            pace = (now - self._first[1]) / (done - self._first[0])
-            status = f"{status}  {timedelta(seconds=round(pace * (total - done)))} left".strip()
+            seconds_each = (now - self._first[1]) / (done - self._first[0])
+            status = f"{status}  {timedelta(seconds=round(seconds_each * (total - done)))} left".strip()
         if terminal.err.is_terminal:
             self._progress.update(self._task, completed=done, total=total, description=status)
             self._progress.start()

@@ -1,4 +1,7 @@
-"""Results go to standard output, and all else to standard error. Text from files and models is never markup."""
+"""Print results to standard output, and everything else to standard error.
+
+Text from files and models is untrusted, so neither Rich markup nor terminal escape codes in it take effect.
+"""
 
 import json
 import logging
@@ -15,21 +18,23 @@ from rich.text import Text
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
-# Control characters but tab and newline, the marks that reverse text, and halves of characters.
+# Control characters other than tab and newline, Unicode's text-direction controls, and lone surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def plain(text: str) -> str:
-    """The text, with everything that a terminal would act on spelled out."""
+    """The text, with each character that a terminal would act on replaced by its backslash escape."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def say(text: str, end: str = "\n") -> None:
+    """Prints a result. Characters that the output's encoding lacks are escaped."""
     encoding = sys.stdout.encoding or "utf-8"
     print(plain(text).encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
 
 
 def emit(record: dict[str, Any]) -> None:
+    """Prints a result as one line of JSON."""
     print(json.dumps(record), flush=True)
 
 
@@ -41,27 +46,27 @@ def error(text: str) -> None:
     err.print(Text.assemble(("Error: ", "bold red"), plain(text)))
 
 
-class _Notes(logging.Handler):
+class _LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = "Warning: " if record.levelno >= logging.WARNING else ""
         err.print(Text.assemble((label, "bold yellow"), plain(record.getMessage())))
 
 
-def _unless_from_a_failed_save(unraisable: Any) -> None:
+def _report_unless_from_failed_save(unraisable: Any) -> None:
     if str(unraisable.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(unraisable)
 
 
 @contextmanager
 def notes() -> Iterator[None]:
-    """Show what the library logs."""
+    """Inside this context, blockzoo's log messages are printed to standard error."""
     if not err.is_terminal:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
-    # When a save fails, Orbax logs a traceback, and each write that was still under way prints another.
+    # When a save fails, Orbax logs a traceback, and each unfinished write prints another. Hide both.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
-    sys.unraisablehook = _unless_from_a_failed_save
-    logger, handler = logging.getLogger("blockzoo"), _Notes()
+    sys.unraisablehook = _report_unless_from_failed_save
+    logger, handler = logging.getLogger("blockzoo"), _LogHandler()
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

@@ -1,4 +1,8 @@
-"""Per-token fields that say who sees whom, and which output predicts which token."""
+"""The per-token fields that define the attention mask, and which output predicts which token.
+
+A slot is one index along the length of a batch. It differs from a position, since a packed row holds several examples,
+and a canvas (a masked copy of a block) repeats the positions of clean tokens. See docs/concepts.md.
+"""
 
 from typing import NamedTuple
 
@@ -6,25 +10,29 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-PADDING = -1  # the example of a slot that holds no token
-CLEAN = 0  # the canvas of a slot that is in none
+PADDING = -1  # the value of `example` in a padding slot
+CLEAN = 0  # the value of `canvas` in a slot that is not part of a canvas
 
 
 class Slots(NamedTuple):
     """Each field is an integer array, [batch, length]. The order of slots in a row carries no meaning."""
 
-    example: Array
-    position: Array
-    block: Array
-    canvas: Array
+    example: Array  # which of the row's packed examples the slot belongs to
+    position: Array  # within the example, from 0; RoPE uses it
+    block: Array  # position // block_size; for a draft canvas, the block of its first slot
+    canvas: Array  # which of the example's canvases the slot belongs to, from 1, or CLEAN
 
     @classmethod
     def at(cls, position: Array, block_size: int) -> "Slots":
-        """Clean tokens, one example a row."""
+        """The slots of clean tokens at `position` [batch, length], with one example in each row."""
         return cls(jnp.zeros_like(position), position, position // block_size, jnp.full_like(position, CLEAN))
 
     def sees(self, keys: "Slots") -> Array:
-        """[batch, queries, keys]. Every slot sees itself, padding too, so no softmax is over nothing."""
+        """The attention mask, [batch, queries, keys], with these slots as the queries.
+
+        Within its example, a query sees the clean tokens of earlier blocks, and its own block in its own canvas.
+        So every slot sees itself, even padding, and no softmax is taken over zero keys.
+        """
         query = Slots(*(field[:, :, None] for field in self))
         key = Slots(*(field[:, None, :] for field in keys))
         history = (key.canvas == CLEAN) & (key.block < query.block)
@@ -35,12 +43,16 @@ class Slots(NamedTuple):
         return Slots(*(jnp.concatenate(pair, axis=1) for pair in zip(self, others, strict=True)))
 
     def draft_canvases(self, size: int) -> "Slots":
-        """[batch, length * size]: a canvas from each of these causal slots on. It sees only what is before that."""
+        """[batch, length * size]: for each of these causal slots, a draft canvas that starts at its position.
+
+        A canvas sees itself and the clean tokens before that position.
+        """
         example, position, block, _ = (jnp.repeat(field, size, axis=1) for field in self)
         index = jnp.broadcast_to(jnp.arange(example.shape[1]), example.shape)
         return Slots(example, position + index % size, block, CLEAN + 1 + index // size)
 
     def padded(self, multiple: int) -> "Slots":
+        """These slots, with padding added until the length is a multiple of `multiple`."""
         extra = [(0, 0), (0, -self.example.shape[1] % multiple)]
         return Slots(jnp.pad(self.example, extra, constant_values=PADDING), *(jnp.pad(x, extra) for x in self[1:]))
 
@@ -53,7 +65,7 @@ def source_slots(slots: Slots, offset: int) -> Array:
     """
 
     def in_row(row: Slots) -> Array:
-        # Sorted, an example is its clean tokens from position 0, then each of its canvases.
+        # In this order, each example has its clean tokens first, from position 0, and then each of its canvases.
         order = jnp.lexsort((row.position, row.canvas, row.example))
         example, position, _, canvas = (field[order] for field in row)
         behind = jnp.arange(len(order)) - offset
@@ -65,9 +77,9 @@ def source_slots(slots: Slots, offset: int) -> Array:
 
 
 def following_slots(slots: Slots, starts: Array, count: int) -> Array:
-    """[batch, n, count]: the index of each of starts [batch, n] and of the next slots by position; -1 past its example.
+    """[batch, n, count]: for each slot index in `starts` [batch, n], the indices of `count` consecutive positions.
 
-    All slots must be clean.
+    The first is the start itself. Past the end of its example, the index is -1. All slots must be clean.
     """
 
     def in_row(row: Slots, starts: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Rotary position embeddings, and the ways to stretch them to a longer context."""
+"""Rotary position embeddings (RoPE), with linear, Llama 3 and YaRN scaling for longer contexts."""
 
 import math
 from collections.abc import Mapping
@@ -55,7 +55,10 @@ class Rope:
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
 
     def frequencies(self, size: int) -> np.ndarray:
-        """[size / 2], in radians a position. Each is a blend of the plain frequency and one `factor` times slower."""
+        """[size / 2]: the angle by which each pair of features turns from one position to the next, in radians.
+
+        Scaling blends each plain frequency with one that is `factor` times lower. `slowed` is the share of the latter.
+        """
         plain = self.rope_theta ** -(np.arange(0, size, 2) / size)
         match self.rope_type:
             case "default":
@@ -71,7 +74,7 @@ class Rope:
 
     @property
     def amplitude(self) -> float:
-        """YaRN lengthens queries and keys, to keep attention as sharp over a longer context."""
+        """The factor by which YaRN scales queries and keys, to keep attention as sharp over a longer context."""
         if self.rope_type != "yarn":
             return 1.0
         if self.mscale and self.mscale_all_dim:
@@ -79,10 +82,14 @@ class Rope:
         return self.attention_factor or self.gain(1.0)
 
     def gain(self, mscale: float) -> float:
+        """YaRN's magnitude correction, which grows with the logarithm of `factor`. It is 1 without scaling."""
         return 1.0 if self.rope_type == "default" else 1 + 0.1 * mscale * math.log(max(self.factor, 1))
 
     def _yarn_ramp(self, size: int) -> tuple[float, float]:
-        """The pairs that turn beta_fast and beta_slow times within the original context."""
+        """The indices of the feature pairs between which YaRN ramps from plain to slowed frequencies.
+
+        They are the pairs that make `beta_fast` and `beta_slow` full turns over the original context.
+        """
         low, high = (
             size / 2 * math.log(self.original_max_position_embeddings / (turns * math.tau), self.rope_theta)
             for turns in (self.beta_fast, self.beta_slow)

@@ -1,4 +1,4 @@
-"""Several processes on one run. With a single one, all of this does nothing."""
+"""Coordinate the processes of a multi-host run. With a single process, nothing here waits or communicates."""
 
 import hashlib
 from collections.abc import Iterator
@@ -12,19 +12,19 @@ from blockzoo.errors import BlockzooError
 
 
 def is_leader() -> bool:
-    """The one process that writes the folder and the log."""
+    """Whether this is process 0, which writes the output folder and the log."""
     return jax.process_index() == 0
 
 
 def gathered(*numbers: int) -> np.ndarray:
-    """[processes, numbers]. Every process must call it, so it is also a barrier."""
+    """All-gathers the numbers into [processes, numbers]. Every process must call it, so it is also a barrier."""
     own = np.array(numbers, np.int32)
     return own[None] if jax.process_count() == 1 else np.asarray(multihost_utils.process_allgather(own))
 
 
 @contextmanager
 def together() -> Iterator[None]:
-    """All wait for each other at the end. If one process fails inside, all do, so that none waits forever."""
+    """Ends in a barrier. If one process raises inside the block, all of them raise, so that none waits forever."""
     try:
         yield
     except Exception:
@@ -35,6 +35,7 @@ def together() -> Iterator[None]:
 
 
 def require_agreement(facts: object) -> None:
+    """Raises unless `facts` has the same repr in every process. The processes compare a short hash of it."""
     if len(np.unique(gathered(int.from_bytes(hashlib.sha256(repr(facts).encode()).digest()[:3])))) > 1:
         raise BlockzooError(
             "The processes differ in their model, data, settings or saved step. "

@@ -1,4 +1,4 @@
-"""The mesh of devices, and which of its axes split what."""
+"""Build the device mesh, and name the mesh axes that shard each kind of array dimension."""
 
 import math
 from collections.abc import Sequence
@@ -11,21 +11,24 @@ from jax.sharding import AbstractMesh, AxisType, Mesh
 from blockzoo.errors import BlockzooError
 from blockzoo.options.model import MESH_AXES, mesh_sizes
 
-ROWS = ("data", "fsdp", "expert")
-SLOTS = ("context",)
-HEADS = ("tensor",)
-EXPERTS = ("expert",)
-WHOLE = ()
+ROWS = ("data", "fsdp", "expert")  # the batch dimension: data parallelism
+SLOTS = ("context",)  # the sequence dimension: context parallelism
+HEADS = ("tensor",)  # attention heads, MLP width and vocabulary: tensor parallelism
+EXPERTS = ("expert",)  # the routed experts: expert parallelism
+WHOLE = ()  # a dimension that is not sharded
 
 
 def make_mesh(spec: str | None, default_axis: str | None, devices: Sequence[jax.Device] | None = None) -> Mesh | None:
-    """None stands for a single device. Without a `spec`, all devices go to `default_axis`, if there is one."""
+    """The mesh for a `spec` such as "fsdp=2,context=-1", or None if it would have a single device.
+
+    A size of -1 takes the remaining devices. Without a `spec`, all devices go to `default_axis`, if there is one.
+    """
     devices = devices or jax.devices()
     sizes = mesh_sizes(spec) if spec else {default_axis: -1} if default_axis else {}
     fixed = math.prod(size for size in sizes.values() if size > 0)
     sizes = {axis: size if size > 0 else max(len(devices) // fixed, 1) for axis, size in sizes.items()}
     count = math.prod(sizes.values())
-    # One process may leave devices idle. Among several, an idle one would have nothing to do.
+    # A single process may leave devices unused. With several processes, that could leave one of them without work.
     if count > len(devices) or (spec and count < len(devices) and jax.process_count() > 1):
         raise BlockzooError(
             f"--mesh {spec} takes {count} devices, and there are {len(devices)}. Make the sizes multiply to that."
@@ -37,12 +40,13 @@ def make_mesh(spec: str | None, default_axis: str | None, devices: Sequence[jax.
 
 
 def mesh_of(model: nnx.Module) -> Mesh | None:
+    """The mesh that the model's first weight is sharded over, or None if it is on no mesh of ours."""
     mesh = getattr(getattr(next(iter(jax.tree.leaves(nnx.state(model))), None), "sharding", None), "mesh", None)
     return mesh if isinstance(mesh, Mesh) and mesh.axis_names == MESH_AXES else None
 
 
 def use_mesh(mesh: Mesh | None) -> AbstractContextManager:
-    """Code that is traced inside this splits its work over the mesh."""
+    """A context manager that makes `mesh` the current one, so that code traced inside it is sharded."""
     return nullcontext() if mesh is None else jax.set_mesh(mesh)
 
 
@@ -51,5 +55,6 @@ def device_count(axes: Sequence[str], mesh: Mesh | AbstractMesh | None) -> int:
 
 
 def current_mesh() -> AbstractMesh | None:
+    """The mesh that `use_mesh` has set, or None."""
     mesh = jax.sharding.get_abstract_mesh()
     return mesh if mesh.axis_names == MESH_AXES else None

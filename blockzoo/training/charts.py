@@ -1,4 +1,4 @@
-"""Pictures of a run's log: a plot in its folder, and optionally TensorBoard's."""
+"""Chart a run's metrics: the loss plot in its output folder, and optionally TensorBoard events."""
 
 import importlib.util
 import shutil
@@ -16,7 +16,7 @@ Metrics = dict[str, Any]
 
 
 def loss_plot(history: Sequence[Metrics], held_out_label: str) -> bytes:
-    """A PNG."""
+    """A PNG of the training loss by step, with its moving average and the held-out loss where there are any."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
@@ -48,7 +48,10 @@ def require_tensorboard() -> None:
 
 @contextmanager
 def tensorboard(folder: Path, history: Sequence[Metrics]) -> Iterator[Callable[[Metrics, int], None]]:
-    """Yield a function that logs a step. Events start again from `history`, so no step shows twice after a resume."""
+    """Yields a function that logs one step's metrics.
+
+    The event files are first rewritten from `history`, so that no step appears twice after a resume.
+    """
     from tensorboard.summary import Writer
 
     shutil.rmtree(folder, ignore_errors=True)

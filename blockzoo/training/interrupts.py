@@ -1,4 +1,4 @@
-"""Let Ctrl-C, SIGTERM and a closed terminal wait until the state is saved."""
+"""Defer Ctrl-C, SIGTERM and SIGHUP (a closed terminal) until the training state is saved."""
 
 import signal
 import threading
@@ -8,17 +8,20 @@ from contextlib import contextmanager
 
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Yield the list of signals received. The first is acted on when the block ends, and a second Ctrl-C at once."""
+    """Yields a list that collects the stop signals received inside the `with` block, for the caller to poll.
+
+    When the block ends, the first signal raises KeyboardInterrupt or SystemExit. A second Ctrl-C raises at once.
+    """
     received: list[int] = []
 
-    def note(number: int, _frame: object) -> None:
+    def record(number: int, _frame: object) -> None:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.append(number)
 
     # Python lets only the main thread handle signals.
     numbers = _stop_signals() if threading.current_thread() is threading.main_thread() else []
-    previous = {number: signal.signal(number, note) for number in numbers}
+    previous = {number: signal.signal(number, record) for number in numbers}
     try:
         yield received
     finally:
@@ -29,5 +32,6 @@ def deferred_signals() -> Iterator[list[int]]:
 
 
 def _stop_signals() -> list[int]:
-    hangs_up = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL  # not under nohup
-    return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hangs_up else [])]
+    # Windows has no SIGHUP, and under nohup it must stay ignored.
+    stops_on_hangup = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL
+    return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if stops_on_hangup else [])]

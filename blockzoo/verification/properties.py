@@ -1,4 +1,8 @@
-"""What a conforming model does. Each property returns the largest change in the logits that it must not allow."""
+"""The properties that `blockzoo check` tests.
+
+Each function compares two sets of logits that must be equal, such as before and after changing a token that should be
+hidden. It returns their largest difference, relative to the largest logit.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -8,118 +12,132 @@ import numpy as np
 from blockzoo.contracts.slots import CLEAN
 from blockzoo.verification.probe import Probe
 
-# Relative to the largest logit. A hidden token changes no bit; another order of summation changes the last few.
+# Tolerances. Changing a hidden token must change no bit, while summing in another order changes the last few.
 _HIDDEN, _REORDERED = 1e-6, 2e-4
 
 
 class Property(NamedTuple):
     name: str
-    fault: str
+    fault: str  # the message if the property fails
     tolerance: float
     measure: Callable[[Probe], float]
-    needs_clean_context: bool = False  # a noisy stream shows masked history, which sampling never does
+    needs_clean_context: bool = False  # does not hold under --context noisy, which trains on masked history
 
 
 def _targets(probe: Probe) -> float:
-    """Change one scored token, and watch its own prediction. An answer's last token is its fill, and stays."""
+    """Changing a scored token must not change its own prediction.
+
+    An answer's last token is skipped, since it is also the fill, and other slots of its canvas may show it.
+    """
     before, segment = _logits(probe), probe.segment
-    gaps = []
-    for slot in _spread(_scored(probe)):
+    errors = []
+    for slot in _evenly_spaced(_scored_slots(probe)):
         position = segment["position"][slot]
         if all(position != end - 1 for _, end in probe.answers):
             is_changed = np.arange(len(probe.token_ids)) == position
-            gaps.append(_gap(before[slot], _logits(probe, is_changed)[slot]))
-    return max(gaps, default=0.0)
+            errors.append(_relative_error(before[slot], _logits(probe, is_changed)[slot]))
+    return max(errors, default=0.0)
 
 
 def _later_blocks(probe: Probe) -> float:
-    before, scored, size = _logits(probe), _scored(probe), probe.model.grid.block_size
-    gaps = []
-    for block in _spread(np.unique(probe.segment["block"][scored])[:-1]):
+    """Changing the tokens after a block must not change the predictions up to that block."""
+    before, scored, size = _logits(probe), _scored_slots(probe), probe.model.grid.block_size
+    errors = []
+    for block in _evenly_spaced(np.unique(probe.segment["block"][scored])[:-1]):
         earlier = scored[probe.segment["block"][scored] <= block]
         is_later = np.arange(len(probe.token_ids)) // size > block
-        gaps.append(_gap(before[earlier], _logits(probe, is_later)[earlier]))
-    return max(gaps)
+        errors.append(_relative_error(before[earlier], _logits(probe, is_later)[earlier]))
+    return max(errors)
 
 
 def _next_turn(probe: Probe) -> float:
+    """Changing the tokens after the first answer must not change its predictions, even within its last block."""
     end = probe.answers[0][1]
-    first_answer = [slot for slot in _scored(probe) if probe.segment["position"][slot] < end]
-    return _gap(_logits(probe)[first_answer], _logits(probe, np.arange(len(probe.token_ids)) >= end)[first_answer])
+    first_answer = [slot for slot in _scored_slots(probe) if probe.segment["position"][slot] < end]
+    return _relative_error(
+        _logits(probe)[first_answer], _logits(probe, np.arange(len(probe.token_ids)) >= end)[first_answer]
+    )
 
 
 def _other_examples(probe: Probe) -> float:
-    scored, ahead = _scored(probe), len(probe.neighbour["token_ids"])
+    """Packing another example into the row must change nothing."""
+    scored, ahead = _scored_slots(probe), len(probe.neighbour["token_ids"])
     packed = probe.training_logits(probe.batch(probe.neighbour, probe.segment))
-    return _gap(_logits(probe)[scored], packed[ahead + scored])
+    return _relative_error(_logits(probe)[scored], packed[ahead + scored])
 
 
 def _padding(probe: Probe) -> float:
+    """More padding, with other token ids in it, must change nothing."""
     batch = probe.batch(probe.segment, padding=5)
     batch["token_ids"] = probe.changed(batch["token_ids"], ~batch["validity_mask"])
     batch["example"][:] = 0  # the validity mask alone must be enough
-    scored = _scored(probe)
-    return _gap(_logits(probe)[scored], probe.training_logits(batch)[scored])
+    scored = _scored_slots(probe)
+    return _relative_error(_logits(probe)[scored], probe.training_logits(batch)[scored])
 
 
 def _slot_order(probe: Probe) -> float:
+    """Shuffling the slots of a row must change nothing. Context parallelism relies on that."""
     order = np.random.default_rng(0).permutation(probe.row_length)
     shuffled = {name: field[:, order] for name, field in probe.batch(probe.segment).items()}
-    scored = _scored(probe)
-    return _gap(_logits(probe)[scored], probe.training_logits(shuffled)[np.argsort(order)[scored]])
+    scored = _scored_slots(probe)
+    return _relative_error(_logits(probe)[scored], probe.training_logits(shuffled)[np.argsort(order)[scored]])
 
 
 def _own_context(probe: Probe) -> float:
-    """The one property that wants a change: 1 if an output ignores the start of the text or the end of its block."""
+    """An output must depend on the first token of the text and on the last of its own block. Returns 1 if not."""
     size = probe.model.grid.block_size
     last_block = len(probe.token_ids) - size
     before = probe.plain_logits(probe.token_ids)[last_block]
     for position in (0, last_block + size - 1):
         changed = probe.changed(probe.token_ids, np.arange(len(probe.token_ids)) == position)
-        if not _gap(before, probe.plain_logits(changed)[last_block]) > 0:
+        if not _relative_error(before, probe.plain_logits(changed)[last_block]) > 0:
             return 1.0
     return 0.0
 
 
 def _alignment(probe: Probe) -> float:
-    return max(_canvas_gaps(probe, probe.plain_logits))
+    """Training must score each token with the output that the contract names, in an ordinary forward pass."""
+    return max(_canvas_errors(probe, probe.plain_logits))
 
 
 def _training_and_sampling(probe: Probe) -> float:
-    return max(_canvas_gaps(probe, probe.sampling_logits))
+    """The sampler must get the same logits for a canvas as training does."""
+    return max(_canvas_errors(probe, probe.sampling_logits))
 
 
 def _cache(probe: Probe) -> float:
-    return _gap(probe.plain_logits(probe.token_ids), probe.sampling_logits(probe.token_ids))
+    """Decoding block by block through the KV cache must give the logits of a single forward pass."""
+    return _relative_error(probe.plain_logits(probe.token_ids), probe.sampling_logits(probe.token_ids))
 
 
-def _canvas_gaps(probe: Probe, forward: Callable[[np.ndarray], np.ndarray]) -> Iterator[float]:
-    """Hold what training scores against a forward pass over the clean history and that one canvas."""
-    segment, trained, scored = probe.segment, _logits(probe), _scored(probe)
+def _canvas_errors(probe: Probe, forward: Callable[[np.ndarray], np.ndarray]) -> Iterator[float]:
+    """For each canvas, compares the training logits with `forward` over just that canvas and its clean history."""
+    segment, trained, scored = probe.segment, _logits(probe), _scored_slots(probe)
     for canvas in np.unique(segment["canvas"][scored]):
         tokens = probe.token_ids
         if canvas != CLEAN:
             own = segment["canvas"] == canvas
             tokens = np.append(tokens[: segment["position"][own][0]], segment["token_ids"][own])
         slots = scored[segment["canvas"][scored] == canvas]
-        yield _gap(trained[slots], forward(tokens)[segment["position"][slots] - probe.model.grid.offset])
+        yield _relative_error(trained[slots], forward(tokens)[segment["position"][slots] - probe.model.grid.offset])
 
 
 def _logits(probe: Probe, is_changed: np.ndarray | bool = False) -> np.ndarray:
+    """[slots, vocab]: the training logits, after replacing the tokens at the positions where `is_changed`."""
     return probe.training_logits(probe.batch(probe.laid_out(probe.changed(probe.token_ids, is_changed))))
 
 
-def _scored(probe: Probe) -> np.ndarray:
+def _scored_slots(probe: Probe) -> np.ndarray:
     return np.flatnonzero(probe.segment["targets_loss_mask"])
 
 
-def _spread(items: np.ndarray, most: int = 12) -> np.ndarray:
+def _evenly_spaced(items: np.ndarray, most: int = 12) -> np.ndarray:
     return items[np.linspace(0, len(items) - 1, min(len(items), most)).round().astype(int)]
 
 
-def _gap(expected: np.ndarray, found: np.ndarray) -> float:
-    gap = np.abs(expected - found).max() / max(np.abs(expected).max(), 1e-30)
-    return float(gap) if np.isfinite(gap) else 1.0
+def _relative_error(expected: np.ndarray, found: np.ndarray) -> float:
+    error = np.abs(expected - found).max() / max(np.abs(expected).max(), 1e-30)
+    return float(error) if np.isfinite(error) else 1.0
 
 
 PROPERTIES = (
