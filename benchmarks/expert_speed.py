@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 from measuring import best_seconds
 
-from blockzoo.ops.backend import compiled
+from blockzoo.ops.backend import choose_backend
 from blockzoo.ops.experts import mix_experts
 
 EXPERTS, TOKENS, SIZE, INNER = 64, 4096, 512, 256
+BACKEND = choose_backend()
 
 
 def routed(x, router):
@@ -15,7 +16,7 @@ def routed(x, router):
 
 
 def active_only(x, router, weights):
-    return jnp.square(mix_experts(x, *routed(x, router), weights)).sum()
+    return jnp.square(mix_experts(x, *routed(x, router), weights, BACKEND)).sum()
 
 
 def all_experts(x, router, weights):
@@ -30,7 +31,7 @@ shapes = [(1, TOKENS, SIZE), (EXPERTS, SIZE), *[(EXPERTS, INNER, SIZE)] * 2, (EX
 x, router, *weights = (0.1 * jax.random.normal(jax.random.key(seed), shape) for seed, shape in enumerate(shapes))
 seconds = {}
 for layer in (active_only, all_experts):
-    step = compiled(jax.jit(jax.value_and_grad(layer, (0, 1, 2))).lower(x, router, tuple(weights)), is_decoding=False)
+    step = BACKEND.compile_training(jax.jit(jax.value_and_grad(layer, (0, 1, 2))).lower(x, router, tuple(weights)))
     seconds[layer] = best_seconds(lambda step=step: step(x, router, tuple(weights)), repeats=2)
     print(f"{layer.__name__}: {seconds[layer]:.2f} s, loss {step(x, router, tuple(weights))[0]:.4f}")
 print(f"ratio: {seconds[active_only] / seconds[all_experts]:.3f}")

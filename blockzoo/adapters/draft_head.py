@@ -8,14 +8,17 @@ from jax import Array
 from blockzoo.adapters.lora import Adapter, LowRank, linear_layers
 from blockzoo.contracts.slots import Slots
 from blockzoo.layers.cache import Cache
+from blockzoo.layers.decoder import ModelOutput
 from blockzoo.layers.linear import AbsorbedLinear, Embedding, Linear
 from blockzoo.models.language_model import LanguageModel
 
 
 class CanvasLinear(Linear):
+    """A frozen linear layer, with an adapter that acts on canvas slots only."""
+
     def __init__(self, base: Linear, adapter: LowRank) -> None:
-        self.weight, self.bias, self.adapter = base.weight, base.bias, adapter
-        self.canvas_slots = 0  # the last ones of a pass
+        self.weight, self.bias, self.backend, self.adapter = base.weight, base.bias, base.backend, adapter
+        self.canvas_slots = 0  # how many slots at the end of a pass are canvas slots
 
     def __call__(self, x: Array) -> Array:
         y, length = super().__call__(x), x.shape[-2]
@@ -25,7 +28,7 @@ class CanvasLinear(Linear):
 
 
 class CanvasEmbedding(Embedding):
-    """The ids just past the vocabulary are the masks, one for each slot of a canvas."""
+    """A frozen embedding with a trained mask for each slot of a canvas. Their ids follow those of the vocabulary."""
 
     def __init__(self, base: Embedding, slots: int) -> None:
         self.weight = base.weight
@@ -39,19 +42,22 @@ class CanvasEmbedding(Embedding):
 def add_draft_head(model: LanguageModel, *, slots: int, rank: int, alpha: float, seed: int) -> None:
     rng = np.random.default_rng(seed)
     for parent, name, linear in linear_layers(model):
-        if not isinstance(linear, AbsorbedLinear):  # that one also acts on the clean tokens that a canvas sees
+        if not isinstance(linear, AbsorbedLinear):  # its adapter would also act on the cached clean tokens
             setattr(parent, name, CanvasLinear(linear, LowRank(linear, rank, alpha, rng)))
     model.model.embed_tokens = CanvasEmbedding(model.model.embed_tokens, slots)
-    model.draft_slots = slots
 
 
-def run_with_canvases(
-    model: LanguageModel, clean_ids: Array, slots: Slots, cache: Cache
-) -> tuple[Array, tuple[tuple[Array, ...], ...]]:
-    """The outputs and the new cache of a pass. The slots after those of clean_ids [batch, n] are whole canvases."""
+def draft_slots_of(model: LanguageModel) -> int:
+    """The slots in a canvas of the model's draft head."""
+    embedding = model.model.embed_tokens
+    assert isinstance(embedding, CanvasEmbedding)
+    return embedding.masks.shape[0]
+
+
+def run_with_canvases(model: LanguageModel, clean_ids: Array, slots: Slots, cache: Cache) -> ModelOutput:
+    """A pass over clean_ids [batch, n] and then over whole canvases, which take up the rest of `slots`."""
     rows, canvas_slots = len(clean_ids), slots.position.shape[1] - clean_ids.shape[1]
-    masks = model.config.vocab_size + np.arange(canvas_slots, dtype=np.int32) % model.draft_slots
-    drafter = nnx.clone(model)
-    drafter.set_attributes(canvas_slots=canvas_slots)
-    result = drafter.run(jnp.concatenate([clean_ids, np.tile(masks, (rows, 1))], axis=1), slots, cache)
-    return result.hidden, result.stored
+    masks = model.config.vocab_size + np.arange(canvas_slots, dtype=np.int32) % draft_slots_of(model)
+    drafting = nnx.clone(model)
+    drafting.set_attributes(canvas_slots=canvas_slots)
+    return drafting.run(jnp.concatenate([clean_ids, np.tile(masks, (rows, 1))], axis=1), slots, cache)

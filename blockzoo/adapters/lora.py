@@ -1,33 +1,39 @@
-"""Low-rank adapters. They replace the shared layers from outside, so no architecture knows of them."""
+"""LoRA. Adapted layers replace the shared ones from outside, so no family has to know of them."""
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
 
+from blockzoo.layers.base import BackendLayer
 from blockzoo.layers.linear import Embedding, Linear
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.ops.matmul import project
 
 
 class Adapter(nnx.Param):
     """What a LoRA run or a draft head trains. All other parameters are frozen."""
 
 
-class LowRank(nnx.Module):
+class LowRankFactor(Adapter):
+    """One of the two matrices of a low-rank adapter."""
+
+
+class LowRank(BackendLayer):
     def __init__(self, base: Linear, rank: int, alpha: float, rng: np.random.Generator) -> None:
         outputs, inputs = base.weight.shape
-        self.scale = alpha / rank
-        self.down = Adapter(jnp.asarray((rng.uniform(-1, 1, (rank, inputs)) / np.sqrt(inputs)).astype(np.float32)))
-        self.up = Adapter(jnp.asarray(np.zeros((outputs, rank), np.float32)))  # so that training starts from the base
+        self.scale, self.backend = alpha / rank, base.backend
+        down = rng.uniform(-1, 1, (rank, inputs)) / np.sqrt(inputs)
+        self.down = LowRankFactor(jnp.asarray(down.astype(np.float32)))
+        self.up = LowRankFactor(jnp.asarray(np.zeros((outputs, rank), np.float32)))  # so training starts from the base
 
     def __call__(self, x: Array) -> Array:
-        return project(project(x, self.down[...]) * self.scale, self.up[...])
+        matmul = self.backend.matmul
+        return matmul(matmul(x, self.down[...]) * self.scale, self.up[...])
 
 
 class AdaptedLinear(Linear):
     def __init__(self, base: Linear, adapter: LowRank) -> None:
-        self.weight, self.bias, self.adapter = base.weight, base.bias, adapter
+        self.weight, self.bias, self.backend, self.adapter = base.weight, base.bias, base.backend, adapter
 
     def __call__(self, x: Array) -> Array:
         return super().__call__(x) + self.adapter(x)
@@ -53,7 +59,7 @@ class AdaptedEmbedding(Embedding):
         return self.weight[...].astype(jnp.float32).at[self.token_id].set(self.row[...])
 
 
-def add_adapters(model: LanguageModel, *, rank: int, alpha: float, seed: int) -> None:
+def add_lora(model: LanguageModel, *, rank: int, alpha: float, seed: int) -> None:
     rng = np.random.default_rng(seed)
     for parent, name, linear in linear_layers(model):
         setattr(parent, name, AdaptedLinear(linear, LowRank(linear, rank, alpha, rng)))
@@ -62,7 +68,7 @@ def add_adapters(model: LanguageModel, *, rank: int, alpha: float, seed: int) ->
 
 
 def linear_layers(model: LanguageModel) -> list[tuple[nnx.Module, str, Linear]]:
-    """Those inside the decoder layers, each with its parent and name. Routers and routed experts are not among them."""
+    """The linear layers inside the decoder layers, each with its parent and name. Routers and experts have none."""
     return [
         (parent, str(name), child)
         for _, parent in nnx.iter_modules(model.model.layers)

@@ -1,11 +1,9 @@
-"""Settle a checkpoint's diffusion settings from what it records and what the user asks for."""
+"""Resolve a checkpoint's diffusion settings, from what it records and what the user asks for."""
 
 import dataclasses
 import logging
 import re
 from typing import Any
-
-import jax.numpy as jnp
 
 from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
 from blockzoo.checkpoints.third_party import ThirdPartyFamily
@@ -28,14 +26,20 @@ def to_block_diffusion(model: LanguageModel, **options: Any) -> LanguageModel:
     Options: `contract`, `block_size`, `mask_token_id`, `context`. A fresh mask token's row is initialised.
     """
     metadata = resolve_diffusion(CheckpointMetadata.of(model), Keywords(options, DiffusionOptions)[DiffusionOptions])
-    for table in (model.model.embed_tokens, model.lm_head):
-        if table is not None:
-            table.weight.set_value(grown(table.weight[...], metadata.config.vocab_size))
-    return initialise_mask_token(metadata.attach(model))
+    return convert_in_place(model, metadata)
+
+
+def convert_in_place(model: LanguageModel, metadata: CheckpointMetadata) -> LanguageModel:
+    """Give a loaded model the diffusion settings of `metadata`, and initialise its mask token if that is fresh."""
+    assert metadata.diffusion
+    initialised = dataclasses.replace(metadata.diffusion, fresh_mask_token=False)
+    origin = metadata if initialised == metadata.diffusion else metadata.with_diffusion(initialised)
+    model.convert_to_diffusion(metadata.config, metadata.diffusion, origin)
+    return model
 
 
 def open_checkpoint(model: Model | Source, options: DiffusionOptions) -> CheckpointMetadata:
-    """A checkpoint to use as what it is. The options may override the settings of a diffusion one."""
+    """The metadata for inference. A causal checkpoint stays causal, and options override a diffusion one's settings."""
     metadata = CheckpointMetadata.of(model)
     if isinstance(model, Model):
         refuse_diffusion_options(given(options), "For a loaded model, set it with blockzoo.to_block_diffusion.")
@@ -46,7 +50,7 @@ def open_checkpoint(model: Model | Source, options: DiffusionOptions) -> Checkpo
 
 
 def resolve_diffusion(metadata: CheckpointMetadata, options: DiffusionOptions) -> CheckpointMetadata:
-    """The metadata as a diffusion model. Options beat recorded settings, which beat defaults."""
+    """The metadata with diffusion settings: from the options first, then from the checkpoint, then the defaults."""
     asked = given(options)
     if recorded := metadata.diffusion:
         settings = _overridden(recorded, asked)
@@ -67,25 +71,6 @@ def resolve_diffusion(metadata: CheckpointMetadata, options: DiffusionOptions) -
 def refuse_diffusion_options(options: dict[str, Any], fix: str) -> None:
     if options:
         raise BlockzooError(f"{flag(next(iter(options)))} is a diffusion setting. {fix}")
-
-
-def grown(table: Any, rows: int) -> Any:
-    """The table [vocab, size], with rows added that hold its mean."""
-    if len(table) == rows:
-        return table
-    mean = jnp.mean(table, axis=0, dtype=jnp.float32).astype(table.dtype)
-    return jnp.concatenate([table, jnp.tile(mean, (rows - len(table), 1))])
-
-
-def initialise_mask_token(model: LanguageModel) -> LanguageModel:
-    """An unused token's row was never trained. Start it at the mean embedding, once."""
-    if model.diffusion is None or not model.diffusion.fresh_mask_token:
-        return model
-    table = model.model.embed_tokens.weight
-    mean = jnp.mean(table[...], axis=0, dtype=jnp.float32).astype(table.dtype)
-    table[...] = table[...].at[model.diffusion.mask_token_id].set(mean)
-    settings = dataclasses.replace(model.diffusion, fresh_mask_token=False)
-    return CheckpointMetadata.of(model).with_diffusion(settings).attach(model)
 
 
 def _overridden(recorded: DiffusionSettings, asked: dict[str, Any]) -> DiffusionSettings:

@@ -13,19 +13,18 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from blockzoo.adapters.draft_head import add_draft_head
+from blockzoo.adapters.draft_head import add_draft_head, draft_slots_of
 from blockzoo.adapters.lora import Adapter
 from blockzoo.checkpoints import hub, shards
 from blockzoo.checkpoints.metadata import CONFIG, DRAFT_HEAD_KEY, CheckpointMetadata
 from blockzoo.checkpoints.model_card import draft_head_card
 from blockzoo.checkpoints.output_folder import CARD, staged_export
 from blockzoo.errors import BlockzooError, some, validated
-from blockzoo.files import parse_json_object
+from blockzoo.files import check_format_version, parse_json_object
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.ops.backend import to_host
 from blockzoo.options.types import Count, Positive
 from blockzoo.sharding.mesh import mesh_of
-from blockzoo.sharding.parameters import allocate, named_variables
+from blockzoo.sharding.parameters import Placement, named_variables
 
 FORMAT = 1
 _OUTLINE = ("vocab_size", "hidden_size", "num_hidden_layers")
@@ -42,7 +41,7 @@ class DraftHeadRecord:
 
 
 class DraftHead:
-    """Opening it checks all that can be checked without the base's weights."""
+    """A stored head. Opening it checks all that can be checked without the base's weights."""
 
     def __init__(self, source: str, base: CheckpointMetadata) -> None:
         self._source, self._base = source, base
@@ -52,9 +51,13 @@ class DraftHead:
         self._require(self._record.base_outline == _outline(base), "architecture or size")
         self._stored = {tensor.name: tensor for tensor in shards.list_tensors(folder, source)}
 
+    @property
+    def slots(self) -> int:
+        return self._record.slots
+
     def attached(self, base: LanguageModel) -> LanguageModel:
-        """A model that shares the base's weights. The base itself is left as it is."""
-        record, mesh = self._record, mesh_of(base)
+        """A model with this head, which shares the base's weights. The base itself is left as it is."""
+        record, placement = self._record, Placement(mesh_of(base), base.config.sharding_rules)
         self._require(record.base_checksum == checksum(base), "weights")
         model = nnx.clone(base)
         add_draft_head(model, slots=record.slots, rank=record.rank, alpha=record.alpha, seed=0)
@@ -66,9 +69,9 @@ class DraftHead:
             )
         for name, variable in variables.items():
             values = self._stored[name].read().astype(np.float32)
-            if not np.isfinite(values).all():  # even a slot that is not seen would pass it on to clean tokens
+            if not np.isfinite(values).all():  # NaN would reach clean tokens even through masked attention
                 raise BlockzooError(f"{name} of the head {self._source} is not finite. Copy it again, or train anew.")
-            variable.set_value(allocate(name, values.shape, values.__getitem__, mesh))
+            variable.set_value(placement.allocate(name, values.shape, values.__getitem__))
         return model
 
     def _require(self, matches: bool, what: str) -> None:
@@ -80,20 +83,20 @@ class DraftHead:
 
 
 def export_draft_head(model: LanguageModel, folder: Path, dtype: str, *, rank: int, alpha: float) -> None:
-    """Into the folder of its run. Every process must call it."""
+    """Write the model's head into the folder of its run. Every process must call it."""
     base = CheckpointMetadata.of(model)
     record = DraftHeadRecord(
-        slots=model.draft_slots,
+        slots=draft_slots_of(model),
         rank=rank,
         alpha=alpha,
         base=base.hub_id,
         base_outline=_outline(base),
         base_checksum=checksum(model),
     )
-    tensors = {name: to_host(variable[...]) for name, variable in named_variables(model, Adapter).items()}
+    tensors = {name: model.backend.to_host(variable[...]) for name, variable in named_variables(model, Adapter).items()}
     if jax.process_index() == 0:
-        with staged_export(folder, shared=True) as staging:
-            shards.write_tensors(((name, shards.cast(name, x, dtype)) for name, x in tensors.items()), staging)
+        with staged_export(folder, is_run_folder=True) as staging:
+            shards.write_tensors({name: shards.cast(name, x, dtype) for name, x in tensors.items()}, staging)
             (staging / CARD).write_text(draft_head_card(base), encoding="utf-8")
             config = {DRAFT_HEAD_KEY: {"format": FORMAT, **dataclasses.asdict(record)}}
             (staging / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
@@ -105,14 +108,14 @@ def require_causal(base: CheckpointMetadata) -> None:
 
 
 def checksum(model: LanguageModel) -> str:
-    """Of every weight of the base, rounded to bfloat16, so that it holds on any mesh and for a widened copy."""
+    """A hash of every weight of the base. They are rounded to bfloat16, so a float32 copy gives the same hash."""
     sums = {name: _sum(variable[...]) for name, variable in named_variables(model, nnx.Not(Adapter)).items()}
     return hashlib.sha256("".join(f"{name}={int(sums[name])};" for name in sorted(sums)).encode()).hexdigest()
 
 
 @jax.jit
 def _sum(tensor: Array) -> Array:
-    """Each value's bits times an odd number that follows from its place, modulo 2 ** 32. Any order gives the same."""
+    """The sum of each value's bits times an odd number given by its index, modulo 2 ** 32. Any mesh gives the same."""
     bits = jax.lax.bitcast_convert_type(tensor.astype(jnp.bfloat16), jnp.uint16).astype(jnp.uint32)
     for axis in range(tensor.ndim):
         bits *= jax.lax.broadcasted_iota(jnp.uint32, tensor.shape, axis) * (2 * 40503 ** (axis % 2) + 4 * axis) + 1
@@ -126,8 +129,7 @@ def _read_record(folder: Path, source: str) -> DraftHeadRecord:
         raise BlockzooError(
             f"{source} holds no draft head. Pass the --output-dir of a finished `train --objective block_draft`."
         )
-    if record.get("format") != FORMAT:
-        raise BlockzooError(f"{where} has format {record.get('format')!r}, but {FORMAT} is known. Upgrade blockzoo.")
+    check_format_version(record, FORMAT, where)
     return validated(DraftHeadRecord, record, lambda key: f"{key!r} in {where}")
 
 

@@ -1,15 +1,20 @@
-"""config.json has two spellings. Both are read; the old one is kept, since every `transformers` reads it rightly."""
+"""config.json as transformers 4 and transformers 5 write it.
 
+Both are read. The older form is the one that is kept and exported, since every version of transformers reads it.
+"""
+
+import dataclasses
 from typing import Any
 
 from blockzoo.errors import BlockzooError
+from blockzoo.models.config import RENAMED_FIELDS, DecoderConfig
 
-_RENAMED = {"dtype": "torch_dtype", "num_local_experts": "num_experts"}
 
-
-def normalise(config: dict[str, Any]) -> dict[str, Any]:
-    config = dict(config)
-    for new, old in _RENAMED.items():
+def normalise(config: dict[str, Any], family: type[DecoderConfig]) -> dict[str, Any]:
+    """The config in the older form."""
+    config, fields = dict(config), {field.name for field in dataclasses.fields(family)}
+    renamed = {new: old if old in fields else new for new, old in RENAMED_FIELDS.items()}
+    for new, old in {"dtype": "torch_dtype", **renamed}.items():
         if (value := config.pop(new, None)) is not None:
             config[old] = value
     # As in transformers, rope_scaling wins over rope_parameters, and a theta inside either wins over the outer one.
@@ -22,3 +27,8 @@ def normalise(config: dict[str, Any]) -> dict[str, Any]:
             config["rope_theta"] = scaling.pop("rope_theta")
         config["rope_scaling"] = None if scaling in ({}, {"rope_type": "default"}) else scaling
     return config
+
+
+def as_digested(config: dict[str, Any]) -> dict[str, Any]:
+    """The config as a run of format 1 hashes it: with the older name of every field, whatever the family."""
+    return {RENAMED_FIELDS.get(key, key): value for key, value in config.items()}

@@ -10,18 +10,18 @@ from jax.sharding import Mesh
 
 from blockzoo.checkpoints.diffusion import open_checkpoint
 from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
-from blockzoo.checkpoints.tensors import Tensor, describe
+from blockzoo.checkpoints.tensors import EMBEDDING, OUTPUT_MATRIX, Tensor, describe
 from blockzoo.checkpoints.weight_reader import WeightReader
 from blockzoo.errors import BlockzooError
-from blockzoo.layers.bfloat16 import staying_narrow
 from blockzoo.models.base import Model
+from blockzoo.models.decoding_weights import staying_in_bfloat16
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.ops.backend import on_cpu
+from blockzoo.ops.backend import Backend, choose_backend
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.model import DiffusionOptions, MeshOptions
 from blockzoo.options.types import Dtype
 from blockzoo.sharding.mesh import make_mesh
-from blockzoo.sharding.parameters import allocate
+from blockzoo.sharding.parameters import Placement
 
 M = TypeVar("M", bound=Model)
 
@@ -38,22 +38,31 @@ def load(model: Source, dtype: Any = None, **options: Any) -> LanguageModel:
 
 
 def load_weights(
-    reader: WeightReader, dtype: str | None, mesh: Mesh | None = None, *, is_decoding: bool = False
+    reader: WeightReader,
+    dtype: str | None,
+    mesh: Mesh | None = None,
+    backend: Backend | None = None,
+    *,
+    only_decodes: bool = False,
 ) -> LanguageModel:
-    """If `is_decoding`, matrices that the sampler can read in bfloat16 are left so, whatever `dtype`."""
-    model = reader.metadata.build()
-    narrow = staying_narrow(model, reader.bfloat16_names, mesh) if is_decoding else set()
+    """Build the model and fill its tensors. By default it gets this device's backend for inference.
+
+    If it `only_decodes`, the matrices that decoding can read in bfloat16 are left so, whatever `dtype` says.
+    """
+    config = reader.metadata.config
+    output_dtype = dtype or reader.natural_dtype(EMBEDDING if config.tie_word_embeddings else OUTPUT_MATRIX)
+    model = reader.metadata.build(backend or choose_backend().for_weights_in(output_dtype))
+    as_stored = staying_in_bfloat16(model, reader.bfloat16_names, mesh) if only_decodes else {}
+    placement = Placement(mesh, config.sharding_rules)
     for path, group in groupby(describe(model), key=lambda tensor: tensor.path):
         tensors = list(group)
-        variable = tensors[0].variable
-        wanted = None if path in narrow else dtype
-        variable.set_value(allocate(path, variable.shape, _slicer(reader, tensors, wanted), mesh))
-    model.compute_dtype = "float32" if on_cpu() else model.unembedding.dtype.name
+        variable, part = tensors[0].variable, _slicer(reader, tensors, None if path in as_stored else dtype)
+        variable.set_value(placement.allocate(path, variable.shape, part))
     return model
 
 
 def _slicer(reader: WeightReader, tensors: list[Tensor], dtype: str | None) -> Callable[[tuple], np.ndarray]:
-    """Gives parts of one variable. A host reads only the experts that its devices hold."""
+    """A function from an index to that slice of one variable. A host reads only the experts that its devices hold."""
     read = cache(lambda number: reader.read(tensors[number], dtype))
     if tensors[0].expert is None:
         return lambda index: read(0)[index]
@@ -66,16 +75,16 @@ def for_inference(
     mesh: str | None,
     default_axis: str | None,
     *,
-    is_decoding: bool = False,
+    only_decodes: bool = False,
 ) -> M | LanguageModel:
-    """The model itself, or its checkpoint loaded in the types that this device needs for the job."""
+    """A loaded model as it is, or else its checkpoint, loaded in the type that this device computes in."""
     if isinstance(model, Model):
         if mesh:
             raise BlockzooError("A loaded model stays where it is. Pass the mesh to blockzoo.load instead.")
         return model
     devices = make_mesh(mesh, default_axis)
-    dtype = "float32" if on_cpu() else None
-    return load_weights(WeightReader(metadata), dtype, devices, is_decoding=is_decoding)
+    dtype = "float32" if choose_backend().widens_weights else None
+    return load_weights(WeightReader(metadata), dtype, devices, only_decodes=only_decodes)
 
 
 def dtype_name(dtype: Any) -> str | None:

@@ -3,10 +3,11 @@
 import dataclasses
 import json
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cached_property
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from blockzoo.checkpoints import hub
 from blockzoo.checkpoints.hf_config import normalise
@@ -18,9 +19,9 @@ from blockzoo.files import parse_json_object
 from blockzoo.models.base import Model
 from blockzoo.models.config import DecoderConfig
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.models.registry import Architecture, get_architecture, load_plugins
+from blockzoo.models.registry import Architecture, get_architecture
+from blockzoo.ops.backend import PORTABLE, Backend
 
-M = TypeVar("M", bound=Model)
 Source = str | PathLike[str]
 
 CONFIG = "config.json"
@@ -35,20 +36,20 @@ class CheckpointMetadata:
 
     source: str = field(compare=False)
     folder: Path = field(compare=False, repr=False)
-    config_text: str = field(repr=False)  # in the old spelling, without the diffusion settings
+    config_text: str = field(repr=False)  # in the form of transformers 4, without the diffusion settings
     files: tuple[tuple[str, bytes], ...] = field(repr=False)  # copied into every export
     diffusion: DiffusionSettings | None = None
-    third_party: ThirdPartyFamily | None = None  # the family, until its settings are settled
-    new_rows: int = field(default=0, compare=False)  # of the vocabulary, which the stored tables lack
+    third_party: ThirdPartyFamily | None = None  # its family, until `resolve_diffusion` has run
+    new_rows: int = field(default=0, compare=False)  # added to the vocabulary, and missing from the stored tensors
+    date: datetime | None = field(default=None, compare=False)  # what the chat template takes for now, if not the clock
 
     @classmethod
     def read(cls, source: Source) -> "CheckpointMetadata":
-        load_plugins()
         source = fspath(source)
         folder = hub.fetch(source, [CONFIG, *COPIED_FILES])
         if not (folder / CONFIG).is_file():
             raise BlockzooError(f"{source} holds no {CONFIG}. Pass the folder of a whole Hugging Face model.")
-        config = normalise(parse_json_object((folder / CONFIG).read_bytes(), f"{source}/{CONFIG}"))
+        config = parse_json_object((folder / CONFIG).read_bytes(), f"{source}/{CONFIG}")
         if DRAFT_HEAD_KEY in config:
             raise BlockzooError(f"{source} is a draft head, not a model. Pass it as --draft, and its base as --model.")
         for key, modality in _OTHER_MODALITIES.items():
@@ -58,11 +59,13 @@ class CheckpointMetadata:
         diffusion = None if record is None else DiffusionSettings.from_record(record)
         if third_party := THIRD_PARTY.get(str(config.get("model_type"))):
             config["model_type"] = third_party.backbone
+        config = normalise(config, get_architecture(config.get("model_type")).config)
         metadata = cls(source, folder, json.dumps(config), _read_files(folder, COPIED_FILES), third_party=third_party)
         return metadata.with_diffusion(diffusion)
 
     @classmethod
     def of(cls, model: Model | Source) -> "CheckpointMetadata":
+        """That of a loaded model, or of a Hub id or a folder."""
         if isinstance(model, str | PathLike):
             return cls.read(model)
         if not isinstance(origin := getattr(model, "origin", None), cls):
@@ -73,7 +76,7 @@ class CheckpointMetadata:
     def json(self) -> dict[str, Any]:
         return json.loads(self.config_text)
 
-    @cached_property
+    @property
     def architecture(self) -> Architecture:
         return get_architecture(self.json.get("model_type"))
 
@@ -83,7 +86,7 @@ class CheckpointMetadata:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(dict(self.files), self.json, self.source)
+        return Tokenizer(dict(self.files), self.json, self.source, self.date)
 
     @property
     def hub_id(self) -> str | None:
@@ -101,12 +104,15 @@ class CheckpointMetadata:
     def with_config(self, **changes: Any) -> "CheckpointMetadata":
         return dataclasses.replace(self, config_text=json.dumps(self.json | changes))
 
+    def with_date(self, date: datetime) -> "CheckpointMetadata":
+        return dataclasses.replace(self, date=date)
+
     def with_tokenizer(self, source: Source) -> "CheckpointMetadata":
         folder = hub.fetch(fspath(source), TOKENIZER_FILES)
         return dataclasses.replace(self, files=_read_files(folder, TOKENIZER_FILES))
 
     def with_diffusion(self, diffusion: DiffusionSettings | None) -> "CheckpointMetadata":
-        """The one way to set diffusion settings: it holds them against the architecture and the vocabulary."""
+        """The one way to set diffusion settings: it checks them against the architecture and the vocabulary."""
         architecture, vocab_size = self.architecture, self.config.vocab_size
         if diffusion and diffusion.contract not in architecture.contracts:
             raise BlockzooError(
@@ -119,13 +125,11 @@ class CheckpointMetadata:
             )
         return dataclasses.replace(self, diffusion=diffusion, third_party=None if diffusion else self.third_party)
 
-    def build(self) -> LanguageModel:
+    def build(self, backend: Backend = PORTABLE) -> LanguageModel:
         """The model, with its tensors described but not allocated."""
-        return self.attach(self.architecture.build(self.config))
-
-    def attach(self, model: M) -> M:
-        model.config, model.diffusion, model.origin = self.config, self.diffusion, self
-        return model
+        config, layer = self.config, self.architecture.layer
+        layers = [layer(config, index) for index in range(config.num_hidden_layers)]
+        return LanguageModel(config, layers, self.diffusion, self, backend)
 
 
 def _read_files(folder: Path, names: tuple[str, ...]) -> tuple[tuple[str, bytes], ...]:

@@ -9,13 +9,14 @@ from pathlib import Path
 from blockzoo.checkpoints import shards
 from blockzoo.checkpoints.metadata import CONFIG, COPIED_FILES
 from blockzoo.errors import BlockzooError, some
+from blockzoo.files import flush_to_disk
 
 CARD = "README.md"
 _STAGING = ".blockzoo-staging"
 
 
 def check_destination(folder: Path) -> None:
-    """Only an earlier export of ours is ever replaced."""
+    """Refuse a folder that cannot be written, or that holds anything but an earlier export of ours."""
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise BlockzooError(f"Cannot write to {folder}: {existing} is not a writable folder. Choose another place.")
@@ -29,12 +30,12 @@ def check_destination(folder: Path) -> None:
 
 
 @contextmanager
-def staged_export(folder: Path, *, shared: bool = False) -> Iterator[Path]:
+def staged_export(folder: Path, *, is_run_folder: bool = False) -> Iterator[Path]:
     """Yield an empty folder to write into. If all goes well, its files become those of `folder`.
 
-    A `shared` folder is the caller's own, and may hold other files.
+    A run's folder may hold other files too. Any other must be empty, or an earlier export.
     """
-    if not shared:
+    if not is_run_folder:
         check_destination(folder)
     is_new = not folder.exists()
     staging = folder.with_name(f".{folder.name}{_STAGING}") if is_new else folder / _STAGING
@@ -43,8 +44,7 @@ def staged_export(folder: Path, *, shared: bool = False) -> Iterator[Path]:
         staging.mkdir(parents=True)
         yield staging
         for file in staging.iterdir():
-            with file.open("rb") as stream:
-                os.fsync(stream.fileno())
+            flush_to_disk(file)
         if is_new:
             staging.rename(folder)
         else:
@@ -56,11 +56,11 @@ def staged_export(folder: Path, *, shared: bool = False) -> Iterator[Path]:
 
 
 def _replace_files(staging: Path, folder: Path) -> None:
-    """The config goes first and comes back last, so that old and new files never load as one model."""
+    """The config is removed first and put back last, so that old and new files never load as one model."""
     new = {file.name for file in staging.iterdir()}
     stale = _exported_files(folder) - new
     (folder / CONFIG).unlink(missing_ok=True)
-    # Weights lead, since they mark the folder as ours if this is cut short.
+    # Weights are moved first. If the process dies here, they still mark the folder as an export of ours.
     for name in sorted(new - {CONFIG}, key=lambda name: not name.endswith(".safetensors")):
         (staging / name).replace(folder / name)
     for name in stale:

@@ -1,8 +1,10 @@
 """Write stock Hugging Face folders, from a model in memory or straight from another checkpoint."""
 
 import json
-from collections.abc import Callable, Iterator
-from functools import lru_cache
+import math
+from collections.abc import Callable
+from functools import lru_cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,6 @@ from blockzoo.contracts.settings import CONFIG_KEY
 from blockzoo.errors import BlockzooError
 from blockzoo.layers.linear import Matrix
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.ops.backend import to_host
 from blockzoo.options.keywords import given
 from blockzoo.options.model import DiffusionOptions
 from blockzoo.sharding.parameters import name_of
@@ -38,25 +39,26 @@ def save(model: LanguageModel, output_dir: Source, dtype: Any = None) -> None:
     export(model, Path(output_dir).expanduser(), dtype_name(dtype))
 
 
-def export(model: LanguageModel, folder: Path, dtype: str | None, shared: bool = False) -> None:
+def export(model: LanguageModel, folder: Path, dtype: str | None, *, is_run_folder: bool = False) -> None:
+    """Write a model that is in memory, with its adapters merged. Every process must call it."""
     modules: dict[str, Any] = {name_of(path): module for path, module in nnx.iter_modules(model)}
 
-    @lru_cache(1)  # a variable's experts follow each other
-    def whole(path: str) -> np.ndarray:
+    @lru_cache(1)  # the experts of one variable are asked for one after another
+    def on_host(path: str) -> np.ndarray:
         owner, _, leaf = path.rpartition(".")
-        # Adapters are merged here, a tensor at a time.
         is_matrix = leaf == "weight" and isinstance(modules[owner], Matrix)
-        return to_host(modules[owner].matrix if is_matrix else getattr(modules[owner], leaf)[...])
+        return model.backend.to_host(modules[owner].matrix if is_matrix else getattr(modules[owner], leaf)[...])
 
-    def values_of(tensor: Tensor, dtype: str | None) -> np.ndarray:
-        values = whole(tensor.path)[... if tensor.expert is None else tensor.expert]
+    def values_of(tensor: Tensor) -> np.ndarray:
+        values = on_host(tensor.path)[... if tensor.expert is None else tensor.expert]
         return shards.cast(tensor.name, values, tensor.dtype_for(dtype))
 
+    plan = _plan(model, lambda tensor: tensor.dtype_for(dtype) or tensor.variable.dtype)
     if jax.process_index() == 0:
-        _write(model, values_of, folder, dtype, shared)
-    else:  # only hands over its parts
-        for tensor in describe(model):
-            whole(tensor.path)
+        _write(model, plan, values_of, folder, is_run_folder=is_run_folder)
+    else:  # the other processes only send their parts, in the order in which the first one writes them
+        for tensor in chain.from_iterable(plan.values()):
+            on_host(tensor.path)
 
 
 def convert(source: Source, folder: Path, dtype: str | None, options: DiffusionOptions) -> CheckpointMetadata:
@@ -67,7 +69,9 @@ def convert(source: Source, folder: Path, dtype: str | None, options: DiffusionO
     check_apart(metadata, folder)
     check_destination(folder)
     reader = WeightReader(metadata)
-    _write(reader.metadata.build(), reader.read, folder, dtype)
+    model = reader.metadata.build()
+    plan = _plan(model, lambda tensor: tensor.dtype_for(dtype) or reader.natural_dtype(tensor.name))
+    _write(model, plan, partial(reader.read, dtype=dtype), folder)
     return reader.metadata
 
 
@@ -76,25 +80,32 @@ def check_apart(metadata: CheckpointMetadata, folder: Path) -> None:
         raise BlockzooError(f"{folder} is the model itself, which would be overwritten. Choose another --output-dir.")
 
 
+def _plan(model: LanguageModel, dtype_of: Callable[[Tensor], Any]) -> dict[str, list[Tensor]]:
+    """The tensors of each file. Their sizes follow from shapes and types, so none has to be read yet."""
+    tensors = {tensor.name: tensor for tensor in describe(model)}
+    sizes = {name: math.prod(tensor.shape) * np.dtype(dtype_of(tensor)).itemsize for name, tensor in tensors.items()}
+    return {file: [tensors[name] for name in names] for file, names in shards.plan_shards(sizes).items()}
+
+
 def _write(
     model: LanguageModel,
-    values_of: Callable[[Tensor, str | None], np.ndarray],
+    plan: dict[str, list[Tensor]],
+    values_of: Callable[[Tensor], np.ndarray],
     folder: Path,
-    dtype: str | None,
-    shared: bool = False,
+    *,
+    is_run_folder: bool = False,
 ) -> None:
-    metadata = CheckpointMetadata.of(model)
-    dtypes = set()
+    metadata, dtypes = CheckpointMetadata.of(model), set()
+    tensors = {tensor.name: tensor for tensor in chain.from_iterable(plan.values())}
 
-    def tensors() -> Iterator[tuple[str, np.ndarray]]:
-        for tensor in describe(model):
-            values = values_of(tensor, dtype)
-            if tensor.is_parameter:
-                dtypes.add(values.dtype.name)
-            yield tensor.name, values
+    def read(name: str) -> np.ndarray:
+        values = values_of(tensors[name])
+        if tensors[name].is_parameter:
+            dtypes.add(values.dtype.name)
+        return values
 
-    with staged_export(folder, shared=shared) as staging:
-        shards.write_tensors(tensors(), staging)
+    with staged_export(folder, is_run_folder=is_run_folder) as staging:
+        shards.write_shards({file: [tensor.name for tensor in group] for file, group in plan.items()}, read, staging)
         for name, content in metadata.files:
             (staging / name).write_bytes(content)
         (staging / CARD).write_text(model_card(metadata), encoding="utf-8")

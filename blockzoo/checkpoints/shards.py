@@ -1,14 +1,17 @@
 """Safetensors files, read and written a tensor at a time."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import huggingface_hub
 import ml_dtypes
 import numpy as np
 import safetensors
 import safetensors.numpy
+from huggingface_hub.errors import SafetensorsParsingError
+from huggingface_hub.utils import SafetensorsFileMetadata
 
 from blockzoo.errors import BlockzooError, some
 from blockzoo.files import parse_json_object
@@ -25,7 +28,7 @@ DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "F8_
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Read by offset: the library's reader knows no FP8, and its memory map counts the whole file as in use."""
+    """It is read by its offset, since safetensors' NumPy reader knows no FP8, and maps the whole file into memory."""
 
     name: str
     file: Path
@@ -51,11 +54,12 @@ class StoredTensor:
 
 def list_tensors(folder: Path, source: str) -> Iterator[StoredTensor]:
     for file in _weight_files(folder, source):
-        header, start = _header(file)
-        header.pop("__metadata__", None)
-        for name, entry in header.items():
-            first, end = entry["data_offsets"]
-            yield StoredTensor(name, file, start + first, end - first, tuple(entry["shape"]), entry["dtype"])
+        tensors = _header(file).tensors
+        # The tensors' data ends where the file does, which `_header` has checked.
+        start = file.stat().st_size - max((info.data_offsets[1] for info in tensors.values()), default=0)
+        for name, info in tensors.items():
+            first, end = info.data_offsets
+            yield StoredTensor(name, file, start + first, end - first, tuple(info.shape), info.dtype)
 
 
 def cast(name: str, values: np.ndarray, dtype: str | None) -> np.ndarray:
@@ -64,43 +68,42 @@ def cast(name: str, values: np.ndarray, dtype: str | None) -> np.ndarray:
     return values.astype(dtype or values.dtype, copy=False)
 
 
-def write_tensors(tensors: Iterable[tuple[str, np.ndarray]], folder: Path) -> None:
-    """Write one file, or shards and their index, into an empty folder."""
-    shards: list[list[str]] = []
-    pending: dict[str, np.ndarray] = {}
-    total = written = 0
+def plan_shards(sizes: Mapping[str, int]) -> dict[str, list[str]]:
+    """The names of the tensors in each file, from their sizes in bytes."""
+    return huggingface_hub.split_state_dict_into_shards_factory(
+        dict(sizes), get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=SHARD_BYTES
+    ).filename_to_tensors
 
-    def flush() -> None:
-        file = folder / f"{len(shards)}.part"
-        try:
-            safetensors.numpy.save_file(pending, file, _METADATA)
-        except safetensors.SafetensorError as error:
-            raise OSError(str(error)) from None
-        file.chmod(folder.stat().st_mode & 0o666)  # the library leaves it private
-        shards.append(list(pending))
-        pending.clear()
 
-    for name, tensor in tensors:
-        if pending and total - written + tensor.nbytes > SHARD_BYTES:
-            flush()
-            written = total
-        pending[name] = np.ascontiguousarray(tensor)  # the library would write a strided view wrongly
-        total += tensor.nbytes
-    flush()
-
-    files = [f"model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
-    for number, file in enumerate(files if len(shards) > 1 else [SINGLE]):
-        (folder / f"{number}.part").rename(folder / file)
-    if len(shards) > 1:
-        weight_map = {name: file for file, names in zip(files, shards, strict=True) for name in names}
+def write_shards(plan: Mapping[str, list[str]], read: Callable[[str], np.ndarray], folder: Path) -> None:
+    """Write the planned files, and their index if there are several. Only one file's tensors are held at a time."""
+    total = sum(_write_shard(folder / file, names, read) for file, names in plan.items())
+    if len(plan) > 1:
+        weight_map = {name: file for file, names in plan.items() for name in names}
         (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2))
+
+
+def write_tensors(tensors: Mapping[str, np.ndarray], folder: Path) -> None:
+    """Write tensors that are all in memory already."""
+    write_shards(plan_shards({name: tensor.nbytes for name, tensor in tensors.items()}), tensors.__getitem__, folder)
 
 
 def written_by_blockzoo(file: Path) -> bool:
     try:
-        return "blockzoo_format" in (_header(file)[0].get("__metadata__") or {})
+        return "blockzoo_format" in (_header(file).metadata or {})
     except BlockzooError:
         return False
+
+
+def _write_shard(file: Path, names: list[str], read: Callable[[str], np.ndarray]) -> int:
+    """Returns the bytes of its tensors."""
+    tensors = {name: np.ascontiguousarray(read(name)) for name in names}  # safetensors writes a strided view wrongly
+    try:
+        safetensors.numpy.save_file(tensors, file, _METADATA)
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from None
+    file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors leaves it private
+    return sum(tensor.nbytes for tensor in tensors.values())
 
 
 def _weight_files(folder: Path, source: str) -> list[Path]:
@@ -120,13 +123,9 @@ def _weight_files(folder: Path, source: str) -> list[Path]:
     return [folder / name for name in names]
 
 
-def _header(file: Path) -> tuple[dict, int]:
-    """The table of tensors, and where their data starts."""
+def _header(file: Path) -> SafetensorsFileMetadata:
     try:
-        with safetensors.safe_open(file, "numpy"):  # checks the table against the size of the file
-            pass
-    except safetensors.SafetensorError as error:
+        with safetensors.safe_open(file, "numpy"):  # checks the header against the size of the file
+            return huggingface_hub.parse_local_safetensors_file_metadata(file)
+    except (safetensors.SafetensorError, SafetensorsParsingError) as error:
         raise BlockzooError(f"{file} is cut short or damaged ({error}). Download or copy it again.") from None
-    with file.open("rb") as stream:
-        size = int.from_bytes(stream.read(8), "little")
-        return json.loads(stream.read(size)), 8 + size

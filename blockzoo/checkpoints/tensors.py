@@ -1,6 +1,6 @@
 """The one description of a model's tensors, which drives import, validation and export.
 
-It is the model itself: a variable's path is its name in the file.
+It is read off the model itself, since a variable's path is its name in a Hugging Face file.
 """
 
 import math
@@ -22,7 +22,7 @@ class Tensor:
 
     name: str
     variable: nnx.Variable
-    path: str  # the variable's
+    path: str  # of the variable in the model
     expert: int | None = None
 
     @property
@@ -34,12 +34,12 @@ class Tensor:
         return isinstance(self.variable, nnx.Param)
 
     def dtype_for(self, asked: str | None) -> str | None:
-        """State that is no parameter, such as a router's bias, is never narrowed."""
+        """The type to cast to, if any. State that is no parameter, such as a router's bias, stays float32."""
         return asked if self.is_parameter or asked is None else "float32"
 
 
 def describe(model: LanguageModel) -> list[Tensor]:
-    """The parts of a variable follow each other, in order."""
+    """All tensors but those of adapters. The experts of one variable are listed one after another, in order."""
     tensors = []
     for name, variable in named_variables(model, nnx.Not(Adapter)).items():
         if getattr(variable, "stacked", False):

@@ -8,16 +8,17 @@ from pathlib import Path
 import numpy as np
 
 from blockzoo.checkpoints import hub, shards, weight_formats
-from blockzoo.checkpoints.diffusion import grown
+from blockzoo.checkpoints.hf_config import as_digested
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.checkpoints.tensors import EMBEDDING, OUTPUT_MATRIX, Tensor, describe
 from blockzoo.errors import BlockzooError, some
+from blockzoo.models.language_model import with_rows
 
 log = logging.getLogger(__name__)
 
 
 class WeightReader:
-    """Opening checks every name, shape and type. `metadata` is then the one that the weights really fit."""
+    """Opening it checks every name, shape and type. Its `metadata` is corrected for what the files really hold."""
 
     def __init__(self, metadata: CheckpointMetadata) -> None:
         self._fp8_block = weight_formats.fp8_block(metadata.json)
@@ -36,23 +37,28 @@ class WeightReader:
         self._check()
 
     def read(self, tensor: Tensor, dtype: str | None) -> np.ndarray:
-        """In `dtype`, or else as stored, with FP8 as bfloat16."""
-        stored, dtype = self._stored[tensor.name], tensor.dtype_for(dtype)
+        """The tensor's values, in `dtype` or else in their `natural_dtype`."""
+        stored, dtype = self._stored[tensor.name], tensor.dtype_for(dtype) or self.natural_dtype(tensor.name)
         values = stored.read()
         if self._fp8_block and stored.stored_type == weight_formats.FP8:
             scales = self._stored[tensor.name + weight_formats.SCALE_SUFFIX].read()
-            values, dtype = weight_formats.dequantized(values, scales, self._fp8_block), dtype or "bfloat16"
+            values = weight_formats.dequantized(values, scales, self._fp8_block)
         if tensor.name in (EMBEDDING, OUTPUT_MATRIX):
-            values = np.asarray(grown(values, tensor.shape[0]))
+            values = np.asarray(with_rows(values, tensor.shape[0]))
         return shards.cast(tensor.name, values, dtype)
+
+    def natural_dtype(self, name: str) -> str:
+        """The type that a tensor is stored in, with FP8 read as bfloat16."""
+        stored_type = self._stored[name].stored_type
+        return "bfloat16" if stored_type == weight_formats.FP8 else np.dtype(shards.DTYPES[stored_type]).name
 
     @property
     def bfloat16_names(self) -> set[str]:
         return {name for name, tensor in self._stored.items() if tensor.stored_type == "BF16"}
 
     def digest(self) -> str:
-        """Tells one checkpoint from another quickly: by its config, and the first values of each tensor."""
-        digest = hashlib.sha256(json.dumps(self.metadata.json, sort_keys=True).encode())
+        """A quick fingerprint of the checkpoint: a hash of its config, and of the first values of each tensor."""
+        digest = hashlib.sha256(json.dumps(as_digested(self.metadata.json), sort_keys=True).encode())
         for name in sorted(self._stored):
             digest.update(self._stored[name].first_bytes())
         return digest.hexdigest()
@@ -60,17 +66,16 @@ class WeightReader:
     def _skip_unused(self, metadata: CheckpointMetadata) -> CheckpointMetadata:
         # Old Llama files hold RoPE's frequencies, which follow from the config.
         self._stored = {name: t for name, t in self._stored.items() if not name.endswith("rotary_emb.inv_freq")}
-        first, count = metadata.config.num_hidden_layers, metadata.config.prediction_layers
-        prefixes = tuple(f"model.layers.{index}." for index in range(first, first + count))
+        prefixes, description, config_changes = metadata.config.unused_tensors
         if not (skipped := [name for name in self._stored if name.startswith(prefixes)]):
             return metadata
-        log.info("Skipped the %d tensors of the multi-token-prediction layer, %s*.", len(skipped), prefixes[0])
+        log.info("Skipped the %d tensors of %s, %s*.", len(skipped), description, prefixes[0])
         for name in skipped:
             del self._stored[name]
-        return metadata.with_config(num_nextn_predict_layers=0)
+        return metadata.with_config(**config_changes)
 
     def _resolve_tying(self, metadata: CheckpointMetadata) -> CheckpointMetadata:
-        """A tied checkpoint may store its head too. If the two differ, transformers uses the stored one."""
+        """A tied checkpoint may store its output matrix too. If the two differ, transformers uses the stored one."""
         if not (metadata.config.tie_word_embeddings and self._stored.keys() >= {EMBEDDING, OUTPUT_MATRIX}):
             return metadata
         if self._stored[OUTPUT_MATRIX].equals(self._stored[EMBEDDING]):

@@ -16,7 +16,7 @@ from blockzoo.options.keywords import Keywords, flatten
 from blockzoo.options.model import DiffusionOptions, MeshOptions
 
 if TYPE_CHECKING:
-    from blockzoo.generation.api import Update
+    from blockzoo.generation.generator import Update
 
 
 def chat(
@@ -31,10 +31,10 @@ def chat(
 ) -> None:
     """Talk to a model, and watch each block fill in."""
     keywords = Keywords(flatten(sampling, drafting, diffusion, devices), *GENERATION_GROUPS)
-    from blockzoo.generation.api import Generator
+    from blockzoo.generation.generator import GenerationSetup
 
-    generator = Generator(model, keywords)
-    generator.runner  # noqa: B018  (loads the weights, so that a bad checkpoint shows before the first message)
+    setup = GenerationSetup(model, keywords)
+    generator = setup.generator(setup.load_model())
     terminal.note("/reset forgets the conversation, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.")
     opening = [{"role": "system", "content": system}] if system else []
     history = opening
@@ -44,7 +44,7 @@ def chat(
             continue
         asked = [*history, {"role": "user", "content": line}]
         try:
-            updates = generator.stream(generator.request(line if generator.raw else asked, turn))
+            updates = generator.stream(setup.requests.build(line if setup.requests.raw else asked, turn))
             *_, last = updates if json else _drawn(updates) if terminal.out.is_terminal else _printed(updates)
         except BlockzooError as error:
             if not sys.stdin.isatty():

@@ -6,9 +6,9 @@ from rich.text import Text
 
 from blockzoo.cli import flags, terminal
 from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
-from blockzoo.options.keywords import flatten
+from blockzoo.options.keywords import Keywords, flatten
 from blockzoo.options.model import DiffusionOptions
-from blockzoo.options.training import training_keywords
+from blockzoo.options.training import TRAINING_GROUPS
 
 if TYPE_CHECKING:
     from blockzoo.training.preview import Token
@@ -30,7 +30,7 @@ def data(
 ) -> None:
     """Show what would be trained on. With --json, print every example."""
     values = flatten(source, reading, diffusion, batching) | {"objective": objective}
-    keywords = training_keywords(values)
+    keywords = Keywords(values, *TRAINING_GROUPS)
     from blockzoo.training.preview import Preview
 
     preview = Preview(model, data, keywords)

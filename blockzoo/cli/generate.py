@@ -14,7 +14,7 @@ from blockzoo.options.keywords import Keywords, flatten
 from blockzoo.options.model import DiffusionOptions, MeshOptions
 
 if TYPE_CHECKING:
-    from blockzoo.generation.api import Generation
+    from blockzoo.generation.generator import Generation
 
 
 def generate(
@@ -47,21 +47,21 @@ def generate(
         SourceOptions,
     )
     from blockzoo.data.readers import read_rows
-    from blockzoo.generation.api import Generator
+    from blockzoo.generation.generator import GenerationSetup
     from blockzoo.generation.prompt_file import PromptFile, row_writer
 
     with row_writer(output.expanduser()) if output else nullcontext() as write, Bar("prompt") as bar:
-        generator = Generator(model, keywords)
+        setup = GenerationSetup(model, keywords)
         if data:
-            questions = PromptFile(generator, lambda: read_rows(data, source), source.column_names)
+            prompts = PromptFile(setup.requests, lambda: read_rows(data, source), source.column_names)
         else:
-            questions = PromptFile(generator, lambda: [("--prompt", {"text": text}) for text in prompt or ()], {})
+            prompts = PromptFile(setup.requests, lambda: [("--prompt", {"text": text}) for text in prompt or ()], {})
         unfinished = 0
-        for done, (row, result) in enumerate(questions.answers(), 1):
+        for done, (row, result) in enumerate(prompts.answers(setup.generator(setup.load_model())), 1):
             unfinished += not result.stopped
             if write:
                 write(row)
-                bar.show(done, questions.count)
+                bar.show(done, prompts.count)
             if json:
                 terminal.emit(asdict(result))
             elif not write:
@@ -69,7 +69,7 @@ def generate(
                 terminal.note(describe(result))
     if output:
         cut = f" {unfinished} of them reached --max-new-tokens, and are cut short." if unfinished else ""
-        terminal.note(f"Wrote {questions.count} answers to {output}.{cut}")
+        terminal.note(f"Wrote {prompts.count} answers to {output}.{cut}")
 
 
 def describe(result: "Generation") -> str:

@@ -7,13 +7,12 @@ from cyclopts import Parameter
 from blockzoo.cli import flags, terminal
 from blockzoo.errors import BlockzooError
 from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
-from blockzoo.options.keywords import flatten
+from blockzoo.options.keywords import Keywords, flatten
 from blockzoo.options.model import DiffusionOptions, MeshOptions
-from blockzoo.options.training import ExecutionOptions, OptimizerOptions, RunOptions, training_keywords
+from blockzoo.options.training import TRAINING_GROUPS, ExecutionOptions, OptimizerOptions, RunOptions
 
-_UNUSED = Parameter(
-    show=False, consume_multiple=True
-)  # taken, so that a train command or config can be planned as it is
+# These flags are accepted and ignored, so that a train command or config file can be planned unchanged.
+_UNUSED = Parameter(show=False, consume_multiple=True)
 
 
 def plan(
@@ -38,12 +37,12 @@ def plan(
 ) -> None:
     """MemoryPlan a run's memory for each device, from the model's config alone."""
     values = flatten(run, diffusion, source, reading, batching, optimizer, execution, devices)
-    keywords = training_keywords(values)
+    keywords = Keywords(values, *TRAINING_GROUPS)
     limit = None if device_memory is None else _bytes(device_memory)
-    from blockzoo.training.plan import estimate
+    from blockzoo.training.plan import plan_memory
 
     terminal.note("Compiling the training step. For a large model, this takes minutes.")
-    result = estimate(model, keywords)
+    result = plan_memory(model, keywords)
     fits = None if limit is None else result.bytes_per_device <= limit
     if json:
         terminal.emit(asdict(result) | {"fits": fits})

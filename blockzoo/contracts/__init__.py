@@ -1,1 +1,1 @@
-"""What a block-diffusion model promises: where a token is read, what is masked, and who sees whom."""
+"""What a block-diffusion model promises: which output predicts a token, what is masked, and the attention mask."""

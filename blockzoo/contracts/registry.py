@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from blockzoo.errors import BlockzooError, suggestion
+from blockzoo.plugins import load_plugins
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ def add_contract(contract: Contract) -> Contract:
 
 
 def get_contract(name: str) -> Contract:
+    if name not in _CONTRACTS:
+        load_plugins()
     if name in _CONTRACTS:
         return _CONTRACTS[name]
     alignment_name, _, canvas_name = name.partition("/")

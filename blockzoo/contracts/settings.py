@@ -8,6 +8,7 @@ from pydantic import Field
 
 from blockzoo.contracts.registry import get_contract
 from blockzoo.errors import BlockzooError, validated
+from blockzoo.files import check_format_version
 from blockzoo.options.types import Context
 
 CONFIG_KEY = "block_diffusion"
@@ -15,8 +16,10 @@ FORMAT = 1
 
 
 class Grid(NamedTuple):
+    """How positions fall into blocks, and which output predicts a token."""
+
     block_size: int
-    offset: int  # the read offset, which is also the count of seeds
+    offset: int  # the token at p is predicted at p - offset; this is also the count of seeds in a block
 
 
 # Next-token prediction is the limiting case: blocks of one token, and every token a seed.
@@ -44,8 +47,7 @@ class DiffusionSettings:
         where = f"{CONFIG_KEY!r} in config.json"
         if not isinstance(record, dict) or "format" not in record:
             raise BlockzooError(f"{where} must be an object with a 'format'. Restore it, or remove it and convert.")
-        if record["format"] != FORMAT:
-            raise BlockzooError(f"{where} has format {record['format']!r}, but {FORMAT} is known. Upgrade blockzoo.")
+        check_format_version(record, FORMAT, where)
         if unknown := record.keys() - {"format", *(field.name for field in dataclasses.fields(cls))}:
             raise BlockzooError(f"{where} has the unknown key {min(unknown)!r}. Remove it, or upgrade blockzoo.")
         return validated(cls, record, lambda key: f"{key!r} of {where}")

@@ -16,17 +16,13 @@ Message = Mapping[str, Any]
 
 
 class ChatTemplate:
-    def __init__(self, text: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, text: str, special_tokens: Mapping[str, str], now: datetime) -> None:
+        """`now` is fixed, so that two renderings of a chat agree."""
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
-        self.now = datetime.now()  # fixed, so that two renderings of a chat agree
-        names = {
-            **special_tokens,
-            "raise_exception": _raise_exception,
-            "strftime_now": lambda form: self.now.strftime(form),
-        }
+        names = {**special_tokens, "raise_exception": _raise_exception, "strftime_now": now.strftime}
         try:
             self._template = environment.from_string(text, globals=names)
         except jinja2.TemplateSyntaxError as error:

@@ -78,13 +78,13 @@ class ExampleEncoder:
         """Yields the row's examples, and returns what was lost of it."""
         if isinstance(row, Document):
             kept = 0
-            for chunk in filter(self.builder.scored_tokens, self._chunks(row)):
+            for chunk in filter(self.builder.scored_count, self._chunks(row)):
                 kept += 1
                 yield chunk
             return None if kept else "empty"
         ids, answers = self._answers(row)
         whole = Example(np.array(ids, np.int32), tuple(answers))
-        if not answers or not self.builder.scored_tokens(whole):
+        if not answers or not self.builder.scored_count(whole):
             return "empty"
         self._closers.update(ids[end - 1] for _, end in answers)
         for count in range(len(answers), 0, -1):
@@ -106,7 +106,7 @@ class ExampleEncoder:
 
     def _chunks(self, document: Document) -> Iterator[Example]:
         """Text is cut at block edges, so that only its real end needs fill."""
-        room = (self.row_length or np.inf) // (2 if self.builder.has_canvases else 1)
+        room = (self.row_length or np.inf) // self.builder.slots_per_token
         size = int(min(self.max_length, room)) // self.builder.grid.block_size * self.builder.grid.block_size
         if size <= self.builder.grid.offset:
             raise BlockzooError("No block of text fits in an example. Raise --max-length or --row-length.")

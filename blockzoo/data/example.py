@@ -1,4 +1,4 @@
-"""An example, and the builder that says how it is trained on."""
+"""An example: the tokens of one chat, completion or chunk of text."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from blockzoo.data.answer_spans import Span
 class Example:
     token_ids: np.ndarray  # ends with the last answer
     answers: tuple[Span, ...]
-    repeated: int = 0  # leading tokens that another example holds too, and has counted
+    repeated: int = 0  # leading tokens that an earlier part of the same chat holds too, and has counted
 
     def up_to(self, answers: int) -> "Example":
         """The example, ended after this many answers."""
@@ -19,6 +19,7 @@ class Example:
 
 
 def covered(spans: tuple[Span, ...], length: int) -> np.ndarray:
+    """[length]: true inside the spans."""
     mask = np.zeros(length, bool)
     for start, end in spans:
         mask[start:end] = True

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from blockzoo.data.batch import Batch, Segment, collate
-from blockzoo.data.canvases import lay_out
 from blockzoo.data.example import Example
 from blockzoo.data.packing import pack
 from blockzoo.data.row_builder import RowBuilder
@@ -21,16 +20,18 @@ _WINDOW = 1024  # examples; more than packing looks ahead
 
 
 class Place(NamedTuple):
+    """One use of an example. With the seed, it fixes that use's noise."""
+
     epoch: int
     example: int
 
 
 class Loader:
-    """If `windowed`, examples are shuffled within windows only, so that reading more leaves the start as it was."""
+    """If `windowed`, examples are shuffled within windows only, so reading more data keeps the first batches."""
 
     def __init__(self, store: ExampleStore, options: BatchOptions, *, windowed: bool = False) -> None:
         self.store, self.batch_size, self.seed = store, options.rows, options.seed
-        self.row_length = options.row_length or _row_for(max(store.slots), store.builder)
+        self.row_length = options.row_length or _default_row_length(max(store.slots), store.builder)
         self.windowed = windowed
 
     def steps(self, epochs: float) -> int:
@@ -41,7 +42,7 @@ class Loader:
     ) -> Iterator[tuple[Batch, int]]:
         """Batches from number `start` on, each with its count of real tokens. The last of `epochs` may be short.
 
-        Rows that are not among `own_rows` are left empty, for another host to build.
+        Rows that are not among `own_rows` are left empty, since another host builds them.
         """
         end = None if epochs is None else self._count_rows(epochs)
         rows = islice(chain.from_iterable(map(self.rows, count())), start * self.batch_size, end)
@@ -52,9 +53,10 @@ class Loader:
             yield collate(segments, self.batch_size, self.row_length), tokens
 
     def segment(self, place: Place, example: Example) -> Segment:
-        return lay_out(example, self.store.builder, np.random.default_rng([self.seed, _NOISE, *place]))
+        return self.store.builder.lay_out(example, np.random.default_rng([self.seed, _NOISE, *place]))
 
     def rows(self, epoch: int) -> Iterator[list[Place]]:
+        """The shuffled and packed examples of one epoch."""
         rng, total = np.random.default_rng([self.seed, _ORDER, epoch]), len(self.store)
         window = _WINDOW if self.windowed else total
         places = (
@@ -72,19 +74,20 @@ class Loader:
 def enough_for(
     steps: int, examples: Iterable[Example], builder: RowBuilder, options: BatchOptions
 ) -> Iterator[Example]:
-    """Whole windows of examples, until they fill the steps and one window is left over."""
+    """The examples that a stream must give for this many steps: whole windows, with one to spare for packing."""
     slots = longest = in_earlier_windows = 0
     for number, example in enumerate(examples, 1):
         yield example
         slots, longest = slots + builder.slots(example), max(longest, builder.slots(example))
         if number % _WINDOW == 0:
-            if in_earlier_windows >= steps * options.rows * (options.row_length or _row_for(longest, builder)):
+            if in_earlier_windows >= steps * options.rows * (
+                options.row_length or _default_row_length(longest, builder)
+            ):
                 return
             in_earlier_windows = slots
 
 
-def _row_for(slots: int, builder: RowBuilder) -> int:
-    """Whole blocks in each half, so that text is cut the same way when this length is then given as an option."""
+def _default_row_length(slots: int, builder: RowBuilder) -> int:
+    """Each half is whole blocks, so text is cut the same way when a resumed run gives this length as --row-length."""
     multiple = math.lcm(_ROW_MULTIPLE, 2 * builder.grid.block_size)
-    # A draft head's step is a single row, and one that holds a single example is left part empty.
-    return math.ceil(slots * (2 if builder.drafts else 1) / multiple) * multiple
+    return math.ceil(slots * builder.examples_per_row / multiple) * multiple

@@ -29,7 +29,7 @@ class ExampleStore:
         return sum(self.counted)
 
     def digest(self, count: int) -> str:
-        """Of the first `count` examples."""
+        """A hash of the first `count` examples."""
         digest, end = hashlib.sha256(), self._offsets[min(count, len(self))]
         self._file.seek(0)
         while piece := self._file.read(min(2**20, end - self._file.tell())):

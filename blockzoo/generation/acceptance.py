@@ -1,10 +1,12 @@
-"""How well a draft head does, counted while it really decodes."""
+"""How many drafts are accepted, counted while the model really decodes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from blockzoo.generation.decoders.speculative import SpeculativeDecoder
+from blockzoo.generation.generator import Generator
 from blockzoo.generation.prompt_file import PromptFile
 from blockzoo.options.types import Schedule
 
@@ -18,17 +20,19 @@ class Acceptance:
     new_tokens: int
 
 
-def measure_acceptance(questions: PromptFile, progress: Callable[[int, int], None] | None) -> Acceptance:
-    tokens = passes = 0
-    for done, (_, result) in enumerate(questions.answers(), 1):
+def measure_acceptance(
+    generator: Generator, prompts: PromptFile, progress: Callable[[int, int], None] | None
+) -> Acceptance:
+    runner, tokens, passes = generator.runner, 0, 0
+    assert isinstance(runner.decoder, SpeculativeDecoder)
+    for done, (_, result) in enumerate(prompts.answers(generator), 1):
         tokens, passes = tokens + len(result.token_ids), passes + 1 + result.forwards
         if progress:
-            progress(done, questions.count)
-    runner = questions.generator.runner
+            progress(done, prompts.count)
     return Acceptance(
-        schedule=runner.schedule,
-        acceptance=(runner.accepted / np.maximum(runner.offered, 1)).tolist(),
+        schedule=runner.decoder.schedule,
+        acceptance=(runner.counters["accepted"] / np.maximum(runner.counters["offered"], 1)).tolist(),
         tokens_per_pass=tokens / passes,
-        answers=questions.count,
+        answers=prompts.count,
         new_tokens=tokens,
     )

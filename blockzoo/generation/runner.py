@@ -1,123 +1,132 @@
-"""Drive the compiled passes over one batch of prompts."""
+"""Compile a decoder's prefill and step, and run them over one batch of requests."""
 
-import math
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from flax import nnx
+from jax import Array
 
-from blockzoo.generation.decoders.block import Rows, Rules, advance, needs_wide_pass, prefill
-from blockzoo.generation.decoders.speculative import advance_by_drafts, widest_pass
+from blockzoo.generation.decoders.base import Decoder, DecodeState, Sequences, repeat_while
+from blockzoo.generation.decoders.block import prefill_chunk
 from blockzoo.generation.request import Request
-from blockzoo.generation.sampling import Policy
-from blockzoo.layers.bfloat16 import bfloat16_weights, staying_narrow, widened
+from blockzoo.generation.sampling import SamplingParams
+from blockzoo.models.decoding_weights import for_decoding
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.ops.backend import compiled, on_cpu
-from blockzoo.ops.matmul import reading_bfloat16
 from blockzoo.options.generation import SamplingOptions
-from blockzoo.options.types import Schedule
 from blockzoo.sharding.mesh import mesh_of, use_mesh
+from blockzoo.sharding.specs import constrain
 
-_STEPS_PER_CALL = 32  # few enough for Ctrl-C to be heard
-_PREFILL_ROWS = 4
+_STEPS_PER_CALL = 32  # Python sees Ctrl-C only between calls
+_IDLE = Request(prompt=[], new_tokens=0, number=0, options=SamplingOptions())  # fills up a short batch
 
 
 class Snapshot(NamedTuple):
-    rows: Rows  # in NumPy arrays
-    seconds: float
+    sequences: Sequences  # in NumPy arrays
+    seconds: float  # spent in the compiled programs so far
+
+
+class Programs(NamedTuple):
+    prefill: jax.stages.Compiled
+    steps: Future[jax.stages.Compiled]  # it may still be compiling while the first token is shown
 
 
 class Runner:
-    def __init__(
-        self, model: LanguageModel, stop_ids: Sequence[int], options: SamplingOptions, schedule: Schedule | None = None
-    ) -> None:
-        self._grid, self._seed, self._mesh = model.grid, options.seed, mesh_of(model)
-        narrow = staying_narrow(model, bfloat16_weights(model), self._mesh)
-        self._graph, self._state = nnx.split(widened(model, but_for=narrow))
-        self._reads_bfloat16 = bool(narrow)
-        self._filler = model.diffusion.mask_token_id if model.diffusion else 0
-        # A CPU pays for every slot of a wide pass. An accelerator hardly does, and waits on memory in each pass.
-        self.schedule: Schedule = schedule or ("separate" if on_cpu() else "fused")
-        self._draft_slots = model.draft_slots
-        self.offered, self.accepted = np.zeros((2, model.draft_slots), int)  # drafts by slot, over all batches
-        policy = Policy(
-            threshold=options.threshold, temperature=options.temperature, top_k=options.top_k, top_p=options.top_p
-        )
-        self._rules = Rules(policy, np.array(stop_ids, np.int32))  # type: ignore[arg-type]
-        self._compiled: dict[tuple[int, ...], tuple[Any, dict[bool, Future]]] = {}
+    def __init__(self, model: LanguageModel, decoder: Decoder, stop_ids: Sequence[int]) -> None:
+        self.decoder, self._stop_ids, self._mesh = decoder, stop_ids, mesh_of(model)
+        self._model = for_decoding(model)
+        self._graph, self._weights = nnx.split(self._model)
+        self._programs: dict[tuple[int, ...], Programs] = {}  # by batch size and capacity
+        self.counters: dict[str, np.ndarray] = {}  # the decoder's, summed over all finished batches
 
     def decode(self, requests: Sequence[Request], batch_size: int, *, streams: bool = False) -> Iterator[Snapshot]:
-        """The rows after the prefill, and then after every few passes, or each. Rows past the requests are idle."""
-        # A conversation grows with every turn, so it gets more room than it needs, and is compiled for less often.
-        passes, step = (1, 512) if streams else (_STEPS_PER_CALL, 128 if batch_size == 1 else 64)
-        rows, width = self._rows(requests, batch_size, step)
-        first, later = self._compile(rows, width)
-        if not streams:  # a reader's first token need not wait for these, but a batch's clock should
-            wait(later.values())
+        """The sequences after the prefill, and then after every few steps, or after each one if it `streams`."""
+        # A conversation grows with every turn. It gets more room than it needs, so that it is compiled for less often.
+        steps_per_call, multiple = (1, 512) if streams else (_STEPS_PER_CALL, 128 if batch_size == 1 else 64)
+        sequences, params = self.inputs([*requests, *[_IDLE] * (batch_size - len(requests))], multiple)
+        programs = self.compile(sequences, params)
+        if not streams:  # compiling must not share the cores with a timed batch
+            programs.steps.result()
         seconds, started = 0.0, time.perf_counter()
-        decoding = first(self._state, rows, self._rules)
+        state = programs.prefill(self._weights, sequences, params)
         while True:
-            rows = jax.tree.map(np.array, decoding.rows)  # copies, since the next call reuses the memory
+            sequences = jax.tree.map(np.array, state.sequences)  # copies, since the next call reuses the memory
             seconds += time.perf_counter() - started
-            if not rows.unfinished.any():
-                self.offered, self.accepted = self.offered + rows.offered.sum(0), self.accepted + rows.accepted.sum(0)
-                yield Snapshot(rows, seconds)
+            if not sequences.unfinished.any():
+                for name, counts in self.decoder.counters(state).items():
+                    self.counters[name] = self.counters.get(name, 0) + np.asarray(counts).sum(axis=0)
+                yield Snapshot(sequences, seconds)
                 return
-            yield Snapshot(rows, seconds)
-            program = later[bool(needs_wide_pass(rows))].result()
+            yield Snapshot(sequences, seconds)
+            steps = programs.steps.result()
             started = time.perf_counter()
-            decoding = program(self._state, decoding, self._rules, np.int32(passes))
+            state = steps(self._weights, state, params, np.int32(steps_per_call))
 
-    def _rows(self, requests: Sequence[Request], batch_size: int, step: int) -> tuple[Rows, int]:
-        """The rows before the prefill, and its width. Capacities go in steps, so that few shapes are compiled."""
-        size = self._grid.block_size
-        lengths, ends, numbers = np.zeros((3, batch_size), np.int32)
-        for row, request in enumerate(requests):
-            lengths[row], numbers[row] = len(request.prompt), request.number
-            ends[row] = len(request.prompt) + request.new_tokens
-        starts = lengths // size * size
-        width = _round_up(32 if on_cpu() else 256, size)
-        # Room for the last canvas to be full, and for the seeds or the drafts after it.
-        past_end = 2 * size + self._draft_slots + widest_pass(self._draft_slots) - 1
-        needed = max(int(ends.max()) + past_end, _round_up(int(starts.max()), width))
-        capacity = _round_up(needed, max(step, width, 1 << max(needed.bit_length() - 3, 0)))
-        tokens = np.full((batch_size, capacity), self._filler, np.int32)
+    def inputs(self, requests: Sequence[Request], multiple: int) -> tuple[Sequences, SamplingParams]:
+        """What the prefill takes. The capacity is rounded up to at least a `multiple`, so that few shapes compile."""
+        model, chunk = self._model, prefill_chunk(self._model)
+        lengths = np.array([len(request.prompt) for request in requests], np.int32)
+        ends = lengths + np.array([request.new_tokens for request in requests], np.int32)
+        starts = lengths - lengths % model.grid.block_size
+        needed = max(int(ends.max()) + self.decoder.room_after_end(model), _round_up(int(starts.max()), chunk))
+        capacity = _round_up(needed, max(multiple, chunk, 1 << max(needed.bit_length() - 3, 0)))
+        tokens = np.full((len(requests), capacity), model.diffusion.mask_token_id if model.diffusion else 0, np.int32)
         for row, request in enumerate(requests):
             tokens[row, : len(request.prompt)] = request.prompt
-        keys = np.stack([np.random.SeedSequence([self._seed, number]).generate_state(2) for number in numbers])
-        is_open = np.arange(capacity) >= lengths[:, None]
-        stale, drafts = np.zeros(batch_size, bool), np.zeros((batch_size, self._draft_slots), np.int32)
-        fields: Any = (tokens, is_open, starts, ends, stale, np.zeros_like(ends), keys, lengths, drafts, drafts)
-        return Rows(*fields), width
+        fields: dict[str, Any] = {
+            "tokens": tokens,
+            "is_open": np.arange(capacity) >= lengths[:, None],
+            "start": starts,
+            "end": ends,
+            "prompt_length": lengths,
+            "stop_ids": np.tile(np.array(self._stop_ids, np.int32), (len(requests), 1)),
+            "forwards": np.zeros_like(ends),
+        }
+        options, numbers = [request.options for request in requests], [request.number for request in requests]
+        return Sequences(**fields), SamplingParams.of(options, numbers)
 
-    def _compile(self, rows: Rows, width: int) -> tuple[Any, dict[bool, Future]]:
-        """Ahead of time, so that the clock can leave it out. The programs after the prefill may not be ready yet."""
-        shape = rows.tokens.shape
-        if shape not in self._compiled:
-            widths = (False,) if self._grid.offset else (False, True)
-            # A CPU pays for padding, and gains nothing from more than a hundred or so tokens at once.
-            group = math.gcd(shape[0], _PREFILL_ROWS) if on_cpu() and not self._mesh else shape[0]
-            pool = ThreadPoolExecutor()
-            with use_mesh(self._mesh), reading_bfloat16(self._reads_bfloat16):
-                built = partial(pool.submit, partial(compiled, is_decoding=True))
-                lowered = prefill.lower(self._graph, self._state, rows, self._rules, width, group)
-                first = built(lowered)
-                # On a mesh, only the compiler knows how the cache is split. Elsewhere, no program waits for another.
-                decoding = first.result().out_info if self._mesh else lowered.out_info
-                arguments = (self._graph, self._state, decoding, self._rules, np.int32(0))
-                if self._draft_slots:
-                    later = {False: built(advance_by_drafts.lower(*arguments, self.schedule))}
-                else:
-                    later = {wide: built(advance.lower(*arguments, wide)) for wide in widths}
+    def compile(self, sequences: Sequences, params: SamplingParams) -> Programs:
+        """Both programs are compiled ahead of their first call, side by side, so that the clock can leave that out."""
+        shape = sequences.tokens.shape
+        if shape not in self._programs:
+            pool, arguments = ThreadPoolExecutor(), (self.decoder, self._graph, self._weights)
+            compile_program = self._model.backend.compile_decoding
+            with use_mesh(self._mesh):
+                lowered = _prefill.lower(*arguments, sequences, params)
+                prefill = pool.submit(compile_program, lowered)
+                # On a mesh, only the compiler knows how the cache is split. Elsewhere, neither program has to wait.
+                state = prefill.result().out_info if self._mesh else lowered.out_info
+                steps = pool.submit(compile_program, _steps.lower(*arguments, state, params, np.int32(0)))
             pool.shutdown(wait=False)
-            self._compiled[shape] = first.result(), later
-        return self._compiled[shape]
+            self._programs[shape] = Programs(prefill.result(), steps)
+        return self._programs[shape]
 
 
-def _round_up(length: int, step: int) -> int:
-    return -(-length // step) * step
+@partial(jax.jit, static_argnums=(0, 1))
+def _prefill(
+    decoder: Decoder, graph: nnx.GraphDef, weights: nnx.State, sequences: Sequences, params: SamplingParams
+) -> DecodeState:
+    return _sharded(decoder.prefill(nnx.merge(graph, weights), sequences, params))
+
+
+@partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
+def _steps(
+    decoder: Decoder, graph: nnx.GraphDef, weights: nnx.State, state: DecodeState, params: SamplingParams, count: Array
+) -> DecodeState:
+    """Up to `count` steps, or until all rows are finished."""
+    step = partial(decoder.step, nnx.merge(graph, weights), params=params)
+    return _sharded(repeat_while(lambda state: state.sequences.unfinished.any(), step, state, at_most=count))
+
+
+def _sharded(state: DecodeState) -> DecodeState:
+    """On a mesh, one call's result must lie where the next call expects it."""
+    sequences, own = jax.tree.map(constrain, (state.sequences, state.own))
+    return DecodeState(sequences, state.cache.sharded(), own)
+
+
+def _round_up(length: int, multiple: int) -> int:
+    return -(-length // multiple) * multiple

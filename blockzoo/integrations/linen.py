@@ -13,9 +13,12 @@ from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
 from blockzoo.contracts.slots import Slots
 from blockzoo.data.batch import Batch
 from blockzoo.errors import BlockzooError
-from blockzoo.models.base import Model, ModelOutput
+from blockzoo.layers.cache import NO_CACHE
+from blockzoo.layers.decoder import ModelOutput
+from blockzoo.models.base import Model
 from blockzoo.objectives import token_loss
-from blockzoo.ops.cross_entropy import Scores, score_logits
+from blockzoo.ops.backend import choose_backend
+from blockzoo.ops.cross_entropy import Scores, cross_entropy_of_logits
 from blockzoo.sharding.parameters import name_of
 
 __all__ = ["from_linen", "to_linen"]
@@ -30,8 +33,7 @@ def from_linen(module: nn.Module, variables: Variables, *, like: Model | Source)
     slot q may see slot k. If the module has a method `unembedding` that returns [vocab, size], it gives hidden states
     instead, and only scored slots are projected. `like` lends its tokenizer, vocabulary size and diffusion settings.
     """
-    metadata = CheckpointMetadata.of(like)
-    return metadata.attach(_Wrapped(module, variables, metadata))
+    return _LinenAsModel(module, variables, CheckpointMetadata.of(like))
 
 
 def to_linen(model: Model) -> tuple[nn.Module, dict[str, Any]]:
@@ -41,21 +43,21 @@ def to_linen(model: Model) -> tuple[nn.Module, dict[str, Any]]:
     """
     params, rest = nnx.state(model, nnx.Param, ...)
     variables = {"params": _by_name(params), "state": _by_name(rest)}
-    return _Ours(nnx.graphdef(model), _Shapes(jax.eval_shape(lambda: nnx.state(model)))), variables
+    return _ModelAsLinen(nnx.graphdef(model), _Shapes(jax.eval_shape(lambda: nnx.state(model)))), variables
 
 
-class _Wrapped(Model):
+class _LinenAsModel(Model):
     def __init__(self, module: nn.Module, variables: Variables, metadata: CheckpointMetadata) -> None:
-        super().__init__(metadata.config)
         arrays, self._structure = jax.tree.flatten(variables)
         self._module, self.arrays = nnx.static(module), nnx.List(map(nnx.Param, arrays))
         self._gives_logits = not hasattr(module, "unembedding")
+        super().__init__(metadata.config, metadata.diffusion, metadata, choose_backend())
 
     def run(self, token_ids: Array, slots: Slots) -> ModelOutput:
         outputs = self._apply(token_ids, slots.position, slots.sees(slots))
         if (size := (outputs.shape[-1] if self._gives_logits else len(self.unembedding))) != self.config.vocab_size:
             raise BlockzooError(f"The module scores {size} tokens. Match the {self.config.vocab_size} of `like`.")
-        return ModelOutput(outputs, (), {})
+        return ModelOutput(outputs, NO_CACHE, {})
 
     @property
     def unembedding(self) -> Array:
@@ -65,7 +67,7 @@ class _Wrapped(Model):
         return hidden.astype(jnp.float32) if self._gives_logits else super().logits(hidden)
 
     def score(self, aligned: Array, targets: Array, weights: Array) -> Scores:
-        return (score_logits if self._gives_logits else super().score)(aligned, targets, weights)
+        return (cross_entropy_of_logits if self._gives_logits else super().score)(aligned, targets, weights)
 
     def _apply(self, *inputs: Array, **keywords: Any) -> Any:
         variables = jax.tree.unflatten(self._structure, [array[...] for array in self.arrays])
@@ -73,13 +75,13 @@ class _Wrapped(Model):
 
 
 class _Shapes:
-    """Linen wants a module's fields to be hashable."""
+    """Holds a state's shapes. Linen needs a module's fields to be hashable, and a state is not."""
 
     def __init__(self, state: nnx.State) -> None:
         self.state = state
 
 
-class _Ours(nn.Module):
+class _ModelAsLinen(nn.Module):
     graph: nnx.GraphDef
     shapes: _Shapes
 

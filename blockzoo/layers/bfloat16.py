@@ -1,40 +1,26 @@
-"""The types that a model's weights have while it decodes."""
+"""A weight that stays in bfloat16 while the model decodes in float32."""
 
-from collections.abc import Set
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import Mesh
-
-from blockzoo.layers.linear import AbsorbedLinear, Matrix
-from blockzoo.models.language_model import LanguageModel
-from blockzoo.ops.matmul import can_read_bfloat16
-from blockzoo.sharding.parameters import name_of, named_variables
+from jax import Array
 
 
-def staying_narrow(model: LanguageModel, bfloat16_names: Set[str], mesh: Mesh | None) -> Set[str]:
-    """Those of the named weights that need no widening under `reading_bfloat16`."""
-    if mesh is not None:
-        return set()
-    modules = dict(nnx.iter_modules(model))
-    if not all(type(module).__module__.startswith(("blockzoo.", "flax.")) for module in modules.values()):
-        return set()  # a user's own layer may compute with a weight directly
-    names = bfloat16_names & {
-        name_of((*path, "weight"))
-        for path, module in modules.items()
-        if isinstance(module, Matrix) and not isinstance(module, AbsorbedLinear)
-    }
-    return names if names and can_read_bfloat16() else set()
+class Bfloat16Param(nnx.Param):
+    """Our kernels read the stored array. Any other reader, such as a plug-in's own layer, sees a float32 weight.
+
+    So a family needs to declare nothing: it gets the fast path wherever it calls our layers, and is exact elsewhere.
+    """
+
+    def get_value(self, **index: Any) -> Array:
+        return super().get_value(**index).astype(jnp.float32)
+
+    def __getattr__(self, name: str) -> Any:
+        found = super().__getattr__(name)  # NNX passes names such as `T` and `dtype` on to the stored array
+        is_of_array = not name.startswith("_") and hasattr(self.get_raw_value(), name)
+        return getattr(self.get_value(), name) if is_of_array else found
 
 
-def bfloat16_weights(model: LanguageModel) -> Set[str]:
-    return {name for name, variable in named_variables(model).items() if variable.dtype == jnp.bfloat16}
-
-
-def widened(model: LanguageModel, *, but_for: Set[str]) -> LanguageModel:
-    """A copy in the type that it computes in, so that no pass has to make one."""
-    model = nnx.clone(model)
-    for name, variable in named_variables(model).items():
-        if name not in but_for:
-            variable.set_value(variable[...].astype(jnp.promote_types(variable.dtype, model.compute_dtype)))
-    return model
+def as_stored(weight: nnx.Param) -> Array:
+    return weight.get_raw_value() if isinstance(weight, Bfloat16Param) else weight[...]

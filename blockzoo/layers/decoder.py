@@ -1,21 +1,22 @@
-"""The stack of layers that every family shares."""
+"""The decoder layer, and the stack of them that every family shares."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from blockzoo.contracts.slots import PADDING
+from blockzoo.contracts.slots import PADDING, Slots
 from blockzoo.layers.attention import View
+from blockzoo.layers.base import BackendLayer
+from blockzoo.layers.cache import Cache, LayerCache, States
 from blockzoo.layers.linear import Embedding
 from blockzoo.layers.moe import MixtureOfExperts, Routing
 from blockzoo.layers.norms import RMSNorm
-from blockzoo.ops.backend import on_cpu
+from blockzoo.ops.backend import Backend
 from blockzoo.sharding.mesh import ROWS, SLOTS
 from blockzoo.sharding.specs import constrain
 
@@ -29,6 +30,12 @@ class StackConfig(Protocol):
     def hidden_size(self) -> int: ...
     @property
     def rms_norm_eps(self) -> float: ...
+
+
+class ModelOutput(NamedTuple):
+    hidden: Array  # [batch, length, hidden_size], after the final norm
+    cache: Any  # of the kind that the pass was given, with the pass's slots in it
+    routing: dict[int, Routing]  # by layer, for those with experts
 
 
 class DecoderLayer(nnx.Module):
@@ -47,30 +54,45 @@ class DecoderLayer(nnx.Module):
         return x + self.mlp(normed), None
 
 
-class LayerStack(nnx.Module):
+class LayerStack(BackendLayer):
+    """The embedding, the decoder layers and the final norm: what Hugging Face stores under `model.`."""
+
     def __init__(self, config: StackConfig, layers: list[DecoderLayer]) -> None:
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
         self.layers = nnx.List(layers)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
 
+    def __call__(self, token_ids: Array, slots: Slots, cache: Cache) -> ModelOutput:
+        x = constrain(self.embed_tokens(token_ids).astype(self.backend.compute_dtype), ROWS, SLOTS)
+        apply = _apply_layer_with_remat if self.backend.remat else _apply_layer
+        keys, states, routing = cache.keys(slots), [], {}
+        for index, layer in enumerate(self.layers):
+            x, routed, stored = apply(self.backend, *nnx.split(layer), x, slots, keys, cache.layer(index))
+            states.append(stored)
+            if routed is not None:
+                routing[index] = routed
+        return ModelOutput(self.norm(x), cache.after(slots, tuple(states)), routing)
+
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _apply_layer(
-    kernel: str, graph: nnx.GraphDef, state: nnx.State, x: Array, sight: tuple
-) -> tuple[Array, Routing | None, tuple]:
-    """Under its own `jit`, each kind of layer is traced once, however deep the model. XLA inlines the calls."""
-    view = replace(View(*sight), kernel=kernel)
-    x, routing = nnx.merge(graph, state)(x, view)
-    return constrain(x, ROWS, SLOTS), routing, view.stored or ()
+    backend: Backend, graph: nnx.GraphDef, weights: nnx.State, x: Array, queries: Slots, keys: Slots, cache: LayerCache
+) -> tuple[Array, Routing | None, States]:
+    """Under its own `jit`, each kind of layer is traced once, however deep the model is. XLA inlines the calls."""
+    view = View(queries, keys, cache, backend)
+    x, routing = nnx.merge(graph, weights)(x, view)
+    return constrain(x, ROWS, SLOTS), routing, view.cache.states
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _rematerialised_layer(kernel: str, graph: nnx.GraphDef, state: nnx.State, x: Array, sight: tuple) -> tuple:
-    layer = jax.checkpoint(partial(_apply_layer, kernel, graph))
-    if not on_cpu():
-        return layer(state, x, sight)
-    # The CPU's compiler drops the barrier that holds the second run of a layer back, and then makes all of them early,
-    # which saves nothing. It cannot move work out of a branch, so the layer goes into one that is always taken.
-    shapes = jax.eval_shape(layer, state, x, sight)
+def _apply_layer_with_remat(
+    backend: Backend, graph: nnx.GraphDef, weights: nnx.State, x: Array, queries: Slots, keys: Slots, cache: LayerCache
+) -> tuple[Array, Routing | None, States]:
+    layer, inputs = jax.checkpoint(partial(_apply_layer, backend, graph)), (weights, x, queries, keys, cache)
+    if not backend.remat_needs_branch:
+        return layer(*inputs)
+    # The CPU's compiler drops the barrier that delays a layer's recomputation, and then recomputes all layers early,
+    # which saves no memory. It cannot move work out of a branch, so the layer goes into one that is always taken.
+    shapes = jax.eval_shape(layer, *inputs)
     never = lambda *_: jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)  # noqa: E731
-    return jax.lax.cond(sight[0].position.max() >= 0, layer, never, state, x, sight)
+    return jax.lax.cond(queries.position.max() >= 0, layer, never, *inputs)

@@ -1,32 +1,23 @@
-"""Small layers. Attributes and weight shapes are Hugging Face's, so a parameter's path is its tensor's name.
-
-A new layer only describes its tensors. Loading a checkpoint, or drawing them at random, allocates them.
-"""
-
-from typing import Literal
+"""Layers that are one weight matrix: linear layers and the embedding."""
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from blockzoo.ops.matmul import project, reading_bfloat16
+from blockzoo.layers.base import BackendLayer, parameter
+from blockzoo.layers.bfloat16 import Bfloat16Param, as_stored
 from blockzoo.sharding.mesh import HEADS
 from blockzoo.sharding.specs import constrain
 
 
-def parameter(*shape: int, init: Literal["normal", "ones", "zeros"] = "normal", stacked: bool = False) -> nnx.Param:
-    """Describe a tensor. `init` is for pre-training. If `stacked`, files hold a tensor for each first index."""
-    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), init=init, stacked=stacked)
-
-
-class Matrix(nnx.Module):
+class Matrix(BackendLayer):
     weight: nnx.Param
+    can_stay_bfloat16 = True  # while decoding, because every use of the weight goes through a kernel that reads it so
 
     @property
     def matrix(self) -> Array:
-        """The weight in effect. With an adapter, that is more than `weight`."""
-        return self.weight[...]
+        """The effective weight: `weight` as it is stored, merged with its adapter if it has one."""
+        return as_stored(self.weight)
 
 
 class Linear(Matrix):
@@ -35,12 +26,14 @@ class Linear(Matrix):
         self.bias = parameter(outputs, init="zeros") if bias else None
 
     def __call__(self, x: Array) -> Array:
-        y = project(x, self.weight[...])
+        y = self.backend.matmul(x, as_stored(self.weight))
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
 class AbsorbedLinear(Linear):
-    """With a cache, attention folds its `matrix` in. It then acts on all stored slots, and not only on the new ones."""
+    """A layer whose `matrix` is folded into attention when there is a cache. It then acts on cached slots too."""
+
+    can_stay_bfloat16 = False
 
 
 class Embedding(Matrix):
@@ -48,8 +41,8 @@ class Embedding(Matrix):
         self.weight = parameter(rows, size)
 
     def __call__(self, token_ids: Array) -> Array:
-        table = constrain(self.weight[...], HEADS)
-        if reading_bfloat16.value:  # or XLA would widen the whole table ahead of the decoding loop
+        table = constrain(as_stored(self.weight), HEADS)
+        if isinstance(self.weight, Bfloat16Param):  # or XLA would cast the whole table before the decoding loop
             table, token_ids = jax.lax.optimization_barrier((table, token_ids))
         # Under jit an id cannot be checked. One outside the table gives NaN, not another token's row.
         return table.at[token_ids].get(mode="fill", wrap_negative_indices=False)

@@ -17,6 +17,6 @@ class GatedMLP(nnx.Module):
         return self.down_proj(_gated(self.gate_proj(x), self.up_proj(x)))
 
 
-@jax.checkpoint  # computing this again is cheaper than storing its parts
+@jax.checkpoint  # recomputing this in the backward pass is cheaper than storing its intermediate values
 def _gated(gate: Array, up: Array) -> Array:
     return jax.nn.silu(gate) * up

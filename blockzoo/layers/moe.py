@@ -1,4 +1,4 @@
-"""The one mixture-of-experts layer. A family brings its own router."""
+"""The mixture-of-experts layer that families share. Each family brings its own router."""
 
 from typing import NamedTuple
 
@@ -7,21 +7,20 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from blockzoo.layers.linear import parameter
+from blockzoo.layers.base import BackendLayer, parameter
 from blockzoo.layers.mlp import GatedMLP
 from blockzoo.ops.experts import mix_experts
-from blockzoo.ops.matmul import project
 
 
-class RouterBias(nnx.Variable):
-    """Steers a router's choice. It is float32 state: no gradient, no decay and no cast."""
+class RouterState(nnx.Variable):
+    """A router's float32 state, which `Router.rebalance` updates. It gets no gradient, no weight decay and no cast."""
 
 
 class Routing(NamedTuple):
     """Sums over the real tokens of a pass, [experts]."""
 
-    load: Array  # how often each was chosen
-    score: Array  # the router's scores for it
+    load: Array  # how often each expert was chosen
+    score: Array  # the router's scores for each expert
 
 
 class Choice(NamedTuple):
@@ -30,19 +29,22 @@ class Choice(NamedTuple):
     gates: Array  # [batch, length, k]
 
 
-class Router(nnx.Module):
+class Router(BackendLayer):
     def __init__(self, size: int, experts: int) -> None:
         self.weight = parameter(experts, size)
 
     def logits(self, x: Array) -> Array:
         with jax.default_matmul_precision("float32"):  # a rounded score can flip a choice
-            return project(x.astype(jnp.float32), self.weight[...])
+            return self.backend.matmul(x.astype(jnp.float32), self.weight[...])
 
     def __call__(self, x: Array) -> Choice:
         raise NotImplementedError
 
+    def rebalance(self, load: Array, rate: float) -> None:
+        """Update the router's state after a training step, in which each expert was chosen `load` [experts] times."""
 
-class Experts(nnx.Module):
+
+class Experts(BackendLayer):
     """Each weight holds all experts. In a file it is a tensor for each: `experts.7.gate_proj.weight`."""
 
     def __init__(self, count: int, size: int, inner_size: int) -> None:
@@ -51,7 +53,8 @@ class Experts(nnx.Module):
         self.down_proj = parameter(count, size, inner_size, stacked=True)
 
     def __call__(self, x: Array, gates: Array, chosen: Array) -> Array:
-        return mix_experts(x, gates, chosen, (self.gate_proj[...], self.up_proj[...], self.down_proj[...]))
+        weights = (self.gate_proj[...], self.up_proj[...], self.down_proj[...])
+        return mix_experts(x, gates, chosen, weights, self.backend)
 
 
 class MixtureOfExperts(nnx.Module):

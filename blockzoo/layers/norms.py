@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from blockzoo.layers.linear import parameter
+from blockzoo.layers.base import parameter
 
 
 class RMSNorm(nnx.Module):

@@ -1,7 +1,7 @@
 """What the loss, evaluation and the checks need of a model, whoever built it."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,25 +13,25 @@ from jax.typing import ArrayLike
 from blockzoo.contracts.settings import DiffusionSettings, Grid, grid_of
 from blockzoo.contracts.slots import Slots
 from blockzoo.errors import BlockzooError
-from blockzoo.layers.moe import Routing
+from blockzoo.layers.base import BackendLayer
+from blockzoo.layers.decoder import ModelOutput
 from blockzoo.models.config import DecoderConfig
-from blockzoo.ops.cross_entropy import Scores, score
-from blockzoo.ops.matmul import project
+from blockzoo.ops.backend import Backend
+from blockzoo.ops.cross_entropy import Scores, cross_entropy
 
 
-class ModelOutput(NamedTuple):
-    hidden: Array  # [batch, length, hidden_size], after the final norm
-    stored: tuple[tuple[Array, ...], ...]  # the new layers of the cache
-    routing: dict[int, Routing]  # by layer, for those with experts
+class Model(BackendLayer):
+    """A model is whole once it is constructed. `with_backend` and `with_diffusion` give copies that share its arrays.
 
+    A subclass makes its layers first, and calls `__init__` last, so that they get the backend.
+    """
 
-class Model(nnx.Module):
-    def __init__(self, config: DecoderConfig) -> None:
-        self.config = config
-        self.diffusion: DiffusionSettings | None = None
-        self.draft_slots = 0  # in a canvas of its draft head, if it has one
-        self.compute_dtype = "float32"
-        self.origin: Hashable = None  # the loader's record of the checkpoint, with its tokenizer
+    def __init__(
+        self, config: DecoderConfig, diffusion: DiffusionSettings | None, origin: Hashable, backend: Backend
+    ) -> None:
+        self.config, self.diffusion = config, diffusion
+        self.origin = origin  # the metadata of its checkpoint, with the tokenizer
+        self._hand_out(backend)
 
     def __call__(self, token_ids: ArrayLike) -> Array:
         """Logits [batch, length, vocab]: causal, or block-causal for a diffusion model."""
@@ -40,22 +40,39 @@ class Model(nnx.Module):
         return self.logits(self.run(token_ids, Slots.at(position, self.grid.block_size)).hidden)
 
     def run(self, token_ids: Array, slots: Slots) -> ModelOutput:
+        """One pass over token_ids [batch, length]. `slots` gives their positions, and says who attends to whom."""
         raise NotImplementedError
 
     @property
     def unembedding(self) -> Array:
-        """[vocab, hidden_size]"""
+        """The output matrix, [vocab, hidden_size]."""
         raise NotImplementedError
 
     def logits(self, hidden: Array) -> Array:
-        return project(hidden, self.unembedding).astype(jnp.float32)
+        return self.backend.matmul(hidden, self.unembedding).astype(jnp.float32)
 
     def score(self, aligned: Array, targets: Array, weights: Array) -> Scores:
-        return score(aligned, self.unembedding, targets, weights)
+        """The weighted cross-entropy of hidden states that stand at the slots whose tokens they predict."""
+        return cross_entropy(aligned, self.unembedding, targets, weights, self.backend.loss_chunk)
 
     @property
     def grid(self) -> Grid:
         return grid_of(self.diffusion)
+
+    def with_backend(self, backend: Backend) -> Self:
+        model = nnx.clone(self)
+        model._hand_out(backend)
+        return model
+
+    def with_diffusion(self, diffusion: DiffusionSettings | None) -> Self:
+        model = nnx.clone(self)
+        model.diffusion = diffusion
+        return model
+
+    def _hand_out(self, backend: Backend) -> None:
+        for _, module in nnx.iter_modules(self):
+            if isinstance(module, BackendLayer):
+                module.backend = backend
 
     def _checked(self, token_ids: ArrayLike) -> Array:
         traced = isinstance(token_ids, jax.core.Tracer)

@@ -2,16 +2,31 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from blockzoo.errors import BlockzooError, validated
 from blockzoo.layers.rope import Rope
 from blockzoo.options.types import Count, Positive
+from blockzoo.sharding.parameters import ShardingRules
+
+# From a key that transformers 5 writes to its older name. It applies to the families that declare the older one.
+RENAMED_FIELDS = {"num_local_experts": "num_experts"}
+
+
+class UnusedTensors(NamedTuple):
+    """Tensors that a family's files may hold, and that are skipped on loading."""
+
+    prefixes: tuple[str, ...] = ()
+    description: str = ""
+    config_changes: Mapping[str, Any] = {}  # so that an export's config does not promise them
 
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderConfig:
     """A family subclasses this. Defaults are those of `transformers`; a `Literal` refuses what is not implemented."""
+
+    # For tensors of the family's own. They are tried before the shared rules.
+    sharding_rules: ClassVar[ShardingRules] = {}
 
     vocab_size: Count
     hidden_size: Count
@@ -52,13 +67,14 @@ class DecoderConfig:
 
     @property
     def rotated_size(self) -> int:
+        """The features of a head that RoPE rotates."""
         return self.head_size
 
     @property
-    def prediction_layers(self) -> int:
-        """Multi-token-prediction layers that a file may hold after the real ones. They are skipped."""
-        return 0
+    def unused_tensors(self) -> UnusedTensors:
+        return UnusedTensors()
 
     @property
     def balance_loss_weight(self) -> float:
+        """The default of --balance-loss-weight."""
         return 0.0

@@ -4,7 +4,7 @@ Shapes: b batch, h heads, q slots, r latent size, n key features without RoPE, v
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -18,17 +18,20 @@ from blockzoo.layers.attention import View, attend, join_heads, split_heads
 from blockzoo.layers.decoder import DecoderLayer
 from blockzoo.layers.linear import AbsorbedLinear, Linear
 from blockzoo.layers.mlp import GatedMLP
-from blockzoo.layers.moe import Choice, MixtureOfExperts, Router, RouterBias
+from blockzoo.layers.moe import Choice, MixtureOfExperts, Router, RouterState
 from blockzoo.layers.norms import RMSNorm
-from blockzoo.models.config import DecoderConfig
+from blockzoo.models.config import DecoderConfig, UnusedTensors
 from blockzoo.models.registry import register_architecture
 from blockzoo.options.types import Count, Natural, Positive
+from blockzoo.sharding.parameters import BY_OUTPUT, ShardingRules
 
 _LATENT_EPSILON = 1e-6  # whatever rms_norm_eps says
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeepseekV3Config(DecoderConfig):
+    sharding_rules: ClassVar[ShardingRules] = {r"(q|kv)_b_proj\.weight$": BY_OUTPUT}
+
     max_position_embeddings: Count = 4096
     q_lora_rank: Count | None = 1536  # None is a plain q_proj
     kv_lora_rank: Count = 512
@@ -62,8 +65,11 @@ class DeepseekV3Config(DecoderConfig):
             )
 
     @property
-    def prediction_layers(self) -> int:
-        return self.num_nextn_predict_layers
+    def unused_tensors(self) -> UnusedTensors:
+        """Files hold the multi-token-prediction layers after the real ones."""
+        layers = range(self.num_hidden_layers, self.num_hidden_layers + self.num_nextn_predict_layers)
+        prefixes = tuple(f"model.layers.{index}." for index in layers)
+        return UnusedTensors(prefixes, "the multi-token-prediction layer", {"num_nextn_predict_layers": 0})
 
     @property
     def rotated_size(self) -> int:
@@ -71,7 +77,7 @@ class DeepseekV3Config(DecoderConfig):
 
 
 class LatentAttention(nnx.Module):
-    """Keys and values of all heads are made from one small latent. That, and one rotated key, is all that is cached."""
+    """Multi-head latent attention. All keys and values come from one latent, which is cached with one RoPE key."""
 
     def __init__(self, config: DeepseekV3Config) -> None:
         self.config = config
@@ -87,7 +93,7 @@ class LatentAttention(nnx.Module):
         self.kv_a_layernorm = RMSNorm(config.kv_lora_rank, _LATENT_EPSILON)
         self.kv_b_proj = AbsorbedLinear(config.kv_lora_rank, heads * (config.qk_nope_head_dim + config.v_head_dim))
         self.o_proj = Linear(heads * config.v_head_dim, size, bias=bias)
-        # Under YaRN the scores grow once more, on top of the gain in the rotation.
+        # Under YaRN the attention scores are scaled up here, as well as by RoPE's own amplitude.
         self.scale = self.key_size**-0.5 * config.rope.gain(config.rope.mscale_all_dim) ** 2
 
     def __call__(self, x: Array, view: View) -> Array:
@@ -108,7 +114,7 @@ class LatentAttention(nnx.Module):
         return attend(jnp.concatenate([query, query_rope], axis=-1), key, value, view, self.scale)
 
     def _absorbed(self, query: Array, query_rope: Array, latent: Array, key_rope: Array, view: View) -> Array:
-        """Attend on the latent itself, by moving kv_b_proj over to the queries and the outputs."""
+        """Attend to the latent itself, by absorbing kv_b_proj into the queries and the outputs."""
         config = self.config
         weight = rearrange(self.kv_b_proj.matrix, "(h f) r -> h f r", h=config.num_attention_heads)
         to_key, to_value = jnp.split(weight.astype(query.dtype), [config.qk_nope_head_dim], axis=1)
@@ -128,7 +134,7 @@ class GroupedRouter(Router):
         super().__init__(config.hidden_size, config.n_routed_experts)
         self.config = config
         shape = jax.ShapeDtypeStruct((config.n_routed_experts,), jnp.float32)
-        self.e_score_correction_bias = RouterBias(shape, init="zeros", stacked=False)
+        self.e_score_correction_bias = RouterState(shape, init="zeros", stacked=False)
 
     def __call__(self, x: Array) -> Choice:
         config = self.config
@@ -138,13 +144,17 @@ class GroupedRouter(Router):
         )
         best_groups = jax.lax.top_k(jax.lax.top_k(biased, 2)[0].sum(-1), config.topk_group)[1]
         is_kept = jax.nn.one_hot(best_groups, config.n_group, dtype=bool).any(axis=-2)
-        # Not 0: with a negative bias, a dropped group would win.
+        # Experts of the other groups get -inf and not 0, which would beat a score with a negative bias.
         candidates = jnp.where(is_kept[..., None], biased, -jnp.inf).reshape(scores.shape)
         chosen = jax.lax.top_k(candidates, config.num_experts_per_tok)[1]
         gates = jnp.take_along_axis(scores, chosen, axis=-1)  # the bias steers the choice only
         if config.norm_topk_prob:
             gates /= gates.sum(-1, keepdims=True) + 1e-20
         return Choice(scores, chosen, gates * config.routed_scaling_factor)
+
+    def rebalance(self, load: Array, rate: float) -> None:
+        """An expert's bias rises by `rate` if it was chosen less often than the mean, and falls if more often."""
+        self.e_score_correction_bias[...] += rate * jnp.sign(load.sum() / len(load) - load)
 
 
 def deepseek3_layer(config: DeepseekV3Config, index: int) -> DecoderLayer:

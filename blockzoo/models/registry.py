@@ -3,15 +3,13 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
-from importlib.metadata import entry_points
 from typing import Any
 
 from blockzoo.contracts.registry import Alignment, CanvasPolicy, Contract, add_contract, get_contract
 from blockzoo.errors import BlockzooError
 from blockzoo.layers.decoder import DecoderLayer
 from blockzoo.models.config import DecoderConfig
-from blockzoo.models.language_model import LanguageModel
+from blockzoo.plugins import load_plugins
 
 
 @dataclass(frozen=True)
@@ -22,10 +20,6 @@ class Architecture:
     layer: Callable[[Any, int], DecoderLayer]
     contracts: tuple[str, ...]
     default_contract: str
-
-    def build(self, config: DecoderConfig) -> LanguageModel:
-        """A model whose tensors are described but not allocated."""
-        return LanguageModel(config, [self.layer(config, index) for index in range(config.num_hidden_layers)])
 
 
 ARCHITECTURES: dict[str, Architecture] = {}
@@ -61,21 +55,22 @@ def register_contract(name: str, *, offset: int, seeds: int, architectures: Sequ
     alignment, _, canvas = name.partition("/")
     if not alignment or not canvas or "/" in canvas:
         raise BlockzooError(f"A contract is named 'alignment/canvas_policy', and {name!r} is not. Rename it.")
-    supporting = [get_architecture(model_type) for model_type in architectures]
+    supporting = [_registered(model_type) for model_type in architectures]
     add_contract(Contract(Alignment(alignment, offset), CanvasPolicy(canvas, seeds)))
     for architecture in supporting:
         contracts = tuple(dict.fromkeys([*architecture.contracts, name]))
         ARCHITECTURES[architecture.model_type] = dataclasses.replace(architecture, contracts=contracts)
 
 
-@cache
-def load_plugins() -> None:
-    """Import the installed packages that register architectures or contracts, so that commands know them too."""
-    for plugin in entry_points(group="blockzoo.plugins"):
-        plugin.load()
-
-
 def get_architecture(model_type: object) -> Architecture:
+    """The entry as it is now. Callers do not keep it, since a contract may be declared for it later."""
+    load_plugins()  # even for a known type, to which a plug-in may add contracts
+    return _registered(model_type)
+
+
+def _registered(model_type: object) -> Architecture:
+    if isinstance(model_type, str) and model_type not in ARCHITECTURES:
+        load_plugins()
     if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
         raise BlockzooError(
             f"config.json has the model_type {model_type!r}, which is not supported. "

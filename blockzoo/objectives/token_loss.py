@@ -1,6 +1,6 @@
-"""The loss. Causal and diffusion training are one function: they differ in the batch and in the read offset.
+"""The cross-entropy of a batch's scored tokens.
 
-A model with a draft head learns from its own base instead.
+Causal and block-diffusion training share it. They differ only in the batch, and in which output predicts a token.
 """
 
 import jax.numpy as jnp
@@ -9,23 +9,19 @@ from jax import Array
 from blockzoo.data.batch import Batch, check_batch, slots_of, weights_of
 from blockzoo.layers.moe import Routing
 from blockzoo.models.base import Model
-from blockzoo.models.language_model import LanguageModel
-from blockzoo.objectives.draft import draft_scores
 from blockzoo.ops.cross_entropy import Scores, align
 
 
 def loss(model: Model, batch: Batch) -> tuple[Array, Array]:
     """The sum of weight times cross-entropy, and the sum of weights.
 
-    Add each up over all microbatches before dividing_axes. The weight is 0 for a batch with nothing to score.
+    Add each up over all microbatches before dividing. The weight is 0 for a batch with nothing to score.
     """
     check_batch(batch, model.diffusion, model.config.vocab_size)
-    return scores(model, batch)[0].total, jnp.sum(weights_of(batch))
+    return token_scores(model, batch)[0].total, jnp.sum(weights_of(batch))
 
 
-def scores(model: Model, batch: Batch) -> tuple[Scores, dict[int, Routing]]:
-    if isinstance(model, LanguageModel) and model.draft_slots:
-        return draft_scores(model, batch), {}
+def token_scores(model: Model, batch: Batch) -> tuple[Scores, dict[int, Routing]]:
     aligned, routing = aligned_outputs(model, batch)
     return model.score(aligned, batch["target_ids"], weights_of(batch)), routing
 
@@ -33,5 +29,5 @@ def scores(model: Model, batch: Batch) -> tuple[Scores, dict[int, Routing]]:
 def aligned_outputs(model: Model, batch: Batch) -> tuple[Array, dict[int, Routing]]:
     """For each slot, the hidden state that predicts its token."""
     slots = slots_of(batch)
-    result = model.run(batch["token_ids"], slots)
-    return align(result.hidden, slots, model.grid.offset), result.routing
+    output = model.run(batch["token_ids"], slots)
+    return align(output.hidden, slots, model.grid.offset), output.routing

@@ -1,30 +1,134 @@
-"""Compile a program, with the settings that were measured to be best on the CPU."""
+"""Every choice that depends on the kind of device, as one value.
 
-from typing import Any
+It is chosen once, when a model is loaded, and the model carries it. Other code reads its fields, and never asks which
+device it runs on.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
 
+from blockzoo.errors import BlockzooError
+from blockzoo.ops.attention import FUSED_KERNELS
+from blockzoo.ops.matmul import Matmul, cpu_bfloat16_matmul, cpu_matmul, plain_matmul
+from blockzoo.options.training import ExecutionOptions
+from blockzoo.options.types import Schedule
 
-def compiled(program: jax.stages.Lowered, *, is_decoding: bool) -> jax.stages.Compiled:
-    if not on_cpu():
-        return program.compile()
-    # The usual schedule starts everything as early as it can, and so holds far more memory at once.
-    options: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-    if not is_decoding:  # YNNPACK's kernels win on a few tokens, and lose on hundreds
-        options["xla_cpu_experimental_ynn_fusion_type"] = ""
-    return program.compile(options)
+CompilerOptions = tuple[tuple[str, Any], ...]  # pairs, since a backend must be hashable
 
 
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    """The defaults run on any device, and are sized for an accelerator."""
+
+    platform: str = "any"
+
+    # Types
+    compute_dtype: str = "float32"  # of the activations
+    training_dtype: str = "bfloat16"  # the default of --compute-dtype
+    widens_weights: bool = False  # weights that are only read are loaded as float32, and not as they are stored
+
+    # Kernels
+    matmul: Matmul = plain_matmul
+    bfloat16_matmul: Matmul | None = None  # for decoding: float32 arithmetic on weights that stay in bfloat16
+    attention_kernel: str = "xla"
+    remat: bool = False  # compute each layer again in the backward pass, instead of storing its activations
+    remat_needs_branch: bool = False  # the compiler ignores the barrier that `jax.checkpoint` relies on
+    draft_schedule: Schedule = "fused"
+
+    # Sizes, in slots unless the name says otherwise
+    attention_tile: int = 512
+    expert_tile: int = 1024
+    loss_chunk: int = 1024
+    micro_batch_slots: int = 8192
+    evaluation_slots: int = 4096  # at least one row is always taken
+    prefill_chunk: int = 256
+    prefill_rows: int | None = None  # rows that are prefilled together; None is the whole batch
+
+    # Compiler and memory
+    training_compiler_options: CompilerOptions = ()
+    decoding_compiler_options: CompilerOptions = ()
+    uses_host_memory: bool = False
+
+    def for_training(self, options: ExecutionOptions) -> Self:
+        dtype = options.compute_dtype or self.training_dtype
+        return replace(self, compute_dtype=dtype, attention_kernel=options.attention, remat=options.remat)
+
+    def for_weights_in(self, dtype: str) -> Self:
+        """For inference: compute in the type of the weights, unless this device prefers float32."""
+        return replace(self, compute_dtype="float32" if self.widens_weights else dtype)
+
+    def check_attention_kernel(self) -> None:
+        if (kernel := FUSED_KERNELS.get(self.attention_kernel)) is None:
+            return
+        flag = f"--attention {self.attention_kernel}"
+        if kernel.platform != self.platform:
+            raise BlockzooError(f"{flag} needs a {kernel.platform.upper()}. Leave the flag out.")
+        if self.compute_dtype == "float32" and not kernel.takes_float32:
+            raise BlockzooError(f"{flag} cannot compute in float32. Leave one of the two flags out.")
+
+    def compile_training(self, program: jax.stages.Lowered) -> jax.stages.Compiled:
+        return program.compile(dict(self.training_compiler_options) or None)
+
+    def compile_decoding(self, program: jax.stages.Lowered) -> jax.stages.Compiled:
+        return program.compile(dict(self.decoding_compiler_options) or None)
+
+    def reads_bfloat16(self) -> bool:
+        """Whether decoding may use `bfloat16_matmul`."""
+        return self.bfloat16_matmul is not None and _is_one_kernel(self.bfloat16_matmul, self.decoding_compiler_options)
+
+    def to_host(self, array: Array) -> np.ndarray:
+        """The whole of an array, in NumPy. Every process must call it."""
+        if not array.is_fully_addressable:
+            return np.asarray(multihost_utils.process_allgather(array, tiled=True))
+        # JAX keeps the host's copy of an array for as long as the array lives, so a temporary copy is fetched.
+        return np.asarray(array if self.uses_host_memory and len(array.devices()) == 1 else array.copy())
 
 
-def to_host(array: Array) -> np.ndarray:
-    """The whole of an array, on the host. Every process must call it."""
-    if not array.is_fully_addressable:
-        return np.asarray(multihost_utils.process_allgather(array, tiled=True))
-    # JAX keeps the host's copy of an array for as long as the array lives, so a throwaway one is fetched.
-    return np.asarray(array if on_cpu() and len(array.devices()) == 1 else array.copy())
+PORTABLE = Backend()
+
+# XLA's usual CPU scheduler starts every operation as early as it can, and so holds far more memory at once.
+_LOW_MEMORY_SCHEDULER = ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")
+# YNNPACK's kernels are faster on a few tokens, and slower on hundreds.
+_NO_YNNPACK = ("xla_cpu_experimental_ynn_fusion_type", "")
+
+CPU = Backend(
+    platform="cpu",
+    training_dtype="float32",
+    widens_weights=True,
+    matmul=cpu_matmul,
+    bfloat16_matmul=cpu_bfloat16_matmul,
+    remat_needs_branch=True,
+    draft_schedule="separate",  # a CPU pays for every slot of a wide pass, while an accelerator mostly waits on memory
+    attention_tile=128,
+    expert_tile=128,
+    loss_chunk=128,
+    micro_batch_slots=1024,
+    evaluation_slots=1,
+    # A CPU pays for padding, and gains nothing from more than about a hundred tokens at once.
+    prefill_chunk=32,
+    prefill_rows=4,
+    training_compiler_options=(_LOW_MEMORY_SCHEDULER, _NO_YNNPACK),
+    decoding_compiler_options=(_LOW_MEMORY_SCHEDULER,),
+    uses_host_memory=True,
+)
+
+
+def choose_backend() -> Backend:
+    """The backend for JAX's default device. This starts JAX, if it has not started yet."""
+    platform = jax.default_backend()
+    return CPU if platform == CPU.platform else Backend(platform=platform)
+
+
+@cache
+def _is_one_kernel(matmul: Matmul, options: CompilerOptions) -> bool:
+    """Whether this compiler fuses the cast into the product. If not, it would store every term of the sums."""
+    x, weight = jax.ShapeDtypeStruct((4, 512), jnp.float32), jax.ShapeDtypeStruct((512, 512), jnp.bfloat16)
+    memory = jax.jit(matmul).lower(x, weight).compile(dict(options)).memory_analysis()
+    return memory is not None and memory.temp_size_in_bytes < weight.size

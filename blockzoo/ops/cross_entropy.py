@@ -1,10 +1,11 @@
-"""The one scoring head: cross-entropy at scored slots only, a chunk at a time.
+"""Chunked cross-entropy, which every model and objective shares. Only slots with a loss weight get logits.
 
-The count of chunks follows the data, so a run compiles once and still skips every slot that is not scored.
-JAX cannot differentiate such a loop, so the same loop computes the gradients, while it has a chunk's logits at hand.
+Shapes are fixed, so a run compiles once, and the loop stops after the last chunk that holds a scored slot. JAX cannot
+differentiate a loop of varying length, so the same loop computes the gradients while it has a chunk's logits.
 Shapes: n slots in the batch, c slots in a chunk, d hidden size, v vocabulary.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -13,7 +14,6 @@ import optax
 from jax import Array
 
 from blockzoo.contracts.slots import Slots, source_slots
-from blockzoo.ops.backend import on_cpu
 from blockzoo.sharding.mesh import HEADS, ROWS, SLOTS
 from blockzoo.sharding.specs import fit_spec, on_each_device, spec
 
@@ -28,29 +28,29 @@ def align(hidden: Array, slots: Slots, offset: int) -> Array:
     return jnp.take_along_axis(hidden, source_slots(slots, offset)[:, :, None], axis=1) if offset else hidden
 
 
-def score(aligned: Array, unembedding: Array, targets: Array, weights: Array) -> Scores:
-    """Score aligned outputs against targets: token ids [batch, length], or a teacher's outputs [batch, length, d].
+def cross_entropy(aligned: Array, unembedding: Array, targets: Array, weights: Array, chunk: int) -> Scores:
+    """The loss of aligned hidden states. Targets are token ids [batch, length], or a teacher's hidden states.
 
     Against a teacher, the loss is the KL divergence from its distribution. Targets and weights get no gradient.
     """
     slots = fit_spec((ROWS, (*SLOTS, *HEADS)), weights.shape)
-    totals, per_slot = on_each_device(_score, (slots, spec(), slots, slots), (slots, slots))(
+    totals, per_slot = on_each_device(partial(_on_device, chunk=chunk), (slots, spec(), slots, slots), (slots, slots))(
         aligned, unembedding, targets, weights
     )
     return Scores(totals.sum(), per_slot)
 
 
-def score_logits(aligned: Array, target_ids: Array, weights: Array) -> Scores:
-    """The same, for a model that has projected every slot already."""
+def cross_entropy_of_logits(aligned: Array, target_ids: Array, weights: Array) -> Scores:
+    """The same loss, for a model that gives logits for every slot."""
     losses = optax.softmax_cross_entropy_with_integer_labels(aligned.astype(jnp.float32), target_ids)
     per_slot = jnp.where(weights != 0, losses, 0)
     return Scores(jnp.sum(per_slot * weights), jax.lax.stop_gradient(per_slot))
 
 
-def _score(aligned: Array, unembedding: Array, targets: Array, weights: Array) -> tuple[Array, Array]:
+def _on_device(aligned: Array, unembedding: Array, targets: Array, weights: Array, chunk: int) -> tuple[Array, Array]:
     """One device's total, as [1, 1], and its losses by slot."""
     shape, count = weights.shape, weights.size
-    chunk = min(128 if on_cpu() else 1024, max(count // 2, 1))
+    chunk = min(chunk, max(count // 2, 1))
     flat = (x.reshape(count, *x.shape[2:]) for x in (aligned, targets, weights.astype(jnp.float32)))
     hidden, targets, weights = (jnp.pad(x, [(0, -count % chunk)] + [(0, 0)] * (x.ndim - 1)) for x in flat)
     chunks = jnp.argsort(weights == 0, stable=True).reshape(-1, chunk)  # scored slots first
@@ -59,22 +59,22 @@ def _score(aligned: Array, unembedding: Array, targets: Array, weights: Array) -
 
 
 def _losses(log_probs: Array, table: Array, targets: Array) -> tuple[Array, Array]:
-    """The losses [c] of log_probs [v, c], and the distributions that were wanted."""
+    """The losses [c] of log_probs [v, c], and the target distributions [v, c]."""
     if targets.ndim == 1:
         return -jnp.take_along_axis(log_probs, targets[None], axis=0)[0], jax.nn.one_hot(targets, len(table), axis=0)
-    wanted = _log_probs(targets, table)
-    return jnp.sum(jnp.exp(wanted) * (wanted - log_probs), axis=0), jnp.exp(wanted)
+    target = _log_probs(targets, table)
+    return jnp.sum(jnp.exp(target) * (target - log_probs), axis=0), jnp.exp(target)
 
 
 def _log_probs(hidden: Array, table: Array) -> Array:
-    """[v, c]. With the table on the right, the CPU would take four times as long."""
+    """[v, c]. On a CPU, the transposed product `hidden @ table.T` takes four times as long."""
     return jax.nn.log_softmax(jnp.matmul(table, hidden.T, preferred_element_type=jnp.float32), axis=0)
 
 
 Gradients = tuple[Array, Array]  # of the total, by hidden [n, d] and by unembedding [v, d]
 
 
-def _sweep(
+def _loop_over_chunks(
     hidden: Array, unembedding: Array, targets: Array, weights: Array, chunks: Array, gradients: Gradients | None
 ) -> tuple[tuple[Array, Array], Gradients | None]:
     table = unembedding.astype(hidden.dtype)
@@ -84,10 +84,10 @@ def _sweep(
         chosen = chunks[index]
         x, weight = hidden[chosen], weights[chosen]
         log_probs = _log_probs(x, table)
-        chunk_losses, wanted = _losses(log_probs, table, targets[chosen])
+        chunk_losses, target = _losses(log_probs, table, targets[chosen])
         losses = losses.at[chosen].set(jnp.where(weight != 0, chunk_losses, 0))
         if gradients is not None:
-            error = ((jnp.exp(log_probs) - wanted) * weight).astype(x.dtype)
+            error = ((jnp.exp(log_probs) - target) * weight).astype(x.dtype)
             by_table = jnp.matmul(error, x, preferred_element_type=jnp.float32)
             gradients = gradients[0].at[chosen].set(error.T @ table), gradients[1] + by_table.astype(unembedding.dtype)
         return losses, gradients
@@ -99,11 +99,13 @@ def _sweep(
 
 @jax.custom_vjp
 def _chunked(hidden: Array, unembedding: Array, targets: Array, weights: Array, chunks: Array) -> tuple[Array, Array]:
-    return _sweep(hidden, unembedding, targets, weights, chunks, None)[0]
+    return _loop_over_chunks(hidden, unembedding, targets, weights, chunks, None)[0]
 
 
 def _forward(hidden: Array, unembedding: Array, targets: Array, weights: Array, chunks: Array) -> tuple:
-    return _sweep(hidden, unembedding, targets, weights, chunks, (jnp.zeros_like(hidden), jnp.zeros_like(unembedding)))
+    return _loop_over_chunks(
+        hidden, unembedding, targets, weights, chunks, (jnp.zeros_like(hidden), jnp.zeros_like(unembedding))
+    )
 
 
 def _backward(gradients: Gradients, cotangents: tuple[Array, Array]) -> tuple:

@@ -1,19 +1,20 @@
 """Run each token through its chosen experts, and through no others.
 
 Assignments are sorted by expert and cut into tiles of one expert each. A loop runs over the tiles that are in use, so
-no token is dropped and the work follows the active experts on every backend; `ragged_dot` is dense on the CPU.
+no token is dropped and only active experts cost time. `ragged_dot` would do the same, but is dense on the CPU.
 JAX cannot differentiate a loop of varying length, so a second loop takes the gradient of each tile.
 Shapes: b rows, n tokens, k choices a token, e experts, d hidden size, t assignments in a tile.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from blockzoo.ops.backend import on_cpu
-from blockzoo.ops.matmul import project
+from blockzoo.ops.backend import Backend
+from blockzoo.ops.matmul import Matmul
 from blockzoo.sharding.mesh import EXPERTS, HEADS, ROWS, SLOTS, WHOLE
 from blockzoo.sharding.specs import dividing_axes, fit_spec, on_each_device, spec
 
@@ -21,34 +22,36 @@ Weights = tuple[Array, Array, Array]  # gate, up and down, each [e, out, in]
 
 
 class _Tiles(NamedTuple):
-    used: Array  # how many
+    used: Array  # the count of tiles that hold an assignment
     expert: Array  # [tiles]
     assignment: Array  # [tiles, t]: an index into the n * k assignments, or past them in an empty place
 
 
-def mix_experts(x: Array, gates: Array, chosen: Array, weights: Weights) -> Array:
+def mix_experts(x: Array, gates: Array, chosen: Array, weights: Weights, backend: Backend) -> Array:
     """The sum over k of gates times the output of the chosen expert. x is [b, length, d], the others [b, length, k].
 
     A choice of e, one past the last expert, is skipped.
     """
-    # A device holds a slice of some experts. It runs them on the tokens of its group, and the group adds up.
+    # Each device holds a slice of some experts, and runs it on its group's tokens. The group sums the results.
     experts, inner = dividing_axes(EXPERTS, len(weights[0])), dividing_axes(HEADS, weights[0].shape[1])
     tokens = fit_spec((tuple(axis for axis in ROWS if axis not in experts), SLOTS), x.shape)
 
     def on_device(x: Array, gates: Array, chosen: Array, weights: Weights) -> Array:
         held = len(weights[0])
         own = chosen.ravel() - (jax.lax.axis_index(experts) * held if experts else 0)
-        tiles = _tiles(jnp.where((own >= 0) & (own < held), own, held), held)
-        y = _mix(x.reshape(-1, x.shape[-1]), gates.ravel().astype(x.dtype), weights, tiles).reshape(x.shape)
+        tiles = _tiles(jnp.where((own >= 0) & (own < held), own, held), held, backend.expert_tile)
+        y = _mix(backend.matmul, x.reshape(-1, x.shape[-1]), gates.ravel().astype(x.dtype), weights, tiles).reshape(
+            x.shape
+        )
         return jax.lax.psum(y, experts + inner) if experts or inner else y
 
     split = (spec(experts, inner), spec(experts, inner), spec(experts, WHOLE, inner))
     return on_each_device(on_device, (tokens, tokens, tokens, split), tokens)(x, gates, chosen, weights)
 
 
-def _tiles(chosen: Array, experts: int) -> _Tiles:
+def _tiles(chosen: Array, experts: int, largest: int) -> _Tiles:
     # Half an expert's average share wastes little on part-filled tiles, and still makes a good matrix product.
-    size = min(max(len(chosen) // experts // 2, 8), 128 if on_cpu() else 1024)
+    size = min(max(len(chosen) // experts // 2, 8), largest)
     counts = jnp.bincount(chosen, length=experts)
     ends = jnp.cumsum(counts)
     tile_counts = -(-counts // size)
@@ -78,28 +81,29 @@ def _add(whole: Array, index: Array, part: Array) -> Array:
     return jax.lax.dynamic_update_index_in_dim(whole, whole[index] + part, index, 0)
 
 
-def _expert(x: Array, gates: Array, weights: Weights) -> Array:
+def _expert(matmul: Matmul, x: Array, gates: Array, weights: Weights) -> Array:
     gate, up, down = weights
-    return project(jax.nn.silu(project(x, gate)) * project(x, up), down) * gates[:, None]
+    return matmul(jax.nn.silu(matmul(x, gate)) * matmul(x, up), down) * gates[:, None]
 
 
-@jax.custom_vjp
-def _mix(x: Array, gates: Array, weights: Weights, tiles: _Tiles) -> Array:
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _mix(matmul: Matmul, x: Array, gates: Array, weights: Weights, tiles: _Tiles) -> Array:
     def add_tile(index: Array, y: Array) -> Array:
         inputs, places = _inputs(x, gates, weights, tiles, index)
-        return _add(y, places[0], _expert(*inputs))
+        return _add(y, places[0], _expert(matmul, *inputs))
 
     return jax.lax.fori_loop(0, tiles.used, add_tile, jnp.zeros_like(x))
 
 
-def _backward(saved: tuple[Array, Array, Weights, _Tiles], cotangent: Array) -> tuple:
+def _backward(matmul: Matmul, saved: tuple[Array, Array, Weights, _Tiles], cotangent: Array) -> tuple:
     x, gates, weights, tiles = saved
 
     def add_tile(index: Array, gradients: Any) -> Any:
         inputs, places = _inputs(x, gates, weights, tiles, index)
-        return jax.tree.map(_add, gradients, places, jax.vjp(_expert, *inputs)[1](_take(cotangent, places[0])))
+        pull_back = jax.vjp(partial(_expert, matmul), *inputs)[1]
+        return jax.tree.map(_add, gradients, places, pull_back(_take(cotangent, places[0])))
 
     return *jax.lax.fori_loop(0, tiles.used, add_tile, jax.tree.map(jnp.zeros_like, (x, gates, weights))), None
 
 
-_mix.defvjp(lambda *inputs: (_mix(*inputs), inputs), _backward)
+_mix.defvjp(lambda matmul, *inputs: (_mix(matmul, *inputs), inputs), _backward)

@@ -1,64 +1,64 @@
-"""The product of activations and a weight matrix. On the CPU, the way it is spelled decides its speed.
+"""Kernels for the product of activations x [..., in] and a weight [out, in]. The result has the type of x.
 
-The barriers keep XLA from folding a spelling back into the plain one.
+On a CPU, `W @ x.T` is much faster than `x @ W.T` for few tokens. The optimization barriers stop XLA from rewriting one
+as the other.
 """
 
 import math
-from functools import cache
+from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import optimization_barrier
 
-from blockzoo.ops.backend import compiled, on_cpu
 from blockzoo.sharding.mesh import current_mesh
 
-# Up to this many tokens, the CPU backend computes W @ x.T much faster than x @ W.T.
-_FEW_TOKENS = 128
+Matmul = Callable[[Array, Array], Array]
 
-# True while tracing a program that is compiled for decoding, and then only if `can_read_bfloat16`.
-reading_bfloat16 = jax.make_user_context(False)
+_FEW_TOKENS = 128  # the most for which the weight goes on the left
 
 
-def project(x: Array, weight: Array) -> Array:
-    """x [..., in] times weight [out, in], in the type of x."""
-    if not on_cpu() or current_mesh() is not None:
-        return jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype))
-    # With more axes, the weight's gradient would need a slow transpose.
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    if reading_bfloat16.value and (weight.dtype, x.dtype) == (jnp.bfloat16, jnp.float32):
-        y = _widened_as_read(rows, weight)
-    else:
-        y = _dot(rows, weight.astype(x.dtype))
+def plain_matmul(x: Array, weight: Array) -> Array:
+    return jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype))
+
+
+def cpu_matmul(x: Array, weight: Array) -> Array:
+    if current_mesh() is not None:  # flattening would merge axes that the mesh splits
+        return plain_matmul(x, weight)
+    return _on_flat_tokens(_dot, x, weight.astype(x.dtype))
+
+
+def cpu_bfloat16_matmul(x: Array, weight: Array) -> Array:
+    """Float32 arithmetic that reads a bfloat16 weight as it is stored, which halves the memory traffic.
+
+    It needs YNNPACK, so it is for programs that are compiled for decoding.
+    """
+    if (weight.dtype, x.dtype) != (jnp.bfloat16, jnp.float32):
+        return cpu_matmul(x, weight)
+    return _on_flat_tokens(_sum_of_products, x, weight)
+
+
+def _on_flat_tokens(kernel: Matmul, x: Array, weight: Array) -> Array:
+    """Call a kernel on [tokens, in]. With more axes, the weight's gradient would need a slow transpose."""
+    y = kernel(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), weight)
     return y.reshape(*x.shape[:-1], len(weight))
 
 
-@cache
-def can_read_bfloat16() -> bool:
-    """Whether this compiler makes one kernel of `_widened_as_read`. If not, it would store every term of the sums."""
-    if not on_cpu():
-        return False
-    rows, weight = jax.ShapeDtypeStruct((4, 512), jnp.float32), jax.ShapeDtypeStruct((512, 512), jnp.bfloat16)
-    memory = compiled(jax.jit(_widened_as_read).lower(rows, weight), is_decoding=True).memory_analysis()
-    return memory is not None and memory.temp_size_in_bytes < weight.size
-
-
-def _dot(rows: Array, weight: Array) -> Array:
-    tokens = len(rows)
+def _dot(x: Array, weight: Array) -> Array:
+    tokens = len(x)
     if tokens == 1:
-        return optimization_barrier(weight @ optimization_barrier(rows[0]))[None]
+        return optimization_barrier(weight @ optimization_barrier(x[0]))[None]
     if not 1 < tokens <= _FEW_TOKENS:
-        return jnp.einsum("ni,oi->no", rows, weight)
+        return jnp.einsum("ni,oi->no", x, weight)
     width = max(1 << (tokens - 1).bit_length(), 4) if tokens < 16 else tokens  # kernels are quickest at 4, 8, 16...
-    columns = optimization_barrier(jnp.pad(rows, [(0, width - tokens), (0, 0)]).T)
+    columns = optimization_barrier(jnp.pad(x, [(0, width - tokens), (0, 0)]).T)
     return optimization_barrier(weight @ columns).T[:tokens]
 
 
-def _widened_as_read(rows: Array, weight: Array) -> Array:
-    """Float32 arithmetic on half the bytes. YNNPACK takes the cast into a sum of products, but not into a dot."""
-    rows, weight = optimization_barrier((rows, weight))  # or the cast might be moved out of the decoding loop
-    wide = weight.astype(rows.dtype)
-    if len(rows) == 1:
-        return optimization_barrier((wide * rows).sum(-1))[None]
-    return optimization_barrier((wide[:, None] * rows).sum(-1)).T
+def _sum_of_products(x: Array, weight: Array) -> Array:
+    """YNNPACK fuses the cast to float32 into a multiply-and-sum, but not into a dot."""
+    x, weight = optimization_barrier((x, weight))  # or XLA might move the cast out of the decoding loop
+    wide = weight.astype(x.dtype)
+    if len(x) == 1:
+        return optimization_barrier((wide * x).sum(-1))[None]
+    return optimization_barrier((wide[:, None] * x).sum(-1)).T

@@ -43,7 +43,7 @@ class SourceOptions:
 
     @property
     def column_names(self) -> dict[str, str]:
-        """From our key to the data's."""
+        """From the key that blockzoo reads to the name of the column in the data."""
         pairs = (pair.partition("=") for pair in (self.columns or "").split(",") if pair.strip())
         return {ours.strip().lower(): theirs.strip() for ours, _, theirs in pairs}
 

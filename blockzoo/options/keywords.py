@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from blockzoo.errors import BlockzooError, suggestion, validated
-from blockzoo.options.types import OBJECTIVES
 
 T = TypeVar("T")
 _UNSUPPORTED_MODES = {
@@ -33,20 +32,20 @@ class Keywords:
         return self._groups[group]
 
     @property
-    def trains_a_head(self) -> bool:
-        return flatten(*self._groups.values()).get("objective") == "block_draft"
+    def flat(self) -> dict[str, Any]:
+        return flatten(*self._groups.values())
 
     def replace(self, **changes: Any) -> "Keywords":
-        return Keywords(flatten(*self._groups.values()) | changes, *self._groups)
+        return Keywords(self.flat | changes, *self._groups)
 
 
 def flatten(*groups: Any) -> dict[str, Any]:
-    """The inverse of `Keywords`."""
+    """The fields of all the groups, as keyword arguments."""
     return {name: value for group in groups for name, value in dataclasses.asdict(group).items()}
 
 
 def given(group: Any) -> dict[str, Any]:
-    """The fields that are not None."""
+    """The fields of a group that the user set, which are those that are not None."""
     return {name: value for name, value in flatten(group).items() if value is not None}
 
 
@@ -61,7 +60,7 @@ def refuse_unsupported_mode(name: str) -> None:
         if words & spellings:
             raise BlockzooError(
                 f"{name!r} asks for {mode}, which blockzoo does not support. "
-                f"It trains on text and chats, with --objective {', '.join(OBJECTIVES)}."
+                "It trains on text and chats; `blockzoo train --help` lists the objectives."
             )
 
 

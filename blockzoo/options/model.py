@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from blockzoo.errors import BlockzooError, suggestion
 from blockzoo.options.types import Context, Count, Natural
 
-MESH_AXES = ("data", "fsdp", "expert", "context", "tensor")  # from the least traffic to the most
+MESH_AXES = ("data", "fsdp", "expert", "context", "tensor")  # ordered from the least communication to the most
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +15,7 @@ class DiffusionOptions:
     block_size: Count | None = None
     """Tokens in a block. Default: the checkpoint's, else 4."""
     mask_token_id: Natural | None = None
-    """The token that stands for a hidden one. Default: the checkpoint's, else an unused one."""
+    """The token that replaces a masked one. Default: the checkpoint's, else an unused one."""
     context: Context | None = None
     """What earlier blocks look like in training. Default: the checkpoint's, else clean."""
 
@@ -31,7 +31,7 @@ class MeshOptions:
 
 
 def mesh_sizes(spec: str) -> dict[str, int]:
-    """A size of -1 takes the devices that are left."""
+    """Parse a value of --mesh. A size of -1 takes the devices that are left."""
     sizes: dict[str, int] = {}
     for part in spec.replace(" ", "").split(","):
         axis, _, size = part.partition("=")

@@ -1,23 +1,21 @@
 """Options of `train` and `eval`."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from blockzoo.errors import BlockzooError, suggestion
+from blockzoo.errors import BlockzooError
 from blockzoo.options.data import BATCH_GROUPS, DataOptions, SourceOptions
 from blockzoo.options.generation import DraftOptions
-from blockzoo.options.keywords import Keywords, flag, refuse_unsupported_mode
 from blockzoo.options.model import DiffusionOptions, MeshOptions
-from blockzoo.options.types import OBJECTIVES, Count, Dtype, Natural, NonNegative, Positive, Seed
+from blockzoo.options.types import Count, Dtype, Natural, NonNegative, Positive, Seed
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerOptions:
     learning_rate: Positive | None = None
-    """The peak; a cosine takes it to a tenth. Default: 5e-5; LoRA 2e-4; from scratch 6e-4; a draft head 2e-3."""
+    """The peak; it decays to a tenth. Default: 5e-5; LoRA 2e-4; from scratch 6e-4; a draft head 2e-3."""
     warmup_steps: Natural | None = None
     """Steps of linear warm-up. Default: a tenth of the run, and 100 at most."""
     weight_decay: NonNegative = 0.01
@@ -37,7 +35,7 @@ class ExecutionOptions:
     micro_batch_size: Count | None = None
     """Rows computed at once. Lower it to save memory. Default: about 1024 slots, or 8192 off the CPU."""
     remat: bool = False
-    """Compute each layer again in the backward pass: a third more work, and far less memory."""
+    """Gradient checkpointing: a third more work, and far less memory."""
     compute_dtype: Literal["float32", "bfloat16"] | None = None
     """Default: float32 on the CPU, and bfloat16 elsewhere. The trained weights are float32 either way."""
     offload_optimizer: bool = False
@@ -57,7 +55,7 @@ class ExecutionOptions:
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
     objective: str | None = None
-    """causal_lm, block_diffusion, or block_draft for a draft head. Default: what the checkpoint is."""
+    """causal_lm, block_diffusion, or block_draft for a draft head. Default: block_diffusion for a diffusion model."""
     max_steps: Count | None = None
     """Optimizer steps. The data repeats as needed."""
     epochs: Positive | None = None
@@ -80,15 +78,6 @@ class RunOptions:
     """The type of the exported weights. On a CPU, bfloat16 ones decode faster."""
 
     def __post_init__(self) -> None:
-        if self.objective not in (None, *OBJECTIVES):
-            refuse_unsupported_mode(self.objective)
-            raise BlockzooError(f"Unknown --objective {self.objective!r}. {suggestion(self.objective, OBJECTIVES)}")
-        if self.draft_slots and self.objective != "block_draft":
-            raise BlockzooError("--draft-slots is for a draft head. Add --objective block_draft, or leave it out.")
-        if self.from_scratch and self.objective == "block_draft":
-            raise BlockzooError("A draft head needs a trained base. Leave --from-scratch out.")
-        if self.lora_alpha and not self.lora_rank and self.objective != "block_draft":
-            raise BlockzooError("--lora-alpha scales adapters, and there are none. Add --lora-rank, or leave it out.")
         if self.lora_rank and self.from_scratch:
             raise BlockzooError("--lora-rank would freeze the random weights of --from-scratch. Give one of them.")
         if self.tokenizer and not self.from_scratch:
@@ -97,8 +86,8 @@ class RunOptions:
             )
 
     @property
-    def adapters(self) -> dict[str, Any]:
-        return {"rank": self.lora_rank, "alpha": self.lora_alpha or 2.0 * (self.lora_rank or 0)}
+    def adapter_alpha(self) -> float:
+        return self.lora_alpha or 2.0 * (self.lora_rank or 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,15 +124,3 @@ EVALUATION_GROUPS = (
     AnswerOptions,
     MeshOptions,
 )
-
-
-def training_keywords(values: Mapping[str, Any]) -> Keywords:
-    """The options of `train`. A draft head has defaults of its own."""
-    if values.get("objective") != "block_draft":
-        return Keywords(values, *TRAINING_GROUPS)
-    frozen_base = {"balance_loss_weight": 0.0, "router_bias_rate": 0.0}
-    if asked := [name for name in frozen_base if values.get(name)]:
-        raise BlockzooError(f"{flag(asked[0])} trains experts, and a draft head's base is frozen. Leave it out.")
-    defaults = {"draft_slots": 3, "lora_rank": 32, "learning_rate": 2e-3, "batch_size": 1, **frozen_base}
-    defaults |= {} if values.get("max_steps") else {"epochs": 2}
-    return Keywords({**values, **{k: v for k, v in defaults.items() if values.get(k) is None}}, *TRAINING_GROUPS)

@@ -16,6 +16,3 @@ Scope = Literal["completion", "all"]
 Weighting = Literal["uniform", "elbo"]
 Schedule = Literal["separate", "fused"]
 Dtype = Literal["float32", "bfloat16", "float16"]
-
-
-OBJECTIVES = ("causal_lm", "block_diffusion", "block_draft")

@@ -1,7 +1,8 @@
 """Where each weight goes on a mesh. Rules match a tensor's name."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -13,20 +14,26 @@ from jax.sharding import Mesh, NamedSharding
 from blockzoo.sharding.mesh import EXPERTS, HEADS, WHOLE
 from blockzoo.sharding.specs import Partition, fit_spec
 
-_STORED = ("fsdp", "context", "expert")  # split at rest, and gathered for use
+_STORAGE_AXES = ("fsdp", "context", "expert")  # a weight is split over these at rest, and gathered for each use
 
-_RULES: dict[str, Partition] = {
+# Tensor parallelism splits a matrix [out, in] by its outputs, or by its inputs where they were split before.
+BY_OUTPUT: Partition = (HEADS, _STORAGE_AXES)
+BY_INPUT: Partition = (_STORAGE_AXES, HEADS)
+
+ShardingRules = Mapping[str, Partition]  # by a pattern for the tensor's name; the first match counts
+
+_SHARED_RULES: ShardingRules = {
     r"experts\.down_proj$": (EXPERTS, ("fsdp", "context"), HEADS),
     r"experts\.(gate|up)_proj$": (EXPERTS, HEADS, ("fsdp", "context")),
-    r"(o|down)_proj\.weight$": (_STORED, HEADS),
-    r"(q|k|v|q_b|kv_b|gate|up)_proj\.weight$": (HEADS, _STORED),
-    r"(embed_tokens|lm_head)\.weight$": (HEADS, _STORED),
-    r"": (WHOLE, _STORED),  # any other matrix; a vector stays whole
+    r"(o|down)_proj\.weight$": BY_INPUT,
+    r"(q|k|v|gate|up)_proj\.weight$": BY_OUTPUT,
+    r"(embed_tokens|lm_head)\.weight$": BY_OUTPUT,
+    r"": (WHOLE, _STORAGE_AXES),  # any other matrix; a vector stays whole
 }
 
 
 def name_of(path: Sequence[Any]) -> str:
-    """Of a variable or a module, as in a Hugging Face file."""
+    """The dotted name of a variable or a module, as in a Hugging Face file."""
     return ".".join(map(str, path))
 
 
@@ -35,24 +42,32 @@ def named_variables(model: nnx.Module, kind: Any = ...) -> dict[str, nnx.Variabl
     return {name_of(path): variable for path, variable in nnx.to_flat_state(nnx.state(model, kind))}
 
 
-def sharding_of(name: str, shape: tuple[int, ...], mesh: Mesh) -> NamedSharding:
-    layout = next(layout for pattern, layout in _RULES.items() if re.search(pattern, name))
-    return NamedSharding(mesh, fit_spec(layout, shape, mesh))
+@dataclass(frozen=True)
+class Placement:
+    """Puts a model's weights on a mesh. Without a mesh, they stay on the default device."""
 
+    mesh: Mesh | None
+    family_rules: ShardingRules
 
-def allocate(name: str, shape: tuple[int, ...], part: Callable[[Any], np.ndarray], mesh: Mesh | None) -> Array:
-    """Allocate a tensor. Each device is sent only its own `part(index)`."""
-    if mesh is None:
-        return jax.numpy.asarray(part((slice(None),) * len(shape)))
-    return jax.make_array_from_callback(shape, sharding_of(name, shape, mesh), part)
+    def allocate(self, name: str, shape: tuple[int, ...], part: Callable[[Any], np.ndarray]) -> Array:
+        """Make a weight from `part(index)`, which gives a slice of it. Each device is sent only its own slice."""
+        if self.mesh is None:
+            return jax.numpy.asarray(part((slice(None),) * len(shape)))
+        return jax.make_array_from_callback(shape, self._sharding(name, shape, self.mesh), part)
 
+    def move(self, model: nnx.Module) -> None:
+        """Move every variable to where its rule says, in place. One that is not allocated just records its sharding."""
+        if self.mesh is None:
+            return
+        for name, variable in named_variables(model).items():
+            value = variable.get_value()
+            sharding = self._sharding(name, value.shape, self.mesh)
+            if isinstance(value, jax.ShapeDtypeStruct):
+                variable.set_value(jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=sharding))
+            else:
+                variable.set_value(jax.device_put(value, sharding))
 
-def place(model: nnx.Module, mesh: Mesh | None) -> None:
-    """Bring every variable to where its rule says, in place. One that is only described is marked so."""
-    for name, variable in named_variables(model).items() if mesh else ():
-        value = variable.get_value()
-        sharding = sharding_of(name, value.shape, mesh)  # type: ignore[arg-type]
-        if isinstance(value, jax.ShapeDtypeStruct):
-            variable.set_value(jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=sharding))
-        else:
-            variable.set_value(jax.device_put(value, sharding))
+    def _sharding(self, name: str, shape: tuple[int, ...], mesh: Mesh) -> NamedSharding:
+        rules = (*self.family_rules.items(), *_SHARED_RULES.items())
+        partition = next(partition for pattern, partition in rules if re.search(pattern, name))
+        return NamedSharding(mesh, fit_spec(partition, shape, mesh))

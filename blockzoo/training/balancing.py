@@ -1,10 +1,10 @@
-"""The two ways to keep experts evenly used. Both count the real slots of the whole batch: all but padding."""
+"""Keep experts evenly used: by an auxiliary loss, or by the routers' own state. Both count all slots but padding."""
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from blockzoo.layers.moe import RouterBias, Routing
+from blockzoo.layers.moe import Router, Routing
 from blockzoo.models.language_model import LanguageModel
 
 
@@ -13,7 +13,7 @@ def pooled_load(routing: dict[int, Routing]) -> Array:
 
 
 def balance_loss(routing: dict[int, Routing], real_slots: Array, load: Array | None = None) -> Array:
-    """Qwen's: the count of experts, times the sum over them of mean load times mean score, with all layers pooled.
+    """The count of experts, times the sum over them of mean load times mean score, with all layers pooled.
 
     Given the whole batch's `real_slots` and `load`, this is one microbatch's share of it.
     """
@@ -23,8 +23,9 @@ def balance_loss(routing: dict[int, Routing], real_slots: Array, load: Array | N
     return len(load) * jnp.sum(load / decisions * score / decisions)
 
 
-def nudge_biases(model: LanguageModel, loads: dict[int, Array], rate: float) -> None:
-    """DeepSeek's: an expert's bias rises by `rate` if it was chosen less often than the mean, and falls if more."""
-    for layer, load in loads.items():
-        for _, bias in nnx.to_flat_state(nnx.state(model.model.layers[layer], RouterBias)):
-            bias[...] += rate * jnp.sign(load.sum() / len(load) - load)
+def rebalance_routers(model: LanguageModel, loads: dict[int, Array], rate: float) -> None:
+    """Let each layer's router update its own state, from how often the step chose each expert."""
+    for index, load in loads.items():
+        for _, module in nnx.iter_modules(model.model.layers[index]):
+            if isinstance(module, Router):
+                module.rebalance(load, rate)

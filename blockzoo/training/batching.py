@@ -1,6 +1,5 @@
 """From a checkpoint, some data and the options to examples and batches."""
 
-import dataclasses
 import logging
 import math
 from collections.abc import Generator, Iterable, Iterator
@@ -9,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from blockzoo.checkpoints.diffusion import refuse_diffusion_options
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.data.batch import Batch
 from blockzoo.data.encoding import ExampleEncoder
@@ -20,12 +18,12 @@ from blockzoo.data.row_builder import RowBuilder
 from blockzoo.data.store import ExampleStore
 from blockzoo.errors import BlockzooError
 from blockzoo.models.base import Model
+from blockzoo.objectives.registry import choose_objective
 from blockzoo.options.data import BATCH_GROUPS, BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.keywords import Keywords
 
 log = logging.getLogger(__name__)
 
-NEEDS_OBJECTIVE = "Add --objective block_diffusion, or leave it out."
 _DEFAULT_MAX_LENGTH = 1024
 
 
@@ -37,41 +35,25 @@ def batches(model: Model, data: Data, *, epochs: float | None = 1, **options: An
     keywords = Keywords(options, *BATCH_GROUPS)
     if epochs is not None and not 0 < epochs < math.inf:
         raise BlockzooError(f"epochs cannot be {epochs!r}. Use a positive number, or None for no end.")
-    return (batch for batch, _ in open_loader(CheckpointMetadata.of(model), data, keywords).batches(epochs=epochs))
+    metadata = CheckpointMetadata.of(model)
+    builder = choose_objective(metadata, keywords.flat).row_builder(metadata, keywords[DataOptions].scope)
+    return (batch for batch, _ in open_loader(metadata, data, builder, keywords).batches(epochs=epochs))
 
 
-def open_loader(metadata: CheckpointMetadata, data: Data, options: Keywords) -> Loader:
-    builder = training_row_builder(metadata, options)
-    return Loader(
-        ExampleStore(builder.parts(read_examples(metadata, data, builder, options)), builder), options[BatchOptions]
-    )
+def open_loader(metadata: CheckpointMetadata, data: Data, builder: RowBuilder, options: Keywords) -> Loader:
+    examples = read_examples(metadata, data, builder, options)
+    return Loader(ExampleStore(builder.parts(examples), builder), options[BatchOptions])
 
 
-def training_row_builder(metadata: CheckpointMetadata, options: Keywords) -> RowBuilder:
-    batching = options[BatchOptions]
-    if metadata.diffusion is None:
-        noise = {"loss_weighting": batching.loss_weighting, "min_noise": batching.min_noise}
-        fix = "A draft head's canvases are all masks, so leave it out." if options.trains_a_head else NEEDS_OBJECTIVE
-        refuse_diffusion_options({name: value for name, value in noise.items() if value}, fix)
-    return RowBuilder(
-        diffusion=metadata.diffusion,
-        scope=options[DataOptions].scope,
-        weighting=batching.loss_weighting or RowBuilder.weighting,
-        min_noise=batching.min_noise or RowBuilder.min_noise,
-        drafts=options.trains_a_head,
-    )
-
-
-def read_held_out(metadata: CheckpointMetadata, data: Data, options: Keywords) -> ExampleStore:
-    scope = options[DataOptions].scope
-    builder = _held_out_builder(RowBuilder(diffusion=metadata.diffusion, scope=scope, drafts=options.trains_a_head))
+def read_held_out(metadata: CheckpointMetadata, data: Data, builder: RowBuilder, options: Keywords) -> ExampleStore:
+    builder = builder.for_held_out()
     return ExampleStore(read_examples(metadata, data, builder, options, held_out=True), builder)
 
 
 def hold_out(
     examples: Iterable[Example], builder: RowBuilder, fraction: float | None
 ) -> tuple[ExampleStore, ExampleStore]:
-    """Stores for training and evaluation. The split ignores the seed, so that runs can be compared."""
+    """A training store and a held-out one. The split ignores the seed, so that runs can be compared."""
     whole = ExampleStore(examples, builder)
     count = max(round(fraction * len(whole)) if fraction else min(len(whole) // 20, 200), 1)
     if count >= len(whole):
@@ -80,7 +62,7 @@ def hold_out(
     log.info("Holding out %d of %d examples for evaluation.", count, len(whole))
     return (
         ExampleStore(builder.parts(compress(whole, ~is_held)), builder),
-        ExampleStore(compress(whole, is_held), _held_out_builder(builder)),
+        ExampleStore(compress(whole, is_held), builder.for_held_out()),
     )
 
 
@@ -99,9 +81,3 @@ def read_examples(
 
 def max_length(metadata: CheckpointMetadata, options: DataOptions) -> int:
     return options.max_length or min(_DEFAULT_MAX_LENGTH, metadata.config.max_position_embeddings)
-
-
-def _held_out_builder(builder: RowBuilder) -> RowBuilder:
-    """The bound is that of the model as it is sampled, so it takes clean context however the model was trained."""
-    diffusion = builder.diffusion and dataclasses.replace(builder.diffusion, context="clean")
-    return dataclasses.replace(builder, diffusion=diffusion)

@@ -1,32 +1,46 @@
-"""Everything about a run that is settled before the weights load: the model, the data and each default."""
+"""Resolve a run's configuration before its weights load: the objective, the data and every default."""
 
 import logging
 import math
 from collections.abc import Mapping, Sized
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from blockzoo.checkpoints.diffusion import refuse_diffusion_options, resolve_diffusion
-from blockzoo.checkpoints.draft_head import require_causal
-from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
+from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.data.loader import Loader, enough_for
 from blockzoo.data.readers import Data, is_named
+from blockzoo.data.row_builder import RowBuilder
 from blockzoo.data.store import ExampleStore
 from blockzoo.errors import BlockzooError
+from blockzoo.objectives.base import Objective
+from blockzoo.objectives.registry import choose_objective
 from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
-from blockzoo.options.keywords import Keywords, flatten, given
+from blockzoo.options.keywords import Keywords
 from blockzoo.options.model import DiffusionOptions
-from blockzoo.options.training import TRAINING_GROUPS, ExecutionOptions, OptimizerOptions, RunOptions
+from blockzoo.options.training import ExecutionOptions, OptimizerOptions, RunOptions
 from blockzoo.training import batching
 
 log = logging.getLogger(__name__)
 
 
+class Task(NamedTuple):
+    """What a run trains, as far as that is known before its data is read."""
+
+    metadata: CheckpointMetadata  # as the objective prepared it
+    objective: Objective
+    options: Keywords  # with the objective's defaults filled in
+
+    @property
+    def row_builder(self) -> RowBuilder:
+        return self.objective.row_builder(self.metadata, self.options[DataOptions].scope)
+
+
 @dataclass(frozen=True)
 class RunConfig:
+    objective: Objective
     options: Keywords  # with every default filled in
     sources: dict[str, Any]  # the model and the data, as a config file names them
     loader: Loader
@@ -34,71 +48,52 @@ class RunConfig:
     steps: int
 
     @property
-    def config(self) -> dict[str, Any]:
-        """Passed to `train`, this repeats the run."""
-        return self.sources | flatten(*(self.options[group] for group in TRAINING_GROUPS))
+    def settings(self) -> dict[str, Any]:
+        """Passed to `train`, these repeat the run."""
+        return self.sources | self.options.flat
 
 
-def checkpoint_to_train(source: Source, keywords: Keywords) -> CheckpointMetadata:
-    run, options = keywords[RunOptions], keywords[DiffusionOptions]
-    metadata, objective = CheckpointMetadata.read(source), run.objective
-    if run.tokenizer:
-        metadata = metadata.with_tokenizer(run.tokenizer)
-    if objective == "block_draft":
-        require_causal(metadata)
-        refuse_diffusion_options(given(options), "Leave it out. The canvas of a draft head is set by --draft-slots.")
-    if metadata.is_diffusion and objective == "causal_lm":
-        raise BlockzooError(
-            f"{metadata.source} is a block-diffusion model, which --objective causal_lm cannot train. "
-            "Leave the flag out, or start from its causal base."
-        )
-    if metadata.is_diffusion or objective == "block_diffusion":
-        return resolve_diffusion(metadata, options)
-    refuse_diffusion_options(given(options), batching.NEEDS_OBJECTIVE)
-    return metadata
+def resolve_task(metadata: CheckpointMetadata, options: Keywords) -> Task:
+    if tokenizer := options[RunOptions].tokenizer:
+        metadata = metadata.with_tokenizer(tokenizer)
+    asked = options.flat
+    objective = choose_objective(metadata, asked)
+    defaults = {name: value for name, value in objective.defaults(metadata, options).items() if asked[name] is None}
+    options = options.replace(objective=objective.name, **defaults, **asdict(objective))
+    if options[RunOptions].lora_alpha and not options[RunOptions].lora_rank:
+        raise BlockzooError("--lora-alpha scales adapters, and there are none. Add --lora-rank, or leave it out.")
+    return Task(objective.prepare_checkpoint(metadata, options[DiffusionOptions]), objective, options)
 
 
-def resolve_run(
-    metadata: CheckpointMetadata, data: Data, eval_data: Data | None, options: Keywords, earlier: Mapping[str, Any]
-) -> RunConfig:
-    """`earlier` is the record of the run that is being resumed, if any."""
-    run = options[RunOptions]
-    loader, held_out = _read_data(metadata, data, eval_data, options, earlier.get("row_length"))
+def resolve_run(task: Task, data: Data, eval_data: Data | None, earlier: Mapping[str, Any]) -> RunConfig:
+    """Read the data, and fill in the defaults that depend on it. `earlier` is the record of a run that is resumed."""
+    metadata, objective, options = task
+    run, warmup = options[RunOptions], options[OptimizerOptions].warmup_steps
+    loader, held_out = _read_data(task, data, eval_data, earlier.get("row_length"))
     if run.max_steps and run.epochs:
         log.warning("--max-steps is given, so --epochs is ignored.")
-    epochs = None if run.max_steps else run.epochs or 1.0
     steps = run.max_steps or loader.steps(run.epochs or 1.0)
+    if warmup is None:  # a run that is extended keeps its warm-up
+        warmup = earlier.get("config", {}).get("warmup_steps", min(math.ceil(steps / 10), 100))
 
-    resolved = {
-        "objective": run.objective or ("block_diffusion" if metadata.diffusion else "causal_lm"),
+    resolved: dict[str, Any] = {
         "batch_size": loader.batch_size,
-        "epochs": epochs,
+        "epochs": None if run.max_steps else run.epochs,
         "max_length": batching.max_length(metadata, options[DataOptions]),
+        "warmup_steps": warmup,
     }
-    resolved |= optimizer_settings(metadata, options, steps, earlier.get("config", {}))
     if settings := metadata.diffusion:
+        # The mask token is left out: a token that is named keeps its row, so the run could not be repeated.
         resolved |= {"contract": settings.contract, "block_size": settings.block_size, "context": settings.context}
-        resolved |= {"loss_weighting": loader.store.builder.weighting, "min_noise": loader.store.builder.min_noise}
-        # The mask token is left as asked: to name the one that was picked would keep its row from being initialised.
     sources = {"model": _named(metadata.source), "data": _named(data), "eval_data": _named(eval_data)}
-    return RunConfig(options.replace(**resolved), sources, loader, held_out, steps)
-
-
-def optimizer_settings(
-    metadata: CheckpointMetadata, options: Keywords, steps: int, earlier: Mapping[str, Any]
-) -> dict[str, Any]:
-    run = options[RunOptions]
-    return {
-        "learning_rate": 6e-4 if run.from_scratch else 2e-4 if run.lora_rank else 5e-5,
-        "warmup_steps": earlier.get("warmup_steps", min(math.ceil(steps / 10), 100)),  # kept when a run is extended
-        "balance_loss_weight": metadata.config.balance_loss_weight,
-        "router_bias_rate": 0.0 if run.lora_rank else 0.001,
-    } | given(options[OptimizerOptions])
+    return RunConfig(objective, options.replace(**resolved), sources, loader, held_out, steps)
 
 
 def _read_data(
-    metadata: CheckpointMetadata, data: Data, eval_data: Data | None, options: Keywords, earlier_row_length: int | None
+    task: Task, data: Data, eval_data: Data | None, earlier_row_length: int | None
 ) -> tuple[Loader, ExampleStore | None]:
+    """The training batches, and the held-out examples if there are any."""
+    metadata, options, builder = task.metadata, task.options, task.row_builder
     run, held_out = options[RunOptions], None
     if eval_data is not None or run.eval_split:
         if run.eval_fraction:
@@ -106,7 +101,7 @@ def _read_data(
         if eval_data is None and not is_named(data):
             raise BlockzooError("Rows from Python have no splits. Pass eval_data instead of eval_split.")
         source = data if eval_data is None else eval_data
-        held_out = batching.read_held_out(metadata, source, options.replace(split=run.eval_split))
+        held_out = batching.read_held_out(metadata, source, builder, options.replace(split=run.eval_split))
         if eval_data is None:
             options = options.replace(split=options[SourceOptions].split or "train")
     splits = held_out is None and bool(run.eval_fraction or options[ExecutionOptions].eval_every)
@@ -117,7 +112,7 @@ def _read_data(
     if streams and earlier_row_length and not options[BatchOptions].row_length:
         options = options.replace(row_length=earlier_row_length)  # reading further must not change the rows
 
-    builder, batches = batching.training_row_builder(metadata, options), options[BatchOptions]
+    batches = options[BatchOptions]
     with closing(batching.read_examples(metadata, data, builder, options)) as examples:
         if splits:
             store, held_out = batching.hold_out(examples, builder, run.eval_fraction)

@@ -9,7 +9,6 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from blockzoo.data.batch import FIELDS, Batch
-from blockzoo.ops.attention.tiled import tile_size
 from blockzoo.sharding.mesh import ROWS, SLOTS, device_count
 from blockzoo.sharding.specs import spec
 
@@ -17,11 +16,14 @@ T = TypeVar("T")
 
 
 class BatchPlacer:
-    """Pads rows and slots until the mesh divides them, which changes no result, and deals the slots out."""
+    """Pads a batch to a shape that the mesh divides, and reorders its slots for context parallelism.
 
-    def __init__(self, mesh: Mesh | None, rows: int, row_length: int) -> None:
+    Neither changes a result. `tile` is the size of an attention tile.
+    """
+
+    def __init__(self, mesh: Mesh | None, rows: int, row_length: int, tile: int) -> None:
         self._rows, self._row_length = rows, row_length
-        self._order = balanced_order(row_length, device_count(SLOTS, mesh))
+        self._order = balanced_order(row_length, device_count(SLOTS, mesh), tile)
         self.shape = (rows + -rows % device_count(ROWS, mesh), len(self._order))
         self._sharding = NamedSharding(mesh, spec(ROWS, SLOTS)) if mesh else None
 
@@ -35,6 +37,7 @@ class BatchPlacer:
 
     @property
     def abstract(self) -> Batch:
+        """The shapes and shardings of what `put` returns."""
         return {
             name: jax.ShapeDtypeStruct(self.shape, dtype, sharding=self._sharding) for name, dtype in FIELDS.items()
         }
@@ -43,13 +46,14 @@ class BatchPlacer:
         if self._sharding is None:
             return batch
         padding = [(0, self.shape[0] - self._rows), (0, self.shape[1] - self._row_length)]
-        dealt = {name: np.pad(field, padding)[:, self._order] for name, field in batch.items()}
+        reordered = {name: np.pad(field, padding)[:, self._order] for name, field in batch.items()}
         return {
-            name: jax.make_array_from_callback(self.shape, self._sharding, x.__getitem__) for name, x in dealt.items()
+            name: jax.make_array_from_callback(self.shape, self._sharding, x.__getitem__)
+            for name, x in reordered.items()
         }
 
     def restored(self, per_slot: np.ndarray) -> np.ndarray:
-        """Values for the slots on the devices, in the shape and order of the batch that was put."""
+        """The inverse of `put`, for an array with a value for each slot."""
         return per_slot[: self._rows, np.argsort(self._order)[: self._row_length]]
 
 
@@ -62,14 +66,14 @@ def prefetched(items: Iterator[T]) -> Iterator[T]:
             yield item
 
 
-def balanced_order(length: int, devices: int) -> np.ndarray:
+def balanced_order(length: int, devices: int, tile: int) -> np.ndarray:
     """The slots of a padded row, in an order that gives each device of the context axis as much attention to do.
 
-    Later slots see more, so stretches are dealt out back and forth: to devices 0, 1, 1, 0, 0, 1 and so on.
+    Later slots attend to more keys, so stretches of slots are assigned in a zigzag: to devices 0, 1, 1, 0, 0, 1...
     """
     if devices == 1:
         return np.arange(length)
-    stretch = min(tile_size(), -(-length // (2 * devices)))
+    stretch = min(tile, -(-length // (2 * devices)))
     rounds = np.arange(length + -length % (2 * devices * stretch)).reshape(-1, devices, stretch)
     rounds[1::2] = rounds[1::2, ::-1]
     return rounds.swapaxes(0, 1).ravel()

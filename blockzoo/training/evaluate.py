@@ -7,14 +7,15 @@ from typing import Any
 
 from blockzoo.checkpoints.diffusion import open_checkpoint
 from blockzoo.checkpoints.load import for_inference
-from blockzoo.checkpoints.metadata import Source
+from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
 from blockzoo.data.readers import Data, read_rows
 from blockzoo.errors import BlockzooError
 from blockzoo.generation.acceptance import Acceptance, measure_acceptance
-from blockzoo.generation.api import Generator
+from blockzoo.generation.generator import GenerationSetup
 from blockzoo.generation.prompt_file import PromptFile
 from blockzoo.models.base import Model
-from blockzoo.options.data import SourceOptions
+from blockzoo.objectives.registry import choose_objective
+from blockzoo.options.data import DataOptions, SourceOptions
 from blockzoo.options.generation import GENERATION_GROUPS, DraftOptions
 from blockzoo.options.keywords import Keywords, flag, flatten, given
 from blockzoo.options.model import DiffusionOptions, MeshOptions
@@ -47,21 +48,26 @@ def run_evaluation(
     for name in given(options[AnswerOptions]):
         raise BlockzooError(f"{flag(name)} is for evaluating a draft head. Add --draft, or leave it out.")
     metadata = open_checkpoint(model, options[DiffusionOptions])
-    evaluator = Evaluator(read_held_out(metadata, data, options), options[EvalOptions])
+    evaluator = _evaluator(metadata, data, options)
     return evaluator(for_inference(model, metadata, options[MeshOptions].mesh, default_axis="fsdp"), progress)
 
 
 def _evaluate_draft(model: Model | Source, data: Data, options: Keywords, progress: Progress | None) -> DraftEvaluation:
     shared = flatten(options[DiffusionOptions], options[DraftOptions], options[MeshOptions])
     sampling = given(options[AnswerOptions]) | {"seed": options[EvalOptions].seed}
-    generator = Generator(model, Keywords(shared | sampling, *GENERATION_GROUPS))
+    setup = GenerationSetup(model, Keywords(shared | sampling, *GENERATION_GROUPS))
     source = options[SourceOptions]
     data = list(data) if isinstance(data, Iterator) else data  # it is read several times
-    questions = PromptFile(generator, partial(read_rows, data, source, held_out=True), source.column_names)
-    generator.only_decodes = not questions.have_answers
-    generator.runner  # noqa: B018  (refuses a wrong base before the slow work)
-    loss = {}
-    if questions.have_answers:
-        evaluator = Evaluator(read_held_out(generator.metadata, data, options), options[EvalOptions])
-        loss = asdict(evaluator(generator.base))
-    return DraftEvaluation(**asdict(measure_acceptance(questions, progress)), **loss)
+    prompts = PromptFile(setup.requests, partial(read_rows, data, source, held_out=True), source.column_names)
+    evaluator = _evaluator(setup.metadata, data, options) if prompts.has_references else None
+    base = setup.load_model(only_decodes=evaluator is None)
+    generator = setup.generator(base)  # this refuses a wrong base, so it comes before the slow work
+    loss = asdict(evaluator(base)) if evaluator else {}
+    return DraftEvaluation(**asdict(measure_acceptance(generator, prompts, progress)), **loss)
+
+
+def _evaluator(metadata: CheckpointMetadata, data: Data, options: Keywords) -> Evaluator:
+    """For the loss of the checkpoint's default objective."""
+    objective = choose_objective(metadata, {})
+    store = read_held_out(metadata, data, objective.row_builder(metadata, options[DataOptions].scope), options)
+    return Evaluator(objective, store, options[EvalOptions])

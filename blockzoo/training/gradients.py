@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from blockzoo.data.batch import Batch, slots_of, weights_of
+from blockzoo.data.batch import Batch, slots_of
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.objectives.token_loss import scores
+from blockzoo.objectives.base import Objective
 from blockzoo.sharding.mesh import ROWS, SLOTS, WHOLE
 from blockzoo.sharding.specs import constrain
 from blockzoo.training.balancing import balance_loss, pooled_load
@@ -18,40 +18,43 @@ T = TypeVar("T")
 
 
 class Gradient(NamedTuple):
-    loss: Array  # the mean cross-entropy, without the balance loss
+    loss: Array  # the objective's mean loss, without the balance loss
     of_params: Any
     loads: dict[int, Array]  # by layer: how often each expert was chosen
+    metrics: dict[str, Array]  # the means of the objective's own metrics
 
 
 def batch_gradient(
+    objective: Objective,
     model_of: Callable[[Any], LanguageModel],
     params: Any,
     batch: Batch,
     micro_batch_size: int,
     balance_weight: float = 0,
 ) -> Gradient:
-    """Every microbatch is divided by the weight of the whole batch, so their sum is its mean."""
-    weight = weights_of(batch).sum()
+    """Every microbatch is divided by the weight of the whole batch, so their sum is the batch's mean."""
+    weight = objective.weight(batch)
     real_slots = jnp.sum(batch["validity_mask"])
     load = None
     if balance_weight and micro_batch_size < len(batch["token_ids"]):
-        # The balance loss multiplies two means over the whole batch. A pass without gradients finds the first.
+        # The balance loss is the batch's mean load times its mean score. A pass without gradients finds the load.
         model = model_of(params)
         load = summed(
             lambda part: pooled_load(model.run(part["token_ids"], slots_of(part)).routing), batch, micro_batch_size
         )
 
-    def objective(params: Any, part: Batch) -> tuple[Array, tuple[Array, dict[int, Array]]]:
-        result, routing = scores(model_of(params), part)
-        total = share = result.total / jnp.where(weight > 0, weight, 1)
-        if balance_weight and routing:
-            total += balance_weight * (weight > 0) * balance_loss(routing, real_slots, load)
-        return total, (share, {layer: routed.load for layer, routed in routing.items()})
+    def share_of_loss(params: Any, part: Batch) -> tuple[Array, tuple]:
+        loss = objective.loss(model_of(params), part)
+        share, metrics = jax.tree.map(lambda x: x / jnp.where(weight > 0, weight, 1), (loss.total, loss.metrics))
+        minimised = share
+        if balance_weight and loss.routing:
+            minimised += balance_weight * (weight > 0) * balance_loss(loss.routing, real_slots, load)
+        return minimised, (share, {layer: routed.load for layer, routed in loss.routing.items()}, metrics)
 
-    of_params, (loss, loads) = summed(
-        lambda part: jax.grad(objective, has_aux=True)(params, part), batch, micro_batch_size
+    of_params, (mean_loss, loads, metrics) = summed(
+        lambda part: jax.grad(share_of_loss, has_aux=True)(params, part), batch, micro_batch_size
     )
-    return Gradient(loss, of_params, loads)
+    return Gradient(mean_loss, of_params, loads, metrics)
 
 
 def summed(function: Callable[[Batch], T], batch: Batch, micro_batch_size: int) -> T:

@@ -10,8 +10,6 @@ from functools import partial
 from signal import SIGTERM
 from typing import Any
 
-from blockzoo.checkpoints.draft_head import export_draft_head
-from blockzoo.checkpoints.save import export
 from blockzoo.checkpoints.train_state import StateStore
 from blockzoo.data.batch import Batch
 from blockzoo.errors import BlockzooError
@@ -47,40 +45,47 @@ class TrainResult:
 
 
 class Run:
-    def __init__(self, run_config: RunConfig, folder: RunFolder, start: ModelSetup) -> None:
-        self._run_config, self._folder = run_config, folder
+    def __init__(self, run_config: RunConfig, folder: RunFolder, setup: ModelSetup) -> None:
+        self._config, self._folder = run_config, folder
         self._execution = run_config.options[ExecutionOptions]
-        self._evaluator = Evaluator(run_config.held_out, EvalOptions()) if run_config.held_out else None
+        self._evaluator = (
+            Evaluator(run_config.objective, run_config.held_out, EvalOptions()) if run_config.held_out else None
+        )
         loader = run_config.loader
         log.info(
             "Training on %s examples (%s tokens) for %s steps, each of %d x %d slots.",
             *(f"{number:,}" for number in (len(loader.store), loader.store.tokens, run_config.steps)),
             *(loader.batch_size, loader.row_length),
         )
-        self._trainer = Trainer(start.model(), run_config.options, (loader.batch_size, loader.row_length))
-        check_step_fits(self._trainer.compiled)
-        self._tokens, self._has_board = 0, self._execution.tensorboard and hosts.is_leader()
+        model, shape = setup.model(), (loader.batch_size, loader.row_length)
+        self._trainer = Trainer(model, run_config.objective, run_config.options, shape)
+        check_step_fits(self._trainer.compiled, model.backend)
+        self._tokens, self._logs_to_tensorboard = 0, self._execution.tensorboard and hosts.is_leader()
 
-    def to_the_end(self, history: list[Metrics], on_step: OnStep | None) -> TrainResult:
+    def train_to_end(self, history: list[Metrics], on_step: OnStep | None) -> TrainResult:
         folder = self._folder
         with self._open_store() as store:
             if not folder.saved_step:
                 folder.update_record(initial_eval_loss=self._evaluate("before training"))
-            with charts.tensorboard(folder.path / TENSORBOARD, history) if self._has_board else nullcontext() as board:
-                self._make_steps(store, history, [listener for listener in (board, on_step) if listener])
+            with (
+                charts.tensorboard(folder.path / TENSORBOARD, history)
+                if self._logs_to_tensorboard
+                else nullcontext() as board
+            ):
+                self._run_steps(store, history, [listener for listener in (board, on_step) if listener])
         self._export()
-        folder.draw(history)
+        self._draw(history)
         folder.update_record(finished=True)
         return self._result(history)
 
     def export_saved(self) -> TrainResult:
-        """The run stays as it is, and can still be resumed."""
+        """Export the last checkpoint. The run stays as it is, and can still be resumed."""
         with self._open_store():
             self._export()
         return self._result(self._folder.saved_history())
 
     def _open_store(self) -> AbstractContextManager[StateStore]:
-        """Also restores the last checkpoint, if there is one."""
+        """Open the run's checkpoints, and restore the last one if there is any."""
         store = StateStore(self._folder.state, self._execution.keep_checkpoints)
         if self._folder.saved_step:
             log.info("Restoring step %d.", self._folder.saved_step)
@@ -88,16 +93,16 @@ class Run:
         return closing(store)
 
     def _export(self) -> None:
-        run, model, path = self._run_config.options[RunOptions], self._trainer.model(), self._folder.path
-        if run.draft_slots:
-            export_draft_head(model, path, run.dtype, **run.adapters)
-        else:
-            export(model, path, run.dtype, shared=True)
-        hosts.gathered(0)  # no process returns before the export is there
-        log.info("Exported the %s to %s.", "draft head" if run.draft_slots else "model", path)
+        objective, path = self._config.objective, self._folder.path
+        objective.export(self._trainer.model(), path, self._config.options)
+        hosts.gathered(0)  # a barrier, so that no process returns before the export is there
+        log.info("Exported the %s to %s.", objective.product, path)
 
-    def _make_steps(self, store: StateStore, history: list[Metrics], listeners: list[OnStep]) -> None:
-        run_config, folder, every = self._run_config, self._folder, self._execution.save_every
+    def _draw(self, history: list[Metrics]) -> None:
+        self._folder.draw(history, is_bound=self._config.objective.held_out_is_bound)
+
+    def _run_steps(self, store: StateStore, history: list[Metrics], listeners: list[OnStep]) -> None:
+        run_config, folder, every = self._config, self._folder, self._execution.save_every
         batches = run_config.loader.batches(
             folder.saved_step, run_config.options[RunOptions].epochs, self._trainer.placer.own_rows
         )
@@ -111,13 +116,15 @@ class Run:
                 failure = _notify(listeners, metrics, run_config.steps)
                 signal = signals[0] if signals else SIGTERM if failure else 0
                 is_due = step % every == 0 if every else time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
-                is_due, signal = hosts.gathered(is_due, signal).max(axis=0).tolist()  # hosts differ in both, so vote
+                is_due, signal = (
+                    hosts.gathered(is_due, signal).max(axis=0).tolist()
+                )  # any host's clock or signal counts
                 if is_due or signal or step == run_config.steps:
                     folder.sync_log()
                     store.save(step, self._arrays())
                     folder.saved_step, saved_at = step, time.monotonic()
                 if signal or time.monotonic() - drawn_at > _SECONDS_BETWEEN_PLOTS:
-                    folder.draw(history)
+                    self._draw(history)
                     drawn_at = time.monotonic()
                 if signal:
                     log.warning("Stopped, and saved step %d. Run the same command again to resume.", step)
@@ -136,10 +143,10 @@ class Run:
         return self._trainer.arrays() | {"num_tokens": self._tokens}
 
     def _step(self, step: int, batch: Batch, tokens: int) -> Metrics:
-        optimizer, steps = self._run_config.options[OptimizerOptions], self._run_config.steps
+        optimizer, steps = self._config.options[OptimizerOptions], self._config.steps
         rate = learning_rate(step, peak=optimizer.learning_rate or 0, warmup=optimizer.warmup_steps or 0, steps=steps)
         started = time.perf_counter()
-        loss, grad_norm = self._trainer.step(batch, rate)
+        loss, grad_norm, objective_metrics = self._trainer.step(batch, rate)
         if not math.isfinite(loss + grad_norm):
             raise BlockzooError(
                 f"The loss or its gradient is not finite at step {step}, so the run stopped. "
@@ -148,10 +155,11 @@ class Run:
         self._tokens += tokens
         metrics = {"step": step, "loss": loss, "learning_rate": rate, "grad_norm": grad_norm}
         metrics |= {"num_tokens": self._tokens, "tokens_per_second": tokens / (time.perf_counter() - started)}
+        metrics |= objective_metrics
         if self._evaluator and step == 1:
             metrics["initial_eval_loss"] = self._folder.record["initial_eval_loss"]
         if self._evaluator and (step == steps or step % (self._execution.eval_every or steps) == 0):
-            metrics["eval_loss"] = self._evaluate(f"at step {step}")  # type: ignore[assignment]
+            metrics["eval_loss"] = self._evaluate(f"at step {step}")
         return metrics
 
     def _evaluate(self, when: str) -> float | None:

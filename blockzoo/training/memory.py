@@ -8,7 +8,7 @@ import jax
 import psutil
 
 from blockzoo.errors import BlockzooError
-from blockzoo.ops.backend import on_cpu
+from blockzoo.ops.backend import Backend
 
 _ADVICE = (
     "Lower --micro-batch-size, which leaves the result as it is. If that is 1 already, add --remat, "
@@ -27,10 +27,10 @@ def explaining_memory_errors() -> Iterator[None]:
         raise
 
 
-def check_step_fits(step: jax.stages.Compiled) -> None:
-    """On the CPU, the kernel would kill the process without a word."""
+def check_step_fits(step: jax.stages.Compiled, backend: Backend) -> None:
+    """When the host's memory runs out, Linux kills the process without a message. So that is checked ahead."""
     analysis = step.memory_analysis()
-    if on_cpu() and analysis and analysis.temp_size_in_bytes > (free := _free_memory()):
+    if backend.uses_host_memory and analysis and analysis.temp_size_in_bytes > (free := _free_memory()):
         raise BlockzooError(
             f"A step would run out of memory: it needs {analysis.temp_size_in_bytes / 1e9:.1f} GB beside the weights, "
             f"and {free / 1e9:.1f} GB are free. {_ADVICE}"

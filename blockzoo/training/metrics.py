@@ -1,4 +1,4 @@
-"""Did the run learn anything?"""
+"""Judge from a run's logged losses whether it learned anything."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ def training_loss_change(losses: Sequence[float]) -> tuple[float, float, bool]:
     window = max(len(losses) // 5, 1)
     # The median jump between steps measures the noise without the trend.
     noise = float(np.median(np.abs(np.diff(losses)))) if len(losses) > 2 else 0.0
-    # A run that blows up early must not be measured from the top of its spike.
+    # If the loss spikes early on, falling back from the spike must not count as learning.
     first = min(float(np.median(losses[:window])), losses[0] + 2 * noise)
     last = float(np.median(losses[-window:]))
     return first, last, last < first - 2.5 * noise / window**0.5

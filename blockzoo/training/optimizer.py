@@ -1,50 +1,62 @@
-"""Muon's direction for a draft head's adapters: the momentum, with all of its singular values made about equal.
+"""The learning rate schedule, and the optimizer: gradient clipping, AdamW or Muon, and decoupled weight decay."""
 
-Every canvas starts from the same few masks, so a few directions may dominate these gradients and hide the rest.
-"""
-
-import math
 from collections import defaultdict
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
-_COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # of Muon's Newton-Schulz iteration (Jordan et al., 2024)
-_ITERATIONS = 5
-_SIZE = 0.5  # the root mean square of a direction's entries, which puts the learning rate on AdamW's scale
-
-
-def orthogonalised(matrices: dict[str, Array]) -> dict[str, Array]:
-    """Matrices of one shape are taken together, so that compiling does not grow with the model's depth."""
-    by_shape = defaultdict(list)
-    for name, matrix in matrices.items():
-        by_shape[matrix.shape].append(name)
-    directions: dict[str, Array] = {}
-    for names in by_shape.values():
-        stacked = jax.vmap(_direction)(jnp.stack([matrices[name] for name in names]))
-        directions.update(zip(names, stacked, strict=True))
-    return directions
-
-
-def _direction(x: Array) -> Array:
-    # Not `optax.contrib.scale_by_muon`, whose scaling by shape differs between the versions that we support.
-    if x.shape[0] > x.shape[1]:
-        return _direction(x.T).T
-    a, b, c = _COEFFICIENTS
-    x = x / (jnp.linalg.norm(x) + 1e-12)
-    for _ in range(_ITERATIONS):
-        gram = x @ x.T
-        x = a * x + (b * gram + c * gram @ gram) @ x
-    return x * _SIZE * x.shape[1] ** 0.5
-
-
 _FINAL_RATE = 0.1  # of the peak
+_BETAS = (0.9, 0.95)
+_MUON_RMS = 0.5  # of the entries of a Muon direction, which puts the learning rate on AdamW's scale
 
 
 def learning_rate(step: int, *, peak: float, warmup: int, steps: int) -> float:
-    """The rate of step 1, 2 and so on."""
-    if step <= warmup:
-        return peak * step / warmup
-    progress = (step - warmup - 1) / max(steps - warmup - 1, 1)
-    return peak * (_FINAL_RATE + (1 - _FINAL_RATE) * (1 + math.cos(math.pi * progress)) / 2)
+    """The rate of step 1, 2 and so on: a linear warm-up, and then a cosine from the peak to its final share."""
+    schedule = optax.warmup_cosine_decay_schedule(0.0, 1.0, warmup, max(steps - 1, warmup + 1), _FINAL_RATE)
+    # The last step of the warm-up and the first of the cosine both have the peak rate.
+    return peak * float(schedule(step if step <= warmup else step - 1))
+
+
+def make_optimizer(labels: Any, rate: Array | float, max_grad_norm: float, weight_decay: float) -> Any:
+    """`labels` is a tree like the parameters, which names the optimizer of each."""
+    directions = {"adamw": optax.scale_by_adam(*_BETAS), "muon": _scale_by_muon()}
+    return optax.chain(
+        optax.clip_by_global_norm(max_grad_norm),
+        optax.partition({name: directions[name] for name in sorted(set(jax.tree.leaves(labels)))}, labels),
+        optax.add_decayed_weights(weight_decay, mask=lambda params: jax.tree.map(lambda x: x.ndim > 1, params)),
+        optax.scale(-rate),
+    )
+
+
+def _scale_by_muon() -> Any:
+    """Muon on Adam's state, so that a checkpoint holds the same two moments for every weight. It uses the first."""
+    adam = optax.scale_by_adam(*_BETAS)
+
+    def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        _, state = adam.update(gradients, state)
+        return orthogonalised(optax.tree.bias_correction(state.mu, _BETAS[0], state.count)), state
+
+    return optax.GradientTransformation(adam.init, update)
+
+
+def orthogonalised(matrices: Any) -> Any:
+    """Muon's direction for each matrix of a tree: the same singular vectors, with about equal singular values.
+
+    Matrices of one shape are stacked. One at a time, they would make compiling slower with every layer of the model.
+    """
+    muon = optax.contrib.scale_by_muon(
+        beta=0, nesterov=False, eps=1e-12, weight_dimension_numbers=optax.contrib.MuonDimensionNumbers(1, 2)
+    )
+    leaves, structure = jax.tree.flatten(matrices)
+    by_shape = defaultdict(list)
+    for index, matrix in enumerate(leaves):
+        by_shape[matrix.shape].append(index)
+    for shape, indices in by_shape.items():
+        stacked = jnp.stack([leaves[index] for index in indices])
+        directions = muon.update(stacked, muon.init(stacked))[0] * _MUON_RMS * max(shape) ** 0.5
+        for index, direction in zip(indices, directions, strict=True):
+            leaves[index] = direction
+    return jax.tree.unflatten(structure, leaves)

@@ -11,15 +11,17 @@ from flax import nnx
 from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
 from blockzoo.checkpoints.tensors import count_parameters
 from blockzoo.errors import BlockzooError
+from blockzoo.models.language_model import LanguageModel
+from blockzoo.objectives.registry import choose_objective
+from blockzoo.ops.backend import choose_backend
 from blockzoo.options.data import BatchOptions, DataOptions
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.model import DiffusionOptions, MeshOptions, mesh_sizes
-from blockzoo.options.training import RunOptions
+from blockzoo.options.training import ExecutionOptions
 from blockzoo.sharding.mesh import make_mesh
-from blockzoo.sharding.parameters import place
+from blockzoo.sharding.parameters import Placement
 from blockzoo.training import batching
-from blockzoo.training.config import checkpoint_to_train, optimizer_settings
-from blockzoo.training.setup import prepare
+from blockzoo.training.config import Task, resolve_task
 from blockzoo.training.step import StepProgram
 
 
@@ -37,22 +39,26 @@ class MemoryPlan:
     row_length: int
 
 
-def estimate(source: Source, options: Keywords) -> MemoryPlan:
+def plan_memory(source: Source, options: Keywords) -> MemoryPlan:
     """This must be the first use of JAX in the process, since it sets the count of devices."""
     spec = options[MeshOptions].mesh
     mesh = make_mesh(spec, None, _simulated_devices(spec))
-    metadata = _blueprint(source, options)
-    options = options.replace(**optimizer_settings(metadata, options, steps=1, earlier={}))
-    builder, batches = batching.training_row_builder(metadata, options), options[BatchOptions]
+    task = _task(source, options)
+    metadata, objective, options = task
+    builder, batches = task.row_builder, options[BatchOptions]
     longest = batching.max_length(metadata, options[DataOptions])
-    row_length = batches.row_length or longest * (2 if builder.has_canvases or builder.drafts else 1)
+    row_length = batches.row_length or longest * builder.slots_per_token * builder.examples_per_row
 
-    model = nnx.eval_shape(lambda described: prepare(described, options), metadata.build())
-    place(model, mesh)
-    step = StepProgram(model, options, mesh, (batches.rows, row_length))
+    def prepared(model: LanguageModel) -> LanguageModel:
+        objective.prepare_model(model, options)
+        return model
+
+    model = nnx.eval_shape(prepared, metadata.build(choose_backend().for_training(options[ExecutionOptions])))
+    Placement(mesh, model.config.sharding_rules).move(model)
+    step = StepProgram(model, objective, options, mesh, (batches.rows, row_length))
     working = step.compile().memory_analysis().temp_size_in_bytes + _bytes(step.placer.abstract)  # type: ignore[union-attr]
-    weights, optimizer = _bytes(nnx.state(model)), _bytes(step.shapes.adam)
-    # The CPU backend takes a request for host memory, but reports none. So that share is counted from the shardings.
+    weights, optimizer = _bytes(nnx.state(model)), _bytes(step.shapes.optimizer)
+    # The CPU's compiler does not report offloaded memory, so that share is counted from the shardings.
     host = optimizer if step.offloads else 0
     return MemoryPlan(
         bytes_per_device=weights + optimizer - host + working,
@@ -78,12 +84,13 @@ def _simulated_devices(spec: str | None) -> list[jax.Device]:
     return jax.devices("cpu")
 
 
-def _blueprint(source: Source, options: Keywords) -> CheckpointMetadata:
-    stock = CheckpointMetadata.read(source)
-    needs_mask = options[RunOptions].objective == "block_diffusion" and not stock.is_diffusion
-    if needs_mask and not stock.has_tokenizer and options[DiffusionOptions].mask_token_id is None:
-        options = options.replace(mask_token_id=0)  # any id takes the same memory
-    return checkpoint_to_train(source, options)
+def _task(source: Source, options: Keywords) -> Task:
+    """A plan needs only a config. Without a tokenizer no mask token can be picked, and any id takes the same memory."""
+    metadata = CheckpointMetadata.read(source)
+    needs_mask = choose_objective(metadata, options.flat).needs_mask_token and not metadata.is_diffusion
+    if needs_mask and not metadata.has_tokenizer and options[DiffusionOptions].mask_token_id is None:
+        options = options.replace(mask_token_id=0)
+    return resolve_task(metadata, options)
 
 
 def _bytes(tree: Any) -> int:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blockzoo.checkpoints.metadata import Source
+from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
 from blockzoo.data.loader import Place
 from blockzoo.data.readers import Data
 from blockzoo.options.keywords import Keywords
 from blockzoo.training.batching import open_loader
-from blockzoo.training.config import checkpoint_to_train
+from blockzoo.training.config import resolve_task
 
 
 class Token(NamedTuple):
@@ -24,8 +24,9 @@ class Token(NamedTuple):
 
 class Preview:
     def __init__(self, model: Source, data: Data, options: Keywords) -> None:
-        metadata = checkpoint_to_train(model, options)
-        self._tokenizer, self._loader = metadata.tokenizer, open_loader(metadata, data, options)
+        task = resolve_task(CheckpointMetadata.read(model), options)
+        metadata = task.metadata
+        self._tokenizer, self._loader = metadata.tokenizer, open_loader(metadata, data, task.row_builder, task.options)
         self._store, self._builder = self._loader.store, self._loader.store.builder
         self.is_diffusion = metadata.diffusion is not None
 

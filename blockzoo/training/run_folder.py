@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -15,7 +14,7 @@ import yaml
 from blockzoo.checkpoints.output_folder import check_destination
 from blockzoo.checkpoints.train_state import latest_step
 from blockzoo.errors import BlockzooError
-from blockzoo.files import parse_json_object
+from blockzoo.files import atomic_write, check_format_version, flush_to_disk, parse_json_object
 from blockzoo.options.keywords import flag
 from blockzoo.options.training import ExecutionOptions
 from blockzoo.sharding import hosts
@@ -49,7 +48,7 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Hold the folder against other processes. A run that never began leaves nothing behind."""
+        """Lock the folder against other processes. A run that never began leaves nothing behind."""
         if not self._writes:
             self._read_record()
             yield
@@ -81,7 +80,7 @@ class RunFolder:
             if export_only:
                 raise BlockzooError(f"{self.path} holds no checkpoint to export. Leave --export-only out.")
             return
-        earlier, config, steps = self.record["config"], run_config.config, run_config.steps
+        earlier, config, steps = self.record["config"], run_config.settings, run_config.steps
         # A stream that is extended reads further, so only the part that was read before is compared.
         digests = _digests(run_config, model_digest, self.record["examples"] if run_config.loader.windowed else None)
         changes = [
@@ -113,10 +112,10 @@ class RunFolder:
             )
 
     def begin(self, run_config: RunConfig, model_digest: str) -> list[dict[str, Any]]:
-        """Record the run, and return its log. Steps past the checkpoint are dropped, since they will be made again."""
+        """Record the run, and return its log. Steps past the checkpoint are dropped, since they will be run again."""
         self.update_record(
             format=FORMAT,
-            config=run_config.config,
+            config=run_config.settings,
             digests=_digests(run_config, model_digest),
             examples=len(run_config.loader.store),
             row_length=run_config.loader.row_length,
@@ -124,7 +123,7 @@ class RunFolder:
             started=self.started.isoformat(),
             finished=False,
         )
-        config = run_config.config | {"output_dir": str(self.path.resolve())}
+        config = run_config.settings | {"output_dir": str(self.path.resolve())}
         self._write(self.path / CONFIG, yaml.safe_dump(config, sort_keys=False).encode())
         history = self.saved_history()
         self._write(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in history).encode())
@@ -141,7 +140,7 @@ class RunFolder:
 
     def identity(self, run_config: RunConfig, model_digest: str) -> tuple:
         """What all processes of a run must agree on."""
-        settings = {name: value for name, value in run_config.config.items() if name not in run_config.sources}
+        settings = {name: value for name, value in run_config.settings.items() if name not in run_config.sources}
         return self.saved_step, settings, _digests(run_config, model_digest)
 
     def log(self, metrics: dict[str, Any]) -> None:
@@ -152,19 +151,16 @@ class RunFolder:
     def sync_log(self) -> None:
         """The log must reach the disk before a checkpoint that builds on it."""
         if self._writes:
-            with (self.path / METRICS).open("a") as file:
-                os.fsync(file.fileno())
+            flush_to_disk(self.path / METRICS)
 
-    def draw(self, history: list[dict[str, Any]]) -> None:
-        is_bound = self.record["config"]["objective"] == "block_diffusion"
+    def draw(self, history: list[dict[str, Any]], *, is_bound: bool) -> None:
         self._write(self.path / PLOT, loss_plot(history, "held-out bound" if is_bound else "held-out"))
 
     def _read_record(self) -> None:
         self.saved_step = latest_step(self.state)
         if self._record_file.exists():
             record = parse_json_object(self._record_file.read_bytes(), str(self._record_file))
-            if record.get("format") != FORMAT:
-                raise BlockzooError(f"{self.path} holds a run of format {record.get('format')!r}. Upgrade blockzoo.")
+            check_format_version(record, FORMAT, f"The run in {self.path}")
             if record["finished"] and not self.saved_step:
                 raise BlockzooError(
                     f"The run in {self.path} is finished, and its checkpoints are gone. Remove it, {_ELSEWHERE}"
@@ -175,14 +171,9 @@ class RunFolder:
             raise BlockzooError(f"{self._record_file} is missing, so the run cannot resume. Restore it, {_ELSEWHERE}")
 
     def _write(self, file: Path, content: bytes) -> None:
-        if not self._writes:
-            return
-        partial = self.state / "writing"
-        with partial.open("wb") as stream:
-            stream.write(content)
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(file)
+        if self._writes:
+            with atomic_write(file, partial=self.state / "writing") as stream:
+                stream.write(content)
 
 
 def _digests(run_config: RunConfig, model_digest: str, examples: int | None = None) -> dict[str, str | None]:

@@ -1,7 +1,9 @@
-"""One optimizer step: the gradient of the batch, clipping and AdamW, or Muon for a draft head's adapters."""
+"""One optimizer step, as a compiled program, and the `Trainer` that holds its state."""
 
 import math
+import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -12,131 +14,172 @@ from flax import nnx
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from blockzoo.adapters.lora import Adapter
-from blockzoo.data.batch import Batch, weights_of
-from blockzoo.layers.moe import RouterBias
+from blockzoo.data.batch import Batch
+from blockzoo.layers.moe import RouterState
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.ops.backend import compiled, on_cpu
+from blockzoo.objectives.base import Objective
 from blockzoo.options.keywords import Keywords
-from blockzoo.options.training import ExecutionOptions, OptimizerOptions, RunOptions
+from blockzoo.options.training import ExecutionOptions, OptimizerOptions
 from blockzoo.sharding.mesh import ROWS, SLOTS, device_count, mesh_of, use_mesh
-from blockzoo.training.balancing import nudge_biases
+from blockzoo.training.balancing import rebalance_routers
 from blockzoo.training.device_batch import BatchPlacer
 from blockzoo.training.gradients import batch_gradient
-from blockzoo.training.optimizer import orthogonalised
-
-_BETAS = (0.9, 0.95)
+from blockzoo.training.optimizer import make_optimizer
 
 
 class TrainState(NamedTuple):
     params: nnx.State
-    biases: nnx.State
-    adam: optax.ScaleByAdamState
+    biases: nnx.State  # the routers' state
+    optimizer: Any
 
 
-class StepProgram:
-    """The step as a program. It needs only the shapes and places of the model's tensors."""
+class StepResult(NamedTuple):
+    loss: Any
+    grad_norm: Any  # before clipping
+    metrics: dict[str, Any]  # the objective's own
 
-    def __init__(self, model: LanguageModel, options: Keywords, mesh: Mesh | None, shape: tuple[int, int]) -> None:
-        execution = options[ExecutionOptions]
-        self._options, self._mesh, self.offloads = options[OptimizerOptions], mesh, execution.offload_optimizer
-        self.placer = BatchPlacer(mesh, *shape)
-        self.micro_batch_size = _micro_batch_size(execution.micro_batch_size, self.placer.shape, mesh)
-        self.graph, self.trained = nnx.graphdef(model), Adapter if options[RunOptions].lora_rank else nnx.Param
-        self._trains_a_head = options.trains_a_head
 
-        whole = NamedSharding(mesh, PartitionSpec()) if mesh else jax.device_put(0).sharding
+@dataclass(frozen=True, kw_only=True)
+class _Update:
+    """The step as a pure function. Equal ones share their traced and compiled program."""
 
-        def described(x: Any, memory: str | None = None) -> jax.ShapeDtypeStruct:
-            sharding = x.sharding if mesh else whole
-            return jax.ShapeDtypeStruct(
-                x.shape, x.dtype, sharding=sharding.with_memory_kind(memory) if memory else sharding
-            )
+    graph: nnx.GraphDef
+    objective: Objective
+    labels: tuple[str, ...]  # the optimizer of each trained array
+    shardings: tuple[NamedSharding, ...]  # of each trained array, on a mesh
+    micro_batch_size: int
+    offloads: bool
+    max_grad_norm: float
+    weight_decay: float
+    balance_loss_weight: float
+    router_bias_rate: float
 
-        params, biases, self._frozen = jax.tree.map(described, nnx.state(model, self.trained, RouterBias, ...))
-        moment = jax.tree.map(lambda x: described(x, "pinned_host" if self.offloads else None), params)
-        count: Any = jax.ShapeDtypeStruct((), jnp.int32, sharding=whole)
-        self.shapes = TrainState(params, biases, optax.ScaleByAdamState(count, moment, moment))
-        self.shardings = jax.tree.map(lambda x: x.sharding, self.shapes)
-        self._whole = whole
+    def optimizer(self, params: nnx.State, rate: Array | float) -> Any:
+        labels = jax.tree.unflatten(jax.tree.structure(params), self.labels)
+        return make_optimizer(labels, rate, self.max_grad_norm, self.weight_decay)
 
-    def lower(self) -> jax.stages.Lowered:
-        update = jax.jit(self._update, donate_argnums=0, out_shardings=(self.shardings, self._whole, self._whole))
-        with use_mesh(self._mesh):
-            return update.lower(self.shapes, self._frozen, self.placer.abstract, np.float32(0))
-
-    def compile(self) -> jax.stages.Compiled:
-        return compiled(self.lower(), is_decoding=False)
-
-    def _update(
-        self, state: TrainState, frozen: nnx.State, batch: Batch, rate: Array
-    ) -> tuple[TrainState, Array, Array]:
-        options = self._options
-
+    def apply(self, state: TrainState, frozen: nnx.State, batch: Batch, rate: Array) -> tuple[TrainState, StepResult]:
         def model_of(params: nnx.State) -> LanguageModel:
-            if self._mesh:  # this holds for gradients too, so that each device keeps only its part of them
-                params = jax.lax.with_sharding_constraint(params, self.shardings.params)
+            if self.shardings:  # this holds for gradients too, so that each device keeps only its part of them
+                shardings = jax.tree.unflatten(jax.tree.structure(params), self.shardings)
+                params = jax.lax.with_sharding_constraint(params, shardings)
             return nnx.merge(self.graph, params, state.biases, frozen, copy=True)
 
         gradient = batch_gradient(
-            model_of, state.params, batch, self.micro_batch_size, options.balance_loss_weight or 0
+            self.objective, model_of, state.params, batch, self.micro_batch_size, self.balance_loss_weight
         )
-        norm = optax.tree.norm(gradient.of_params)
-        adam = jax.device_put(state.adam, jax.memory.Space.Device) if self.offloads else state.adam
+        if self.offloads:
+            state = state._replace(optimizer=jax.device_put(state.optimizer, jax.memory.Space.Device))
 
-        def advance_moments(adam: optax.ScaleByAdamState) -> optax.ScaleByAdamState:
-            clipped = optax.tree.scale(jnp.minimum(1, options.max_grad_norm / norm), gradient.of_params)
-            return optax.scale_by_adam(*_BETAS).update(clipped, adam)[1]
+        def updated(state: TrainState) -> TrainState:
+            optimizer = self.optimizer(state.params, rate)
+            updates, optimizer_state = optimizer.update(gradient.of_params, state.optimizer, state.params)
+            rebalance_routers(model := model_of(state.params), gradient.loads, self.router_bias_rate)
+            return TrainState(
+                optax.apply_updates(state.params, updates), nnx.state(model, RouterState), optimizer_state
+            )
 
-        def descend(params: nnx.State, biases: nnx.State) -> tuple[nnx.State, nnx.State]:
-            nudge_biases(nudged := model_of(params), gradient.loads, options.router_bias_rate or 0)
-            mu, nu = (optax.tree.bias_correction(x, beta, adam.count) for x, beta in zip(adam[1:], _BETAS, strict=True))
-            return jax.tree.map(move, params, self._directions(mu, nu)), nnx.state(nudged, RouterBias)
+        # With nothing to score, weight decay and momentum would still move the weights.
+        new_state = jax.lax.cond(self.objective.weight(batch) > 0, updated, lambda same: same, state)
+        return new_state, StepResult(gradient.loss, optax.tree.norm(gradient.of_params), gradient.metrics)
 
-        def move(param: Array, direction: Array) -> Array:
-            decay = options.weight_decay * param if param.ndim > 1 else 0
-            return param - rate * (direction + decay)
 
-        # With nothing to score, decay and momentum would still move the weights. The two halves of the update are kept
-        # apart, since fused they read the old moments while the new ones are written, which costs a copy of them.
-        has_weight = weights_of(batch).sum() > 0
-        adam = jax.lax.cond(has_weight, advance_moments, lambda same: same, adam)
-        params, biases = jax.lax.cond(has_weight, descend, lambda *same: same, state.params, state.biases)
-        return TrainState(params, biases, adam), gradient.loss, norm
+class StepProgram:
+    """The step for one model and one shape of batch. It needs only the shapes and shardings of the model's tensors."""
 
-    def _directions(self, mu: nnx.State, nu: nnx.State) -> nnx.State:
-        muon = orthogonalised({k: x for k, x in _by_name(mu).items() if self._trains_a_head and ".adapter." in k})
-        return jax.tree.map_with_path(lambda path, mu, nu: muon.get(_name(path), mu / (jnp.sqrt(nu) + 1e-8)), mu, nu)
+    def __init__(
+        self, model: LanguageModel, objective: Objective, options: Keywords, mesh: Mesh | None, shape: tuple[int, int]
+    ) -> None:
+        execution, optimizer = options[ExecutionOptions], options[OptimizerOptions]
+        self._mesh, self._backend, self.offloads = mesh, model.backend, execution.offload_optimizer
+        self.placer = BatchPlacer(mesh, *shape, tile=model.backend.attention_tile)
+        self.micro_batch_size = self._micro_batch_size(execution.micro_batch_size)
+        self.graph, self.filters = nnx.graphdef(model), (objective.trained_variables(options), RouterState, ...)
+        self._replicated = NamedSharding(mesh, PartitionSpec()) if mesh else jax.device_put(0).sharding
+
+        params, biases, self._frozen = jax.tree.map(self._described, nnx.state(model, *self.filters))
+        self._update = _Update(
+            graph=self.graph,
+            objective=objective,
+            labels=tuple(objective.optimizer_for(variable) for _, variable in nnx.to_flat_state(params)),
+            shardings=tuple(x.sharding for x in jax.tree.leaves(params)) if mesh else (),
+            micro_batch_size=self.micro_batch_size,
+            offloads=self.offloads,
+            max_grad_norm=optimizer.max_grad_norm,
+            weight_decay=optimizer.weight_decay,
+            balance_loss_weight=optimizer.balance_loss_weight or 0,
+            router_bias_rate=optimizer.router_bias_rate or 0,
+        )
+        self.shapes = TrainState(params, biases, self._optimizer_shapes(params))
+
+    def lower(self) -> jax.stages.Lowered:
+        shardings = jax.tree.map(lambda x: x.sharding, self.shapes), self._replicated
+        step = jax.jit(_Update.apply, static_argnums=0, donate_argnums=1, out_shardings=shardings)
+        with use_mesh(self._mesh):
+            return step.lower(self._update, self.shapes, self._frozen, self.placer.abstract, np.float32(0))
+
+    def compile(self) -> jax.stages.Compiled:
+        return self._backend.compile_training(self.lower())
+
+    def _described(self, x: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding if self._mesh else self._replicated)
+
+    def _optimizer_shapes(self, params: nnx.State) -> Any:
+        """A moment is split as its weight is, and lies on the host if it is offloaded."""
+        weights = _by_name(params)
+
+        def placed(path: tuple, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            sharding = self._replicated
+            if moment := re.fullmatch(r"adam\.[mn]u\.(.*)", _name(path)):
+                sharding = weights[moment[1]].sharding
+                sharding = sharding.with_memory_kind("pinned_host") if self.offloads else sharding
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+        return jax.tree.map_with_path(placed, jax.eval_shape(self._update.optimizer(params, 0.0).init, params))
+
+    def _micro_batch_size(self, asked: int | None) -> int:
+        """Whole rows for each device. By default, the largest even split of the batch within the backend's budget."""
+        groups = device_count(ROWS, self._mesh)
+        rows, slots = self.placer.shape[0] // groups, self.placer.shape[1] // device_count(SLOTS, self._mesh)
+        if asked:
+            return groups * min(math.ceil(asked / groups), rows)
+        most = max(self._backend.micro_batch_slots // slots, 1)
+        return groups * max(count for count in range(1, most + 1) if rows % count == 0)
 
 
 class Trainer:
     """Owns the weights and the optimizer's state. It takes over the memory of the model that it is given."""
 
-    def __init__(self, model: LanguageModel, options: Keywords, shape: tuple[int, int]) -> None:
-        step = StepProgram(model, options, mesh_of(model), shape)
-        self.compiled, self.placer = step.compile(), step.placer
-        self._graph, self._shapes = step.graph, step.shapes
-        params, biases, self._frozen = nnx.state(model, step.trained, RouterBias, ...)
-        self._state = TrainState(params, biases, jax.tree.map(_zeros, step.shapes.adam))
+    def __init__(self, model: LanguageModel, objective: Objective, options: Keywords, shape: tuple[int, int]) -> None:
+        program = StepProgram(model, objective, options, mesh_of(model), shape)
+        self.compiled, self.placer = program.compile(), program.placer
+        self._graph, self._shapes = program.graph, program.shapes
+        params, biases, self._frozen = nnx.state(model, *program.filters)
+        self._state = TrainState(params, biases, jax.tree.map(_zeros, program.shapes.optimizer))
 
-    def step(self, batch: Batch, rate: float) -> tuple[float, float]:
-        """The loss, and the gradient's norm before clipping."""
-        self._state, loss, norm = self.compiled(self._state, self._frozen, self.placer.put(batch), np.float32(rate))
-        return float(loss), float(norm)
+    def step(self, batch: Batch, rate: float) -> StepResult:
+        """The result is in Python floats."""
+        self._state, result = self.compiled(self._state, self._frozen, self.placer.put(batch), np.float32(rate))
+        return jax.tree.map(float, result)
 
     def model(self) -> LanguageModel:
         """The model as it stands. It is valid until the next step."""
         return nnx.merge(self._graph, self._state.params, self._state.biases, self._frozen)
 
     def arrays(self) -> dict[str, Any]:
-        """The state by name. Checkpoints hold these names, so they must not change."""
+        """The state, by the names that checkpoints hold."""
         return _by_name(self._state)
 
     def restore(self, read: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
-        """`read` gets the shapes and places of `arrays`, and returns their values."""
+        """`read` gets the shapes and shardings of `arrays`, and returns their values."""
         jax.tree.map(lambda array: array.delete(), self._state)  # so that two states are never held at once
         arrays = read(_by_name(self._shapes))
-        self._state = jax.tree.map_with_path(lambda path, _: arrays[_name(path)], self._shapes)
+
+        def restored(path: tuple, _: Any) -> Array:
+            # The optimizers share one stored count of steps. Each needs its own copy, since a step donates it.
+            return jnp.copy(arrays[name]) if (name := _name(path)) == "adam.count" else arrays[name]
+
+        self._state = jax.tree.map_with_path(restored, self._shapes)
 
 
 def _zeros(like: jax.ShapeDtypeStruct) -> Array:
@@ -149,14 +192,6 @@ def _by_name(state: TrainState | nnx.State) -> dict[str, Any]:
 
 
 def _name(path: tuple) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
-
-
-def _micro_batch_size(asked: int | None, shape: tuple[int, int], mesh: Mesh | None) -> int:
-    """Whole rows for each device. By default, the largest even split of the batch within a budget of slots."""
-    groups = device_count(ROWS, mesh)
-    rows, slots = shape[0] // groups, shape[1] // device_count(SLOTS, mesh)
-    if asked:
-        return groups * min(math.ceil(asked / groups), rows)
-    budget = 1024 if on_cpu() else 8192
-    return groups * max(count for count in range(1, max(budget // slots, 1) + 1) if rows % count == 0)
+    """An array's name in a checkpoint. Optax's nesting is left out, so that the names outlast a change of it."""
+    name = jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
+    return re.sub(r"^.*\.inner_state\.", "adam.", name)

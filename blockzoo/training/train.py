@@ -5,14 +5,15 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from blockzoo.checkpoints.metadata import Source
+from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
 from blockzoo.checkpoints.save import check_apart
 from blockzoo.data.readers import Data
 from blockzoo.errors import BlockzooError
-from blockzoo.options.training import ExecutionOptions, training_keywords
+from blockzoo.options.keywords import Keywords
+from blockzoo.options.training import TRAINING_GROUPS, ExecutionOptions
 from blockzoo.sharding import hosts
 from blockzoo.training import charts
-from blockzoo.training.config import checkpoint_to_train, resolve_run
+from blockzoo.training.config import resolve_run, resolve_task
 from blockzoo.training.loop import OnStep, Run, TrainResult
 from blockzoo.training.memory import explaining_memory_errors
 from blockzoo.training.run_folder import RunFolder
@@ -33,12 +34,12 @@ def train(
 
     The options are the flags of `blockzoo train`. `on_step` gets each step's metrics and the run's count of steps.
     """
-    keywords = training_keywords(options)
+    keywords = Keywords(options, *TRAINING_GROUPS)
     if not isinstance(model, str | PathLike):
         raise BlockzooError("train takes a Hub id or a folder, so that it can resume. Save a loaded model first.")
     folder = RunFolder(Path(output_dir).expanduser())
-    metadata = checkpoint_to_train(model, keywords)
-    check_apart(metadata, folder.path)
+    task = resolve_task(CheckpointMetadata.read(model), keywords)
+    check_apart(task.metadata, folder.path)
     if keywords[ExecutionOptions].tensorboard:
         charts.require_tensorboard()
     try:
@@ -46,18 +47,18 @@ def train(
             with hosts.together():
                 stack.enter_context(folder.claimed())
             with hosts.together():
-                if template := metadata.tokenizer.template:
-                    template.now = folder.started  # some write the date, and a run must read the same data tomorrow
-                start = ModelSetup(metadata, keywords)
-                run_config = resolve_run(metadata, data, eval_data, keywords, folder.record)
-                folder.check_resumable(run_config, start.digest, export_only=export_only)
-            hosts.require_agreement(folder.identity(run_config, start.digest))
-            run = Run(run_config, folder, start)
+                # Some chat templates write the date, and a run that resumes tomorrow must read the same data.
+                task = task._replace(metadata=task.metadata.with_date(folder.started))
+                setup = ModelSetup(task)
+                model_digest, config = setup.digest(), resolve_run(task, data, eval_data, folder.record)
+                folder.check_resumable(config, model_digest, export_only=export_only)
+            hosts.require_agreement(folder.identity(config, model_digest))
+            run = Run(config, folder, setup)
             if export_only:
                 return run.export_saved()
             with hosts.together():
-                history = folder.begin(run_config, start.digest)
-            return run.to_the_end(history, on_step)
+                history = folder.begin(config, model_digest)
+            return run.train_to_end(history, on_step)
     except BrokenPipeError:
         raise
     except OSError as error:

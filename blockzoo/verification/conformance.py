@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from flax import nnx
 
 from blockzoo.checkpoints.diffusion import DEFAULT_BLOCK_SIZE, open_checkpoint
 from blockzoo.checkpoints.load import for_inference
@@ -56,13 +55,12 @@ def check(model: Model | Source, **options: Any) -> CheckReport:
     if metadata.third_party:
         metadata = open_checkpoint(model, asked)
     variants = [metadata.with_diffusion(settings).diffusion for settings in _variants(metadata, given(asked))]
-    graph, state = nnx.split(for_inference(model, metadata, mesh=None, default_axis=None))
+    loaded = for_inference(model, metadata, mesh=None, default_axis=None)
+    loaded = loaded.with_backend(dataclasses.replace(loaded.backend, compute_dtype="float32"))
     findings: list[Finding] = []
     with jax.default_matmul_precision("highest"):
         for settings in variants:
-            variant = nnx.merge(graph, state)
-            variant.diffusion, variant.compute_dtype = settings, "float32"
-            findings += _findings(variant)
+            findings += _findings(loaded.with_diffusion(settings))
     return CheckReport(findings)
 
 
@@ -82,9 +80,7 @@ def _findings(model: Model) -> Iterator[Finding]:
     settings = model.diffusion
     probe = as_sampled = Probe(model)
     if settings and settings.context != "clean":
-        clean = nnx.clone(model)
-        clean.diffusion = dataclasses.replace(settings, context="clean")
-        as_sampled = Probe(clean)
+        as_sampled = Probe(model.with_diffusion(dataclasses.replace(settings, context="clean")))
     properties = PROPERTIES + (CACHE_PROPERTIES if isinstance(model, LanguageModel) else ())
     for name, fault, tolerance, measure, needs_clean_context in properties:
         error = measure(as_sampled if needs_clean_context else probe)

@@ -51,9 +51,9 @@ def compare(model: LanguageModel, reference: Reference, tolerance: float) -> lis
         errors = dict(_relative_errors(ours, theirs))
         error = _largest(ours["logits"] - theirs["logits"])
         passed = error <= tolerance
-        # A slight fault may stay under the usual bar. Then the first module near the worst one is named.
-        bar = min(_DEPARTURE, max(errors.values()) / 10)
-        departure = None if passed else next(name for name, relative in errors.items() if relative >= bar)
+        # A slight fault may stay under `_DEPARTURE`. Then the first module within a tenth of the worst one is named.
+        threshold = min(_DEPARTURE, max(errors.values()) / 10)
+        departure = None if passed else next(name for name, relative in errors.items() if relative >= threshold)
         comparisons.append(
             Comparison(
                 attention=attention, max_abs_error=error, passed=passed, first_departure=departure, errors=errors
@@ -63,7 +63,7 @@ def compare(model: LanguageModel, reference: Reference, tolerance: float) -> lis
 
 
 def _token_ids(metadata: CheckpointMetadata) -> np.ndarray:
-    """[2, length]: real text if there is a tokenizer, since a trained model is touchy about noise."""
+    """[2, length]: real text if there is a tokenizer, since random tokens amplify a trained model's rounding."""
     if metadata.has_tokenizer:
         return np.resize(metadata.tokenizer.encode(_TEXT * 4, add_special_tokens=True), (2, _LENGTH))
     return np.random.default_rng(0).integers(metadata.config.vocab_size, size=(2, _LENGTH))

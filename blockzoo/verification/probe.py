@@ -7,11 +7,13 @@ import numpy as np
 from flax import nnx
 
 from blockzoo.data.batch import Batch, Segment, collate
-from blockzoo.data.canvases import lay_out
 from blockzoo.data.example import Example
 from blockzoo.data.row_builder import RowBuilder
 from blockzoo.generation.decoders.block import run_window
+from blockzoo.layers.cache import KVCache
 from blockzoo.models.base import Model
+from blockzoo.models.language_model import LanguageModel
+from blockzoo.objectives.block_diffusion import BlockDiffusion
 from blockzoo.objectives.token_loss import aligned_outputs
 
 
@@ -19,25 +21,27 @@ class Probe:
     """A chat of random tokens with two answers. Both start inside a block, and the first ends inside one."""
 
     def __init__(self, model: Model) -> None:
-        self.model, self.builder = model, RowBuilder(diffusion=model.diffusion)
+        self.model = model
+        self.builder = BlockDiffusion().rows_for(model.diffusion) if model.diffusion else RowBuilder()
         self._graph, self._state = nnx.split(model)
         size = model.grid.block_size
         unit = size * -(-3 // size)  # whole blocks, and at least 3 tokens
         self.answers = ((unit + 1, 3 * unit + 1), (4 * unit - 1, 5 * unit))
         rng = np.random.default_rng(0)
         self.token_ids = rng.integers(model.config.vocab_size, size=5 * unit)
-        self.neighbour = lay_out(Example(self.changed(self.token_ids[: unit + 2]), ((1, unit + 2),)), self.builder, rng)
+        self.neighbour = self.builder.lay_out(Example(self.changed(self.token_ids[: unit + 2]), ((1, unit + 2),)), rng)
         self.segment = self.laid_out(self.token_ids)
         self.length = len(self.segment["token_ids"])
         self.row_length = self.length + len(self.neighbour["token_ids"]) + 3
 
     def changed(self, token_ids: np.ndarray, where: np.ndarray | bool = True) -> np.ndarray:
+        """Other token ids, where `where` is true."""
         vocab_size = self.model.config.vocab_size
         return np.where(where, (token_ids + vocab_size // 3 + 1) % vocab_size, token_ids)
 
     def laid_out(self, token_ids: np.ndarray) -> Segment:
-        """With the same noise every time."""
-        return lay_out(Example(token_ids, self.answers), self.builder, np.random.default_rng(1))
+        """The chat's segment for these tokens, with the same noise every time."""
+        return self.builder.lay_out(Example(token_ids, self.answers), np.random.default_rng(1))
 
     def batch(self, *segments: Segment, padding: int = 0) -> Batch:
         return collate([segments], 1, self.row_length + padding)
@@ -51,13 +55,16 @@ class Probe:
         return np.asarray(_plain_logits(self._graph, self._state, self._padded(token_ids)))[0, : len(token_ids)]
 
     def sampling_logits(self, token_ids: np.ndarray) -> np.ndarray:
-        """The same, as the sampler gets them: a block a pass, through a cache that first held other tokens."""
+        """The same logits, as decoding gets them: a block a pass, through a cache that first held other tokens."""
         size, tokens = self.model.grid.block_size, self._padded(token_ids)
         run = partial(_window_logits, self._graph, self._state)
-        stored = run(self.changed(tokens), (), np.zeros(1, np.int32), tokens.shape[1])[1]
+        assert isinstance(self.model, LanguageModel)
+        cache = run(
+            self.changed(tokens), self.model.allocate_cache(*tokens.shape), np.zeros(1, np.int32), tokens.shape[1]
+        )[1]
         blocks = []
         for start in range(0, len(token_ids), size):
-            logits, stored = run(tokens, stored, np.array([start], np.int32), size)
+            logits, cache = run(tokens, cache, np.array([start], np.int32), size)
             blocks.append(logits[0])
         return np.concatenate(blocks)
 
@@ -78,8 +85,8 @@ def _plain_logits(graph: nnx.GraphDef, state: nnx.State, token_ids: jax.Array) -
 
 @partial(jax.jit, static_argnums=(0, 5))
 def _window_logits(
-    graph: nnx.GraphDef, state: nnx.State, tokens: jax.Array, stored: tuple, first: jax.Array, width: int
-) -> tuple[jax.Array, tuple]:
+    graph: nnx.GraphDef, state: nnx.State, tokens: jax.Array, cache: KVCache, first: jax.Array, width: int
+) -> tuple[jax.Array, KVCache]:
     model = nnx.merge(graph, state)
-    hidden, stored = run_window(model, tokens, stored, first, width)
-    return model.logits(hidden), stored
+    output = run_window(model, tokens, cache, first, width)
+    return model.logits(output.hidden), output.cache

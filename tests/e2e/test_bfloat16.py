@@ -11,7 +11,7 @@ from flax import nnx
 from oracle import Oracle
 
 import blockzoo
-from blockzoo.generation.api import Generator
+from blockzoo.generation.generator import Generator
 from blockzoo.layers import bfloat16
 from blockzoo.models import GatedMLP
 from blockzoo.ops.matmul import can_read_bfloat16, project, reading_bfloat16

@@ -22,7 +22,7 @@ from blockzoo.data.batch import collate
 from blockzoo.data.canvases import lay_out
 from blockzoo.data.example import Example
 from blockzoo.data.row_builder import RowBuilder
-from blockzoo.generation.api import Generator
+from blockzoo.generation.generator import Generator
 from blockzoo.generation.drafters.ngram import BONUS, LONGEST_MATCH, ngram_bonus
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.models.registry import ARCHITECTURES

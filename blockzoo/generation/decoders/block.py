@@ -1,156 +1,130 @@
-"""The compiled part of generation: a prefill, then passes over each row's current block.
+"""Block decoding: each pass fills in the confident slots of a row's current block.
 
-Every pass writes its block into the cache, so the last pass over a block, once it holds no mask, leaves it exact.
-Rows move from block to block at their own pace. Causal decoding is the case of blocks of one token, all seeds.
+Every pass writes its block into the KV cache, so the last pass over a block, once it holds no mask, leaves the cache
+exact. Rows move from block to block at their own pace. Causal decoding is the case of blocks of one token, all seeds.
+Shapes: b rows, s slots in a block, d hidden size.
 """
 
+import math
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from flax import nnx
 from jax import Array
 
 from blockzoo.contracts.slots import Slots
-from blockzoo.generation.sampling import Policy
-from blockzoo.layers.cache import Cache
+from blockzoo.generation.decoders.base import DecodeState, Sequences, repeat_while, window
+from blockzoo.generation.sampling import SamplingParams, probability_of, sample
+from blockzoo.layers.cache import KVCache
+from blockzoo.layers.decoder import ModelOutput
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.sharding.mesh import HEADS, ROWS
-from blockzoo.sharding.specs import constrain
+from blockzoo.sharding.mesh import current_mesh
 
 
-class Rows(NamedTuple):
-    """Each field leads with the batch axis."""
+@dataclass(frozen=True)
+class BlockDecoder:
+    """Its own state is `stale` [b]: the block before `start` is finished, but was cached while it still held masks."""
 
-    tokens: Array  # [batch, capacity], by position; the mask token where open
-    is_open: Array  # [batch, capacity]
-    start: Array  # of the current block
-    end: Array  # of the output: the length asked for, or just past the first stop token
-    stale: Array  # the block before `start` is finished, but was cached while it still held masks
-    forwards: Array
-    key: Array
-    prompt_length: Array
-    offered: Array  # [batch, draft slots]: how often a draft in that slot was up for verification
-    accepted: Array  # and how often it was kept
+    def room_after_end(self, model: LanguageModel) -> int:
+        return 2 * model.grid.block_size  # the last block is always full, and the next one's seeds follow it
 
-    @property
-    def unfinished(self) -> Array:
-        return (self.is_open & (np.arange(self.is_open.shape[-1]) < self.end[..., None])).any(-1)
+    def prefill(self, model: LanguageModel, sequences: Sequences, params: SamplingParams) -> DecodeState:
+        size, offset = model.grid
+        hidden, cache = _cache_prompts(model, sequences)
+        if offset:  # the prompt's last whole block predicts the first seeds
+            previous = sequences._replace(start=sequences.start - size)
+            sequences = _unmask(model, previous, hidden, params)._replace(start=sequences.start)
+        return DecodeState(sequences, cache, own=jnp.zeros(len(sequences.start), bool))
 
+    def step(self, model: LanguageModel, state: DecodeState, params: SamplingParams) -> DecodeState:
+        """One pass. If a row's previous block is stale, the pass covers that block too, and so makes it exact."""
+        narrow, wide = (partial(_one_pass, model, params, blocks=blocks) for blocks in (1, 2))
+        if model.grid.offset:  # a block with seeds gets a pass of its own once it is full, so none is ever stale
+            return narrow(state)
+        is_wide = (state.own & state.sequences.unfinished).any()
+        state = repeat_while(lambda _: ~is_wide, narrow, state, at_most=1)
+        return repeat_while(lambda _: is_wide, wide, state, at_most=1)
 
-class Decoding(NamedTuple):
-    rows: Rows
-    stored: tuple  # the layers of the cache
-
-
-class Rules(NamedTuple):
-    policy: Policy
-    stop_ids: Array
+    def counters(self, state: DecodeState) -> dict[str, Array]:
+        return {}
 
 
-@partial(jax.jit, static_argnums=(0, 4, 5))
-def prefill(graph: nnx.GraphDef, state: nnx.State, rows: Rows, rules: Rules, width: int, group: int) -> Decoding:
-    """Cache the prompts' whole blocks, `group` rows and `width` positions at a time.
+def run_window(model: LanguageModel, tokens: Array, cache: KVCache, first: Array, width: int) -> ModelOutput:
+    """A pass over `width` tokens from each row's position `first` [b] on. They replace the cache from there on."""
+    slots = Slots.at(first[:, None] + jnp.arange(width), model.grid.block_size)
+    return model.run(window(tokens, first, width), slots, cache.trim(first))
 
-    No prompt's length is compiled in, and a group stops at the end of its own longest prompt. What lands in the cache
-    from a row's `start` on is written again later, and unseen until then.
+
+def prefill_chunk(model: LanguageModel) -> int:
+    """The slots of one prefill pass: the backend's choice, in whole blocks."""
+    return math.ceil(model.backend.prefill_chunk / model.grid.block_size) * model.grid.block_size
+
+
+def _cache_prompts(model: LanguageModel, sequences: Sequences) -> tuple[Array, KVCache]:
+    """The outputs [b, s, d] of each prompt's last whole block, and a cache that holds all its whole blocks.
+
+    Prompts go through in chunks, so no prompt's length is compiled in. Rows go in groups, and a group stops at the end
+    of its own longest prompt. What a shorter prompt caches past its `start` is trimmed by the next pass.
     """
-    model = nnx.merge(graph, state)
-    size, offset = model.grid
-    previous = rows._replace(start=rows.start - size)  # the prompt's last whole block, which gives the first seeds
+    size, width, (batch_size, capacity) = model.grid.block_size, prefill_chunk(model), sequences.tokens.shape
+    most_rows = None if current_mesh() else model.backend.prefill_rows  # a mesh splits the rows itself
+    group_size = math.gcd(batch_size, most_rows or batch_size)
 
-    def run_group(rows: Rows) -> tuple[Array, tuple]:
-        def run_chunk(index: Array, carry: tuple[Array, tuple]) -> tuple[Array, tuple]:
-            first = jnp.full_like(rows.start, index * width)
-            hidden, stored = run_window(model, rows.tokens, carry[1], first, width)
-            last_block = window(hidden, jnp.maximum(rows.start - first, 0), size)
-            return jnp.where((rows.start >= first)[:, None, None], last_block, carry[0]), stored
+    def empty(rows: int) -> tuple[Array, KVCache]:
+        hidden = jnp.zeros((rows, size, model.config.hidden_size), model.backend.compute_dtype)
+        return hidden, model.allocate_cache(rows, capacity)
 
-        shapes = jax.eval_shape(lambda: run_window(model, rows.tokens, (), rows.start, size))
-        empty = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
-        return jax.lax.fori_loop(0, -(-(rows.start.max() + size) // width), run_chunk, empty)
+    def cache_group(tokens: Array, start: Array) -> tuple[Array, KVCache]:
+        def add_chunk(index: Array, carry: tuple[Array, KVCache]) -> tuple[Array, KVCache]:
+            first = jnp.full_like(start, index * width)
+            output = run_window(model, tokens, carry[1], first, width)
+            last_block = window(output.hidden, jnp.maximum(start - size - first, 0), size).astype(carry[0].dtype)
+            return jnp.where((start - size >= first)[:, None, None], last_block, carry[0]), output.cache
 
-    if group == len(rows.start):
-        hidden, stored = run_group(previous)
-    else:
-        groups = jax.tree.map(lambda field: field.reshape(len(field) // group, group, *field.shape[1:]), previous)
-        hidden, stored = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), jax.lax.map(run_group, groups))
-    return placed(_commit(model, previous, hidden, rules)._replace(start=rows.start) if offset else rows, stored)
+        return jax.lax.fori_loop(0, -(-start.max() // width), add_chunk, empty(len(start)))
 
+    def add_group(index: Array, carry: tuple[Array, KVCache]) -> tuple[Array, KVCache]:
+        own_rows = jnp.arange(group_size)
+        rows = index * group_size + own_rows
+        hidden, cache = cache_group(sequences.tokens[rows], sequences.start[rows])
+        return carry[0].at[rows].set(hidden), carry[1].copy_rows(cache, own_rows, rows)
 
-@partial(jax.jit, static_argnums=(0, 5), donate_argnums=2)
-def advance(
-    graph: nnx.GraphDef, state: nnx.State, decoding: Decoding, rules: Rules, max_passes: Array, wide: bool
-) -> Decoding:
-    """Make passes of one width, until all rows are finished or the other width is needed.
-
-    A wide pass takes in the block before too, and so makes a stale block exact while it starts on the next one.
-    """
-    model = nnx.merge(graph, state)
-    size = model.grid.block_size
-
-    def goes_on(carry: tuple[Array, Decoding]) -> Array:
-        passes, (rows, _) = carry
-        return (passes < max_passes) & rows.unfinished.any() & (needs_wide_pass(rows) == wide)
-
-    def one_pass(carry: tuple[Array, Decoding]) -> tuple[Array, Decoding]:
-        passes, decoding = carry
-        rows = decoding.rows
-        first = jnp.maximum(rows.start - size, 0) if wide else rows.start
-        hidden, stored = run_window(model, rows.tokens, decoding.stored, first, 2 * size if wide else size)
-        rows = rows._replace(forwards=rows.forwards + rows.unfinished)
-        return passes + 1, Decoding(_commit(model, rows, window(hidden, rows.start - first, size), rules), stored)
-
-    return placed(*jax.lax.while_loop(goes_on, one_pass, (jnp.int32(0), decoding))[1])
+    if group_size == batch_size:
+        return cache_group(sequences.tokens, sequences.start)
+    return jax.lax.fori_loop(0, batch_size // group_size, add_group, empty(batch_size))
 
 
-def needs_wide_pass(rows: Rows) -> Array:
-    return (rows.stale & rows.unfinished).any()
+def _one_pass(model: LanguageModel, params: SamplingParams, state: DecodeState, *, blocks: int) -> DecodeState:
+    """A pass over each row's current block, and with `blocks=2` over the one before it too."""
+    (size, offset), before = model.grid, state.sequences
+    first = jnp.maximum(before.start - (blocks - 1) * size, 0)
+    output = run_window(model, before.tokens, state.cache, first, blocks * size)
+    after = _unmask(model, before.after_pass(), window(output.hidden, before.start - first, size), params)
+    return DecodeState(after, output.cache, own=(after.start > before.start) & (offset == 0))
 
 
-def run_window(model: LanguageModel, tokens: Array, stored: tuple, first: Array, width: int) -> tuple[Array, tuple]:
-    """The outputs of `width` tokens from each row's position `first` on, and the cache with them in it."""
-    size = model.grid.block_size
-    keys = Slots.at(jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape), size)
-    queries = Slots.at(first[:, None] + jnp.arange(width), size)
-    result = model.run(window(tokens, first, width), queries, Cache(keys, first, stored))
-    return result.hidden, result.stored
-
-
-def placed(rows: Rows, stored: tuple) -> Decoding:
-    """On a mesh, one call's result must lie where the next call expects it."""
-    return Decoding(jax.tree.map(constrain, rows), jax.tree.map(lambda x: constrain(x, ROWS, HEADS), stored))
-
-
-def _commit(model: LanguageModel, rows: Rows, hidden: Array, rules: Rules) -> Rows:
-    """Write tokens from the outputs [batch, block_size, hidden_size] of each row's current block."""
+def _unmask(model: LanguageModel, sequences: Sequences, hidden: Array, params: SamplingParams) -> Sequences:
+    """Commit tokens from the outputs [b, s, d] of each row's current block, and move on where it is finished."""
     size, offset = model.grid
     logits = model.logits(hidden)
     if model.diffusion:
         logits = logits.at[..., model.diffusion.mask_token_id].set(-jnp.inf)
+    tokens = sample(params, logits, draw=sequences.forwards)
 
-    def in_row(row: Rows, logits: Array) -> Rows:
-        position = row.start + offset + jnp.arange(size)  # that each output predicts
-        in_block = position < row.start + size  # the others are the next block's seeds
-        is_open = row.is_open[position] & (position >= 0) & row.unfinished
-        was_full = ~(is_open & in_block).any()
-        tokens, confidence = rules.policy.propose(logits, jax.random.fold_in(row.key, row.forwards))
-        chosen = jnp.where(was_full, is_open, rules.policy.select(confidence, is_open & in_block))
-        stops = chosen & jnp.isin(tokens, rules.stop_ids)
-        # Seeds need a pass over the full block. Without seeds, that pass is shared with the next block.
-        moves_on = row.unfinished & (was_full if offset else (chosen == is_open).all())
-        return row._replace(
-            tokens=row.tokens.at[position].set(jnp.where(chosen, tokens, row.tokens[position])),
-            is_open=row.is_open.at[position].set(row.is_open[position] & ~chosen),
-            start=row.start + size * moves_on,
-            end=jnp.minimum(row.end, jnp.where(stops, position + 1, row.end).min()),
-            stale=moves_on & (offset == 0),
-        )
-
-    return jax.vmap(in_row)(rows, logits)
+    position = sequences.start[:, None] + offset + jnp.arange(size)  # of the token that each output predicts
+    in_block = jnp.arange(size) + offset < size  # the other outputs predict the next block's seeds
+    is_open = jnp.take_along_axis(sequences.is_open, position, axis=1, mode="clip")
+    is_open &= (position >= 0) & sequences.unfinished[:, None]
+    was_full = ~(is_open & in_block).any(axis=1)
+    confident = _confident(probability_of(tokens, logits), is_open & in_block, params.threshold)
+    is_kept = jnp.where(was_full[:, None], is_open, confident)
+    # Seeds are predicted by a pass over the full block. Without seeds, a row moves on as soon as its block fills up.
+    moves_on = sequences.unfinished & (was_full if offset else (is_kept == is_open).all(axis=1))
+    return sequences.commit(position, tokens, is_kept)._replace(start=sequences.start + size * moves_on)
 
 
-def window(x: Array, first: Array, width: int) -> Array:
-    return jax.vmap(lambda row, start: jax.lax.dynamic_slice_in_dim(row, start, width))(x, first)
+def _confident(confidence: Array, is_open: Array, threshold: Array) -> Array:
+    """[b, s]: the open slots whose confidence reaches the threshold, and always the most confident one."""
+    is_best = jnp.arange(is_open.shape[1]) == jnp.where(is_open, confidence, -1).argmax(axis=1, keepdims=True)
+    return is_open & (is_best | (confidence >= threshold[:, None]))

@@ -1,7 +1,7 @@
-"""What a row's own text says about its next token.
+"""Prompt lookup: favour the tokens that followed the same n-gram earlier in the row.
 
-A head's slots are guessed together, so none knows the token before it. Text repeats its names, numbers and phrases, and
-once that token is known, whatever followed it earlier is likely to follow again.
+A draft head predicts all slots of a canvas at once, so no slot knows the token before it. Text repeats its names,
+numbers and phrases, so once that token is picked, whatever followed it earlier is likely to follow again.
 """
 
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ BONUS = 2.0  # to the logit, for each token matched
 
 
 def ngram_bonus(tokens: Array, position: Array, vocab_size: int) -> Array:
-    """[vocab], for the token at `position` of one row. A token earns by the longest match that it has followed."""
+    """[vocab], for `position` of one row: `BONUS` times the longest matching n-gram that a token has followed."""
     place, back = jnp.arange(len(tokens))[:, None], jnp.arange(1, LONGEST_MATCH + 1)
     matches = (back <= place) & (place < position) & (tokens[place - back] == tokens[position - back])
     lengths = jnp.cumprod(matches, axis=1).sum(axis=1)

@@ -1,5 +1,38 @@
-"""The ways to compute attention. Each takes (query, key, value, queries, keys), with the scale folded into the query.
+"""Attention kernels. Each takes (query, key, value, queries, keys), with the scale already folded into the query.
 
+`queries` and `keys` are the `Slots` from which a kernel derives its mask.
 Shapes: b batch, h key-value heads, g query heads for each of those, q queries, k keys, d and e features.
 The query is [b, h, g, q, d], the key [b, h, k, d], the value [b, h, k, e], and the result [b, h, g, q, e].
 """
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from jax import Array
+
+from blockzoo.contracts.slots import Slots
+from blockzoo.ops.attention import dense, fused, tiled
+
+Kernel = Callable[[Array, Array, Array, Slots, Slots], Array]
+
+_LONGEST_DENSE = 256  # keys; up to here, skipping tiles saves less than the loop over them costs
+
+
+class FusedKernel(NamedTuple):
+    function: Kernel
+    platform: str
+    takes_float32: bool = True
+
+
+FUSED_KERNELS = {
+    "splash": FusedKernel(fused.splash, "tpu"),
+    "cudnn": FusedKernel(fused.cudnn, "gpu", takes_float32=False),
+}
+
+
+def choose_kernel(name: str, key_count: int, tile: int) -> Kernel:
+    """The kernel for whole rows. `name` is a value of --attention."""
+    if name in FUSED_KERNELS:
+        return FUSED_KERNELS[name].function
+    return partial(tiled.tiled, tile=tile) if key_count > _LONGEST_DENSE else dense.dense

@@ -1,4 +1,4 @@
-"""All scores at once: for short rows, and for the few queries of a decoding pass."""
+"""Attention that computes all scores at once: for short rows, and for the few queries of a decoding pass."""
 
 from functools import partial
 

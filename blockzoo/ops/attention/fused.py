@@ -1,6 +1,6 @@
 """Splash attention for TPUs and cuDNN's for GPUs. Neither has been run on its hardware, so both are opt-in.
 
-Both want the mask as an array. Queries go through in strips, so that it is never length by length.
+Both take the mask as an array. Queries are processed in strips, so that no mask is [length, length].
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from jax import Array
 from blockzoo.contracts.slots import Slots
 from blockzoo.ops.attention.tiled import padded
 
-_BLOCK = 128  # the TPU's lane count; it also meets cuDNN's wish for even lengths
+_BLOCK = 128  # the TPU's lane count; cuDNN needs even lengths too
 _STRIP = 1024
 
 Masked = Callable[[Array, Array, Array, Array], Array]  # query [b, h * g, q, d], key, value, visible [b, q, k]
@@ -25,7 +25,7 @@ def splash(query: Array, key: Array, value: Array, queries: Slots, keys: Slots, 
 
     def in_row(query: Array, key: Array, value: Array, visible: Array) -> Array:
         kernel = splash_attention.make_splash_mha_single_device(visible[None], interpret=interpret)
-        # Some versions lose this mark on a traced mask, and then take it for a constant.
+        # Some JAX versions do not mark a traced mask as dynamic, and then treat it as a constant.
         for name in ("fwd_mask_info", "dq_mask_info", "dkv_mask_info"):
             setattr(kernel, name, getattr(kernel, name)._replace(is_dynamic_mask=True))
         return kernel(query, key, value)
@@ -35,7 +35,7 @@ def splash(query: Array, key: Array, value: Array, queries: Slots, keys: Slots, 
 
 def cudnn(query: Array, key: Array, value: Array, queries: Slots, keys: Slots, emulate: bool = False) -> Array:
     def masked(query: Array, key: Array, value: Array, visible: Array) -> Array:
-        # It wants one size for all three, in a multiple of 8. Added zeros change no score.
+        # cuDNN needs one feature size for all three, a multiple of 8. Padding with zeros changes no score.
         size = -(-max(query.shape[-1], value.shape[-1]) // 8) * 8
         inputs = (jnp.pad(x, [(0, 0)] * 3 + [(0, size - x.shape[-1])]).swapaxes(1, 2) for x in (query, key, value))
         attend = partial(jax.nn.dot_product_attention, mask=visible[:, None], scale=1.0)

@@ -1,7 +1,7 @@
-"""Attention a pair of tiles at a time, in plain XLA. Memory is linear in the length, and unseen pairs cost nothing.
+"""Flash attention in plain XLA. Memory is linear in the length, and tiles that are fully masked cost nothing.
 
-The loop runs over a list of the pairs in which something is seen, with a running softmax. Its length follows the
-data, which JAX cannot differentiate, so the backward pass is a second loop that computes each pair's scores again.
+A loop with an online softmax runs over the pairs of a query tile and a key tile that are not fully masked. Its trip
+count depends on the data, which JAX cannot differentiate, so the backward pass is a second loop that recomputes scores.
 Shapes: n tiles in the batch, t slots in a tile, m = g * t queries of one key-value head in a tile.
 """
 
@@ -15,7 +15,6 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from blockzoo.contracts.slots import PADDING, Slots
-from blockzoo.ops.backend import on_cpu
 
 _LOWEST = -1e30
 
@@ -23,18 +22,14 @@ _LOWEST = -1e30
 class _Pairs(NamedTuple):
     queries: Slots  # [n, t]
     keys: Slots
-    seen: Array  # how many
-    query_tile: Array  # of each pair, with those that are seen first
+    seen: Array  # the count of pairs that are not fully masked; they come first in the next two fields
+    query_tile: Array  # [pairs]
     key_tile: Array
 
 
-def tile_size() -> int:
-    return 128 if on_cpu() else 512
-
-
-def tiled(query: Array, key: Array, value: Array, queries: Slots, keys: Slots) -> Array:
-    """Padding sees nothing here, and gets zeros."""
-    size, (batch, _, groups, length, _) = tile_size(), query.shape
+def tiled(query: Array, key: Array, value: Array, queries: Slots, keys: Slots, tile: int) -> Array:
+    """`tile` is the slots in a tile. Padding attends to nothing here, and gets zeros."""
+    size, (batch, _, groups, length, _) = tile, query.shape
     query = rearrange(padded(query, size), "b h g (n t) d -> (b n) h (g t) d", t=size)
     key, value = (rearrange(padded(x, size), "b h (n t) d -> (b n) h t d", t=size) for x in (key, value))
     mixed = _attend(query, key, value, seen_pairs(queries, keys, size))
@@ -42,7 +37,7 @@ def tiled(query: Array, key: Array, value: Array, queries: Slots, keys: Slots) -
 
 
 def padded(x: Array, size: int) -> Array:
-    """Zeros along the slots, to a multiple of `size`."""
+    """x [..., slots, features], with zeros added up to a multiple of `size` slots."""
     return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -x.shape[-2] % size), (0, 0)])
 
 

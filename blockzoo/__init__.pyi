@@ -1,0 +1,15 @@
+from .checkpoints.diffusion import to_block_diffusion as to_block_diffusion
+from .checkpoints.load import load as load
+from .checkpoints.save import save as save
+from .errors import BlockzooError as BlockzooError
+from .generation.api import generate as generate
+from .generation.api import stream as stream
+from .models.registry import register_architecture as register_architecture
+from .models.registry import register_contract as register_contract
+from .objectives.token_loss import loss as loss
+from .training.batching import batches as batches
+from .training.evaluate import evaluate as evaluate
+from .training.train import train as train
+from .verification.conformance import check as check
+
+__version__: str

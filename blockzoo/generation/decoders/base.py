@@ -1,0 +1,84 @@
+"""What the runner needs of a decoder, and the sequences that every decoder writes into.
+
+Shapes: b rows, n slots. A row's *capacity* is its room for the prompt, the answer and the slots of one more pass.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from blockzoo.generation.sampling import SamplingParams
+from blockzoo.layers.cache import KVCache
+from blockzoo.models.language_model import LanguageModel
+
+T = TypeVar("T")
+
+
+class Sequences(NamedTuple):
+    """The text so far. Each field leads with the batch axis."""
+
+    tokens: Array  # [b, capacity], by position; where open, the mask token if the model has one
+    is_open: Array  # [b, capacity]: no token is committed here yet
+    start: Array  # the position where the next pass starts
+    end: Array  # just past the answer: the length that was asked for, or else its first stop token
+    prompt_length: Array
+    stop_ids: Array  # [b, any]
+    forwards: Array  # passes after the prefill, while the row was unfinished
+
+    @property
+    def unfinished(self) -> Array:
+        return (self.is_open & (np.arange(self.is_open.shape[-1]) < self.end[:, None])).any(-1)
+
+    def after_pass(self) -> "Sequences":
+        return self._replace(forwards=self.forwards + self.unfinished)
+
+    def commit(self, position: Array, tokens: Array, is_kept: Array) -> "Sequences":
+        """Write the kept `tokens` at their positions, all three [b, n]. A stop token moves its row's end."""
+        row = jnp.arange(len(position))[:, None]
+        index = jnp.where(is_kept, position, self.tokens.shape[1])  # one past the row, where a write is dropped
+        stops = is_kept & (tokens[..., None] == self.stop_ids[:, None]).any(-1)
+        return self._replace(
+            tokens=self.tokens.at[row, index].set(tokens, mode="drop"),
+            is_open=self.is_open.at[row, index].set(False, mode="drop"),
+            end=jnp.minimum(self.end, jnp.where(stops, position + 1, self.end[:, None]).min(axis=1)),
+        )
+
+
+class DecodeState(NamedTuple):
+    sequences: Sequences
+    cache: KVCache
+    own: Any  # a pytree that only its decoder reads
+
+
+class Decoder(Protocol):
+    """A decoding algorithm. It is a frozen dataclass, since it is a static argument of the compiled programs."""
+
+    def room_after_end(self, model: LanguageModel) -> int:
+        """How far past a row's end a pass may reach."""
+
+    def prefill(self, model: LanguageModel, sequences: Sequences, params: SamplingParams) -> DecodeState:
+        """Cache the prompts."""
+
+    def step(self, model: LanguageModel, state: DecodeState, params: SamplingParams) -> DecodeState:
+        """Make a pass or two. A finished row must stay as it is."""
+
+    def counters(self, state: DecodeState) -> dict[str, Array]:
+        """Counts that the runner adds up over rows and batches. Each leads with the batch axis."""
+
+
+def repeat_while(condition: Callable[[T], Array], body: Callable[[T], T], state: T, *, at_most: Array | int) -> T:
+    """With `at_most=1`, this stands in for `lax.cond`, which would copy the KV cache."""
+    return jax.lax.while_loop(
+        lambda carry: (carry[0] < at_most) & condition(carry[1]),
+        lambda carry: (carry[0] + 1, body(carry[1])),
+        (jnp.int32(0), state),
+    )[1]
+
+
+def window(x: Array, first: Array, width: int) -> Array:
+    """[b, width, ...]: of each row of x, the slots from its own `first` on."""
+    return jax.vmap(lambda row, start: jax.lax.dynamic_slice_in_dim(row, start, width))(x, first)

@@ -1,0 +1,45 @@
+"""Drafts from a draft head, whose canvases are part of the model's own pass."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from blockzoo.adapters.draft_head import run_with_canvases
+from blockzoo.contracts.slots import Slots
+from blockzoo.generation.decoders.base import Sequences, window
+from blockzoo.generation.drafters.base import Drafter, sample_from
+from blockzoo.generation.drafters.ngram import ngram_bonus
+from blockzoo.generation.sampling import SamplingParams
+from blockzoo.layers.cache import KVCache
+from blockzoo.layers.decoder import ModelOutput
+from blockzoo.models.language_model import LanguageModel
+
+
+@dataclass(frozen=True)
+class HeadDrafter(Drafter):
+    """It decodes with a model that has the head attached."""
+
+    @property
+    def canvas_size(self) -> int:
+        return self.draft_count
+
+    def run(self, model: LanguageModel, token_ids: Array, slots: Slots, cache: KVCache) -> ModelOutput:
+        return run_with_canvases(model, token_ids, slots, cache)
+
+    def draft(
+        self, state: Any, sequences: Sequences, canvas_logits: Array, params: SamplingParams
+    ) -> tuple[Array, Any]:
+        """Drafts are picked from left to right, so that prompt lookup can match on those before each."""
+        first, rows = sequences.start + 1, jnp.arange(len(sequences.start))
+
+        def add_draft(slot: Array, tokens: Array) -> Array:
+            bonus = jax.vmap(partial(ngram_bonus, vocab_size=canvas_logits.shape[-1]))(tokens, first + slot)
+            draft = sample_from(first + slot, (canvas_logits[:, slot] + bonus)[:, None], sequences, params)
+            return tokens.at[rows, first + slot].set(draft[:, 0])
+
+        tokens = jax.lax.fori_loop(0, self.draft_count, add_draft, sequences.tokens)
+        return window(tokens, first, self.draft_count), state

@@ -1,0 +1,94 @@
+"""What the trainer needs of an objective. It calls these methods in the order in which they stand here."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from blockzoo.adapters.lora import Adapter, add_lora
+from blockzoo.checkpoints.metadata import CheckpointMetadata
+from blockzoo.checkpoints.save import export
+from blockzoo.data.batch import Batch, weights_of
+from blockzoo.data.row_builder import RowBuilder
+from blockzoo.layers.moe import Routing
+from blockzoo.models.base import Model
+from blockzoo.models.language_model import LanguageModel
+from blockzoo.objectives.token_loss import token_scores
+from blockzoo.options.data import BatchOptions
+from blockzoo.options.keywords import Keywords
+from blockzoo.options.model import DiffusionOptions
+from blockzoo.options.training import RunOptions
+from blockzoo.options.types import Scope
+
+OptimizerName = Literal["adamw", "muon"]
+
+
+class Loss(NamedTuple):
+    """Of one microbatch. The trainer adds up `total` and `metrics`, and divides them by the whole batch's `weight`."""
+
+    total: Array
+    per_slot: Array  # [rows, slots]: before the loss weights, and without a gradient; evaluation reads it
+    metrics: dict[str, Array]  # further sums, which are logged under their names
+    routing: dict[int, Routing]  # by layer, if the model's experts are to be balanced
+
+
+@dataclass(frozen=True, kw_only=True)
+class Objective:
+    """The base class trains the model itself, fully or with LoRA, on the cross-entropy of its scored tokens.
+
+    A subclass is a frozen dataclass. Its fields are the options that only it takes, with their defaults.
+    """
+
+    name: ClassVar[str]  # the value of --objective
+    product: ClassVar[str] = "model"  # what a run exports, for messages
+    held_out_is_bound: ClassVar[bool] = False  # its held-out loss is an upper bound, and not the loss itself
+    needs_mask_token: ClassVar[bool] = False
+
+    @classmethod
+    def is_default_for(cls, metadata: CheckpointMetadata) -> bool:
+        """Whether this is how the checkpoint is trained and evaluated when no objective is named."""
+        return False
+
+    def defaults(self, metadata: CheckpointMetadata, options: Keywords) -> dict[str, Any]:
+        """Values for the shared options that the user left out. It raises for options that the objective cannot use."""
+        run = options[RunOptions]
+        return {
+            "learning_rate": 6e-4 if run.from_scratch else 2e-4 if run.lora_rank else 5e-5,
+            "epochs": None if run.max_steps else 1.0,
+            "balance_loss_weight": metadata.config.balance_loss_weight,
+            "router_bias_rate": 0.0 if run.lora_rank else 0.001,
+        }
+
+    def prepare_checkpoint(self, metadata: CheckpointMetadata, options: DiffusionOptions) -> CheckpointMetadata:
+        """The checkpoint as it is to be trained. It raises for one that the objective cannot train."""
+        return metadata
+
+    def row_builder(self, metadata: CheckpointMetadata, scope: Scope) -> RowBuilder:
+        return RowBuilder(scope=scope)
+
+    def prepare_model(self, model: LanguageModel, options: Keywords) -> None:
+        """Add to the newly loaded model what training needs, such as adapters or a frozen teacher."""
+        if (run := options[RunOptions]).lora_rank:
+            add_lora(model, rank=run.lora_rank, alpha=run.adapter_alpha, seed=options[BatchOptions].seed)
+
+    def trained_variables(self, options: Keywords) -> nnx.filterlib.Filter:
+        """All other variables are frozen."""
+        return Adapter if options[RunOptions].lora_rank else nnx.Param
+
+    def optimizer_for(self, variable: nnx.Variable) -> OptimizerName:
+        return "adamw"
+
+    def weight(self, batch: Batch) -> Array:
+        """What the summed loss is divided by. It needs no model, so it is known before the first microbatch."""
+        return jnp.sum(weights_of(batch))
+
+    def loss(self, model: Model, batch: Batch) -> Loss:
+        scores, routing = token_scores(model, batch)
+        return Loss(scores.total, scores.per_slot, metrics={}, routing=routing)
+
+    def export(self, model: LanguageModel, folder: Path, options: Keywords) -> None:
+        """Write the result into the run's folder. Every process calls it."""
+        export(model, folder, options[RunOptions].dtype, is_run_folder=True)

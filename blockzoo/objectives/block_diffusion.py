@@ -1,0 +1,149 @@
+"""Block diffusion: mask some tokens of each block, and predict them from the rest of it and from earlier blocks."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from blockzoo.checkpoints.diffusion import convert_in_place, resolve_diffusion
+from blockzoo.checkpoints.metadata import CheckpointMetadata
+from blockzoo.contracts.settings import DiffusionSettings, Grid, grid_of
+from blockzoo.data.batch import Segment
+from blockzoo.data.canvases import Blocks, canvas_blocks, corrupted, with_canvases
+from blockzoo.data.example import Example, covered
+from blockzoo.data.noise import all_noise, draw_noise
+from blockzoo.data.row_builder import HeldOutSegment, RowBuilder
+from blockzoo.errors import BlockzooError
+from blockzoo.models.language_model import LanguageModel
+from blockzoo.objectives.base import Objective
+from blockzoo.options.keywords import Keywords
+from blockzoo.options.model import DiffusionOptions
+from blockzoo.options.training import EvalOptions
+from blockzoo.options.types import Scope, Weighting
+
+_MAX_EXACT_BLOCK = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockDiffusion(Objective):
+    name = "block_diffusion"
+    held_out_is_bound = True
+    needs_mask_token = True
+
+    loss_weighting: Weighting = "uniform"
+    min_noise: float = 0.001
+
+    @classmethod
+    def is_default_for(cls, metadata: CheckpointMetadata) -> bool:
+        return metadata.is_diffusion
+
+    def prepare_checkpoint(self, metadata: CheckpointMetadata, options: DiffusionOptions) -> CheckpointMetadata:
+        return resolve_diffusion(metadata, options)
+
+    def row_builder(self, metadata: CheckpointMetadata, scope: Scope) -> RowBuilder:
+        assert metadata.diffusion
+        return self.rows_for(metadata.diffusion, scope)
+
+    def rows_for(self, settings: DiffusionSettings, scope: Scope = "completion") -> "DiffusionRows":
+        kind = CanvasRows if settings.context == "clean" else NoisyRows
+        return kind(scope=scope, settings=settings, weighting=self.loss_weighting, min_noise=self.min_noise)
+
+    def prepare_model(self, model: LanguageModel, options: Keywords) -> None:
+        convert_in_place(model, CheckpointMetadata.of(model))  # a fresh mask token gets its row before LoRA copies it
+        super().prepare_model(model, options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiffusionRows(RowBuilder):
+    settings: DiffusionSettings
+    weighting: Weighting
+    min_noise: float
+
+    @cached_property
+    def grid(self) -> Grid:
+        return grid_of(self.settings)
+
+    def for_held_out(self) -> "CanvasRows":
+        """The bound is that of the model as it is sampled, so it takes clean context however the model was trained."""
+        settings = dataclasses.replace(self.settings, context="clean")
+        return CanvasRows(scope=self.scope, settings=settings, weighting=self.weighting, min_noise=self.min_noise)
+
+
+class CanvasRows(DiffusionRows):
+    """Clean context: the example's tokens as they are, and then a canvas for each block that is scored."""
+
+    @property
+    def slots_per_token(self) -> int:
+        return 2
+
+    def slots(self, example: Example) -> int:
+        size = self.grid.block_size
+        canvases = sum((end - 1) // size - start // size + 1 for start, end in self.spans(example))
+        return len(example.token_ids) + canvases * size
+
+    def lay_out(self, example: Example, rng: np.random.Generator) -> Segment:
+        blocks = canvas_blocks(example, self)
+        masked, weights = draw_noise(blocks.eligible, self.weighting, self.min_noise, rng)
+        mask_id = self.settings.mask_token_id
+        return with_canvases(example, self, blocks, masked, weights + blocks.seed, mask_token_id=mask_id)
+
+    def held_out_slots(self, options: EvalOptions) -> int:
+        size = self.grid.block_size
+        if options.exact and size > _MAX_EXACT_BLOCK:
+            raise BlockzooError(
+                f"--exact sums over every mask pattern, which is too many at a block of {size}. "
+                f"It works up to {_MAX_EXACT_BLOCK}. Leave it out, and raise --samples for a smaller error."
+            )
+        return options.samples * size  # the draws of one block stay in one row
+
+    def lay_out_held_out(
+        self, example: Example, options: EvalOptions, row_length: int, rng: np.random.Generator
+    ) -> Iterator[HeldOutSegment]:
+        """The bound takes several canvases of each block. Those that overflow a row get another copy of the history."""
+        blocks = canvas_blocks(example, self)
+        draws = 0 if options.exact else options.samples
+        if draws:
+            block_of = np.repeat(np.arange(len(blocks.position)), draws)  # for each canvas
+            masked, weights = draw_noise(blocks.eligible[block_of], "elbo", 0, rng)
+            weights = weights / draws
+        else:
+            block_of, (masked, weights) = all_noise(blocks.eligible)
+        # A seed counts once, so the canvases of its block share its weight.
+        weights = weights + blocks.seed[block_of] / np.bincount(block_of)[block_of, None]
+
+        room = (row_length - len(example.token_ids)) // self.grid.block_size
+        room -= room % max(draws, 1)
+        for first in range(0, len(block_of), room):
+            part = slice(first, first + room)
+            canvases, mask_id = blocks.take(block_of[part]), self.settings.mask_token_id
+            history = int(canvases.position[-1, 0])
+            segment = with_canvases(
+                example, self, canvases, masked[part], weights[part], mask_token_id=mask_id, history=history
+            )
+            yield HeldOutSegment(segment, draws)
+
+
+class NoisyRows(DiffusionRows):
+    """Noisy context: a single stream of tokens, masked in place."""
+
+    def parts(self, examples: Iterable[Example]) -> Iterator[Example]:
+        """An answer would see a next prompt that starts in its last block. So the example is split there."""
+        if self.scope == "all":
+            yield from examples
+            return
+        for example in examples:
+            first = repeated = 0
+            for count, (_, end) in enumerate(example.answers, 1):
+                if end % self.grid.block_size or count == len(example.answers):
+                    yield Example(example.token_ids[:end], example.answers[first:count], repeated)
+                    first, repeated = count, end
+
+    def lay_out(self, example: Example, rng: np.random.Generator) -> Segment:
+        length, size = len(example.token_ids), self.grid.block_size
+        position = np.arange(length + -length % size).reshape(-1, size)
+        blocks = Blocks.at(self.grid, position, position, covered(self.spans(example), position.size)[position])
+        masked, weights = draw_noise(blocks.eligible, self.weighting, self.min_noise, rng)
+        segment = self.one_stream(example, (weights + blocks.seed).ravel()[:length])
+        return corrupted(segment, masked.ravel()[:length], self.settings.mask_token_id)

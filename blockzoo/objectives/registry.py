@@ -1,0 +1,36 @@
+"""The objectives by name. This is the only list of them."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from blockzoo.checkpoints.metadata import CheckpointMetadata
+from blockzoo.errors import BlockzooError, suggestion
+from blockzoo.objectives.base import Objective
+from blockzoo.objectives.block_diffusion import BlockDiffusion
+from blockzoo.objectives.causal import CausalLM
+from blockzoo.objectives.draft import BlockDraft
+from blockzoo.options.keywords import flag, refuse_unsupported_mode
+
+OBJECTIVES: dict[str, type[Objective]] = {kind.name: kind for kind in (CausalLM, BlockDiffusion, BlockDraft)}
+
+
+def choose_objective(metadata: CheckpointMetadata, options: Mapping[str, Any]) -> Objective:
+    """The one that the flat `options` name, or else the checkpoint's default. Another one's options are refused."""
+    name = options.get("objective")
+    if name is None:
+        name = next(name for name, kind in OBJECTIVES.items() if kind.is_default_for(metadata))
+    if name not in OBJECTIVES:
+        refuse_unsupported_mode(name)
+        raise BlockzooError(f"Unknown --objective {name!r}. {suggestion(name, OBJECTIVES)}")
+
+    given = {
+        other: {
+            field.name: options[field.name] for field in dataclasses.fields(kind) if options.get(field.name) is not None
+        }
+        for other, kind in OBJECTIVES.items()
+    }
+    for other, values in given.items():
+        if foreign := sorted(values.keys() - given[name].keys()):
+            raise BlockzooError(f"{flag(foreign[0])} is not for {name}. Add --objective {other}, or leave it out.")
+    return OBJECTIVES[name](**given[name])
