@@ -114,7 +114,7 @@ def _from_causal(metadata: CheckpointMetadata, asked: dict[str, Any]) -> Diffusi
 
 
 def pick_mask_token(metadata: CheckpointMetadata) -> tuple[int, bool, str]:
-    """The id, whether its row is untrained, and why it was chosen."""
+    """A mask token's id, whether its embedding row is untrained, and why it was chosen."""
     if isinstance(own := metadata.json.get("mask_token_id"), int):
         return own, False, "the checkpoint's own"
     tokenizer = metadata.tokenizer

@@ -76,7 +76,7 @@ def _printed(updates: Iterable["Update"]) -> Iterator["Update"]:
 
 
 def _drawn(updates: Iterable["Update"]) -> Iterator["Update"]:
-    """Only the last line is drawn again, so an answer may be longer than the screen."""
+    """Show the answer with its canvas. Only the last line is redrawn, so an answer may be longer than the screen."""
     line = ""
     with Live(Text("…", "dim"), console=terminal.out, auto_refresh=False) as live:
         live.refresh()

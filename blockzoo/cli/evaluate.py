@@ -24,7 +24,7 @@ def evaluate(
     devices: flags.Devices = MeshOptions(),
     hosts: flags.Hosts = HostFlags(),
 ) -> None:
-    """Measure the loss on held-out data. For a diffusion model, it is an upper bound. Or try a draft head."""
+    """Measure the held-out loss, or a diffusion model's bound on it. With --draft, count the accepted drafts."""
     values = flatten(source, reading, bound, drafting, trial, diffusion, devices)
     keywords = Keywords(values, *EVALUATION_GROUPS)
     reports = join(hosts)

@@ -77,7 +77,7 @@ def _cutoff(gaps: Array, params: SamplingParams, truncates: Array) -> Array:
     bits = jax.lax.bitcast_convert_type(jnp.abs(gaps), jnp.int32)
     top_k, top_p = params.top_k[:, None, None], params.top_p[:, None, None]
 
-    def narrowed(stage: Array, cutoff: Array) -> Array:
+    def next_cutoff(stage: Array, cutoff: Array) -> Array:
         """Stage 0 needs k tokens. Stage 1 needs the share p of the probability that stage 0 has left."""
         mass = jnp.where(bits <= cutoff, jnp.where(stage == 0, 1, jnp.exp(-gaps)), 0)
         needed = jnp.where(stage == 0, top_k, top_p * mass.sum(-1, keepdims=True))
@@ -93,4 +93,4 @@ def _cutoff(gaps: Array, params: SamplingParams, truncates: Array) -> Array:
         return jnp.where(applies, found, cutoff)
 
     everything = jnp.full((*gaps.shape[:2], 1), np.float32(np.inf).view(np.int32))
-    return jax.lax.bitcast_convert_type(jax.lax.fori_loop(0, 2 * truncates, narrowed, everything), jnp.float32)
+    return jax.lax.bitcast_convert_type(jax.lax.fori_loop(0, 2 * truncates, next_cutoff, everything), jnp.float32)

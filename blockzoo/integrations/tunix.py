@@ -37,7 +37,7 @@ def _adapt(diffusion: Any, vocab_size: int, batch: Batch) -> Any:
     from tunix.diffusion import DiffusionTokenBatch
 
     check_batch(batch, diffusion, vocab_size)
-    # Tunix calls this under jit, where values cannot be seen. The host checks them, and the loss waits for it.
+    # Tunix calls this under jit, where values cannot be read. A callback checks them, and the loss depends on it.
     found = {fault: slots.any() for fault, slots in faults(batch, diffusion, vocab_size).items()}
     one = jax.pure_callback(_refuse_any, jax.ShapeDtypeStruct((), jnp.float32), found)
     return DiffusionTokenBatch.create(
@@ -54,5 +54,5 @@ def _refuse_any(found: dict[str, Array]) -> np.ndarray:
 
 
 def _aligned_logits(model: Model, model_inputs: Batch) -> Array:
-    """Tunix wants them for every slot, so this path does hold a [batch, length, vocab] array."""
+    """Tunix takes logits for every slot, so this path does hold a [batch, length, vocab] array."""
     return model.logits(aligned_outputs(model, model_inputs)[0])

@@ -28,7 +28,7 @@ class SourceOptions:
     streaming: bool = False
     """Download nothing ahead, and with --max-steps read only as much as the run needs."""
     encoding: str | None = None
-    """Of text files without a byte order mark. Default: UTF-8."""
+    """The encoding of text files without a byte order mark. Default: UTF-8."""
 
     def __post_init__(self) -> None:
         for ours, theirs in self.column_names.items():
@@ -67,7 +67,7 @@ class BatchOptions:
     min_noise: Fraction | None = None
     """The lowest masking rate under uniform weighting. Default: 0.001."""
     seed: Seed = 0
-    """Fixes the data order and the noise."""
+    """The random seed for the data order and the masks."""
 
     @property
     def rows(self) -> int:

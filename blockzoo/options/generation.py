@@ -22,15 +22,15 @@ class SamplingOptions:
     max_new_tokens: Count | None = None
     """The most tokens to write. Default: 256, or what is left of the model's context."""
     threshold: NonNegative = 0.9
-    """A pass commits every token this confident, and always the most confident one."""
+    """Block decoding keeps each token with at least this probability, and always the likeliest one of a pass."""
     temperature: NonNegative = 0.0
-    """0 is greedy."""
+    """Logits are divided by this before sampling. 0 is greedy decoding."""
     top_k: Natural = 0
     """Sample among this many likeliest tokens. 0 keeps all."""
     top_p: Fraction = 1.0
     """Sample among the likeliest tokens that hold this much probability."""
     seed: Seed = 0
-    """Fixes the samples."""
+    """The random seed for sampling."""
     batch_size: Count = 8
     """Prompts decoded together."""
 

@@ -56,8 +56,8 @@ def flag(name: str) -> str:
 def refuse_unsupported_mode(name: str) -> None:
     """Raise if an objective or an option asks for a kind of training that blockzoo does not do."""
     words = set(name.lower().replace("-", "_").split("_"))
-    for mode, spellings in _UNSUPPORTED_MODES.items():
-        if words & spellings:
+    for mode, its_words in _UNSUPPORTED_MODES.items():
+        if words & its_words:
             raise BlockzooError(
                 f"{name!r} asks for {mode}, which blockzoo does not support. "
                 "It trains on text and chats; `blockzoo train --help` lists the objectives."

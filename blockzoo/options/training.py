@@ -97,7 +97,7 @@ class EvalOptions:
     samples: Annotated[int, Field(ge=2)] = 2
     """Mask patterns drawn for each block. More give a smaller standard error."""
     seed: Seed = 0
-    """Fixes the drawn masks, and with --draft the sampled answers."""
+    """The random seed for the masks, and with --draft for sampled answers."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -68,7 +68,7 @@ class Evaluator:
         )
 
     def _row_losses(self, model: Model) -> Iterator[tuple[list[_Piece], np.ndarray, np.ndarray]]:
-        """Each row's pieces, and for its slots the number of their piece and their weighted loss."""
+        """For each packed row: its pieces, the index of each slot's piece, and each slot's weighted loss."""
         (graph, state), mesh = nnx.split(model), mesh_of(model)
         at_once = device_count(ROWS, mesh) * max(model.backend.evaluation_slots // self._row_length, 1)
         placer = BatchPlacer(mesh, at_once, self._row_length, model.backend.attention_tile)

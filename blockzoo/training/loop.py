@@ -116,9 +116,8 @@ class Run:
                 failure = _notify(listeners, metrics, run_config.steps)
                 signal = signals[0] if signals else SIGTERM if failure else 0
                 is_due = step % every == 0 if every else time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
-                is_due, signal = (
-                    hosts.gathered(is_due, signal).max(axis=0).tolist()
-                )  # any host's clock or signal counts
+                # Hosts have their own clocks and signals, and all must save together.
+                is_due, signal = hosts.gathered(is_due, signal).max(axis=0).tolist()
                 if is_due or signal or step == run_config.steps:
                     folder.sync_log()
                     store.save(step, self._arrays())
@@ -185,7 +184,7 @@ class Run:
 
 
 def _notify(listeners: list[OnStep], metrics: Metrics, steps: int) -> Exception | None:
-    """An error, such as a closed pipe, is returned, so that the work can be saved before it is raised."""
+    """Call the listeners. An error, such as a closed pipe, is returned, so that the run can save before raising it."""
     try:
         for listener in listeners:
             listener(metrics, steps)

@@ -42,7 +42,7 @@ def parity(metadata: CheckpointMetadata, tolerance: float) -> list[Comparison]:
 
 
 def compare(model: LanguageModel, reference: Reference, tolerance: float) -> list[Comparison]:
-    """Under causal and under block-causal attention."""
+    """One comparison under causal attention, and one under block-causal attention."""
     token_ids = _token_ids(CheckpointMetadata.of(model))
     block_size = max(model.grid.block_size if model.diffusion else DEFAULT_BLOCK_SIZE, 2)
     comparisons = []
@@ -81,7 +81,7 @@ def _largest(values: np.ndarray) -> float:
 
 
 def _outputs(model: LanguageModel, token_ids: np.ndarray, block_size: int) -> Outputs:
-    """Run op by op, so that each module's output can be noted."""
+    """Each module's input and output. The model runs without `jit`, so that they can be recorded."""
     copy = nnx.clone(model)
     outputs: dict[str, jax.Array] = {}
     for path, module in list(nnx.iter_modules(copy)):

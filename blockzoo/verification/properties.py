@@ -101,7 +101,7 @@ def _alignment(probe: Probe) -> float:
 
 
 def _training_and_sampling(probe: Probe) -> float:
-    """The sampler must get the same logits for a canvas as training does."""
+    """Decoding must get the same logits for a canvas as training does."""
     return max(_canvas_errors(probe, probe.sampling_logits))
 
 

@@ -47,13 +47,13 @@ def text_encoding(path: Path, file: IO[bytes], requested: str | None) -> str:
     UTF-16 without a mark is recognised by its many zero bytes, nearly all at odd offsets or all at even ones.
     Other files with many zero bytes, and ZIP and PDF files, are refused as binary.
     """
-    head = file.read(4096)
-    if known := next((name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), requested):
+    start = file.read(4096)
+    if known := next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), requested):
         return known
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 8 and min(even, odd) < max(even, odd) / 10:
+    even, odd = start[::2].count(0), start[1::2].count(0)
+    if max(even, odd) > len(start) / 8 and min(even, odd) < max(even, odd) / 10:
         return "utf-16-be" if even > odd else "utf-16-le"
-    if even + odd > max(len(head) / 50, 4) or head.startswith((b"PK\x03\x04", b"%PDF")):
+    if even + odd > max(len(start) / 50, 4) or start.startswith((b"PK\x03\x04", b"%PDF")):
         raise BlockzooError(f"{path} is a binary file, not text. Export it as JSON Lines, CSV, Parquet or UTF-8 text.")
     return "utf-8"
 
@@ -66,11 +66,11 @@ def suffix_from_content(path: Path, file: IO[str], columns: Columns) -> str | No
 
     Without this check, rows that were saved as .txt would be trained on as prose.
     """
-    head = file.read(2**20).lstrip()
-    is_table = any(is_sure for _, is_sure in _header_candidates([head.partition("\n")[0]], columns, ","))
+    start = file.read(2**20).lstrip()
+    is_table = any(is_sure for _, is_sure in _header_candidates([start.partition("\n")[0]], columns, ","))
     suffix = ".csv" if is_table else None
     with suppress(ValueError, RecursionError):
-        row = json.JSONDecoder().raw_decode(head.removeprefix("[").lstrip())[0]
+        row = json.JSONDecoder().raw_decode(start.removeprefix("[").lstrip())[0]
         if isinstance(row, dict) and has_format(row, columns):
             suffix = ".json"
     if suffix:
