@@ -35,7 +35,7 @@ def plan(
     execution: flags.Execution = ExecutionOptions(),
     devices: flags.Devices = MeshOptions(),
 ) -> None:
-    """MemoryPlan a run's memory for each device, from the model's config alone."""
+    """Estimate a run's memory for each device, from the model's config alone."""
     values = flatten(run, diffusion, source, reading, batching, optimizer, execution, devices)
     keywords = Keywords(values, *TRAINING_GROUPS)
     limit = None if device_memory is None else _bytes(device_memory)
