@@ -28,8 +28,9 @@ lint: .venv-test/installed
 
 # The tests that lean hardest on JAX's own behaviour.
 test-newest: .venv-newest/installed
-	.venv-newest/bin/$(PYTEST) tests/unit/ops $(patsubst %,tests/parity/test_%.py,experts loss) \
-		$(patsubst %,tests/e2e/test_%.py,bfloat16 cli drafts linen training)
+	.venv-newest/bin/$(PYTEST) $(addprefix tests/unit/,adapters cli generation objectives ops training) \
+		tests/unit/checkpoints/test_draft_head.py $(patsubst %,tests/parity/test_%.py,adamw draft_loss experts loss) \
+		$(patsubst %,tests/e2e/test_%.py,accumulation bfloat16 cli draft_decoding draft_training linen memory training)
 	JAX_NUM_CPU_DEVICES=4 .venv-newest/bin/$(PYTEST) tests/mesh -k "not gradients_of_one_device"
 
 test-tunix: .venv-tunix/installed

@@ -16,6 +16,7 @@ os.environ["XLA_FLAGS"] = " ".join(f"--{flag}" for flag in QUICK)
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 os.environ["JAX_COMPILATION_CACHE_DIR"] = ""  # so that commands leave nothing in the home folder
 
+import heads
 import hypothesis
 import pytest
 import tiny
@@ -38,6 +39,11 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama(checkpoint):
     return checkpoint("llama")
+
+
+@pytest.fixture(scope="session")
+def random_head(llama, tmp_path_factory):
+    return tiny.saved_head(heads.with_random_head(llama), tmp_path_factory.mktemp("heads") / "random")
 
 
 @pytest.fixture

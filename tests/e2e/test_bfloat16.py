@@ -1,10 +1,9 @@
-"""The CPU's spellings of a product, and decoding from weights that stay in bfloat16."""
+"""Decoding from weights that stay in bfloat16."""
 
 import platform
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 import tiny
 from flax import nnx
@@ -14,7 +13,7 @@ import blockzoo
 from blockzoo.generation.generator import Generator
 from blockzoo.layers import bfloat16
 from blockzoo.models import GatedMLP
-from blockzoo.ops.matmul import can_read_bfloat16, project, reading_bfloat16
+from blockzoo.ops.matmul import can_read_bfloat16
 from blockzoo.options.generation import GENERATION_GROUPS
 from blockzoo.options.keywords import Keywords
 
@@ -43,16 +42,6 @@ def written(model, **options):
 
 def narrow_names(model):
     return {path[-2] for path, x in nnx.to_flat_state(nnx.state(model)) if x.dtype != jnp.float32}
-
-
-@pytest.mark.parametrize("tokens", [1, 2, 4, 17, 130])
-@pytest.mark.parametrize("narrow", [False, True])
-def test_every_spelling_keeps_the_precision_of_float32(tokens, narrow):
-    rng = np.random.default_rng(0)
-    x, weight = rng.normal(size=(1, tokens, 200)).astype("f"), rng.normal(size=(300, 200)).astype(jnp.bfloat16)
-    with reading_bfloat16(narrow):
-        found = jax.jit(project)(x, weight)
-    np.testing.assert_allclose(found, x.astype(float) @ weight.astype(float).T, atol=1e-4)
 
 
 @pytest.mark.parametrize("case", tiny.ONE_OF_EACH)

@@ -6,12 +6,10 @@ import socket
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import tiny
 
 import blockzoo
-from blockzoo.training.device_batch import balanced_order
 
 
 def on_two_hosts(command, **flags):
@@ -48,36 +46,3 @@ def test_a_refusal_on_the_leader_stops_both(llama, chats, tmp_path):
     leader, follower = on_two_hosts("train", model=llama, data=chats, output_dir=tmp_path)  # it holds the chats
     assert (leader[2], follower[2]) == (2, 2)
     assert "holds files" in leader[1] and "Process 0 stopped" in follower[1]
-
-
-def test_a_host_builds_only_its_own_rows(llama):
-    from blockzoo.options.data import BATCH_GROUPS
-    from blockzoo.options.keywords import Keywords
-    from blockzoo.training.batching import open_loader
-
-    model = blockzoo.to_block_diffusion(blockzoo.load(llama))
-    loader = open_loader(model.origin, tiny.CHATS, Keywords({"batch_size": 4}, *BATCH_GROUPS))
-    (whole, tokens), (own, own_tokens) = next(loader.batches()), next(loader.batches(own_rows={2, 3}))
-    assert tokens == own_tokens and not own["validity_mask"][:2].any()
-    assert all(np.array_equal(whole[name][2:], own[name][2:]) for name in whole)
-
-
-@pytest.mark.parametrize(("length", "devices"), [(64, 4), (70, 2), (4096, 4), (5000, 8)])
-def test_the_context_order_balances_causal_work(length, devices):
-    order = balanced_order(length, devices)
-    assert sorted(order) == list(range(len(order))) and len(order) >= length
-    assert len(set(order.reshape(devices, -1).sum(axis=1))) == 1  # a slot's work is its index
-
-
-def test_plan_counts_the_state_by_its_shardings(llama, tmp_path, cli):
-    (tmp_path / "config.json").write_bytes((llama / "config.json").read_bytes())
-    flags = {"model": tmp_path, "objective": "block_diffusion", "device_memory": "1KB", "json": True}
-    (alone,) = cli("plan", **flags).records
-    assert (alone["weight_bytes"], alone["optimizer_bytes"]) == (4 * alone["parameters"], 8 * alone["parameters"] + 4)
-    assert alone["bytes_per_device"] > 16 * alone["parameters"] and alone["fits"] is False
-
-    flags |= {"mesh": "fsdp=4,tensor=2", "offload_optimizer": True, "device_memory": 1}
-    split = json.loads(subprocess.check_output([sys.executable, "-m", "blockzoo", "plan", *tiny.as_flags(flags)]))
-    assert (split["devices"], split["optimizer_bytes"], split["fits"]) == (8, 0, True)
-    assert split["host_bytes"] == 2 * split["weight_bytes"] + 4 == pytest.approx(alone["optimizer_bytes"] / 8, rel=0.05)
-    assert split["working_bytes"] < alone["working_bytes"]

@@ -4,46 +4,11 @@ import jax
 import numpy as np
 import pytest
 import tiny
-from oracle import Oracle, torch
 
 import blockzoo
-from blockzoo import BlockzooError
-from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.training import TRAINING_GROUPS
-from blockzoo.training import memory
-from blockzoo.training.metrics import training_loss_change
-from blockzoo.training.step import StepProgram, Trainer
-
-
-def test_a_run_equals_adamw_in_torch(llama, tmp_path):
-    """Each step holds all the data, so the order of the rows does not matter."""
-    options = {"learning_rate": 0.01, "warmup_steps": 2, "weight_decay": 0.3, "max_grad_norm": 0.5}
-    result = blockzoo.train(llama, tiny.CHATS, tmp_path / "out", max_steps=5, batch_size=1, row_length=128, **options)
-
-    reference = Oracle(llama)
-    parameters = list(reference.model.parameters())
-    groups = [
-        {"params": [p for p in parameters if p.ndim == n], "weight_decay": decay} for n, decay in ((1, 0), (2, 0.3))
-    ]
-    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
-    examples = list(map(tiny.encoded_chat, tiny.CHATS))
-    for line, rate in zip(result.metrics, (0.005, 0.01, 0.01, 0.0055, 0.001), strict=True):
-        losses = []
-        for ids, spans in examples:
-            log_probs = reference.logits(ids).log_softmax(-1)
-            losses += [-log_probs[at - 1, ids[at]] for span in spans for at in range(*span)]
-        optimizer.zero_grad()
-        (loss := torch.stack(losses).mean()).backward()
-        norm = torch.nn.utils.clip_grad_norm_(parameters, 0.5)
-        for group in optimizer.param_groups:
-            group["lr"] = rate
-        optimizer.step()
-        assert (line["loss"], line["grad_norm"], line["learning_rate"]) == pytest.approx(
-            (loss.item(), norm.item(), rate), rel=1e-4
-        )
-        assert line["num_tokens"] == line["step"] * sum(len(ids) for ids, _ in examples)
-    assert tiny.read_rows(tmp_path / "out/metrics.jsonl") == result.metrics
+from blockzoo.training.step import Trainer
 
 
 @pytest.mark.parametrize("contract", tiny.CONTRACTS)
@@ -133,67 +98,9 @@ def test_an_endless_stream_is_read_only_as_far_as_needed_and_can_be_extended(lla
     assert run("extended", 12) == run("whole", 12)
 
 
-@pytest.mark.parametrize(
-    ("trend", "fell"),
-    [
-        (np.linspace(4, 2, 60), True),
-        (np.full(60, 3.0), False),
-        (np.r_[5.4, 4, 9 + np.zeros(12), 6 + np.zeros(46)], False),
-    ],
-)
-def test_the_verdict_sees_through_noise_and_spikes(trend, fell):
-    assert training_loss_change(trend + np.random.default_rng(0).normal(0, 0.3, 60))[2] == fell
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"block_size": 8}, "--objective block_diffusion"),
-        ({"loss_weighting": "elbo"}, "--objective block_diffusion"),
-        ({"objective": "dpo"}, "preference pairs"),
-        ({"objective": "mtp"}, "multi-token prediction"),
-        ({"use_multimodal": True}, "images"),
-        ({"use_audio": True}, "audio"),
-        ({"learning_rate": float("nan")}, "--learning-rate"),
-        ({"max_step": 3}, "Did you mean 'max_steps'"),
-        ({"row_length": 5}, "nothing to score.*--row-length 5"),
-        ({"eval_fraction": 0.9}, "too few"),
-        ({"lora_rank": 2, "from_scratch": True}, "Give one"),
-    ],
-)
-def test_a_refused_run_leaves_nothing_behind(llama, tmp_path, options, message):
-    with pytest.raises(BlockzooError, match=message):
-        blockzoo.train(llama, tiny.CHATS, tmp_path / "new/out", **options)
-    assert not list(tmp_path.iterdir())
-
-
 def test_a_diffusion_checkpoint_continues_as_recorded(llama, tmp_path, chats, cli):
     cli("convert", model=llama, output_dir=tmp_path / "start", contract=tiny.SAME_POSITION, block_size=2)
     common = {"model": tmp_path / "start", "data": chats, "output_dir": tmp_path / "out", "max_steps": 1}
     assert "causal_lm cannot train" in cli("train", **common, objective="causal_lm").err
     assert "--block-size 3 overrides the checkpoint's 2" in cli("train", **common, block_size=3).err
     assert blockzoo.load(tmp_path / "out").grid == (3, 0)
-
-
-def test_running_out_of_memory_says_what_to_lower(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "_free_memory", lambda: 1)
-    with pytest.raises(BlockzooError, match=r"out of memory.*--micro-batch-size"):
-        blockzoo.train(llama, tiny.CHATS, tmp_path / "out", batch_size=1)
-    with pytest.raises(BlockzooError, match="--micro-batch-size"), memory.explaining_memory_errors():
-        jax.numpy.zeros((2**25, 2**25)).block_until_ready()
-
-
-def test_remat_lowers_the_memory_that_the_compiler_asks_for(llama, tmp_path):
-    deep = tiny.edited(llama, tmp_path / "deep", num_hidden_layers=6)
-
-    def working_bytes(remat):
-        model = CheckpointMetadata.read(deep).build()
-        model.remat = remat
-        return (
-            StepProgram(model, Keywords({}, *TRAINING_GROUPS), None, (1, 256))
-            .compile()
-            .memory_analysis()
-            .temp_size_in_bytes
-        )
-
-    assert working_bytes(True) < working_bytes(False) / 2

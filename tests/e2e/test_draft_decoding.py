@@ -1,0 +1,171 @@
+import io
+import sys
+from collections import Counter
+
+import jax
+import numpy as np
+import pytest
+import scipy.stats
+import tiny
+from flax import nnx
+from heads import LEARNING
+
+import blockzoo
+from blockzoo.adapters.lora import Adapter
+from blockzoo.checkpoints.draft_head import DraftHead, export_draft_head
+from blockzoo.generation.api import Generator
+from blockzoo.models.language_model import LanguageModel
+from blockzoo.models.registry import ARCHITECTURES
+from blockzoo.options.generation import GENERATION_GROUPS
+from blockzoo.options.keywords import Keywords
+
+SCHEDULES = ["separate", "fused"]
+PROMPTS = [tiny.token_ids(1, length, length)[0].tolist() for length in (1, 2, 5, 33)]
+QUESTIONS = [tiny.chat(question) for question in ("Tea?", "Hi", "One latte")]
+
+
+def written(model, prompts=PROMPTS, **options):
+    return [answer.token_ids for answer in blockzoo.generate(model, prompts, **{"max_new_tokens": 14} | options)]
+
+
+@pytest.fixture(scope="module")
+def parrot(checkpoint, tmp_path_factory):
+    """A base that writes only a few letters, so that drafts are often right, and a head trained on its answers."""
+    made = {}
+
+    def make(case):
+        if case not in made:
+            folder = tmp_path_factory.mktemp(case)
+            model = blockzoo.load(checkpoint(case))
+            table = (model.lm_head or model.model.embed_tokens).weight
+            is_kept = np.isin(np.arange(tiny.VOCAB), tiny.byte_tokenizer().encode("abcdef").ids)
+            table[...] *= np.where(is_kept, 1, 0.05).astype("f")[:, None]
+            blockzoo.save(model, folder / "base")
+            answers = blockzoo.generate(model, [row["messages"] for row in QUESTIONS], max_new_tokens=24)
+            rows = [tiny.chat(row["messages"][0]["content"], a.text) for row, a in zip(QUESTIONS, answers, strict=True)]
+            result = blockzoo.train(folder / "base", rows, folder / "head", max_steps=150, **LEARNING)
+            assert result.loss_fell
+            made[case] = folder / "base", folder / "head"
+        return made[case]
+
+    return make
+
+
+def test_every_architecture_is_tried():
+    assert {tiny.CASES[case][0] for case in tiny.ONE_OF_EACH} == set(ARCHITECTURES)
+
+
+@pytest.mark.parametrize("case", tiny.ONE_OF_EACH)
+def test_greedy_output_is_the_bases_with_trained_and_random_heads(parrot, case, tmp_path):
+    base, trained = parrot(case)
+    prompts = [row["messages"] for row in QUESTIONS] + PROMPTS
+    plain = blockzoo.generate(base, prompts, max_new_tokens=24)
+    model = blockzoo.load(base)
+    untrained = DraftHead(str(trained), model.origin).attached(model)
+    rng = np.random.default_rng(0)
+    for _, variable in nnx.to_flat_state(nnx.state(untrained, Adapter)):
+        variable[...] = jax.numpy.asarray(rng.normal(0, 0.2, variable.shape), "float32")
+    export_draft_head(untrained, tmp_path / "random", "float32", rank=8, alpha=16.0)
+    for schedule in SCHEDULES:
+        passes = {}
+        for head in (trained, tmp_path / "random"):
+            drafted = blockzoo.generate(model, prompts, max_new_tokens=24, draft=head, schedule=schedule)
+            assert [answer.token_ids for answer in drafted] == [answer.token_ids for answer in plain]
+            passes[head] = sum(answer.forwards for answer in drafted[:3])
+        assert passes[trained] < passes[tmp_path / "random"] <= sum(answer.forwards for answer in plain[:3])
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_counts_and_stop_ids_cut_inside_a_run_of_accepted_drafts(parrot, schedule, tmp_path):
+    base, head = parrot("llama-tied-biased")
+    prompts = [row["messages"] for row in QUESTIONS]
+    whole = written(base, prompts)
+    for count in range(1, 8):
+        assert written(base, prompts, max_new_tokens=count, draft=head, schedule=schedule) == [x[:count] for x in whole]
+    for stop in set(whole[0]):
+        stopping = tiny.edited(base, tmp_path / str(stop), eos_token_id=stop)
+        expected = [ids[: ids.index(stop) + 1] if stop in ids else ids for ids in whole]
+        assert written(stopping, prompts, draft=head, schedule=schedule) == expected
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_samples_have_the_bases_distribution(parrot, schedule):
+    """Every continuation of four tokens, against its chance under uncached passes of the base."""
+    base, head = parrot("llama-tied-biased")
+    model, count, options = blockzoo.load(base), 3000, {"temperature": 1.5, "top_k": 3, "max_new_tokens": 4}
+    prompt = blockzoo.generate(model, "Hi", max_new_tokens=1).prompt_token_ids
+    chances = {(): 1.0}
+    for _ in range(4):
+        logits = np.asarray(model([[*prompt, *ids] for ids in chances]), np.float64)[:, -1] / 1.5
+        chances = {
+            (*ids, int(token)): chance * np.exp(row[token]) / np.exp(np.sort(row)[-3:]).sum()
+            for (ids, chance), row in zip(chances.items(), logits, strict=True)
+            for token in np.argsort(row)[-3:]
+        }
+    answers = blockzoo.generate(model, [prompt] * count, batch_size=250, draft=head, schedule=schedule, **options)
+    assert 0.05 < np.mean([answer.forwards < 3 for answer in answers]) < 0.95  # drafts were both kept and refused
+    found = Counter(tuple(answer.token_ids) for answer in answers)
+    common = [ids for ids in chances if chances[ids] * count >= 5]
+    observed, expected = [found[ids] for ids in common], [chances[ids] * count for ids in common]
+    assert found.keys() <= chances.keys() and len(common) > 20
+    rest = [count - sum(observed)], [count - sum(expected) + 1e-9]
+    assert scipy.stats.chisquare(observed + rest[0], expected + rest[1]).pvalue > 0.01
+    assert [answer.token_ids for answer in answers[:250]] == written(model, [prompt] * 250, batch_size=250, **options)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_forwards_counts_every_model_call_and_eval_agrees(parrot, schedule):
+    (base, head), calls = parrot("llama-tied-biased"), []
+
+    class Counted(LanguageModel):
+        def run(self, *arguments):
+            jax.debug.callback(lambda: calls.append(1))
+            return super().run(*arguments)
+
+    model = blockzoo.load(base)
+    object.__setattr__(model, "__class__", Counted)
+    result = blockzoo.evaluate(model, QUESTIONS[:1], max_new_tokens=20, draft=head, schedule=schedule)
+    jax.effects_barrier()
+    assert (result.new_tokens, result.tokens_per_pass, result.loss) == (20, 20 / len(calls), None)
+
+    # A pass writes the drafts that it accepts and one more token, which only the last pass may have no room for.
+    options = Keywords({"max_new_tokens": 20, "draft": head, "schedule": schedule}, *GENERATION_GROUPS)
+    generator = Generator(model, options)
+    (answer,) = generator.answer([generator.request("Tea?", 0)])
+    accepted, offered = generator.runner.accepted, generator.runner.offered
+    assert accepted.sum() > 0 and 1 + answer.forwards + accepted.sum() in (20, 21)
+    assert result.acceptance == pytest.approx(accepted / offered)
+
+
+@pytest.mark.parametrize(("schedule", "forwards"), [("separate", 8), ("fused", 6)])
+def test_an_undecided_head_drafts_what_the_text_repeats(llama, tmp_path, schedule, forwards):
+    """The base counts round in sevens, and the head's logits are all zero. Every draft is then right."""
+    tensors = {
+        name: np.zeros_like(x) if "proj" in name else np.ones_like(x) for name, x in tiny.read_tensors(llama).items()
+    }
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        tensors[name] *= 0
+    for step in range(7):
+        tensors["model.embed_tokens.weight"][10 + step, step] = tensors["lm_head.weight"][10 + (step + 1) % 7, step] = 1
+    model = tiny.with_head(base := tiny.edited(llama, tmp_path / "counting", tensors))
+    model.model.embed_tokens.masks[...] *= 0
+    text, head = [10 + step % 7 for step in range(29)], tiny.saved_head(model, tmp_path / "head")
+    (answer,) = blockzoo.generate(base, [text[:8]], max_new_tokens=21, draft=head, schedule=schedule)
+    assert (answer.token_ids, answer.forwards) == (text[8:], forwards)
+
+
+def test_a_head_that_is_never_right_makes_one_token_a_pass(llama, random_head):
+    result = blockzoo.evaluate(llama, tiny.CHATS[:1], max_new_tokens=9, draft=random_head)
+    assert (result.tokens_per_pass, result.acceptance) == (1, [0, 0, 0])
+    assert result.loss == pytest.approx(blockzoo.evaluate(llama, tiny.CHATS[:1]).loss)
+
+
+def test_the_commands_and_chat(parrot, cli, tmp_path, monkeypatch):
+    base, head = parrot("llama-tied-biased")
+    outputs = []
+    for flags in ({}, {"draft": head}):
+        monkeypatch.setattr(sys, "stdin", io.StringIO("Tea?\nMore\n"))
+        outputs.append(cli("chat", model=base, max_new_tokens=24, **flags).out)
+    assert outputs[0] == outputs[1] and len(outputs[0]) > 40
+    data = tiny.write_rows(tmp_path / "questions.jsonl", QUESTIONS)
+    assert "accepted, by slot" in cli("eval", model=base, draft=head, data=data, max_new_tokens=24).out

@@ -1,0 +1,35 @@
+import jax
+import pytest
+import tiny
+
+import blockzoo
+from blockzoo import BlockzooError
+from blockzoo.checkpoints.metadata import CheckpointMetadata
+from blockzoo.options.keywords import Keywords
+from blockzoo.options.training import TRAINING_GROUPS
+from blockzoo.training import memory
+from blockzoo.training.step import StepProgram
+
+
+def test_running_out_of_memory_says_what_to_lower(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "_free_memory", lambda: 1)
+    with pytest.raises(BlockzooError, match=r"out of memory.*--micro-batch-size"):
+        blockzoo.train(llama, tiny.CHATS, tmp_path / "out", batch_size=1)
+    with pytest.raises(BlockzooError, match="--micro-batch-size"), memory.explaining_memory_errors():
+        jax.numpy.zeros((2**25, 2**25)).block_until_ready()
+
+
+def test_remat_lowers_the_memory_that_the_compiler_asks_for(llama, tmp_path):
+    deep = tiny.edited(llama, tmp_path / "deep", num_hidden_layers=6)
+
+    def working_bytes(remat):
+        model = CheckpointMetadata.read(deep).build()
+        model.remat = remat
+        return (
+            StepProgram(model, Keywords({}, *TRAINING_GROUPS), None, (1, 256))
+            .compile()
+            .memory_analysis()
+            .temp_size_in_bytes
+        )
+
+    assert working_bytes(True) < working_bytes(False) / 2

@@ -1,0 +1,97 @@
+import json
+
+import ml_dtypes
+import numpy as np
+import pytest
+import tiny
+from conversion import EMBEDDING, HEAD, IDS, converted
+from oracle import Oracle, assert_same_logits, needs_torch, torch, transformers
+
+import blockzoo
+from blockzoo.checkpoints import shards
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
+def test_the_stored_type_is_kept_and_recorded(llama, dtype, tmp_path, cli):
+    tensors = {name: tensor.astype(dtype) for name, tensor in tiny.read_tensors(llama).items()}
+    source = tiny.edited(llama, tmp_path / "narrow", tensors)  # its config still says float32
+    out = converted(cli, source, tmp_path / "converted")
+    tiny.assert_same_tensors(out.tensors, tensors)
+    assert out.config["torch_dtype"] == np.dtype(dtype).name
+    blockzoo.save(model := blockzoo.load(source), tmp_path / "saved")
+    tiny.assert_same_tensors(tiny.read_tensors(tmp_path / "saved"), tensors)
+    assert_same_logits(model, source, IDS)  # computed in float32
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"type": "linear", "factor": 3.0},
+        {"type": "yarn", "factor": 4.0},
+        {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "truncate": False},
+        {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "attention_factor": 1.5},
+    ],
+)
+def test_the_old_rope_spelling_is_read(llama, scaling, tmp_path):
+    folder = tiny.edited(llama, tmp_path / "old", without=["rope_parameters"], rope_theta=77, rope_scaling=scaling)
+    assert_same_logits(blockzoo.load(folder), folder, IDS[:1])
+
+
+@pytest.mark.parametrize("case", ["llama", "qwen2", "qwen3", "qwen3-moe", "deepseek"])
+@needs_torch
+def test_absent_keys_mean_what_they_mean_in_transformers(checkpoint, case, tmp_path, cli):
+    sizes = {"vocab_size": 64, "hidden_size": 512, "intermediate_size": 8, "num_hidden_layers": 4}
+    config = sizes | {"num_attention_heads": 128, "model_type": tiny.CASES[case][0]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    theirs = transformers.AutoConfig.from_pretrained(tmp_path)
+    with torch.device("meta"):
+        count = transformers.AutoModelForCausalLM.from_config(theirs).num_parameters()
+    assert cli("inspect", model=tmp_path, json=True).records[0]["parameters"] == count
+    ours = blockzoo.checkpoints.metadata.CheckpointMetadata.read(tmp_path).config
+    for key in (
+        "norm_topk_prob",
+        "rope_interleave",
+        "rms_norm_eps",
+        "routed_scaling_factor",
+        "max_position_embeddings",
+    ):
+        assert getattr(ours, key, None) == getattr(theirs, key, None), key
+
+
+def test_a_sliding_window_counts_only_when_it_is_used(checkpoint, tmp_path):
+    folder = tiny.edited(
+        checkpoint("qwen2"), tmp_path / "x", without=["layer_types"], sliding_window=4, max_window_layers=0
+    )
+    assert_same_logits(blockzoo.load(folder), folder, IDS)
+
+
+def test_a_stored_head_of_a_tied_model(checkpoint, tmp_path, cli):
+    source = checkpoint("qwen2")
+    tensors = tiny.read_tensors(source)
+    same = tiny.edited(source, tmp_path / "same", tensors | {HEAD: tensors[EMBEDDING]})
+    out = converted(cli, same, tmp_path / "same-out")
+    assert HEAD not in out.tensors and out.config["tie_word_embeddings"]
+
+    other = tiny.edited(source, tmp_path / "other", tensors | {HEAD: tensors[EMBEDDING][::-1]})
+    assert_same_logits(blockzoo.load(other), other, IDS)
+    assert not converted(cli, other, tmp_path / "other-out").config["tie_word_embeddings"]
+    assert_same_logits(blockzoo.load(other), tmp_path / "other-out", IDS)
+
+
+def test_fused_experts_are_read_and_written_apart(checkpoint, tmp_path, cli):
+    apart = tiny.read_tensors(checkpoint("qwen3-moe"))
+    fused = {name: tensor.numpy() for name, tensor in Oracle(checkpoint("qwen3-moe")).model.state_dict().items()}
+    assert "model.layers.1.mlp.experts.gate_up_proj" in fused
+    source = tiny.edited(checkpoint("qwen3-moe"), tmp_path / "fused", fused)
+    tiny.assert_same_tensors(converted(cli, source, tmp_path / "out").tensors, apart)
+
+
+def test_shards_have_an_index_and_a_new_export_leaves_no_stale_one(llama, tmp_path, monkeypatch):
+    model, out = blockzoo.load(llama), tmp_path / "out"
+    with monkeypatch.context() as patch:
+        patch.setattr(shards, "SHARD_BYTES", 40_000)
+        blockzoo.save(model, out)
+    assert len(set(tiny.read_json(out / shards.INDEX)["weight_map"].values())) >= 3
+    assert_same_logits(model, out, IDS)
+    blockzoo.save(model, out)
+    assert [file.name for file in out.glob("model*")] == ["model.safetensors"]

@@ -1,0 +1,82 @@
+import shutil
+from types import SimpleNamespace
+
+import huggingface_hub
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+import tiny
+from conversion import EMBEDDING, HEAD, QUERY, converted
+
+import blockzoo
+from blockzoo import BlockzooError
+from blockzoo.checkpoints import shards
+
+
+def test_all_faulty_tensors_are_reported_at_once(llama, tmp_path):
+    tensors = tiny.read_tensors(llama)
+    del tensors[HEAD]  # untied, so it is needed
+    tensors |= {"stray": np.ones(1, "f"), QUERY: tensors[QUERY][:5], EMBEDDING: tensors[EMBEDDING].astype(np.int8)}
+    with pytest.raises(
+        BlockzooError, match=rf"(?s)Missing.*{HEAD}.*Extra.*stray.*Misshapen.*{QUERY}.*{EMBEDDING} is I8"
+    ):
+        blockzoo.load(tiny.edited(llama, tmp_path / "bad", tensors))
+
+
+def test_block_scaled_fp8_with_a_partial_block_and_a_prediction_layer(checkpoint, tmp_path, cli):
+    rng, stored, expected = np.random.default_rng(0), {}, {}
+    for name, tensor in tiny.read_tensors(checkpoint("deepseek")).items():
+        stored[name] = expected[name] = tensor if "correction" in name else tensor.astype(ml_dtypes.bfloat16)
+        if "_proj" in name:
+            scales = rng.uniform(0.5, 2, (-(-len(tensor) // 7), -(-tensor.shape[1] // 5))).astype("f")
+            stored |= {name: tensor.astype(ml_dtypes.float8_e4m3fn), f"{name}_scale_inv": scales}
+            whole = np.kron(scales, np.ones((7, 5), "f"))[: len(tensor), : tensor.shape[1]]
+            expected[name] = (stored[name].astype("f") * whole).astype(ml_dtypes.bfloat16)
+    stored["model.layers.2.embed_tokens.weight"] = stored[EMBEDDING]
+    quantization = {"quant_method": "fp8", "weight_block_size": [7, 5]}
+    source = tiny.edited(checkpoint("deepseek"), tmp_path / "fp8", stored, quantization_config=quantization)
+    out = converted(cli, source, tmp_path / "out")
+    tiny.assert_same_tensors(out.tensors, expected)
+    assert "quantization_config" not in out.config and out.config["torch_dtype"] == "bfloat16"
+    assert "multi-token-prediction" in out.err
+
+    del stored["model.layers.0.mlp.up_proj.weight_scale_inv"]
+    with pytest.raises(BlockzooError, match=r"Missing \(1\).*scale_inv"):
+        blockzoo.load(tiny.edited(source, tmp_path / "no-scale", stored))
+
+
+def test_damaged_folders_are_named(llama, tmp_path):
+    def refused(damage, message):
+        folder = shutil.copytree(llama, tmp_path / str(len(list(tmp_path.iterdir()))))
+        damage(folder, sorted(folder.glob("*.safetensors")))
+        with pytest.raises(BlockzooError, match=message):
+            blockzoo.load(folder)
+
+    def only_pickle(folder, _):
+        for file in list(folder.glob("model*")):
+            file.rename(folder / f"pytorch_{file.stem}.bin")
+
+    def duplicate(_, files):
+        safetensors.numpy.save_file(
+            safetensors.numpy.load_file(files[0]) | safetensors.numpy.load_file(files[1]), files[1]
+        )
+
+    assert len(list(llama.glob("*.safetensors"))) >= 3
+    refused(lambda _, files: files[1].unlink(), "lacks model-00002")
+    refused(lambda _, files: files[0].write_bytes(files[0].read_bytes()[:-9]), "model-00001.*cut short")
+    refused(duplicate, "stored twice, in model-00001.* and model-00002")
+    refused(only_pickle, "Pickled weights")
+    refused(lambda folder, _: (folder / "config.json").write_text("{"), "not valid JSON")
+    refused(lambda folder, _: (folder / "config.json").unlink(), "no config.json")
+    refused(lambda folder, _: tiny.edit_json(folder / shards.INDEX, weight_map={"a": "../b"}), "same folder")
+
+
+@pytest.mark.parametrize(("error", "message"), [("GatedRepoError", "gated"), ("RepositoryNotFoundError", "neither")])
+def test_hub_refusals_are_explained(monkeypatch, error, message):
+    def refuse(*_, **__):
+        raise getattr(huggingface_hub.errors, error)("no", response=SimpleNamespace(headers={}, request=None))
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    with pytest.raises(BlockzooError, match=message):
+        blockzoo.load("someone/model")

@@ -1,0 +1,21 @@
+import jax
+import numpy as np
+import pytest
+
+from blockzoo.ops.cross_entropy import score
+
+
+@pytest.mark.parametrize("scored", [0, 1, 128, 129, 300])
+def test_the_chunked_head_equals_a_dense_one(scored):
+    rng = np.random.default_rng(0)
+    hidden, table = rng.normal(size=(3, 100, 8)).astype("f"), rng.normal(size=(50, 8)).astype("f")
+    targets = rng.integers(50, size=(3, 100))
+    weights = (rng.permutation(300) < scored).reshape(3, 100) * rng.random((3, 100), "f")
+
+    def dense(hidden, table):
+        log_probs = jax.numpy.take_along_axis(jax.nn.log_softmax(hidden @ table.T), targets[..., None], axis=-1)
+        return -0.01 * (weights * log_probs[..., 0]).sum()
+
+    ours = jax.value_and_grad(lambda *inputs: 0.01 * score(*inputs, targets, weights).total, (0, 1))(hidden, table)
+    theirs = jax.value_and_grad(dense, (0, 1))(hidden, table)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6, rtol=1e-5), ours, theirs)
