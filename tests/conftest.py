@@ -1,20 +1,11 @@
+import gc
 import json
-import os
-from importlib.metadata import version
 from types import SimpleNamespace
 from unittest import mock
 
-# Tiny models spend their time compiling, not computing.
-QUICK = [
-    "xla_backend_optimization_level=0",
-    "xla_llvm_disable_expensive_passes",
-    "xla_cpu_parallel_codegen_split_count=1",
-]
-if version("jaxlib").startswith("0.10."):
-    QUICK.append("xla_cpu_use_fusion_emitters=false")
-os.environ["XLA_FLAGS"] = " ".join(f"--{flag}" for flag in QUICK)
-os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
-os.environ["JAX_COMPILATION_CACHE_DIR"] = ""  # so that commands leave nothing in the home folder
+import environment
+
+environment.prepare()
 
 import heads
 import hypothesis
@@ -27,6 +18,10 @@ from blockzoo.models.registry import ARCHITECTURES
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what has been imported stays, so the collector need not look at it again
 
 
 @pytest.fixture(scope="session")
