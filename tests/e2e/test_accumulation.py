@@ -28,4 +28,5 @@ def test_accumulation_equals_the_full_batch(checkpoint, case):
 
     batch["targets_loss_mask"][:] = 0
     for rows in (2, 5):
-        assert not any(np.any(leaf) for leaf in jax.tree.leaves(gradient(batch, rows)[:2]))  # NaN would be true
+        leaves = jax.device_get(jax.tree.leaves(gradient(batch, rows)[:2]))
+        assert not any(np.any(leaf) for leaf in leaves)  # NaN would be true

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.stats
 import tiny
+from counting import count_calls
 from flax import nnx
 from heads import LEARNING
 
@@ -14,7 +15,6 @@ import blockzoo
 from blockzoo.adapters.lora import Adapter
 from blockzoo.checkpoints.draft_head import DraftHead, export_draft_head
 from blockzoo.generation.api import Generator
-from blockzoo.models.language_model import LanguageModel
 from blockzoo.models.registry import ARCHITECTURES
 from blockzoo.options.generation import GENERATION_GROUPS
 from blockzoo.options.keywords import Keywords
@@ -22,6 +22,7 @@ from blockzoo.options.keywords import Keywords
 SCHEDULES = ["separate", "fused"]
 PROMPTS = [tiny.token_ids(1, length, length)[0].tolist() for length in (1, 2, 5, 33)]
 QUESTIONS = [tiny.chat(question) for question in ("Tea?", "Hi", "One latte")]
+ALL_PROMPTS = [row["messages"] for row in QUESTIONS] + PROMPTS  # batches of one shape share their programs
 
 
 def written(model, prompts=PROMPTS, **options):
@@ -41,7 +42,7 @@ def parrot(checkpoint, tmp_path_factory):
             is_kept = np.isin(np.arange(tiny.VOCAB), tiny.byte_tokenizer().encode("abcdef").ids)
             table[...] *= np.where(is_kept, 1, 0.05).astype("f")[:, None]
             blockzoo.save(model, folder / "base")
-            answers = blockzoo.generate(model, [row["messages"] for row in QUESTIONS], max_new_tokens=24)
+            answers = blockzoo.generate(model, ALL_PROMPTS, max_new_tokens=24)[: len(QUESTIONS)]
             rows = [tiny.chat(row["messages"][0]["content"], a.text) for row, a in zip(QUESTIONS, answers, strict=True)]
             result = blockzoo.train(folder / "base", rows, folder / "head", max_steps=150, **LEARNING)
             assert result.loss_fell
@@ -58,7 +59,7 @@ def test_every_architecture_is_tried():
 @pytest.mark.parametrize("case", tiny.ONE_OF_EACH)
 def test_greedy_output_is_the_bases_with_trained_and_random_heads(parrot, case, tmp_path):
     base, trained = parrot(case)
-    prompts = [row["messages"] for row in QUESTIONS] + PROMPTS
+    prompts = ALL_PROMPTS
     plain = blockzoo.generate(base, prompts, max_new_tokens=24)
     model = blockzoo.load(base)
     untrained = DraftHead(str(trained), model.origin).attached(model)
@@ -115,15 +116,9 @@ def test_samples_have_the_bases_distribution(parrot, schedule):
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_forwards_counts_every_model_call_and_eval_agrees(parrot, schedule):
-    (base, head), calls = parrot("llama-tied-biased"), []
-
-    class Counted(LanguageModel):
-        def run(self, *arguments):
-            jax.debug.callback(lambda: calls.append(1))
-            return super().run(*arguments)
-
+    base, head = parrot("llama-tied-biased")
     model = blockzoo.load(base)
-    object.__setattr__(model, "__class__", Counted)
+    calls = count_calls(model)
     result = blockzoo.evaluate(model, QUESTIONS[:1], max_new_tokens=20, draft=head, schedule=schedule)
     jax.effects_barrier()
     assert (result.new_tokens, result.tokens_per_pass, result.loss) == (20, 20 / len(calls), None)

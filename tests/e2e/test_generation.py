@@ -1,10 +1,10 @@
 import jax
 import pytest
 import tiny
+from counting import count_calls
 from decoding import KINDS, PROMPTS, load, written
 
 import blockzoo
-from blockzoo.models.language_model import LanguageModel
 
 
 @pytest.mark.parametrize("contract", tiny.CONTRACTS)
@@ -27,15 +27,8 @@ def test_the_mask_is_never_written(llama, contract):
     ],
 )
 def test_forwards_is_the_count_of_model_calls(llama, contract, threshold, forwards):
-    calls = []
-
-    class Counted(LanguageModel):
-        def run(self, *arguments):
-            jax.debug.callback(lambda: calls.append(1))
-            return super().run(*arguments)
-
     model, _ = load(llama, contract)
-    object.__setattr__(model, "__class__", Counted)
+    calls = count_calls(model)
     # Were confidence taken after top-k, it would always be 1.
     (answer,) = blockzoo.generate(
         model, PROMPTS[2:3], max_new_tokens=12, threshold=min(threshold, 0.999), temperature=1, top_k=1

@@ -20,7 +20,8 @@ OPTIONS = {"objective": "block_diffusion", "max_steps": 9, "save_every": 2, "bat
 
 # The command, made to kill itself at the n-th call of a function, so that the moment is the same in every run.
 KILLED = textwrap.dedent("""
-    import os, pkgutil, signal, sys
+    import gc, os, pkgutil, signal, sys
+    gc.set_threshold(100_000)
     from blockzoo.cli import run
 
     owner, name, pattern, calls = pkgutil.resolve_name(sys.argv[1]), sys.argv[2], sys.argv[3], [int(sys.argv[4])]

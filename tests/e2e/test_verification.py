@@ -17,14 +17,14 @@ from blockzoo.verification.parity import compare
 from blockzoo.verification.reference import Reference
 
 SEES = slots.Slots.sees
+PATCHED_FOR = jax.make_user_context()  # part of the key of every cache of jit
 
 
 @pytest.fixture
-def broken(monkeypatch):
+def broken(monkeypatch, request):
     """Patch the library, and keep compiled code from crossing the patch in either direction."""
-    jax.clear_caches()
-    yield monkeypatch.setattr
-    jax.clear_caches()
+    with PATCHED_FOR(request.node.nodeid):
+        yield monkeypatch.setattr
 
 
 def failures(model, **options):

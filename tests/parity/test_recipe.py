@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import tiny
+from losses import loss
 
 import blockzoo
 from blockzoo.data.batch import collate
@@ -35,5 +36,5 @@ def test_the_pytorch_recipe_has_our_loss_for_the_same_masks(llama, chats, monkey
         blocks = canvas_blocks(example, ours)
         masked = is_masked[blocks.position]
         segments.append(with_canvases(example, ours, blocks, masked, masked | blocks.seed))
-    total, weight = blockzoo.loss(model, collate([segments], 1, 200))
+    total, weight = loss(model, collate([segments], 1, 200))
     assert recipe.loss(reference, clean, noisy, targets).item() == pytest.approx(float(total / weight), abs=1e-4)

@@ -5,6 +5,21 @@ import pytest
 from blockzoo.ops.cross_entropy import score
 
 
+def with_gradients(function):
+    return jax.jit(jax.value_and_grad(function, (0, 1)))
+
+
+@with_gradients
+def chunked(hidden, table, targets, weights):
+    return 0.01 * score(hidden, table, targets, weights).total
+
+
+@with_gradients
+def dense(hidden, table, targets, weights):
+    log_probs = jax.numpy.take_along_axis(jax.nn.log_softmax(hidden @ table.T), targets[..., None], axis=-1)
+    return -0.01 * (weights * log_probs[..., 0]).sum()
+
+
 @pytest.mark.parametrize("scored", [0, 1, 128, 129, 300])
 def test_the_chunked_head_equals_a_dense_one(scored):
     rng = np.random.default_rng(0)
@@ -12,10 +27,5 @@ def test_the_chunked_head_equals_a_dense_one(scored):
     targets = rng.integers(50, size=(3, 100))
     weights = (rng.permutation(300) < scored).reshape(3, 100) * rng.random((3, 100), "f")
 
-    def dense(hidden, table):
-        log_probs = jax.numpy.take_along_axis(jax.nn.log_softmax(hidden @ table.T), targets[..., None], axis=-1)
-        return -0.01 * (weights * log_probs[..., 0]).sum()
-
-    ours = jax.value_and_grad(lambda *inputs: 0.01 * score(*inputs, targets, weights).total, (0, 1))(hidden, table)
-    theirs = jax.value_and_grad(dense, (0, 1))(hidden, table)
+    ours, theirs = (function(hidden, table, targets, weights) for function in (chunked, dense))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6, rtol=1e-5), ours, theirs)
