@@ -5,8 +5,11 @@ SEED ?= 0
 
 SOURCES := pyproject.toml $(shell find blockzoo -name '*.py')
 PYTEST := pytest -n 2 --dist worksteal
+# The tests of a file share fixtures and compiled programs, so a file stays on one worker. In their own order, the
+# short files come last and even out the workers.
+PYTEST_BY_FILE := pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo bench test lint test-newest test-tunix
+.PHONY: demo bench test test-one-device test-mesh test-quick lint test-newest test-tunix
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py --seed $(SEED)
@@ -16,9 +19,21 @@ bench: .venv-test/installed
 	.venv-test/bin/python benchmarks/training_speed.py $(BENCH)
 	.venv-test/bin/python benchmarks/decoding_speed.py $(BENCH)
 
+# Side by side, so that no core waits for the end of either.
 test: .venv-test/installed
-	.venv-test/bin/$(PYTEST) --ignore tests/mesh
-	JAX_NUM_CPU_DEVICES=4 .venv-test/bin/$(PYTEST) tests/mesh
+	$(MAKE) --jobs 2 --keep-going test-one-device test-mesh
+
+test-one-device: .venv-test/installed
+	.venv-test/bin/$(PYTEST_BY_FILE) --ignore tests/mesh
+
+# In one process, so that each result of one device is computed once.
+test-mesh: .venv-test/installed
+	JAX_NUM_CPU_DEVICES=4 .venv-test/bin/pytest --quiet tests/mesh
+
+# Every package, the public interface, each family's logits, and one path from training to generation.
+test-quick: .venv-test/installed
+	.venv-test/bin/$(PYTEST) tests/compatibility/test_public_interface.py tests/e2e/test_cli.py::test_json_keys \
+		tests/parity/test_architectures.py::test_logits_match_transformers tests/unit
 
 lint: .venv-test/installed
 	.venv-test/bin/ruff check .
