@@ -30,9 +30,9 @@ test-one-device: .venv-test/installed
 test-mesh: .venv-test/installed
 	JAX_NUM_CPU_DEVICES=4 .venv-test/bin/pytest --quiet tests/mesh
 
-# Every package, the public interface, each family's logits, and one path from training to generation.
+# Every package, what a release stored, each family's logits, the loss, and one path from training to generation.
 test-quick: .venv-test/installed
-	.venv-test/bin/$(PYTEST) tests/compatibility/test_public_interface.py tests/e2e/test_cli.py::test_json_keys \
+	.venv-test/bin/$(PYTEST) tests/compatibility tests/e2e/test_cli.py::test_json_keys tests/parity/test_loss.py \
 		tests/parity/test_architectures.py::test_logits_match_transformers tests/unit
 
 lint: .venv-test/installed
