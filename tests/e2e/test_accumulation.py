@@ -4,6 +4,7 @@ import pytest
 import tiny
 from flax import nnx
 from losses import first_batch, loss
+from steps import TOKEN_LOSS
 
 import blockzoo
 from blockzoo.training.gradients import batch_gradient
@@ -19,7 +20,9 @@ def test_accumulation_equals_the_full_batch(checkpoint, case):
 
     @jax.jit(static_argnums=1)
     def gradient(batch, rows):
-        return batch_gradient(lambda p: nnx.merge(graph, p, rest, copy=True), params, batch, rows, balance_weight=0.5)
+        return batch_gradient(
+            TOKEN_LOSS, lambda p: nnx.merge(graph, p, rest, copy=True), params, batch, rows, balance_weight=0.5
+        )
 
     whole = gradient(batch, 5)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-6, rtol=1e-4), whole, gradient(batch, 2))

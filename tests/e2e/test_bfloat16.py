@@ -10,10 +10,11 @@ from flax import nnx
 from oracle import Oracle
 
 import blockzoo
-from blockzoo.generation.generator import Generator
-from blockzoo.layers import bfloat16
+from blockzoo.generation.generator import GenerationSetup
+from blockzoo.layers.bfloat16 import Bfloat16Param
 from blockzoo.models import GatedMLP
-from blockzoo.ops.matmul import can_read_bfloat16
+from blockzoo.models.decoding_weights import for_decoding
+from blockzoo.ops.backend import Backend, choose_backend
 from blockzoo.options.generation import GENERATION_GROUPS
 from blockzoo.options.keywords import Keywords
 
@@ -41,7 +42,7 @@ def written(model, **options):
 
 
 def narrow_names(model):
-    return {path[-2] for path, x in nnx.to_flat_state(nnx.state(model)) if x.dtype != jnp.float32}
+    return {path[-2] for path, x in nnx.to_flat_state(nnx.state(model)) if x.get_raw_value().dtype != jnp.float32}
 
 
 @pytest.mark.parametrize("case", tiny.ONE_OF_EACH)
@@ -57,45 +58,46 @@ def test_a_bfloat16_checkpoint_writes_what_transformers_does_in_float32(checkpoi
     ("way", "batch_size"), [("causal", 1), ("causal", 32), ("separate", 1), ("fused", 32), ("blocks", 32)]
 )
 def test_no_program_widens_a_matrix_or_stores_the_terms_of_its_sums(large, way, batch_size, tmp_path):
-    assert can_read_bfloat16()
+    assert choose_backend().reads_bfloat16()
     model, options = large, {}
     if way == "blocks":
         model = blockzoo.to_block_diffusion(blockzoo.load(large), contract=tiny.SAME_POSITION)
     elif way != "causal":
         options = {"draft": tiny.saved_head(tiny.with_head(large), tmp_path / "head"), "schedule": way}
-    generator = Generator(model, Keywords({"max_new_tokens": 2} | options, *GENERATION_GROUPS))
-    assert {"embed_tokens", "lm_head", "down_proj"} < narrow_names(generator.base)
-    runner = generator.runner
-    first, later = runner._compile(*runner._rows([generator.request([5], 0)], batch_size, 64))
+    setup = GenerationSetup(model, Keywords({"max_new_tokens": 2} | options, *GENERATION_GROUPS))
+    loaded = setup.load_model()
+    assert {"embed_tokens", "lm_head", "down_proj"} < narrow_names(loaded)
+    runner = setup.generator(loaded).runner
+    prefill, steps = runner.compile(*runner.inputs([setup.requests.build([5], 0)] * batch_size, 64))
     # For each slot of a pass, a few arrays of 8,192 are needed. The terms of a sum would make 136, as would a matrix.
     widths = {"causal": 1, "separate": 4, "blocks": 8, "fused": 16}
-    for program, slots in [
-        (first, 32 * min(batch_size, 4)),
-        *((x.result(), widths[way] * batch_size) for x in later.values()),
-    ]:
+    for program, slots in [(prefill, 32 * min(batch_size, 4)), (steps.result(), widths[way] * batch_size)]:
         assert program.memory_analysis().temp_size_in_bytes < slots * 16 * 8192 * 4
 
 
-def test_a_layer_of_the_users_own_gets_float32(llama, tmp_path):
+def test_a_layer_of_the_users_own_sees_float32_and_keeps_the_fast_path(llama, tmp_path):
     class OwnMLP(GatedMLP):
         def __call__(self, x):
             assert self.up_proj.weight.dtype == jnp.float32
+            assert {self.up_proj.weight[...].dtype, self.up_proj.weight.T.dtype} == {x.dtype}
             return super().__call__(x)
 
     model = blockzoo.load(stored_as("bfloat16", llama, tmp_path / "narrow"))
     expected = written(model)
     object.__setattr__(model.model.layers[0].mlp, "__class__", OwnMLP)
     assert written(model) == expected
+    if choose_backend().reads_bfloat16():
+        assert isinstance(for_decoding(model).model.layers[0].mlp.up_proj.weight, Bfloat16Param)
 
 
 def test_other_types_and_other_compilers_get_float32(llama, tmp_path, monkeypatch):
     def loaded(folder):
-        return Generator(folder, Keywords({}, *GENERATION_GROUPS)).base
+        return GenerationSetup(folder, Keywords({}, *GENERATION_GROUPS)).load_model()
 
     assert not narrow_names(loaded(stored_as("float16", llama, tmp_path / "half")))
     expected = written(folder := stored_as("bfloat16", llama, tmp_path / "narrow"))
-    monkeypatch.setattr(bfloat16, "can_read_bfloat16", lambda: False)
+    monkeypatch.setattr(Backend, "reads_bfloat16", lambda _: False)
     assert not narrow_names(loaded(folder))
     model = blockzoo.load(folder)
     assert written(folder) == written(model) == expected
-    assert not narrow_names(bfloat16.widened(model, but_for=set())) and "lm_head" in narrow_names(model)
+    assert not narrow_names(for_decoding(model)) and "lm_head" in narrow_names(model)

@@ -14,7 +14,7 @@ from heads import LEARNING
 import blockzoo
 from blockzoo.adapters.lora import Adapter
 from blockzoo.checkpoints.draft_head import DraftHead, export_draft_head
-from blockzoo.generation.api import Generator
+from blockzoo.generation.generator import GenerationSetup
 from blockzoo.models.registry import ARCHITECTURES
 from blockzoo.options.generation import GENERATION_GROUPS
 from blockzoo.options.keywords import Keywords
@@ -125,9 +125,9 @@ def test_forwards_counts_every_model_call_and_eval_agrees(parrot, schedule):
 
     # A pass writes the drafts that it accepts and one more token, which only the last pass may have no room for.
     options = Keywords({"max_new_tokens": 20, "draft": head, "schedule": schedule}, *GENERATION_GROUPS)
-    generator = Generator(model, options)
-    (answer,) = generator.answer([generator.request("Tea?", 0)])
-    accepted, offered = generator.runner.accepted, generator.runner.offered
+    setup = GenerationSetup(model, options)
+    (answer,) = (generator := setup.generator(model)).answer([setup.requests.build("Tea?", 0)])
+    accepted, offered = generator.runner.counters["accepted"], generator.runner.counters["offered"]
     assert accepted.sum() > 0 and 1 + answer.forwards + accepted.sum() in (20, 21)
     assert result.acceptance == pytest.approx(accepted / offered)
 

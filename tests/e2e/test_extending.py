@@ -1,27 +1,27 @@
 """Architectures and contracts from outside the package."""
 
+import sys
+
+import jax
 import pytest
 import tiny
 from oracle import Oracle
+from steps import step_program
 
 import blockzoo
 from blockzoo.contracts import registry as contracts
 from blockzoo.models import registry
-from blockzoo.options.keywords import Keywords
-from blockzoo.options.training import TRAINING_GROUPS
-from blockzoo.training.step import StepProgram
+from blockzoo.plugins import load_plugins
 
 pytestmark = pytest.mark.usefixtures("own_registries")
+TRACED_ANEW = jax.make_user_context()  # part of the key of every cache of jit
 
 
 @pytest.mark.parametrize("case", ["llama", "qwen3", "deepseek"])
 def test_the_causal_step_is_the_same_text_whichever_contracts_are_registered(checkpoint, case):
     def lowered():
-        return (
-            StepProgram(blockzoo.load(checkpoint(case)), Keywords({}, *TRAINING_GROUPS), None, (2, 32))
-            .lower()
-            .as_text()
-        )
+        with TRACED_ANEW(object()):
+            return step_program(blockzoo.load(checkpoint(case)), (2, 32)).lower().as_text()
 
     before = lowered()
     blockzoo.register_contract("far/wide", offset=3, seeds=3, architectures=[tiny.CASES[case][0]])
@@ -43,13 +43,48 @@ def test_a_contract_with_two_seeds_is_evaluated_and_sampled_rightly(llama, check
     assert [answer.token_ids for answer in answers] == [reference.generate(prompt, 9) for prompt in prompts]
 
 
-def test_commands_load_installed_plugins(llama, tmp_path, cli, monkeypatch):
-    (tmp_path / "plug.py").write_text(
-        "import blockzoo\nblockzoo.register_contract('a/b', offset=2, seeds=2, architectures=['llama'])"
-    )
-    (tmp_path / "plug-1.dist-info").mkdir()
-    (tmp_path / "plug-1.dist-info/METADATA").write_text("Name: plug\nVersion: 1\n")
-    (tmp_path / "plug-1.dist-info/entry_points.txt").write_text("[blockzoo.plugins]\nplug = plug\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    registry.load_plugins.cache_clear()
+def test_a_contract_may_be_registered_after_the_model_is_loaded(llama):
+    model = blockzoo.load(llama)
+    blockzoo.register_contract("late/comer", offset=2, seeds=2, architectures=["llama"])
+    assert blockzoo.to_block_diffusion(model, contract="late/comer").grid == (4, 2)
+
+
+@pytest.fixture
+def install_plugin(tmp_path, monkeypatch):
+    """Make a module with this code an installed plug-in, which is not imported yet."""
+
+    def install(code):
+        (tmp_path / "plug.py").write_text(f"import blockzoo\n{code}")
+        (tmp_path / "plug-1.dist-info").mkdir()
+        (tmp_path / "plug-1.dist-info/METADATA").write_text("Name: plug\nVersion: 1\n")
+        (tmp_path / "plug-1.dist-info/entry_points.txt").write_text("[blockzoo.plugins]\nplug = plug\n")
+        monkeypatch.syspath_prepend(tmp_path)
+        load_plugins.cache_clear()
+
+    yield install
+    sys.modules.pop("plug", None)
+
+
+PLUGIN = """
+from blockzoo.models.llama3 import LlamaConfig, llama_layer
+blockzoo.register_contract("a/b", offset=2, seeds=2, architectures=["llama"])
+blockzoo.register_architecture(
+    "mine", class_name="X", config=LlamaConfig, layer=llama_layer, contracts=["a/b"], default_contract="a/b"
+)
+"""
+
+
+def test_commands_load_installed_plugins(llama, cli, install_plugin):
+    install_plugin(PLUGIN)
     assert cli("inspect", model=llama, json=True).records[0]["contracts"] == [*tiny.CONTRACTS, "a/b"]
+
+
+def test_a_plugins_contract_is_known_before_any_checkpoint_is_read(install_plugin):
+    install_plugin(PLUGIN)
+    assert contracts.get_contract("a/b").alignment.offset == 2
+
+
+def test_a_plugins_family_is_known_before_any_checkpoint_is_read(install_plugin):
+    install_plugin(PLUGIN)
+    blockzoo.register_contract("c/d", offset=3, seeds=3, architectures=["mine"])
+    assert registry.get_architecture("mine").contracts == ("a/b", "c/d")

@@ -1,14 +1,15 @@
+from dataclasses import replace
+
 import jax
 import pytest
 import tiny
+from steps import step_program
 
 import blockzoo
 from blockzoo import BlockzooError
 from blockzoo.checkpoints.metadata import CheckpointMetadata
-from blockzoo.options.keywords import Keywords
-from blockzoo.options.training import TRAINING_GROUPS
+from blockzoo.ops.backend import choose_backend
 from blockzoo.training import memory
-from blockzoo.training.step import StepProgram
 
 
 def test_running_out_of_memory_says_what_to_lower(llama, tmp_path, monkeypatch):
@@ -23,13 +24,7 @@ def test_remat_lowers_the_memory_that_the_compiler_asks_for(llama, tmp_path):
     deep = tiny.edited(llama, tmp_path / "deep", num_hidden_layers=6)
 
     def working_bytes(remat):
-        model = CheckpointMetadata.read(deep).build()
-        model.remat = remat
-        return (
-            StepProgram(model, Keywords({}, *TRAINING_GROUPS), None, (1, 256))
-            .compile()
-            .memory_analysis()
-            .temp_size_in_bytes
-        )
+        model = CheckpointMetadata.read(deep).build(replace(choose_backend(), remat=remat))
+        return step_program(model, (1, 256)).compile().memory_analysis().temp_size_in_bytes
 
     assert working_bytes(True) < working_bytes(False) / 2

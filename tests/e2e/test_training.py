@@ -4,11 +4,9 @@ import jax
 import numpy as np
 import pytest
 import tiny
+from steps import trainer_for
 
 import blockzoo
-from blockzoo.options.keywords import Keywords
-from blockzoo.options.training import TRAINING_GROUPS
-from blockzoo.training.step import Trainer
 
 
 @pytest.mark.parametrize("contract", tiny.CONTRACTS)
@@ -23,10 +21,10 @@ def test_an_overfitted_string_comes_back_with_no_flags(llama, contract, tmp_path
 def test_a_batch_with_nothing_to_score_changes_nothing(checkpoint):
     model = blockzoo.load(checkpoint("deepseek"))
     batch = next(blockzoo.batches(model, tiny.CHATS, batch_size=1))
-    trainer = Trainer(model, Keywords({"router_bias_rate": 0.1}, *TRAINING_GROUPS), batch["token_ids"].shape)
+    trainer = trainer_for(model, batch["token_ids"].shape, router_bias_rate=0.1)
     trainer.step(batch, 0.1)  # so that there is momentum
     before = jax.tree.map(np.array, trainer.arrays())
-    assert trainer.step(batch | {"targets_loss_mask": 0 * batch["targets_loss_mask"]}, 0.1) == (0, 0)
+    assert trainer.step(batch | {"targets_loss_mask": 0 * batch["targets_loss_mask"]}, 0.1) == (0, 0, {})
     tiny.assert_same_tensors(jax.tree.map(np.array, trainer.arrays()), before)
     # Checkpoints of format 1 hold these names.
     bias = "biases.model.layers.1.mlp.gate.e_score_correction_bias"

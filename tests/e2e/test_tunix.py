@@ -6,6 +6,7 @@ import optax
 import pytest
 import tiny
 from flax import nnx
+from steps import TOKEN_LOSS
 
 import blockzoo
 from blockzoo import BlockzooError
@@ -35,7 +36,9 @@ def test_unequal_and_empty_microbatches_give_our_update_and_evaluation_loss(peft
     batch["targets_loss_mask"] *= np.array([[1], [0], [0.3]], np.float32)
     parts = [{name: field[row : row + 1] for name, field in batch.items()} for row in range(3)]
     graph, params, rest = nnx.split(model, nnx.Param, ...)
-    ours = jax.jit(lambda: batch_gradient(lambda p: nnx.merge(graph, p, rest, copy=True), params, batch, 3))()
+    ours = jax.jit(
+        lambda: batch_gradient(TOKEN_LOSS, lambda p: nnx.merge(graph, p, rest, copy=True), params, batch, 3)
+    )()
     expected = jax.tree.map(lambda param, gradient: np.asarray(param - 0.5 * gradient), params, ours.of_params)
 
     config = peft.TrainingConfig(eval_every_n_steps=100, max_steps=1, gradient_accumulation_steps=3)

@@ -7,14 +7,12 @@ import jax
 import numpy as np
 import pytest
 import tiny
+from steps import trainer_for
 
 import blockzoo
 from blockzoo import BlockzooError
-from blockzoo.ops.attention import tiled
-from blockzoo.options.keywords import Keywords
+from blockzoo.ops.backend import CPU
 from blockzoo.options.model import MESH_AXES
-from blockzoo.options.training import TRAINING_GROUPS
-from blockzoo.training.step import Trainer
 
 pytestmark = pytest.mark.skipif(jax.device_count() != 4, reason="needs JAX_NUM_CPU_DEVICES=4")
 
@@ -26,9 +24,8 @@ def one_step(folder, mesh, rows=4, row_length=70, **options):
     """The loss, the gradient, and the state after a step. With no clipping, Adam's first moment is a tenth of it."""
     model = blockzoo.to_block_diffusion(blockzoo.load(folder, mesh=mesh))
     batch = next(blockzoo.batches(model, tiny.CHATS * 20, batch_size=rows, row_length=row_length))
-    keywords = Keywords({"max_grad_norm": 1e9, "router_bias_rate": 0.1} | options, *TRAINING_GROUPS)
-    trainer = Trainer(model, keywords, (rows, row_length))
-    loss, _ = trainer.step(batch, 0.0)
+    trainer = trainer_for(model, (rows, row_length), max_grad_norm=1e9, router_bias_rate=0.1, **options)
+    loss = trainer.step(batch, 0.0).loss
     state = trainer.arrays()
     compared = {name: np.asarray(x) * 10 for name, x in state.items() if name.startswith(("adam.mu", "biases"))}
     return (loss, compared), state
@@ -57,7 +54,7 @@ def test_microbatches_uneven_rows_and_the_balance_loss(checkpoint):
 
 
 def test_long_rows_go_through_tiles_on_the_context_axis(llama):
-    options = {"rows": 1, "row_length": 5 * tiled.tile_size() + 3}
+    options = {"rows": 1, "row_length": 5 * CPU.attention_tile + 3}
     assert_close(one_step(llama, "context=2,tensor=2", **options)[0], one_step(llama, None, **options)[0])
 
 

@@ -88,7 +88,7 @@ def test_exact_bound_and_greedy_output_equal_the_slow_ones(checkpoint, case, con
 @pytest.mark.parametrize("case", FAMILIES)
 @pytest.mark.parametrize("lora_rank", [None, 2])
 def test_a_trained_export_is_the_trained_model(checkpoint, case, lora_rank, tmp_path, monkeypatch):
-    from blockzoo.training import loop
+    from blockzoo.objectives import base
 
     ids, live = tiny.token_ids(3, 40), []
 
@@ -96,8 +96,8 @@ def test_a_trained_export_is_the_trained_model(checkpoint, case, lora_rank, tmp_
         live.append(np.asarray(model(ids)))
         real_export(model, *arguments, **keywords)
 
-    real_export = loop.export
-    monkeypatch.setattr(loop, "export", export)
+    real_export = base.export
+    monkeypatch.setattr(base, "export", export)
     options = {"objective": "block_diffusion", "max_steps": 2, "batch_size": 1, "learning_rate": 0.02}
     blockzoo.train(checkpoint(case), tiny.CHATS, tmp_path / "out", lora_rank=lora_rank, **options)
 

@@ -5,18 +5,17 @@ from flax import nnx
 from heads import with_random_head
 from oracle import Oracle
 
-import blockzoo
+from blockzoo.adapters.draft_head import draft_slots_of
 from blockzoo.data.batch import collate
-from blockzoo.data.canvases import lay_out
 from blockzoo.data.example import Example
-from blockzoo.data.row_builder import RowBuilder
+from blockzoo.objectives.draft import BlockDraft, DraftRows
 
 
 def slow_draft_logits(folder, model, history):
     """On transformers, with hooks that add the adapters to the canvas's rows."""
     import torch
 
-    reference, size = Oracle(folder).model, model.draft_slots
+    reference, size = Oracle(folder).model, draft_slots_of(model)
     tensors = {".".join(map(str, p)): torch.tensor(np.array(v[...])) for p, v in nnx.to_flat_state(nnx.state(model))}
     for name, module in reference.named_modules():
         if (down := tensors.get(f"{name}.adapter.down")) is not None:
@@ -36,7 +35,7 @@ def slow_draft_logits(folder, model, history):
 def test_the_loss_equals_a_slow_spelling_for_packed_and_shuffled_slots(checkpoint, case):
     base, model, rng = Oracle(checkpoint(case)), with_random_head(checkpoint(case)), np.random.default_rng(0)
     examples = [Example(np.array(ids), tuple(spans)) for ids, spans in map(tiny.encoded_chat, tiny.CHATS[:3])]
-    segments = [lay_out(example, RowBuilder(diffusion=None, drafts=True), rng) for example in examples]
+    segments = [DraftRows().lay_out(example, rng) for example in examples]
     expected = canvases = 0
     for example, segment in zip(examples, segments, strict=True):
         ids = example.token_ids.tolist()
@@ -49,5 +48,5 @@ def test_the_loss_equals_a_slow_spelling_for_packed_and_shuffled_slots(checkpoin
             canvases += 1
     order = rng.permutation(90)
     batch = {name: field[:, order] for name, field in collate([segments], 2, 90).items()}
-    total, weight = nnx.jit(blockzoo.loss)(model, batch)
+    total, weight = nnx.jit(BlockDraft().loss)(model, batch).total, BlockDraft().weight(batch)
     assert canvases > 10 and (float(total), weight) == (pytest.approx(expected, rel=1e-4), canvases)

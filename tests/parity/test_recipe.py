@@ -13,7 +13,7 @@ import blockzoo
 from blockzoo.data.batch import collate
 from blockzoo.data.canvases import canvas_blocks, with_canvases
 from blockzoo.data.example import Example
-from blockzoo.data.row_builder import RowBuilder
+from blockzoo.objectives.block_diffusion import BlockDiffusion
 
 
 def test_the_pytorch_recipe_has_our_loss_for_the_same_masks(llama, chats, monkeypatch):
@@ -30,11 +30,11 @@ def test_the_pytorch_recipe_has_our_loss_for_the_same_masks(llama, chats, monkey
     clean, noisy, targets = recipe.corrupted(examples)
 
     model = blockzoo.to_block_diffusion(blockzoo.load(llama))
-    ours, segments = RowBuilder(diffusion=model.diffusion), []
+    ours, segments = BlockDiffusion().rows_for(model.diffusion), []
     for (ids, spans), is_masked in zip(examples, (noisy == tiny.MASK).cpu().numpy(), strict=True):
         example = Example(np.array(ids), tuple(spans))
         blocks = canvas_blocks(example, ours)
         masked = is_masked[blocks.position]
-        segments.append(with_canvases(example, ours, blocks, masked, masked | blocks.seed))
+        segments.append(with_canvases(example, ours, blocks, masked, masked | blocks.seed, mask_token_id=tiny.MASK))
     total, weight = loss(model, collate([segments], 1, 200))
     assert recipe.loss(reference, clean, noisy, targets).item() == pytest.approx(float(total / weight), abs=1e-4)

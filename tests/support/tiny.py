@@ -125,7 +125,7 @@ def _by_ourselves(folder, model_type, config):
     (folder / "config.json").write_text(json.dumps(config | {"model_type": model_type}))
     (folder / "generation_config.json").write_text("{}")
     rng, described = np.random.default_rng(1), describe(CheckpointMetadata.read(folder).build())
-    tensors = [(t.name, (rng.normal("norm" in t.name, 0.25, t.shape)).astype("f")) for t in described]
+    tensors = {t.name: rng.normal("norm" in t.name, 0.25, t.shape).astype("f") for t in described}
     with mock.patch.multiple(shards, SHARD_BYTES=60_000, _METADATA={"format": "pt"}):
         shards.write_tensors(tensors, folder)
 

@@ -11,7 +11,7 @@ from blockzoo.checkpoints import shards
 
 def test_a_transposed_view_is_written_rightly(tmp_path):
     view = np.arange(6, dtype="f").reshape(2, 3).T
-    shards.write_tensors([("x", view)], tmp_path)
+    shards.write_tensors({"x": view}, tmp_path)
     assert np.array_equal(tiny.read_tensors(tmp_path)["x"], view)
 
 

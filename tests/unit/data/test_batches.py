@@ -13,11 +13,10 @@ from hypothesis import strategies as st
 import blockzoo
 from blockzoo.contracts.settings import DiffusionSettings
 from blockzoo.data.batch import check_batch, collate
-from blockzoo.data.canvases import lay_out
 from blockzoo.data.example import Example
 from blockzoo.data.noise import draw_noise
 from blockzoo.data.packing import pack
-from blockzoo.data.row_builder import RowBuilder
+from blockzoo.objectives.block_diffusion import BlockDiffusion
 
 
 @st.composite
@@ -38,26 +37,26 @@ def builders(context):
         context=st.just(context),
     )
     scopes, weightings = st.sampled_from(["completion", "all"]), st.sampled_from(["uniform", "elbo"])
-    return st.builds(RowBuilder, diffusion=settings, scope=scopes, weighting=weightings)
+    return st.builds(BlockDiffusion.rows_for, st.builds(BlockDiffusion, loss_weighting=weightings), settings, scopes)
 
 
 @given(examples(), builders("clean") | builders("noisy"), st.integers(0, 99))
 def test_corruption_keeps_to_the_scope(example, builder, seed):
-    segment = lay_out(example, builder, np.random.default_rng(seed))
+    segment = builder.lay_out(example, np.random.default_rng(seed))
     assert len(segment["token_ids"]) == builder.slots(example)
     batch = collate([[segment]], 2, builder.slots(example) + 3)
-    check_batch(batch, builder.diffusion, tiny.VOCAB)
+    check_batch(batch, builder.settings, tiny.VOCAB)
     corrupted, scored = batch["corruption_mask"], batch["targets_loss_mask"] > 0
     assert not (corrupted & ~scored).any()
     assert not (scored & ~(batch["completion_mask"] & batch["validity_mask"])).any()
     assert (batch["token_ids"] == batch["target_ids"])[~corrupted].all()
-    again = lay_out(example, builder, np.random.default_rng(seed))
+    again = builder.lay_out(example, np.random.default_rng(seed))
     assert all(np.array_equal(segment[name], again[name]) for name in segment)
 
 
 @given(examples(), builders("clean"))
 def test_each_answer_has_full_canvases_of_its_own(example, builder):
-    segment, size = lay_out(example, builder, np.random.default_rng(0)), builder.grid.block_size
+    segment, size = builder.lay_out(example, np.random.default_rng(0)), builder.grid.block_size
     assert segment["token_ids"][segment["canvas"] == 0].tolist() == example.token_ids.tolist()
     assert not segment["targets_loss_mask"][segment["canvas"] == 0].any()
     expected = []

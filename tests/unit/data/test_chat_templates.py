@@ -45,7 +45,7 @@ def answers(name, messages, **variables):
     tokenizer = with_template(real(name), CLOSERS[name])
     ids, spans = encode_chat(tokenizer, read_messages(messages), variables=variables)
     theirs = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer._core, bos_token="<s>", eos_token=CLOSERS[name]
+        tokenizer_object=tokenizer.core, bos_token="<s>", eos_token=CLOSERS[name]
     )
     whole = theirs.apply_chat_template(messages, chat_template=real(name), **variables)["input_ids"]
     assert ids == whole[: len(ids)] and not tokenizer.decode(whole[len(ids) :]).strip()

@@ -1,23 +1,57 @@
 import jax
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from blockzoo.generation.sampling import Policy
+from blockzoo.generation import sampling
+from blockzoo.generation.sampling import SamplingParams, probability_of, sample
+from blockzoo.options.generation import SamplingOptions
+
+CHANCES = np.array([0.1, 0.4, 0.2, 0.3])
+DISTRIBUTIONS = [
+    ({}, CHANCES),
+    ({"temperature": 0.5}, np.array([1, 16, 4, 9]) / 30),
+    ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
+    ({"top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
+    ({"top_k": 3, "top_p": 0.75}, [0, 4 / 7, 0, 3 / 7]),
+    ({"temperature": 0}, [0, 1, 0, 0]),
+    ({"temperature": 1e-300}, [0, 1, 0, 0]),
+    ({"temperature": 1e300, "top_k": 2}, [0, 0.5, 0, 0.5]),
+    ({"top_k": 10**30}, CHANCES),
+    ({"top_p": 1e-300}, [0, 1, 0, 0]),
+]
+cutoff = jax.jit(sampling._cutoff)
 
 
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ({}, [0.1, 0.4, 0.2, 0.3]),
-        ({"temperature": 0.5}, np.array([1, 16, 4, 9]) / 30),
-        ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
-        ({"top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
-        ({"top_k": 3, "top_p": 0.75}, [0, 4 / 7, 0, 3 / 7]),
-    ],
-)
-def test_proposals_have_the_stated_distribution(options, expected):
-    chances = np.array([0.1, 0.4, 0.2, 0.3])
-    policy = Policy(**{"threshold": 0.9, "temperature": 1.0, "top_k": 0, "top_p": 1.0} | options)
-    tokens, confidence = policy.propose(jax.numpy.log(np.tile(chances, (20_000, 1))), jax.random.key(0))
-    np.testing.assert_allclose(np.bincount(tokens, minlength=4) / 20_000, expected, atol=0.015)
-    np.testing.assert_allclose(confidence, chances[tokens], rtol=1e-5)
+def params_of(*rows):
+    return SamplingParams.of([SamplingOptions(**{"temperature": 1.0} | row) for row in rows], range(len(rows)))
+
+
+@pytest.fixture(scope="module")
+def samples():
+    """One batch, in which every row has other parameters."""
+    logits = np.log(np.tile(CHANCES.astype("f"), (len(DISTRIBUTIONS), 20_000, 1)))
+    tokens = sample(params_of(*(options for options, _ in DISTRIBUTIONS)), logits, np.zeros(len(logits), int))
+    return np.asarray(tokens), np.asarray(probability_of(tokens, logits))
+
+
+@pytest.mark.parametrize("row", range(len(DISTRIBUTIONS)))
+def test_samples_have_the_stated_distribution(samples, row):
+    tokens, confidence = (values[row] for values in samples)
+    np.testing.assert_allclose(np.bincount(tokens, minlength=4) / 20_000, DISTRIBUTIONS[row][1], atol=0.015)
+    np.testing.assert_allclose(confidence, CHANCES[tokens], rtol=1e-5)
+
+
+@given(st.integers(0, 999), st.integers(0, 60), st.sampled_from([0.05, 0.33, 0.77, 0.95, 1.0]))
+def test_the_binary_search_keeps_the_tokens_that_sorting_keeps(seed, top_k, top_p):
+    logits = np.random.default_rng(seed).normal(0, 3, 50).round(1).astype("f")  # rounded, so that there are ties
+    logits[seed % 50] = -np.inf
+    gaps = logits.max() - logits
+    ranked = np.sort(gaps)
+    ranked = ranked[ranked <= ranked[min(top_k or 50, 50) - 1]]
+    if top_p < 1:
+        chances = np.exp(-ranked.astype(float)) / np.exp(-ranked.astype(float)).sum()
+        ranked = ranked[chances.cumsum() - chances < top_p]
+    found = cutoff(gaps[None, None], params_of({"top_k": top_k, "top_p": top_p}), True)
+    assert (gaps <= found.item()).tolist() == (gaps <= ranked[-1]).tolist()

@@ -1,12 +1,44 @@
+"""The KV cache, against plain lists of what each row was given."""
+
 import jax
+import jax.numpy as jnp
 import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
 
 import blockzoo
+from blockzoo.contracts.slots import Slots
+from blockzoo.layers.cache import KVCache
+
+ROWS, WIDTH, CAPACITY = 3, 2, 16
+LIKE = ((jax.ShapeDtypeStruct((1, 2, 1, 3), "float32"), jax.ShapeDtypeStruct((1, 2, 1, 5), "float32")),)
+rows = st.integers(0, ROWS - 1)
+
+
+@jax.jit
+def write(cache, numbers):
+    """Write slots whose keys hold these numbers, and whose values their negatives. Returns what the last one sees."""
+    slots = Slots.at(cache.length[:, None] + jnp.arange(WIDTH), 1)
+    new = tuple(jnp.tile(sign * numbers[:, None, :, None], (1, 2, 1, size)) for sign, size in ((1, 3), (-1, 5)))
+    layer, (keys, values) = cache.layer(0).update(new)
+    return cache.after(slots, (layer.states,)), slots.sees(cache.keys(slots))[:, -1], keys, values
+
+
+@given(st.lists(st.tuples(st.lists(st.integers(0, 3), min_size=ROWS, max_size=ROWS), rows, rows), max_size=7))
+def test_a_row_sees_what_was_written_and_neither_trimmed_nor_copied_over(rounds):
+    cache, held = KVCache.allocate(LIKE, ROWS, CAPACITY), [[] for _ in range(ROWS)]
+    for count, (dropped, source, target) in enumerate(rounds):
+        numbers = 1 + count * ROWS * WIDTH + np.arange(ROWS * WIDTH, dtype="f").reshape(ROWS, WIDTH)
+        cache, *seen = write(cache, numbers)
+        held = [[*old, *new] for old, new in zip(held, numbers, strict=True)]
+        for expected, is_seen, keys, values in zip(held, *map(np.asarray, seen), strict=True):
+            assert keys[1, is_seen, 2].tolist() == (-values[0, is_seen, 4]).tolist() == expected
+
+        held = [row[: max(len(row) - drop, 0)] for row, drop in zip(held, dropped, strict=True)]
+        cache = cache.trim(jnp.array([len(row) for row in held]))
+        cache, held[target] = cache.copy_rows(cache, np.array([source]), np.array([target])), held[source]
 
 
 def test_the_latent_cache_holds_one_small_vector_a_token(checkpoint):
-    from blockzoo.generation.decoders.block import run_window
-
-    model = blockzoo.load(checkpoint("deepseek"))
-    _, stored = jax.eval_shape(lambda: run_window(model, jax.numpy.zeros((2, 64), int), (), np.zeros(2, int), 4))
-    assert [array.shape for array in jax.tree.leaves(stored)] == [(2, 1, 12 + 8, 64)] * 2
+    cache = jax.eval_shape(lambda: blockzoo.load(checkpoint("deepseek")).allocate_cache(2, 64))
+    assert [array.shape for array in jax.tree.leaves(cache.layers)] == [(2, 1, 12 + 8, 64)] * 2

@@ -11,9 +11,8 @@ from losses import first_batch, loss
 import blockzoo
 from blockzoo import BlockzooError
 from blockzoo.data.batch import FIELDS, collate
-from blockzoo.data.canvases import lay_out
 from blockzoo.data.example import Example
-from blockzoo.data.row_builder import RowBuilder
+from blockzoo.objectives.block_diffusion import BlockDiffusion
 
 
 @pytest.fixture
@@ -22,8 +21,8 @@ def model(llama):
 
 
 def test_packing_and_padding_change_nothing(model):
-    builder, rng = RowBuilder(diffusion=model.diffusion), np.random.default_rng(0)
-    five, seven = (lay_out(Example(tiny.token_ids(1, n, n)[0], ((0, n),)), builder, rng) for n in (5, 7))
+    builder, rng = BlockDiffusion().rows_for(model.diffusion), np.random.default_rng(0)
+    five, seven = (builder.lay_out(Example(tiny.token_ids(1, n, n)[0], ((0, n),)), rng) for n in (5, 7))
     alone = sum(loss(model, collate([[segment]], 1, 28))[0] for segment in (five, seven))
     assert float(loss(model, collate([[five, seven]], 1, 28))[0]) == pytest.approx(float(alone), rel=1e-6)
     assert float(loss(model, collate([[], [seven, five]], 3, 45))[0]) == pytest.approx(float(alone), rel=1e-6)

@@ -8,24 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
+from steps import step_program
 
 import blockzoo
 from blockzoo.contracts.settings import DiffusionSettings
 from blockzoo.contracts.slots import Slots
 from blockzoo.data.batch import collate, slots_of
-from blockzoo.data.canvases import lay_out
 from blockzoo.data.example import Example
-from blockzoo.data.row_builder import RowBuilder
+from blockzoo.objectives.block_diffusion import BlockDiffusion
 from blockzoo.ops.attention import fused
 from blockzoo.ops.attention.dense import dense
 from blockzoo.ops.attention.tiled import seen_pairs, tiled
-from blockzoo.options.keywords import Keywords
-from blockzoo.options.training import TRAINING_GROUPS
-from blockzoo.training.step import StepProgram
 
 KERNELS = {
     "dense": dense,
-    "tiled": tiled,
+    "tiled": partial(tiled, tile=128),
     "splash": partial(fused.splash, interpret=True),
     "cudnn": partial(fused.cudnn, emulate=True),
 }
@@ -33,10 +30,12 @@ KERNELS = {
 
 def packed(length, block_size):
     """Three rows, each with another mask."""
-    builder = RowBuilder(diffusion=DiffusionSettings(contract=tiny.SHIFTED, block_size=block_size, mask_token_id=0))
+    builder = BlockDiffusion().rows_for(
+        DiffusionSettings(contract=tiny.SHIFTED, block_size=block_size, mask_token_id=0)
+    )
     sizes, rng = ([length // 2], [length // 4] * 2, [length // 3]), np.random.default_rng(0)
     return collate(
-        [[lay_out(Example(np.ones(n, int), ((n // 3, n),)), builder, rng) for n in row] for row in sizes], 3, length
+        [[builder.lay_out(Example(np.ones(n, int), ((n // 3, n),)), rng) for n in row] for row in sizes], 3, length
     )
 
 
@@ -99,7 +98,7 @@ def test_the_fused_kernels_lower_for_their_hardware(name, platform, call, monkey
 
 def test_a_long_step_holds_no_length_by_length_array(llama):
     model = blockzoo.to_block_diffusion(blockzoo.load(llama))
-    text = StepProgram(model, Keywords({}, *TRAINING_GROUPS), None, (1, 10240)).lower().as_text()
+    text = step_program(model, (1, 10240)).lower().as_text()
     sizes = [np.prod(list(map(int, shape.split("x")))) for shape in set(re.findall(r"tensor<([\dx]+)x[a-z]", text))]
     assert max(sizes) <= 10240 * 128
 

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from blockzoo.ops.cross_entropy import score
+from blockzoo.ops.cross_entropy import cross_entropy
 
 
 def with_gradients(function):
@@ -11,7 +11,7 @@ def with_gradients(function):
 
 @with_gradients
 def chunked(hidden, table, targets, weights):
-    return 0.01 * score(hidden, table, targets, weights).total
+    return 0.01 * cross_entropy(hidden, table, targets, weights, 128).total
 
 
 @with_gradients

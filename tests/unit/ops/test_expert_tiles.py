@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+from blockzoo.ops.backend import CPU
 from blockzoo.ops.experts import mix_experts
 
 
@@ -21,5 +22,5 @@ def test_tiles_equal_running_every_expert(tokens, used):
         summed = jax.value_and_grad(lambda *inputs: jax.numpy.sin(function(*inputs)).sum(), (0, 1, 2))
         return jax.jit(summed)(x, gates, weights)
 
-    ours = with_gradients(lambda x, gates, weights: mix_experts(x, gates, jax.numpy.asarray(chosen), weights))
+    ours = with_gradients(lambda x, gates, weights: mix_experts(x, gates, jax.numpy.asarray(chosen), weights, CPU))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4, rtol=1e-4), ours, with_gradients(dense))

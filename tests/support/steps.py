@@ -1,0 +1,16 @@
+"""The parts of a training run, for tests that do not go through `train`."""
+
+from blockzoo.objectives.causal import CausalLM
+from blockzoo.options.keywords import Keywords
+from blockzoo.options.training import TRAINING_GROUPS
+from blockzoo.training.step import StepProgram, Trainer
+
+TOKEN_LOSS = CausalLM()  # its loss is that of block diffusion too
+
+
+def step_program(model, shape):
+    return StepProgram(model, TOKEN_LOSS, Keywords({}, *TRAINING_GROUPS), None, shape)
+
+
+def trainer_for(model, shape, **options):
+    return Trainer(model, TOKEN_LOSS, Keywords(options, *TRAINING_GROUPS), shape)
