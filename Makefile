@@ -1,9 +1,9 @@
-# Each target makes its own virtual environment.
+# Each target makes the virtual environment that it needs.
 PYTHON ?= python3
 PYTHON_NEWEST ?= python3.12
 SEED ?= 0
 
-SOURCES := pyproject.toml $(shell find blockzoo -name '*.py')
+SOURCES := pyproject.toml $(shell find blockzoo -name '*.py' -o -name '*.pyi')
 PYTEST := pytest -n 2 --dist worksteal
 # The tests of a file share fixtures and compiled programs, so a file stays on one worker. In their own order, the
 # short files come last and even out the workers.

@@ -24,6 +24,10 @@ def pytest_collection_finish():
     gc.freeze()  # what has been imported stays, so the collector need not look at it again
 
 
+def pytest_sessionfinish():
+    gc.freeze()  # pytest collects several times at exit, which takes seconds over all the traced programs
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """The folder of a tiny random checkpoint, by the name of its case. Tests must not change it."""

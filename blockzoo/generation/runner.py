@@ -22,6 +22,7 @@ from blockzoo.sharding.mesh import mesh_of, use_mesh
 from blockzoo.sharding.specs import constrain
 
 _STEPS_PER_CALL = 32  # Python sees Ctrl-C only between calls
+_NO_TOKEN = -1
 _IDLE = Request(prompt=[], new_tokens=0, number=0, options=SamplingOptions())  # fills up a short batch
 
 
@@ -37,7 +38,8 @@ class Programs(NamedTuple):
 
 class Runner:
     def __init__(self, model: LanguageModel, decoder: Decoder, stop_ids: Sequence[int]) -> None:
-        self.decoder, self._stop_ids, self._mesh = decoder, stop_ids, mesh_of(model)
+        self.decoder, self._mesh = decoder, mesh_of(model)
+        self._stop_ids = [*stop_ids, *[_NO_TOKEN] * (-len(stop_ids) % 4)]  # padded, so that few shapes compile
         self._model = for_decoding(model)
         self._graph, self._weights = nnx.split(self._model)
         self._programs: dict[tuple[int, ...], Programs] = {}  # by batch size and capacity

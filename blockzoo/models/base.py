@@ -21,7 +21,7 @@ from blockzoo.ops.cross_entropy import Scores, cross_entropy
 
 
 class Model(BackendLayer):
-    """A model is whole once it is constructed. `with_backend` and `with_diffusion` give copies that share its arrays.
+    """A model is whole once it is constructed. The `with_` methods give copies that share its arrays.
 
     A subclass makes its layers first, and calls `__init__` last, so that they get the backend.
     """
@@ -67,6 +67,12 @@ class Model(BackendLayer):
     def with_diffusion(self, diffusion: DiffusionSettings | None) -> Self:
         model = nnx.clone(self)
         model.diffusion = diffusion
+        return model
+
+    def without_origin(self) -> Self:
+        """A copy that shares its compiled programs with like models from other folders, since `jit` compares origins."""
+        model = nnx.clone(self)
+        model.origin = None
         return model
 
     def _hand_out(self, backend: Backend) -> None:

@@ -29,7 +29,7 @@ def for_decoding(model: LanguageModel) -> LanguageModel:
     """A copy in which no pass has to cast a weight: each is in the compute type, or is read as bfloat16."""
     backend = model.backend
     bfloat16_names = {name for name, variable in named_variables(model).items() if variable.dtype == jnp.bfloat16}
-    model = nnx.clone(model)
+    model = model.without_origin()
     staying = staying_in_bfloat16(model, bfloat16_names, mesh_of(model))
     for name, variable in named_variables(model).items():
         if name in staying:

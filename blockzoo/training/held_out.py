@@ -69,7 +69,7 @@ class Evaluator:
 
     def _row_losses(self, model: Model) -> Iterator[tuple[list[_Piece], np.ndarray, np.ndarray]]:
         """For each packed row: its pieces, the index of each slot's piece, and each slot's weighted loss."""
-        (graph, state), mesh = nnx.split(model), mesh_of(model)
+        (graph, state), mesh = nnx.split(model.without_origin()), mesh_of(model)
         at_once = device_count(ROWS, mesh) * max(model.backend.evaluation_slots // self._row_length, 1)
         placer = BatchPlacer(mesh, at_once, self._row_length, model.backend.attention_tile)
         packed = pack(self._pieces(), lambda piece: len(piece.segment["token_ids"]), self._row_length)

@@ -99,7 +99,7 @@ class StepProgram:
 
         params, biases, self._frozen = jax.tree.map(self._described, nnx.state(model, *self.filters))
         self._update = _Update(
-            graph=self.graph,
+            graph=nnx.graphdef(model.without_origin()),
             objective=objective,
             labels=tuple(objective.optimizer_for(variable) for _, variable in nnx.to_flat_state(params)),
             shardings=tuple(x.sharding for x in jax.tree.leaves(params)) if mesh else (),

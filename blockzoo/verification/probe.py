@@ -23,7 +23,7 @@ class Probe:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.builder = BlockDiffusion().rows_for(model.diffusion) if model.diffusion else RowBuilder()
-        self._graph, self._state = nnx.split(model)
+        self._graph, self._state = nnx.split(model.without_origin())
         size = model.grid.block_size
         unit = size * -(-3 // size)  # whole blocks, and at least 3 tokens
         self.answers = ((unit + 1, 3 * unit + 1), (4 * unit - 1, 5 * unit))

@@ -2,7 +2,6 @@
 
 import sys
 
-import jax
 import pytest
 import tiny
 from oracle import Oracle
@@ -11,17 +10,19 @@ from steps import step_program
 import blockzoo
 from blockzoo.contracts import registry as contracts
 from blockzoo.models import registry
+from blockzoo.objectives.causal import CausalLM
 from blockzoo.plugins import load_plugins
 
 pytestmark = pytest.mark.usefixtures("own_registries")
-TRACED_ANEW = jax.make_user_context()  # part of the key of every cache of jit
 
 
 @pytest.mark.parametrize("case", ["llama", "qwen3", "deepseek"])
 def test_the_causal_step_is_the_same_text_whichever_contracts_are_registered(checkpoint, case):
     def lowered():
-        with TRACED_ANEW(object()):
-            return step_program(blockzoo.load(checkpoint(case)), (2, 32)).lower().as_text()
+        class Unseen(CausalLM):
+            """With an objective that it has seen, jit would not trace the step again."""
+
+        return step_program(blockzoo.load(checkpoint(case)), (2, 32), Unseen()).lower().as_text()
 
     before = lowered()
     blockzoo.register_contract("far/wide", offset=3, seeds=3, architectures=[tiny.CASES[case][0]])

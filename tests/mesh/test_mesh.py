@@ -19,6 +19,18 @@ pytestmark = pytest.mark.skipif(jax.device_count() != 4, reason="needs JAX_NUM_C
 MESHES = [f"{axis}=4" for axis in MESH_AXES] + [f"{a}=2,{b}=2" for a, b in itertools.combinations(MESH_AXES, 2)]
 
 
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    """As the shared fixture, but without the seconds that importing transformers takes."""
+    root = tmp_path_factory.mktemp("checkpoints")
+    return cache(lambda case: tiny.write(root / case, case, by_transformers=False))
+
+
+@pytest.fixture
+def llama(checkpoint):
+    return checkpoint("llama")
+
+
 @cache
 def one_step(folder, mesh, rows=4, row_length=70, **options):
     """The loss, the gradient, and the state after a step. With no clipping, Adam's first moment is a tenth of it."""

@@ -1,11 +1,13 @@
 """Settings that make the tests fast. They must be made before JAX loads, and every child process inherits them."""
 
-import atexit
 import gc
 import os
 import shutil
-import tempfile
 from importlib.metadata import version
+from pathlib import Path
+
+_CACHE = Path(__file__).parents[2] / ".test_cache"
+_MOST_CACHE_BYTES = 2**30
 
 # Tiny models spend their time compiling, not computing.
 _XLA_FLAGS = [
@@ -28,16 +30,19 @@ def prepare():
         TOKENIZERS_PARALLELISM="false",
     )
     if "PYTEST_XDIST_WORKER" not in os.environ:
-        _share_caches_within_this_run()
+        _share_caches()
 
 
-def _share_caches_within_this_run():
-    """A program is compiled once for all workers and commands. Nothing is left in the home folder or for a next run."""
-    folder = tempfile.mkdtemp(prefix="blockzoo-tests-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+def _share_caches():
+    """A program is compiled once for all workers, commands and later runs. Nothing is left in the home folder.
+
+    JAX keys a program by its whole text and the compiler's version and flags, so changed code is never served stale.
+    """
+    if sum(file.stat().st_size for file in _CACHE.glob("compiled/*")) > _MOST_CACHE_BYTES:
+        shutil.rmtree(_CACHE)  # JAX's own limit lists the folder at every write
     os.environ.update(
-        JAX_COMPILATION_CACHE_DIR=f"{folder}/compiled",
+        JAX_COMPILATION_CACHE_DIR=str(_CACHE / "compiled"),
         JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
         JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES="-1",
-        MPLCONFIGDIR=f"{folder}/matplotlib",
+        MPLCONFIGDIR=str(_CACHE / "matplotlib"),
     )

@@ -8,8 +8,8 @@ from blockzoo.training.step import StepProgram, Trainer
 TOKEN_LOSS = CausalLM()  # its loss is that of block diffusion too
 
 
-def step_program(model, shape):
-    return StepProgram(model, TOKEN_LOSS, Keywords({}, *TRAINING_GROUPS), None, shape)
+def step_program(model, shape, objective=TOKEN_LOSS):
+    return StepProgram(model, objective, Keywords({}, *TRAINING_GROUPS), None, shape)
 
 
 def trainer_for(model, shape, **options):

@@ -16,6 +16,7 @@ from blockzoo.checkpoints.draft_head import export_draft_head
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.checkpoints.tensors import describe
 
+HAS_TORCH = bool(importlib.util.find_spec("torch"))
 SHIFTED, SAME_POSITION = CONTRACTS = ("shifted/seed_and_mask", "same_position/all_masked")
 SPECIAL = ("<pad>", "<turn>", "<end>", "<mask>")
 PAD, TURN, END, MASK = range(4)
@@ -97,10 +98,10 @@ def byte_tokenizer(special=SPECIAL):
     return core
 
 
-def write(folder, case, **changes):
+def write(folder, case, by_transformers=HAS_TORCH, **changes):
     model_type, settings = CASES[case]
     config = json.loads(json.dumps(_SIZES | settings | changes))
-    (_by_transformers if importlib.util.find_spec("torch") else _by_ourselves)(folder, model_type, config)
+    (_by_transformers if by_transformers else _by_ourselves)(folder, model_type, config)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     tokens = {"eos_token": "<end>", "mask_token": "<mask>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(tokens | {"tokenizer_class": "PreTrainedTokenizerFast"}))
@@ -120,7 +121,7 @@ def _by_transformers(folder, model_type, config):
 
 
 def _by_ourselves(folder, model_type, config):
-    """For environments without torch, where nothing is compared with transformers."""
+    """For tests that compare nothing with transformers, and for environments without torch."""
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config | {"model_type": model_type}))
     (folder / "generation_config.json").write_text("{}")
