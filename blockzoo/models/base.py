@@ -70,7 +70,7 @@ class Model(BackendLayer):
         return model
 
     def without_origin(self) -> Self:
-        """A copy that shares its compiled programs with like models from other folders, since `jit` compares origins."""
+        """A copy that shares compiled programs with like models from other folders, since `jit` compares origins."""
         model = nnx.clone(self)
         model.origin = None
         return model
