@@ -20,7 +20,8 @@ from blockzoo.options.generation import GENERATION_GROUPS
 from blockzoo.options.keywords import Keywords
 
 SCHEDULES = ["separate", "fused"]
-PROMPTS = [tiny.token_ids(1, length, length)[0].tolist() for length in (1, 2, 5, 33)]
+# With the longest, every batch of these gets a cache of the same capacity.
+PROMPTS = [tiny.token_ids(1, length, length)[0].tolist() for length in (1, 2, 5, 33, 63)]
 QUESTIONS = [tiny.chat(question) for question in ("Tea?", "Hi", "One latte")]
 ALL_PROMPTS = [row["messages"] for row in QUESTIONS] + PROMPTS  # batches of one shape share their programs
 
@@ -79,7 +80,7 @@ def test_greedy_output_is_the_bases_with_trained_and_random_heads(parrot, case, 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_counts_and_stop_ids_cut_inside_a_run_of_accepted_drafts(parrot, schedule, tmp_path):
     base, head = parrot("llama-tied-biased")
-    prompts = [row["messages"] for row in QUESTIONS]
+    prompts = ALL_PROMPTS
     whole = written(base, prompts)
     for count in range(1, 8):
         assert written(base, prompts, max_new_tokens=count, draft=head, schedule=schedule) == [x[:count] for x in whole]
@@ -94,10 +95,12 @@ def test_samples_have_the_bases_distribution(parrot, schedule):
     """Every continuation of four tokens, against its chance under uncached passes of the base."""
     base, head = parrot("llama-tied-biased")
     model, count, options = blockzoo.load(base), 3000, {"temperature": 1.5, "top_k": 3, "max_new_tokens": 4}
-    prompt = blockzoo.generate(model, "Hi", max_new_tokens=1).prompt_token_ids
+    prompt = tiny.byte_tokenizer().encode("<turn>u:Hi<end>\n<turn>a:").ids
     chances = {(): 1.0}
-    for _ in range(4):
-        logits = np.asarray(model([[*prompt, *ids] for ids in chances]), np.float64)[:, -1] / 1.5
+    for length in range(4):
+        rows = np.zeros((27, len(prompt) + 3), int)  # one shape for all lengths; a token never sees what follows it
+        rows[: len(chances), : len(prompt) + length] = [[*prompt, *ids] for ids in chances]
+        logits = np.asarray(model(rows), np.float64)[: len(chances), len(prompt) + length - 1] / 1.5
         chances = {
             (*ids, int(token)): chance * np.exp(row[token]) / np.exp(np.sort(row)[-3:]).sum()
             for (ids, chance), row in zip(chances.items(), logits, strict=True)
