@@ -41,7 +41,7 @@ class CheckpointMetadata:
     diffusion: DiffusionSettings | None = None
     third_party: ThirdPartyFamily | None = None  # its family, until `resolve_diffusion` has run
     new_rows: int = field(default=0, compare=False)  # added to the vocabulary, and missing from the stored tensors
-    date: datetime | None = field(default=None, compare=False)  # what the chat template takes for now, if not the clock
+    date: datetime | None = field(default=None, compare=False)  # for a chat template's `strftime_now`
 
     @classmethod
     def read(cls, source: Source) -> "CheckpointMetadata":

@@ -19,13 +19,13 @@ def evaluate(
     reading: flags.Reading = DataOptions(),
     bound: flags.Bound = EvalOptions(),
     drafting: flags.Drafting = DraftOptions(),
-    trial: flags.Trial = AnswerOptions(),
+    answers: flags.Answers = AnswerOptions(),
     diffusion: flags.Diffusion = DiffusionOptions(),
     devices: flags.Devices = MeshOptions(),
     hosts: flags.Hosts = HostFlags(),
 ) -> None:
     """Measure the held-out loss, or a diffusion model's bound on it. With --draft, count the accepted drafts."""
-    values = flatten(source, reading, bound, drafting, trial, diffusion, devices)
+    values = flatten(source, reading, bound, drafting, answers, diffusion, devices)
     keywords = Keywords(values, *EVALUATION_GROUPS)
     reports = join(hosts)
     from blockzoo.training.evaluate import DraftEvaluation, run_evaluation

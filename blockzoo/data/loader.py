@@ -19,7 +19,7 @@ _ROW_MULTIPLE = 16
 _WINDOW = 1024  # examples; more than packing looks ahead
 
 
-class Place(NamedTuple):
+class ExampleUse(NamedTuple):
     """One use of an example. With the seed, it fixes that use's noise."""
 
     epoch: int
@@ -47,24 +47,24 @@ class Loader:
         end = None if epochs is None else self._count_rows(epochs)
         rows = islice(chain.from_iterable(map(self.rows, count())), start * self.batch_size, end)
         while group := list(islice(rows, self.batch_size)):
-            own = (places if own_rows is None or row in own_rows else [] for row, places in enumerate(group))
-            segments = [[self.segment(place, self.store[place.example]) for place in places] for places in own]
-            tokens = sum(self.store.counted[place.example] for places in group for place in places)
+            own = (uses if own_rows is None or row in own_rows else [] for row, uses in enumerate(group))
+            segments = [[self.segment(use, self.store[use.example]) for use in uses] for uses in own]
+            tokens = sum(self.store.counted[use.example] for uses in group for use in uses)
             yield collate(segments, self.batch_size, self.row_length), tokens
 
-    def segment(self, place: Place, example: Example) -> Segment:
-        return self.store.builder.lay_out(example, np.random.default_rng([self.seed, _NOISE, *place]))
+    def segment(self, use: ExampleUse, example: Example) -> Segment:
+        return self.store.builder.lay_out(example, np.random.default_rng([self.seed, _NOISE, *use]))
 
-    def rows(self, epoch: int) -> Iterator[list[Place]]:
+    def rows(self, epoch: int) -> Iterator[list[ExampleUse]]:
         """The shuffled and packed examples of one epoch."""
         rng, total = np.random.default_rng([self.seed, _ORDER, epoch]), len(self.store)
         window = _WINDOW if self.windowed else total
-        places = (
-            Place(epoch, first + int(index))
+        uses = (
+            ExampleUse(epoch, first + int(index))
             for first in range(0, total, window)
             for index in rng.permutation(min(window, total - first))
         )
-        return pack(places, lambda place: self.store.slots[place.example], self.row_length)
+        return pack(uses, lambda use: self.store.slots[use.example], self.row_length)
 
     def _count_rows(self, epochs: float) -> int:
         shares = (min(epochs - epoch, 1) for epoch in range(math.ceil(epochs)))
@@ -88,6 +88,6 @@ def enough_for(
 
 
 def _default_row_length(slots: int, builder: RowBuilder) -> int:
-    """Each half is whole blocks, so text is cut the same way when a resumed run gives this length as --row-length."""
+    """A multiple of two blocks. Text is cut to half a row, and the same way when a resumed run names this length."""
     multiple = math.lcm(_ROW_MULTIPLE, 2 * builder.grid.block_size)
     return math.ceil(slots * builder.examples_per_row / multiple) * multiple

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import tokenizers
+from tokenizers.decoders import DecodeStream
 
 from blockzoo.data.chat_template import ChatTemplate
 from blockzoo.errors import BlockzooError
@@ -30,7 +31,7 @@ class Tokenizer:
     def __init__(
         self, files: Mapping[str, bytes], config: Mapping[str, Any], source: str, date: datetime | None = None
     ) -> None:
-        """`date` is what the chat template takes for now. The default is the clock."""
+        """`date` is what the chat template's `strftime_now` formats. The default is the present."""
         if "tokenizer.json" not in files:
             raise BlockzooError(f"{source} holds no tokenizer.json. Copy the model's tokenizer files into it.")
         try:
@@ -136,16 +137,16 @@ class TextStream:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = ()) -> None:
         # The stream would repeat a prompt that ends inside a character, so such a prompt gives no context.
         context = [] if tokenizer.decode(prompt).endswith("\ufffd") else list(prompt)
-        self._core, self._has_failed = tokenizer.core, False
-        self._stream = tokenizers.decoders.DecodeStream(context, skip_special_tokens=False)
+        self._core, self._stream = tokenizer.core, DecodeStream(context, skip_special_tokens=False)
 
     def add(self, token_ids: Sequence[int]) -> str:
         """The new text. If a token ends inside a character, that character waits for the next one."""
-        pieces = []
-        for token_id in () if self._has_failed else token_ids:
-            try:
-                pieces.append(self._stream.step(self._core, token_id) or "")
-            except Exception:  # invalid bytes have changed text that was given already, and nothing narrower is raised
-                self._has_failed = True
-                break
-        return "".join(pieces)
+        return "".join(map(self._add_one, token_ids))
+
+    def _add_one(self, token_id: int) -> str:
+        try:
+            return self._stream.step(self._core, token_id) or ""
+        except Exception:  # the library raises nothing narrower
+            # Invalid bytes have changed text that was given already. The stream goes on from this token.
+            self._stream = DecodeStream(skip_special_tokens=False)
+            return self._stream.step(self._core, token_id) or ""

@@ -53,7 +53,7 @@ class GenerationSetup:
         self.requests = RequestBuilder(self.metadata, keywords[SamplingOptions])
 
     def load_model(self, *, only_decodes: bool = True) -> LanguageModel:
-        """A model that `only_decodes` may keep its matrices in bfloat16, which a loss would be slow on."""
+        """With `only_decodes`, matrices may stay in bfloat16. Pass False if the model computes a loss too."""
         mesh = self._keywords[MeshOptions].mesh
         model = for_inference(self._model, self.metadata, mesh, default_axis="tensor", only_decodes=only_decodes)
         if not isinstance(model, LanguageModel):

@@ -125,7 +125,7 @@ def _steps(
 
 
 def _sharded(state: DecodeState) -> DecodeState:
-    """On a mesh, one call's result must lie where the next call expects it."""
+    """On a mesh, give the state the sharding that the next call was compiled for."""
     sequences, own = jax.tree.map(constrain, (state.sequences, state.own))
     return DecodeState(sequences, state.cache.sharded(), own)
 

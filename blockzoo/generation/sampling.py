@@ -5,6 +5,7 @@ Shapes: b rows, n slots, v vocabulary.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,8 @@ import numpy as np
 from jax import Array
 
 from blockzoo.options.generation import SamplingOptions
+
+_SHORTLIST = 256
 
 
 class SamplingParams(NamedTuple):
@@ -47,20 +50,19 @@ def sample(params: SamplingParams, logits: Array, draw: Array) -> Array:
     `draw` picks which of a row's random numbers are used. It is [b] for one draw over all slots of a row, or [b, n] for
     a draw each. A batch of greedy rows skips the random numbers, and one without top-k or top-p skips the truncation.
     """
+    shape = logits.shape[draw.ndim :]  # of one draw
 
-    def drawn(key: Array, logits: Array, draw: Array) -> Array:
-        return jax.random.categorical(jax.random.fold_in(key, draw), logits)
+    def noise_for(key: Array, draw: Array) -> Array:
+        return jax.random.gumbel(jax.random.fold_in(key, draw), shape)
 
     def at_random() -> Array:
-        temperature = jnp.where(params.temperature > 0, params.temperature, 1)[:, None, None]
-        scaled = (logits - logits.max(-1, keepdims=True)) / temperature
-        truncates = ((params.top_k > 0) | (params.top_p < 1)).any()
-        scaled = jnp.where(-scaled <= _cutoff(-scaled, params, truncates), scaled, -jnp.inf)
-        in_row = drawn if draw.ndim == 1 else jax.vmap(drawn, (None, 0, 0))
-        return jnp.where(params.temperature[:, None] > 0, jax.vmap(in_row)(params.key, scaled, draw), greedy)
+        is_sampled = params.temperature[:, None, None] > 0
+        scaled = (logits - logits.max(-1, keepdims=True)) / jnp.where(is_sampled, params.temperature[:, None, None], 1)
+        noise = jax.vmap(noise_for if draw.ndim == 1 else jax.vmap(noise_for, (None, 0)))(params.key, draw)
+        # The largest sum of a logit and Gumbel noise is a sample of the softmax.
+        return jnp.where(scaled >= _cutoff(scaled, params), scaled + noise * is_sampled, -jnp.inf).argmax(-1)
 
-    greedy = logits.argmax(-1)
-    return jax.lax.cond((params.temperature > 0).any(), at_random, lambda: greedy)
+    return jax.lax.cond((params.temperature > 0).any(), at_random, lambda: logits.argmax(-1))
 
 
 def probability_of(tokens: Array, logits: Array) -> Array:
@@ -68,29 +70,24 @@ def probability_of(tokens: Array, logits: Array) -> Array:
     return 1 / jnp.exp(logits - jnp.take_along_axis(logits, tokens[..., None], axis=-1)).sum(-1)
 
 
-def _cutoff(gaps: Array, params: SamplingParams, truncates: Array) -> Array:
-    """[b, n, 1]: the largest gap to the best logit that top-k and then top-p keep. `gaps` is [b, n, v].
-
-    `lax.top_k` would compile k in, and sorting the vocabulary is slow. So each cutoff is found by a binary search. It
-    is exact, because it runs over the bits of the floats, which for positive floats are in the order of their values.
-    """
-    bits = jax.lax.bitcast_convert_type(jnp.abs(gaps), jnp.int32)
+def _cutoff(logits: Array, params: SamplingParams) -> Array:
+    """[b, n, 1]: the lowest logit that top-k and then top-p keep."""
     top_k, top_p = params.top_k[:, None, None], params.top_p[:, None, None]
+    truncates = (top_k > 0) | (top_p < 1)
 
-    def next_cutoff(stage: Array, cutoff: Array) -> Array:
-        """Stage 0 needs k tokens. Stage 1 needs the share p of the probability that stage 0 has left."""
-        mass = jnp.where(bits <= cutoff, jnp.where(stage == 0, 1, jnp.exp(-gaps)), 0)
-        needed = jnp.where(stage == 0, top_k, top_p * mass.sum(-1, keepdims=True))
+    def among_best(count: int) -> Array:
+        ranked = jax.lax.top_k(logits, min(count, logits.shape[-1]))[0]
+        is_kept = (top_k == 0) | (jnp.arange(ranked.shape[-1]) < top_k)
+        probability = jax.nn.softmax(ranked, where=is_kept)
+        likelier = probability.cumsum(-1) - probability  # the mass of the tokens before each
+        is_kept &= (top_p == 1) | (likelier < top_p) | (likelier == 0)
+        return jnp.where(truncates, jnp.where(is_kept, ranked, jnp.inf).min(-1, keepdims=True), -jnp.inf)
 
-        def halved(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-            low, high = bounds
-            middle = low + (high - low) // 2
-            is_enough = jnp.where(bits <= middle, mass, 0).sum(-1, keepdims=True) >= needed
-            return jnp.where(is_enough, low, middle + 1), jnp.where(is_enough, middle, high)
-
-        applies = jnp.where(stage == 0, top_k > 0, top_p < 1)
-        found = jax.lax.fori_loop(0, jnp.where(applies.any(), 31, 0), halved, (jnp.zeros_like(cutoff), cutoff))[1]
-        return jnp.where(applies, found, cutoff)
-
-    everything = jnp.full((*gaps.shape[:2], 1), np.float32(np.inf).view(np.int32))
-    return jax.lax.bitcast_convert_type(jax.lax.fori_loop(0, 2 * truncates, next_cutoff, everything), jnp.float32)
+    # `lax.top_k` compiles its count in. So a shortlist serves every small k, and only other rows need a full sort.
+    needs_all = (truncates & ((top_k == 0) | (top_k > _SHORTLIST))).any()
+    branches = (
+        lambda: jnp.full_like(logits[..., :1], -jnp.inf),
+        partial(among_best, _SHORTLIST),
+        partial(among_best, logits.shape[-1]),
+    )
+    return jax.lax.switch(jnp.where(needs_all, 2, truncates.any()), branches)

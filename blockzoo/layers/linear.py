@@ -12,12 +12,12 @@ from blockzoo.sharding.specs import constrain
 
 class Matrix(BackendLayer):
     weight: nnx.Param
-    can_stay_bfloat16 = True  # while decoding, because every use of the weight goes through a kernel that reads it so
+    can_stay_bfloat16 = True  # while decoding, since the matmul kernel casts the weight as it reads it
 
     @property
     def matrix(self) -> Array:
-        """The effective weight: `weight` as it is stored, merged with its adapter if it has one."""
-        return as_stored(self.weight)
+        """The effective weight: `weight`, merged with its adapter if it has one."""
+        return self.weight[...]
 
 
 class Linear(Matrix):

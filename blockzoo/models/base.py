@@ -21,7 +21,7 @@ from blockzoo.ops.cross_entropy import Scores, cross_entropy
 
 
 class Model(BackendLayer):
-    """A model is whole once it is constructed. The `with_` methods give copies that share its arrays.
+    """A model is fully configured when it is constructed. The `with_` methods give copies that share its arrays.
 
     A subclass makes its layers first, and calls `__init__` last, so that they get the backend.
     """
@@ -31,7 +31,7 @@ class Model(BackendLayer):
     ) -> None:
         self.config, self.diffusion = config, diffusion
         self.origin = origin  # the metadata of its checkpoint, with the tokenizer
-        self._hand_out(backend)
+        self._set_backend(backend)
 
     def __call__(self, token_ids: ArrayLike) -> Array:
         """Logits [batch, length, vocab]: causal, or block-causal for a diffusion model."""
@@ -61,7 +61,7 @@ class Model(BackendLayer):
 
     def with_backend(self, backend: Backend) -> Self:
         model = nnx.clone(self)
-        model._hand_out(backend)
+        model._set_backend(backend)
         return model
 
     def with_diffusion(self, diffusion: DiffusionSettings | None) -> Self:
@@ -70,12 +70,12 @@ class Model(BackendLayer):
         return model
 
     def without_origin(self) -> Self:
-        """A copy that shares compiled programs with like models from other folders, since `jit` compares origins."""
+        """A copy for `jit`. Without an origin to compare, models with the same config share their programs."""
         model = nnx.clone(self)
         model.origin = None
         return model
 
-    def _hand_out(self, backend: Backend) -> None:
+    def _set_backend(self, backend: Backend) -> None:
         for _, module in nnx.iter_modules(self):
             if isinstance(module, BackendLayer):
                 module.backend = backend

@@ -9,16 +9,18 @@ from flax import nnx
 from jax import Array
 
 from blockzoo.adapters.lora import Adapter, add_lora
+from blockzoo.checkpoints.diffusion import refuse_diffusion_options
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.checkpoints.save import export
 from blockzoo.data.batch import Batch, weights_of
 from blockzoo.data.row_builder import RowBuilder
+from blockzoo.errors import BlockzooError
 from blockzoo.layers.moe import Routing
 from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.objectives.token_loss import token_scores
 from blockzoo.options.data import BatchOptions
-from blockzoo.options.keywords import Keywords
+from blockzoo.options.keywords import Keywords, given
 from blockzoo.options.model import DiffusionOptions
 from blockzoo.options.training import RunOptions
 from blockzoo.options.types import Scope
@@ -39,7 +41,8 @@ class Loss(NamedTuple):
 class Objective:
     """The base class trains the model itself, fully or with LoRA, on the cross-entropy of its scored tokens.
 
-    A subclass is a frozen dataclass. Its fields are the options that only it takes, with their defaults.
+    A subclass is a frozen dataclass. A field with the name of an option is set by it, and only objectives with that
+    field take the option.
     """
 
     name: ClassVar[str]  # the value of --objective
@@ -53,17 +56,17 @@ class Objective:
         return False
 
     def defaults(self, metadata: CheckpointMetadata, options: Keywords) -> dict[str, Any]:
-        """Values for the shared options that the user left out. It raises for options that the objective cannot use."""
-        run = options[RunOptions]
-        return {
-            "learning_rate": 6e-4 if run.from_scratch else 2e-4 if run.lora_rank else 5e-5,
-            "epochs": None if run.max_steps else 1.0,
-            "balance_loss_weight": metadata.config.balance_loss_weight,
-            "router_bias_rate": 0.0 if run.lora_rank else 0.001,
-        }
+        """Its own values for shared options that default to None. It raises for options that it cannot use."""
+        return {}
 
     def prepare_checkpoint(self, metadata: CheckpointMetadata, options: DiffusionOptions) -> CheckpointMetadata:
-        """The checkpoint as it is to be trained. It raises for one that the objective cannot train."""
+        """The checkpoint as it is to be trained. By default it must be causal, and stays so."""
+        if metadata.is_diffusion:
+            raise BlockzooError(
+                f"{metadata.source} is a block-diffusion model, which --objective {self.name} cannot train. "
+                "Leave the flag out, or start from its causal base."
+            )
+        refuse_diffusion_options(given(options), "Add --objective block_diffusion, or leave it out.")
         return metadata
 
     def row_builder(self, metadata: CheckpointMetadata, scope: Scope) -> RowBuilder:

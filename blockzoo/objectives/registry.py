@@ -15,15 +15,19 @@ from blockzoo.options.keywords import flag, refuse_unsupported_mode
 OBJECTIVES: dict[str, type[Objective]] = {kind.name: kind for kind in (CausalLM, BlockDiffusion, BlockDraft)}
 
 
+def get_objective(name: str) -> type[Objective]:
+    if name not in OBJECTIVES:
+        refuse_unsupported_mode(name)
+        raise BlockzooError(f"Unknown --objective {name!r}. {suggestion(name, OBJECTIVES)}")
+    return OBJECTIVES[name]
+
+
 def choose_objective(metadata: CheckpointMetadata, options: Mapping[str, Any]) -> Objective:
     """The one that the flat `options` name, or else the checkpoint's default. Another one's options are refused."""
     name = options.get("objective")
     if name is None:
         name = next(name for name, kind in OBJECTIVES.items() if kind.is_default_for(metadata))
-    if name not in OBJECTIVES:
-        refuse_unsupported_mode(name)
-        raise BlockzooError(f"Unknown --objective {name!r}. {suggestion(name, OBJECTIVES)}")
-
+    chosen = get_objective(name)
     given = {
         other: {
             field.name: options[field.name] for field in dataclasses.fields(kind) if options.get(field.name) is not None
@@ -32,5 +36,7 @@ def choose_objective(metadata: CheckpointMetadata, options: Mapping[str, Any]) -
     }
     for other, values in given.items():
         if foreign := sorted(values.keys() - given[name].keys()):
-            raise BlockzooError(f"{flag(foreign[0])} is not for {name}. Add --objective {other}, or leave it out.")
-    return OBJECTIVES[name](**given[name])
+            raise BlockzooError(
+                f"{flag(foreign[0])} does not apply to {name}. Add --objective {other}, or leave it out."
+            )
+    return chosen(**given[name])

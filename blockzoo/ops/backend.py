@@ -33,6 +33,7 @@ class Backend:
     compute_dtype: str = "float32"  # of the activations
     training_dtype: str = "bfloat16"  # the default of --compute-dtype
     widens_weights: bool = False  # weights that are only read are loaded as float32, and not as they are stored
+    has_float64: bool = False  # the learning rate is then exact, and not rounded to float32 on the way
 
     # Kernels
     matmul: Matmul = plain_matmul
@@ -102,6 +103,7 @@ CPU = Backend(
     platform="cpu",
     training_dtype="float32",
     widens_weights=True,
+    has_float64=True,
     matmul=cpu_matmul,
     bfloat16_matmul=cpu_bfloat16_matmul,
     remat_needs_branch=True,

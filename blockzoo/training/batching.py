@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from blockzoo.checkpoints.diffusion import open_checkpoint
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.data.batch import Batch
 from blockzoo.data.encoding import ExampleEncoder
@@ -21,6 +22,7 @@ from blockzoo.models.base import Model
 from blockzoo.objectives.registry import choose_objective
 from blockzoo.options.data import BATCH_GROUPS, BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.keywords import Keywords
+from blockzoo.options.model import DiffusionOptions
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +37,7 @@ def batches(model: Model, data: Data, *, epochs: float | None = 1, **options: An
     keywords = Keywords(options, *BATCH_GROUPS)
     if epochs is not None and not 0 < epochs < math.inf:
         raise BlockzooError(f"epochs cannot be {epochs!r}. Use a positive number, or None for no end.")
-    metadata = CheckpointMetadata.of(model)
+    metadata = open_checkpoint(model, DiffusionOptions())
     builder = choose_objective(metadata, keywords.flat).row_builder(metadata, keywords[DataOptions].scope)
     return (batch for batch, _ in open_loader(metadata, data, builder, keywords).batches(epochs=epochs))
 

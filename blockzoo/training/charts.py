@@ -6,13 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from io import BytesIO
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from blockzoo.errors import BlockzooError
-
-Metrics = dict[str, Any]
+from blockzoo.training.metrics import Metrics
 
 
 def loss_plot(history: Sequence[Metrics], held_out_label: str) -> bytes:

@@ -9,14 +9,14 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from blockzoo.checkpoints.metadata import CheckpointMetadata
+from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
 from blockzoo.data.loader import Loader, enough_for
 from blockzoo.data.readers import Data, is_named
 from blockzoo.data.row_builder import RowBuilder
 from blockzoo.data.store import ExampleStore
 from blockzoo.errors import BlockzooError
 from blockzoo.objectives.base import Objective
-from blockzoo.objectives.registry import choose_objective
+from blockzoo.objectives.registry import choose_objective, get_objective
 from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.model import DiffusionOptions
@@ -53,13 +53,24 @@ class RunConfig:
         return self.sources | self.options.flat
 
 
-def resolve_task(metadata: CheckpointMetadata, options: Keywords) -> Task:
-    if tokenizer := options[RunOptions].tokenizer:
-        metadata = metadata.with_tokenizer(tokenizer)
-    asked = options.flat
+def resolve_task(source: Source, options: Keywords) -> Task:
+    run, asked = options[RunOptions], options.flat
+    if run.objective is not None:
+        get_objective(run.objective)  # a wrong name is refused before anything is downloaded
+    metadata = CheckpointMetadata.read(source)
+    if run.tokenizer:
+        metadata = metadata.with_tokenizer(run.tokenizer)
     objective = choose_objective(metadata, asked)
-    defaults = {name: value for name, value in objective.defaults(metadata, options).items() if asked[name] is None}
-    options = options.replace(objective=objective.name, **defaults, **asdict(objective))
+    defaults = {
+        "objective": objective.name,
+        "learning_rate": 6e-4 if run.from_scratch else 2e-4 if run.lora_rank else 5e-5,
+        "epochs": None if run.max_steps else 1.0,
+        "balance_loss_weight": metadata.config.balance_loss_weight,
+        "router_bias_rate": 0.0 if run.lora_rank else 0.001,
+        **{name: value for name, value in asdict(objective).items() if name in asked},
+        **objective.defaults(metadata, options),
+    }
+    options = options.replace(**{name: value for name, value in defaults.items() if asked[name] is None})
     if options[RunOptions].lora_alpha and not options[RunOptions].lora_rank:
         raise BlockzooError("--lora-alpha scales adapters, and there are none. Add --lora-rank, or leave it out.")
     return Task(objective.prepare_checkpoint(metadata, options[DiffusionOptions]), objective, options)

@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import dataclass
 from functools import partial
 from signal import SIGTERM
 from typing import Any
@@ -21,7 +20,7 @@ from blockzoo.training.device_batch import prefetched
 from blockzoo.training.held_out import Evaluator
 from blockzoo.training.interrupts import deferred_signals
 from blockzoo.training.memory import check_step_fits
-from blockzoo.training.metrics import training_loss_change
+from blockzoo.training.metrics import Metrics, TrainResult, summarise_run
 from blockzoo.training.optimizer import learning_rate
 from blockzoo.training.run_folder import TENSORBOARD, RunFolder
 from blockzoo.training.setup import ModelSetup
@@ -32,16 +31,7 @@ log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_SAVES = 600
 _SECONDS_BETWEEN_PLOTS = 120
 
-Metrics = dict[str, Any]
 OnStep = Callable[[Metrics, int], None]
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainResult:
-    metrics: list[Metrics]  # the lines of metrics.jsonl
-    initial_eval_loss: float | None
-    eval_loss: float | None
-    loss_fell: bool
 
 
 class Run:
@@ -59,6 +49,7 @@ class Run:
         )
         model, shape = setup.model(), (loader.batch_size, loader.row_length)
         self._trainer = Trainer(model, run_config.objective, run_config.options, shape)
+        self._backend = model.backend
         check_step_fits(self._trainer.compiled, model.backend)
         self._tokens, self._logs_to_tensorboard = 0, self._execution.tensorboard and hosts.is_leader()
 
@@ -143,7 +134,9 @@ class Run:
 
     def _step(self, step: int, batch: Batch, tokens: int) -> Metrics:
         optimizer, steps = self._config.options[OptimizerOptions], self._config.steps
-        rate = learning_rate(step, peak=optimizer.learning_rate or 0, warmup=optimizer.warmup_steps or 0, steps=steps)
+        peak, warmup = optimizer.learning_rate, optimizer.warmup_steps
+        assert peak and warmup is not None  # the run's config has every default filled in
+        rate = learning_rate(step, peak=peak, warmup=warmup, steps=steps, in_float64=self._backend.has_float64)
         started = time.perf_counter()
         loss, grad_norm, objective_metrics = self._trainer.step(batch, rate)
         if not math.isfinite(loss + grad_norm):
@@ -169,18 +162,7 @@ class Run:
         return result.loss
 
     def _result(self, history: list[Metrics]) -> TrainResult:
-        before, after = self._folder.record["initial_eval_loss"], history[-1].get("eval_loss") if history else None
-        if before is not None and after is not None:
-            kind, first, last, fell = "held-out", before, after, after < before - 1e-3
-        else:
-            kind, (first, last, fell) = "training", training_loss_change([line["loss"] for line in history] or [0.0])
-        if not fell:
-            log.warning(
-                "The loss has not fallen, or not beyond its noise: the %s loss went from about %.3f to %.3f. "
-                "If it rose, try a lower --learning-rate; if it stayed level, a higher one or more steps.",
-                *(kind, first, last),
-            )
-        return TrainResult(metrics=history, initial_eval_loss=before, eval_loss=after, loss_fell=fell)
+        return summarise_run(history, self._folder.record["initial_eval_loss"])
 
 
 def _notify(listeners: list[OnStep], metrics: Metrics, steps: int) -> Exception | None:

@@ -1,8 +1,39 @@
-"""Judge from a run's logged losses whether it learned anything."""
+"""A run's metrics, and what they say about whether it learned anything."""
 
+import logging
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+
+log = logging.getLogger(__name__)
+
+Metrics = dict[str, Any]  # of one step: a line of metrics.jsonl
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainResult:
+    metrics: list[Metrics]
+    initial_eval_loss: float | None
+    eval_loss: float | None
+    loss_fell: bool
+
+
+def summarise_run(history: list[Metrics], initial_eval_loss: float | None) -> TrainResult:
+    """It warns if the loss has not fallen: the held-out loss if there is one, and otherwise the training loss."""
+    before, after = initial_eval_loss, history[-1].get("eval_loss") if history else None
+    if before is not None and after is not None:
+        kind, first, last, fell = "held-out", before, after, after < before - 1e-3
+    else:
+        kind, (first, last, fell) = "training", training_loss_change([line["loss"] for line in history] or [0.0])
+    if not fell:
+        log.warning(
+            "The loss has not fallen, or not beyond its noise: the %s loss went from about %.3f to %.3f. "
+            "If it rose, try a lower --learning-rate; if it stayed level, a higher one or more steps.",
+            *(kind, first, last),
+        )
+    return TrainResult(metrics=history, initial_eval_loss=before, eval_loss=after, loss_fell=fell)
 
 
 def training_loss_change(losses: Sequence[float]) -> tuple[float, float, bool]:

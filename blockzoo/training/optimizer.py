@@ -13,18 +13,22 @@ _BETAS = (0.9, 0.95)
 _MUON_RMS = 0.5  # of the entries of a Muon direction, which puts the learning rate on AdamW's scale
 
 
-def learning_rate(step: int, *, peak: float, warmup: int, steps: int) -> float:
+def learning_rate(step: int, *, peak: float, warmup: int, steps: int, in_float64: bool = True) -> float:
     """The rate of step 1, 2 and so on: a linear warm-up, and then a cosine from the peak to its final share."""
     schedule = optax.warmup_cosine_decay_schedule(0.0, 1.0, warmup, max(steps - 1, warmup + 1), _FINAL_RATE)
-    # The last step of the warm-up and the first of the cosine both have the peak rate.
-    return peak * float(schedule(step if step <= warmup else step - 1))
+    with jax.enable_x64(in_float64):
+        # The last step of the warm-up and the first of the cosine both have the peak rate.
+        return peak * float(schedule(step if step <= warmup else step - 1))
 
 
-def make_optimizer(labels: Any, rate: Array | float, max_grad_norm: float, weight_decay: float) -> Any:
+def make_optimizer(
+    labels: Any, rate: Array | float, grad_norm: Array | float, max_grad_norm: float, weight_decay: float
+) -> Any:
     """`labels` is a tree like the parameters, which names the optimizer of each."""
     directions = {"adamw": optax.scale_by_adam(*_BETAS), "muon": _scale_by_muon()}
     return optax.chain(
-        optax.clip_by_global_norm(max_grad_norm),
+        # `optax.clip_by_global_norm` would compute the norm again, and round differently from what stored runs did.
+        optax.scale(jnp.minimum(1, max_grad_norm / grad_norm)),
         optax.partition({name: directions[name] for name in sorted(set(jax.tree.leaves(labels)))}, labels),
         optax.add_decayed_weights(weight_decay, mask=lambda params: jax.tree.map(lambda x: x.ndim > 1, params)),
         optax.scale(-rate),

@@ -90,7 +90,7 @@ def _task(source: Source, options: Keywords) -> Task:
     needs_mask = choose_objective(metadata, options.flat).needs_mask_token and not metadata.is_diffusion
     if needs_mask and not metadata.has_tokenizer and options[DiffusionOptions].mask_token_id is None:
         options = options.replace(mask_token_id=0)
-    return resolve_task(metadata, options)
+    return resolve_task(source, options)
 
 
 def _bytes(tree: Any) -> int:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
-from blockzoo.data.loader import Place
+from blockzoo.checkpoints.metadata import Source
+from blockzoo.data.loader import ExampleUse
 from blockzoo.data.readers import Data
 from blockzoo.options.keywords import Keywords
 from blockzoo.training.batching import open_loader
@@ -24,7 +24,7 @@ class Token(NamedTuple):
 
 class Preview:
     def __init__(self, model: Source, data: Data, options: Keywords) -> None:
-        task = resolve_task(CheckpointMetadata.read(model), options)
+        task = resolve_task(model, options)
         metadata = task.metadata
         self._tokenizer, self._loader = metadata.tokenizer, open_loader(metadata, data, task.row_builder, task.options)
         self._store, self._builder = self._loader.store, self._loader.store.builder
@@ -38,7 +38,7 @@ class Preview:
     def tokens(self) -> Iterator[list[Token]]:
         """Each example in the order of the data, with the masks of its first epoch."""
         for index, example in enumerate(self._store):
-            segment = self._loader.segment(Place(0, index), example)
+            segment = self._loader.segment(ExampleUse(0, index), example)
             masked = set(segment["position"][segment["corruption_mask"]].tolist())
             is_answer, size = self._builder.completion_mask(example), self._builder.grid.block_size
             yield [

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -43,7 +43,7 @@ class StepResult(NamedTuple):
 class _Update:
     """The step as a pure function. Equal ones share their traced and compiled program."""
 
-    graph: nnx.GraphDef
+    graph: nnx.GraphDef = field(hash=False)  # a plug-in's config may hold a list, which has no hash
     objective: Objective
     labels: tuple[str, ...]  # the optimizer of each trained array
     shardings: tuple[NamedSharding, ...]  # of each trained array, on a mesh
@@ -54,9 +54,9 @@ class _Update:
     balance_loss_weight: float
     router_bias_rate: float
 
-    def optimizer(self, params: nnx.State, rate: Array | float) -> Any:
+    def optimizer(self, params: nnx.State, rate: Array | float = 0.0, grad_norm: Array | float = 1.0) -> Any:
         labels = jax.tree.unflatten(jax.tree.structure(params), self.labels)
-        return make_optimizer(labels, rate, self.max_grad_norm, self.weight_decay)
+        return make_optimizer(labels, rate, grad_norm, self.max_grad_norm, self.weight_decay)
 
     def apply(self, state: TrainState, frozen: nnx.State, batch: Batch, rate: Array) -> tuple[TrainState, StepResult]:
         def model_of(params: nnx.State) -> LanguageModel:
@@ -68,11 +68,12 @@ class _Update:
         gradient = batch_gradient(
             self.objective, model_of, state.params, batch, self.micro_batch_size, self.balance_loss_weight
         )
+        grad_norm = optax.tree.norm(gradient.of_params)
         if self.offloads:
             state = state._replace(optimizer=jax.device_put(state.optimizer, jax.memory.Space.Device))
 
         def updated(state: TrainState) -> TrainState:
-            optimizer = self.optimizer(state.params, rate)
+            optimizer = self.optimizer(state.params, rate, grad_norm)
             updates, optimizer_state = optimizer.update(gradient.of_params, state.optimizer, state.params)
             rebalance_routers(model := model_of(state.params), gradient.loads, self.router_bias_rate)
             return TrainState(
@@ -81,7 +82,7 @@ class _Update:
 
         # With nothing to score, weight decay and momentum would still move the weights.
         new_state = jax.lax.cond(self.objective.weight(batch) > 0, updated, lambda same: same, state)
-        return new_state, StepResult(gradient.loss, optax.tree.norm(gradient.of_params), gradient.metrics)
+        return new_state, StepResult(gradient.loss, grad_norm, gradient.metrics)
 
 
 class StepProgram:
@@ -135,7 +136,7 @@ class StepProgram:
                 sharding = sharding.with_memory_kind("pinned_host") if self.offloads else sharding
             return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
-        return jax.tree.map_with_path(placed, jax.eval_shape(self._update.optimizer(params, 0.0).init, params))
+        return jax.tree.map_with_path(placed, jax.eval_shape(self._update.optimizer(params).init, params))
 
     def _micro_batch_size(self, asked: int | None) -> int:
         """Whole rows for each device. By default, the largest even split of the batch within the backend's budget."""

@@ -5,7 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
+from blockzoo.checkpoints.metadata import Source
 from blockzoo.checkpoints.save import check_apart
 from blockzoo.data.readers import Data
 from blockzoo.errors import BlockzooError
@@ -14,8 +14,9 @@ from blockzoo.options.training import TRAINING_GROUPS, ExecutionOptions
 from blockzoo.sharding import hosts
 from blockzoo.training import charts
 from blockzoo.training.config import resolve_run, resolve_task
-from blockzoo.training.loop import OnStep, Run, TrainResult
+from blockzoo.training.loop import OnStep, Run
 from blockzoo.training.memory import explaining_memory_errors
+from blockzoo.training.metrics import TrainResult
 from blockzoo.training.run_folder import RunFolder
 from blockzoo.training.setup import ModelSetup
 
@@ -38,7 +39,7 @@ def train(
     if not isinstance(model, str | PathLike):
         raise BlockzooError("train takes a Hub id or a folder, so that it can resume. Save a loaded model first.")
     folder = RunFolder(Path(output_dir).expanduser())
-    task = resolve_task(CheckpointMetadata.read(model), keywords)
+    task = resolve_task(model, keywords)
     check_apart(task.metadata, folder.path)
     if keywords[ExecutionOptions].tensorboard:
         charts.require_tensorboard()

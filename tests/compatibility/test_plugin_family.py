@@ -43,18 +43,38 @@ class OwnAttention(nnx.Module):
         return self.o_proj(mixed.swapaxes(1, 2).reshape(x.shape))
 
 
+@dataclass(frozen=True, kw_only=True)
+class ConfigWithList(DecoderConfig):
+    architectures: list[str]
+
+
 def own_layer(config, index):
     mlp = GatedMLP(config.hidden_size, config.intermediate_size)
     return DecoderLayer(config, self_attn=OwnAttention(config), mlp=mlp)
 
 
-@pytest.mark.usefixtures("own_registries")
-def test_it_decodes_as_the_built_in_family_did(tmp_path):
+def own_checkpoint(config_class, folder):
     contract = "shifted/seed_and_mask"
     blockzoo.register_architecture(
-        "own", class_name="Own", config=OwnConfig, layer=own_layer, contracts=[contract], default_contract=contract
+        "own", class_name="Own", config=config_class, layer=own_layer, contracts=[contract], default_contract=contract
     )
-    config = shutil.copytree(FIXTURES / "export", tmp_path / "own") / "config.json"
+    config = shutil.copytree(FIXTURES / "export", folder) / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "own", "num_local_experts": 5}))
-    assert blockzoo.load(config.parent).config.num_experts == 5
-    assert released.answers(config.parent, threshold=0.5) == RESULTS["export"]["answers"]
+    return folder
+
+
+@pytest.mark.usefixtures("own_registries")
+def test_it_trains_with_a_list_in_its_config(tmp_path):
+    options = {"max_steps": 1, "batch_size": 1, "row_length": 96}
+    own, built_in = (
+        blockzoo.train(model, released.CHATS, tmp_path / f"{model.name}-run", **options).metrics[0]["loss"]
+        for model in (own_checkpoint(ConfigWithList, tmp_path / "own"), FIXTURES / "export")
+    )
+    assert own == pytest.approx(built_in, rel=1e-4)
+
+
+@pytest.mark.usefixtures("own_registries")
+def test_it_decodes_as_the_built_in_family_did(tmp_path):
+    folder = own_checkpoint(OwnConfig, tmp_path / "own")
+    assert blockzoo.load(folder).config.num_experts == 5
+    assert released.answers(folder, threshold=0.5) == RESULTS["export"]["answers"]

@@ -79,7 +79,7 @@ def test_a_layer_of_the_users_own_sees_float32_and_keeps_the_fast_path(llama, tm
     class OwnMLP(GatedMLP):
         def __call__(self, x):
             assert self.up_proj.weight.dtype == jnp.float32
-            assert {self.up_proj.weight[...].dtype, self.up_proj.weight.T.dtype} == {x.dtype}
+            assert {self.up_proj.weight[...].dtype, self.up_proj.weight.T.dtype, self.up_proj.matrix.dtype} == {x.dtype}
             return super().__call__(x)
 
     model = blockzoo.load(stored_as("bfloat16", llama, tmp_path / "narrow"))

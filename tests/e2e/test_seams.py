@@ -39,8 +39,10 @@ class TunedNorm(Objective):
 
     name = "tuned_norm"
 
+    scale: float = 2.0
+
     def defaults(self, metadata, options):
-        return super().defaults(metadata, options) | {"learning_rate": 0.125, "batch_size": 2}
+        return {"learning_rate": 0.125, "batch_size": 2}
 
     def row_builder(self, metadata, scope):
         return LastTokenRows(scope=scope)
@@ -51,7 +53,9 @@ class TunedNorm(Objective):
     def loss(self, model, batch):
         plain = super().loss(model, batch)
         position = jnp.sum(weights_of(batch) * batch["position"])
-        return plain._replace(total=2 * plain.total, per_slot=2 * plain.per_slot, metrics={"position": position})
+        return plain._replace(
+            total=self.scale * plain.total, per_slot=self.scale * plain.per_slot, metrics={"position": position}
+        )
 
     def export(self, model, folder, options):
         super().export(model, folder, options)
@@ -78,6 +82,7 @@ def test_a_new_objective_is_one_class_and_one_registry_entry(monkeypatch, tmp_pa
     assert (tmp_path / "out/note.txt").read_text() == "tuned_norm"
     assert cli("plan", json=True, **flags).records[0]["optimizer_bytes"] == 2 * 16 * 4 + 4
     assert "Add --objective block_draft" in cli("plan", draft_slots=2, **flags).err
+    assert "tuned_norm cannot train" in cli("plan", **flags | {"model": FIXTURES / "export"}).err
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,8 @@ def test_published_checkpoints_tune_further_and_ask_for_what_they_lack(llama, tm
     source = tiny.edited(llama, tmp_path / "source", model_type="a2d-llama")
     with pytest.raises(BlockzooError, match="--block-size"):
         blockzoo.load(source)
+    with pytest.raises(BlockzooError, match="--block-size"):
+        blockzoo.batches(source, tiny.CHATS)
     blockzoo.train(source, tiny.CHATS, tmp_path / "out", block_size=2, max_steps=1, batch_size=1)
     assert blockzoo.load(tmp_path / "out").grid == (2, 0)
 

@@ -71,7 +71,7 @@ class SpeculativeDecoder:
             slots = slots.joined(Slots.at(following, block_size=1).draft_canvases(canvas_size))
         output = self.drafter.run(model, token_ids, slots, state.cache.trim(before.start))
 
-        # Without drafts there is one canvas. It shares a single reading of the output matrix with the clean token.
+        # A pass that does not verify has one canvas, whose logits come from the same matmul as the clean token's.
         logits = model.logits(output.hidden[:, : width if verifies else None])
         choices = sample_from(before.start + 1, logits[:, :width], before, params)
         is_accepted = jnp.cumsum(token_ids[:, 1:] != choices[:, :-1], axis=1) == 0

@@ -40,6 +40,6 @@ def test_invalid_bytes_stream_the_start_of_the_whole_text(ids):
     assert BYTE_LEVEL.decode_after(prompt, ids).startswith(TextStream(BYTE_LEVEL, prompt).add(ids))
 
 
-def test_bytes_that_spoil_earlier_text_end_the_stream_without_an_error():
+def test_bytes_that_spoil_earlier_text_do_not_stop_the_stream():
     ids = [4 + byte for byte in "é".encode() + b"\xff"] + [1, 2]
-    assert TextStream(BYTE_FALLBACK, [2]).add(ids) == "é"
+    assert TextStream(BYTE_FALLBACK, [2]).add(ids) == "éab"

@@ -43,15 +43,14 @@ def test_samples_have_the_stated_distribution(samples, row):
     np.testing.assert_allclose(confidence, CHANCES[tokens], rtol=1e-5)
 
 
-@given(st.integers(0, 999), st.integers(0, 60), st.sampled_from([0.05, 0.33, 0.77, 0.95, 1.0]))
-def test_the_binary_search_keeps_the_tokens_that_sorting_keeps(seed, top_k, top_p):
-    logits = np.random.default_rng(seed).normal(0, 3, 50).round(1).astype("f")  # rounded, so that there are ties
-    logits[seed % 50] = -np.inf
-    gaps = logits.max() - logits
-    ranked = np.sort(gaps)
-    ranked = ranked[ranked <= ranked[min(top_k or 50, 50) - 1]]
+@given(st.integers(0, 999), st.integers(0, 320), st.sampled_from([0.05, 0.33, 0.77, 0.95, 1.0]))
+def test_truncation_keeps_the_tokens_that_a_sort_keeps(seed, top_k, top_p):
+    """The vocabulary is longer than the shortlist, and the row beside it is not truncated."""
+    logits = np.random.default_rng(seed).normal(0, 3, 300).round(1).astype("f")  # rounded, so that there are ties
+    logits[seed % 300] = -np.inf
+    ranked = np.sort(logits)[::-1][: top_k or None].astype(float)
     if top_p < 1:
-        chances = np.exp(-ranked.astype(float)) / np.exp(-ranked.astype(float)).sum()
+        chances = np.exp(ranked) / np.exp(ranked).sum()
         ranked = ranked[chances.cumsum() - chances < top_p]
-    found = cutoff(gaps[None, None], params_of({"top_k": top_k, "top_p": top_p}), True)
-    assert (gaps <= found.item()).tolist() == (gaps <= ranked[-1]).tolist()
+    found = cutoff(np.tile(logits, (2, 1, 1)), params_of({"top_k": top_k, "top_p": top_p}, {}))
+    assert found.ravel().tolist() == [ranked[-1], -np.inf]
