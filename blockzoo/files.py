@@ -1,13 +1,28 @@
-"""File plumbing that several packages share: JSON objects, format versions and atomic writes."""
+"""File plumbing that several packages share: output paths, JSON objects, format versions and atomic writes."""
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 from blockzoo.errors import BlockzooError
+
+_URL = re.compile(r"[a-zA-Z][\w+.-]+:/")  # one slash is enough, since pathlib drops the second
+
+
+def output_path(given: object, name: str) -> Path:
+    """The local path that the user gave as the argument or flag `name`."""
+    if not isinstance(given, str | os.PathLike) or not os.fspath(given):
+        raise BlockzooError(f"{name} must be a path, and cannot be {given!r}.")
+    if _URL.match(os.fspath(given)):
+        raise BlockzooError(
+            f"{name} {given} is a URL, and blockzoo writes only to folders. "
+            "Mount the bucket, as gcsfuse or mountpoint-s3 do, and give the mounted path."
+        )
+    return Path(given).expanduser()
 
 
 def parse_json_object(content: bytes, name: str) -> dict[str, Any]:

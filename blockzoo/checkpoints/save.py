@@ -22,6 +22,7 @@ from blockzoo.checkpoints.tensors import Tensor, describe
 from blockzoo.checkpoints.weight_reader import WeightReader
 from blockzoo.contracts.settings import CONFIG_KEY
 from blockzoo.errors import BlockzooError
+from blockzoo.files import output_path
 from blockzoo.layers.linear import Matrix
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.options.keywords import given
@@ -36,7 +37,7 @@ def save(model: LanguageModel, output_dir: Source, dtype: Any = None) -> None:
     """Export to a new or empty folder, or over an earlier export. Weights keep their type unless `dtype` is given."""
     if not isinstance(model, LanguageModel):
         raise BlockzooError("save takes the model that blockzoo.load returned, and then the folder.")
-    export(model, Path(output_dir).expanduser(), dtype_name(dtype))
+    export(model, output_path(output_dir, "output_dir"), dtype_name(dtype))
 
 
 def export(model: LanguageModel, folder: Path, dtype: str | None, *, is_run_folder: bool = False) -> None:

@@ -1,9 +1,9 @@
-from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from blockzoo.cli import flags, terminal
+from blockzoo.files import output_path
 from blockzoo.options.keywords import Keywords, flatten
 from blockzoo.options.model import DiffusionOptions
 from blockzoo.options.types import Dtype
@@ -24,7 +24,7 @@ def convert(
     asked = Keywords(flatten(diffusion), DiffusionOptions)[DiffusionOptions]
     from blockzoo.checkpoints import save
 
-    settings = save.convert(model, Path(output_dir).expanduser(), dtype, asked).diffusion
+    settings = save.convert(model, output_path(output_dir, "--output-dir"), dtype, asked).diffusion
     if json:
         terminal.emit({"output_dir": output_dir, "block_diffusion": settings and settings.to_record()})
     else:

@@ -1,6 +1,5 @@
 from contextlib import nullcontext
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
@@ -8,6 +7,7 @@ from cyclopts import Parameter
 from blockzoo.cli import flags, terminal
 from blockzoo.cli.progress import Bar
 from blockzoo.errors import BlockzooError
+from blockzoo.files import output_path
 from blockzoo.options.data import SourceOptions
 from blockzoo.options.generation import GENERATION_GROUPS, DraftOptions, SamplingOptions
 from blockzoo.options.keywords import Keywords, flatten
@@ -29,7 +29,7 @@ def generate(
         Parameter(group=flags.MAIN, consume_multiple=True, help="Rows to answer, in any format that train reads."),
     ] = None,
     output: Annotated[
-        Path | None, Parameter(group=flags.MAIN, help="Write the answered rows here, as JSON Lines.")
+        str | None, Parameter(group=flags.MAIN, help="Write the answered rows here, as JSON Lines.")
     ] = None,
     json: flags.Json = False,
     sampling: flags.Sampling = SamplingOptions(),
@@ -50,7 +50,7 @@ def generate(
     from blockzoo.generation.generator import GenerationSetup
     from blockzoo.generation.prompt_file import PromptFile, row_writer
 
-    with row_writer(output.expanduser()) if output else nullcontext() as write, Bar("prompt") as bar:
+    with row_writer(output_path(output, "--output")) if output else nullcontext() as write, Bar("prompt") as bar:
         setup = GenerationSetup(model, keywords)
         if data:
             prompts = PromptFile(setup.requests, lambda: read_rows(data, source), source.column_names)

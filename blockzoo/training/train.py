@@ -2,13 +2,13 @@
 
 from contextlib import ExitStack
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from blockzoo.checkpoints.metadata import Source
 from blockzoo.checkpoints.save import check_apart
 from blockzoo.data.readers import Data
 from blockzoo.errors import BlockzooError
+from blockzoo.files import output_path
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.training import TRAINING_GROUPS, ExecutionOptions
 from blockzoo.sharding import hosts
@@ -38,7 +38,7 @@ def train(
     keywords = Keywords(options, *TRAINING_GROUPS)
     if not isinstance(model, str | PathLike):
         raise BlockzooError("train takes a Hub id or a folder, so that it can resume. Save a loaded model first.")
-    folder = RunFolder(Path(output_dir).expanduser())
+    folder = RunFolder(output_path(output_dir, "--output-dir"))
     task = resolve_task(model, keywords)
     check_apart(task.metadata, folder.path)
     if keywords[ExecutionOptions].tensorboard:
