@@ -2,17 +2,21 @@
 
 import logging
 import time
-from collections import Counter
-from collections.abc import Generator, Iterable, Iterator
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain, dropwhile, islice
 from os.path import commonprefix
 
 import numpy as np
 
-from blockzoo.data.answer_spans import Span, encode_chat
+from blockzoo.data.answer_spans import EncodedChat, encode_chat, is_answer, is_scored
 from blockzoo.data.example import Example
 from blockzoo.data.formats import Chat, Columns, Completion, Document, Record, recognise
+from blockzoo.data.omissions import Omissions, lost_parts, unread_message_keys
 from blockzoo.data.prompts import is_answered
+from blockzoo.data.rendering import render_chat
 from blockzoo.data.row_builder import RowBuilder
 from blockzoo.data.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError, located
@@ -20,11 +24,7 @@ from blockzoo.errors import BlockzooError, located
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_NOTES = 30
-_OMISSIONS = {
-    "empty": "skipped for having no answer or text to score",
-    "too_long": "skipped as too long for {limits}",
-    "shortened": "cut after an earlier answer to fit {limits}",
-}
+_EMPTY = "skipped for having no answer or text to score"
 
 
 @dataclass
@@ -33,32 +33,26 @@ class ExampleEncoder:
     builder: RowBuilder
     max_length: int
     row_length: int | None = None
-    rows: int = 0
-    omissions: Counter[str] = field(default_factory=Counter)  # rows that were not used whole, by reason
+    _omissions: Omissions = field(default_factory=Omissions)
     _closing_tokens: set[int] = field(default_factory=set)  # the tokens that end answers
-    _first_at: dict[str, str] = field(default_factory=dict)
 
     def examples(self, rows: Iterable[tuple[str, object]], columns: Columns) -> Iterator[Example]:
         """The examples that fit. Once the rows end, or the caller stops reading, it logs what was left out."""
-        noted_at = time.monotonic()
-        try:
+        noted_at, is_used = time.monotonic(), False
+        with suppress(GeneratorExit):
             for place, row in rows:
-                self.rows += 1
+                self._omissions.start_row(place)
                 if time.monotonic() - noted_at > _SECONDS_BETWEEN_NOTES:
                     log.info("Still reading the data, now at %s.", place)
                     noted_at = time.monotonic()
                 with located(place):
-                    reason = yield from self._encode(recognise(row, columns))
-                if reason:
-                    self.omissions[reason] += 1
-                    self._first_at.setdefault(reason, place)
-        except GeneratorExit:
-            pass
-        if self.rows == self.omissions["empty"] + self.omissions["too_long"]:
-            reasons = " ".join(self._notes()) or "It holds no rows."
+                    for example in self._encode(recognise(row, columns)):
+                        is_used = True
+                        yield example
+        if not is_used:
+            reasons = " ".join(self._omissions.notes()) or "It holds no rows."
             raise BlockzooError(f"The data has nothing to score. {reasons} Give rows with answers that fit, or text.")
-        for note in self._notes():
-            log.warning(note)
+        self._omissions.log()
         for token in sorted(self._closing_tokens - set(self.tokenizer.stop_ids)):
             log.warning(
                 "Some answers end with %r, which is no stop token, so generation will run on past it. "
@@ -66,43 +60,62 @@ class ExampleEncoder:
                 *(self.tokenizer.decode([token]), token),
             )
 
-    def _notes(self) -> list[str]:
-        """A sentence for each kind of row that was not used whole."""
+    def _encode(self, record: Record) -> Iterator[Example]:
+        self._omissions.add_unread(record.unread)
+        if isinstance(record, Document):
+            chunks = filter(self.builder.scored_count, self._chunks(record))
+            if first := next(chunks, None):
+                yield from chain([first], chunks)
+            else:
+                self._omissions.add(_EMPTY)
+        elif not is_answered(record):
+            self._omissions.add(_EMPTY)
+        else:
+            yield from self._fitted(self._chat(record) if isinstance(record, Chat) else self._completion(record))
+
+    def _fitted(self, encoded: EncodedChat) -> Iterator[Example]:
+        """Yields the example, up to the last answer that fits, if any does."""
+        ids, spans, is_cut = encoded
+        whole = Example(np.array(ids, np.int32), tuple(spans))
+        if not is_cut and not self.builder.scored_count(whole):
+            self._omissions.add(_EMPTY)
+            return
+        self._closing_tokens.update(ids[end - 1] for _, end in spans)
+        fitting = bisect_left(range(len(spans)), True, key=lambda last: not self._fits(whole.up_to(last + 1)))
         limits = f"--max-length {self.max_length}" + (f" and --row-length {self.row_length}" if self.row_length else "")
-        return [
-            f"{count} of {self.rows} rows {_OMISSIONS[reason].format(limits=limits)} (first: {self._first_at[reason]})."
-            for reason, count in self.omissions.items()
-        ]
+        if not fitting:
+            self._omissions.add(f"skipped as too long for {limits}")
+            return
+        if is_cut or fitting < len(spans):
+            self._omissions.add(f"cut after an earlier answer to fit {limits}")
+        yield whole.up_to(fitting)
 
-    def _encode(self, row: Record) -> Generator[Example, None, str | None]:
-        """Yields the row's examples. If it was not used whole, it returns the reason, a key of `_OMISSIONS`."""
-        if isinstance(row, Document):
-            kept = 0
-            for chunk in filter(self.builder.scored_count, self._chunks(row)):
-                kept += 1
-                yield chunk
-            return None if kept else "empty"
-        ids, answers = self._answers(row)
-        whole = Example(np.array(ids, np.int32), tuple(answers))
-        if not answers or not self.builder.scored_count(whole):
-            return "empty"
-        self._closing_tokens.update(ids[end - 1] for _, end in answers)
-        for count in range(len(answers), 0, -1):
-            if self._fits(example := whole.up_to(count)):
-                yield example
-                return None if count == len(answers) else "shortened"
-        return "too_long"
+    def _chat(self, chat: Chat) -> EncodedChat:
+        template, messages, omissions = self.tokenizer.require_template(), chat.messages, self._omissions
+        rendering = render_chat(template, messages, chat.variables)
+        encoded = encode_chat(self.tokenizer, rendering, messages, chat.first_scored, self.max_length)
+        for lost in lost_parts(template, chat, rendering):
+            omissions.add(f"have {lost} that the chat template leaves out")
+        if any(is_answer(message) and not is_scored(message) for message in messages[chat.first_scored :]):
+            omissions.add("have an empty answer, which is skipped")
+        elif not is_scored(messages[-1]):
+            omissions.add("end in messages that no scored answer follows, which are left out")
+        omissions.add_unread(unread_message_keys(template, chat))
+        self._count_special(part.head + part.text + part.tail for part in rendering.parts)
+        return encoded
 
-    def _answers(self, row: Chat | Completion) -> tuple[list[int], list[Span]]:
-        if not is_answered(row):
-            return [], []
-        if isinstance(row, Chat):
-            return encode_chat(self.tokenizer, row.messages, row.first_scored, row.variables, self.max_length)
-        ids = self.tokenizer.encode(row.prompt + row.completion, add_special_tokens=True)
+    def _completion(self, row: Completion) -> EncodedChat:
+        self._count_special([self._without_ends(row.prompt + row.completion)])
+        ids = self._first_ids(row.prompt + row.completion)
         ids += self._missing_eos(ids)
         # A token that straddles the end of the prompt belongs to the completion.
-        start = len(commonprefix([self.tokenizer.encode(row.prompt, add_special_tokens=True), ids[:-1]]))
-        return ids, [(start, len(ids))]
+        start = len(commonprefix([self._first_ids(row.prompt), ids[:-1]]))
+        return EncodedChat(ids, [(start, len(ids))], is_cut=False)
+
+    def _first_ids(self, text: str) -> list[int]:
+        """The text's ids, or just enough of them to show that it is too long."""
+        ids = chain.from_iterable(self.tokenizer.encode_stream([text], add_special_tokens=True))
+        return list(islice(ids, self.max_length + 1))
 
     def _chunks(self, document: Document) -> Iterator[Example]:
         """Text is cut at block edges, so that only the document's last chunk needs fill."""
@@ -110,16 +123,31 @@ class ExampleEncoder:
         size = int(min(self.max_length, room)) // self.builder.grid.block_size * self.builder.grid.block_size
         if size <= self.builder.grid.offset:
             raise BlockzooError("No block of text fits in an example. Raise --max-length or --row-length.")
+        pieces = dropwhile(lambda piece: not piece.strip(), self._checked_pieces(document))
+        if (first := next(pieces, None)) is None:
+            return
         pending: list[int] = []
+        for ids in self.tokenizer.encode_stream(chain([first], pieces), add_special_tokens=True):
+            pending += ids
+            whole = max(len(pending) - 1, 0) // size * size  # a token stays, to show whether the text ends in EOS
+            yield from (_text(pending[start : start + size]) for start in range(0, whole, size))
+            del pending[:whole]
+        pending += self._missing_eos(pending)
+        yield from (_text(pending[start : start + size]) for start in range(0, len(pending), size))
+
+    def _checked_pieces(self, document: Document) -> Iterator[str]:
         for piece in document.pieces:
-            if pending or piece.strip():
-                pending += self.tokenizer.encode(piece, add_special_tokens=not pending)
-            while len(pending) > size:
-                yield _text(pending[:size])
-                del pending[:size]
-        if pending:
-            pending += self._missing_eos(pending)
-            yield from (_text(pending[start : start + size]) for start in range(0, len(pending), size))
+            self._count_special([self._without_ends(piece)])
+            yield piece
+
+    def _without_ends(self, text: str) -> str:
+        """Plain text may bring its own BOS and EOS, and then gets no others."""
+        tokens = self.tokenizer.special_tokens
+        return text.removeprefix(tokens.get("bos_token", "")).removesuffix(tokens.get("eos_token", ""))
+
+    def _count_special(self, texts: Iterable[str]) -> None:
+        if token := next(filter(None, map(self.tokenizer.spelled_special, texts)), None):
+            self._omissions.add("spell out a special token, which is encoded as that token and not as text", token)
 
     def _missing_eos(self, ids: list[int]) -> list[int]:
         return [] if ids[-1:] == [self.tokenizer.eos_id] else [self.tokenizer.eos_id]

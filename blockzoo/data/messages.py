@@ -1,23 +1,29 @@
-"""Normalise a conversation to the list of {"role": ..., "content": ...} messages that chat templates take."""
+"""Bring a conversation into one checked form, from OpenAI's, ShareGPT's and Arrow's spellings.
 
-import ast
-import json
-import unicodedata
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+A message then has a `role` and a `content`, which is a string, or None in an answer that has no text. An answer may
+also have `tool_calls`, `reasoning_content` and a `weight` of 0 or 1. Other keys are kept for the chat template.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from blockzoo.data.chat_template import Message
+from blockzoo.data.cells import is_blank, objects_in, parse_cell, plain_keys, plain_name, text_of, to_json
+from blockzoo.data.tools import read_calls
 from blockzoo.errors import BlockzooError
 
+Message = Mapping[str, Any]
+
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_CALLING_ROLES = ("function_call", "tool_call")  # their content is the calls
 _ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
-    "assistant": ("assistant", "gpt", "chatgpt", "bot", "ai", "model", "function_call"),
-    "tool": ("tool", "function", "observation", "ipython"),
+    "assistant": ("assistant", "gpt", "chatgpt", "bot", "ai", "model", *_CALLING_ROLES),
+    "tool": ("tool", "function", "observation", "ipython", "tool_response", "function_response"),
 }
 _ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases}
 _SHAREGPT = {"from": "role", "value": "content"}
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _UNSUPPORTED = {
     "preference pairs": {"chosen", "rejected"},
     "images": {"image", "images", "image_url", "input_image", "video", "videos"},
@@ -25,43 +31,17 @@ _UNSUPPORTED = {
 }
 
 
-def plain_name(name: object) -> str:
-    """Normalises a key, column name or role to lower case with underscores: "Tool Calls" becomes "tool_calls"."""
-    return "_".join(unicodedata.normalize("NFKC", str(name)).replace("\ufeff", "").replace("-", " ").lower().split())
-
-
-def plain_keys(mapping: Mapping) -> dict[str, Any]:
-    result = {plain_name(key): value for key, value in mapping.items()}
-    if len(result) < len(mapping):
-        raise BlockzooError(f"Two of the keys {list(mapping)} differ only in case or spacing. Keep one.")
-    return result
-
-
-def parse_cell(value: Any) -> Any:
-    """Parses a list or an object that a table cell holds as text, in JSON or as pandas prints it.
-
-    An array becomes a list, and any other value is returned unchanged.
-    """
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return parse(value.strip())
-    return value.tolist() if hasattr(value, "tolist") else value
+class JsonText(str):
+    """A tool's result that was given as an object. A template's `tojson` writes it as it is, and not in quotes."""
 
 
 def read_messages(messages: object) -> list[Message]:
     messages = parse_cell(messages)
-    if not isinstance(messages, list | tuple) or not all(isinstance(message, Mapping) for message in messages):
+    if isinstance(messages, list | tuple):
+        messages = [parse_cell(message) for message in messages]
+    if not isinstance(messages, list) or not all(isinstance(message, Mapping) for message in messages):
         raise BlockzooError('Messages must be a list such as [{"role": "user", "content": "..."}].')
-    return [_normalise_message(message) for message in messages]
-
-
-def text_of(value: object, key: str) -> str:
-    if isinstance(value, int) and not isinstance(value, bool):  # not floats: 1.50 would come back as "1.5"
-        return str(value)
-    if not isinstance(value, str):
-        raise BlockzooError(f"{key!r} is {'missing' if value is None else 'a ' + type(value).__name__}. Give a string.")
-    return value
+    return [message for given in messages for message in _read_message(given)]
 
 
 def refuse_unsupported(names: Iterable[str]) -> None:
@@ -73,20 +53,87 @@ def refuse_unsupported(names: Iterable[str]) -> None:
                 )
 
 
-def _normalise_message(given: Mapping) -> Message:
-    # In a table every message has every key. Drop the empty ones, since templates test whether 'tool_calls' is present.
-    message = {key: value for key, value in plain_keys(given).items() if value is not None and value != []}
+def _read_message(given: Mapping) -> Iterator[Message]:
+    """Yields the message, and then any tool results that it holds, as Gemma's `tool_responses` does."""
+    # In a table every message has every key. Drop the empty ones, since templates test whether a key is present.
+    message = {key: value for key, value in plain_keys(given).items() if value is not None}
     for old, new in _SHAREGPT.items():
         if old in message and new not in message:
             message[new] = message.pop(old)
+    content = message.pop("content", None)
+    message = {key: value for key, value in message.items() if isinstance(value, str) or not is_blank(value)}
     refuse_unsupported(message)
     alias = plain_name(message.get("role"))
     if alias not in _ROLE_OF:
         raise BlockzooError(f"A message has the role {message.get('role')!r}. Use one of: {', '.join(_ROLES)}.")
-    content = message.get("content", "" if "tool_calls" in message else None)
-    if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
-        refuse_unsupported(str(part.get("type")) for part in content)
-        content = "".join(text_of(part.get("text"), "text") for part in content)
-    if alias == "function_call" and isinstance(call := parse_cell(content), dict):
-        message["tool_calls"], content = [{"type": "function", "function": call}], ""
-    return message | {"role": _ROLE_OF[alias], "content": text_of(content, "content")}
+    role = _ROLE_OF[alias]
+
+    calls = {key: message.pop(key, None) for key in ("tool_calls", "function_call")}
+    if alias in _CALLING_ROLES:
+        calls[f"{alias} message"], content = content, None
+    results = message.pop("tool_responses", None)
+    reasoning = [text_of(message.pop(key), key) for key in REASONING_KEYS if key in message]
+    if _is_parts(content, role):
+        content, thought = _join_parts(content)
+        reasoning += [thought] if thought else []
+    if role == "assistant" and is_blank(content):
+        content = message.pop("refusal", content)
+
+    message |= {"role": role, "content": _content(content, role)}
+    message |= _one_of("tool_calls", [read_calls(value, key) for key, value in calls.items() if not is_blank(value)])
+    message |= _one_of("reasoning_content", reasoning)
+    if role != "assistant" and (misplaced := [key for key in ("tool_calls", "reasoning_content") if message.get(key)]):
+        raise BlockzooError(f"A message of the role {role!r} has {misplaced[0]!r}. Move that to an assistant message.")
+    if role == "assistant" and "weight" in message:
+        message["weight"] = _weight(message["weight"])
+    yield message
+    for result in [] if is_blank(results) else objects_in(results, "tool_responses", '{"name": ..., "response": ...}'):
+        yield from _read_message({"role": "tool", "name": result.get("name"), "content": result.get("response")})
+
+
+def _one_of(key: str, spellings: list[Any]) -> dict[str, Any]:
+    """A message may repeat a field under several names, as long as they agree."""
+    filled = [value for value in spellings if value]
+    if any(value != filled[0] for value in filled):
+        raise BlockzooError(f"A message gives its {key!r} under two names, and they differ. Keep one.")
+    return {key: filled[0]} if filled else {key: ""} if "" in spellings else {}
+
+
+def _content(content: Any, role: str) -> str | None:
+    if role == "tool" and content is not None and not isinstance(content, str):
+        return JsonText(to_json(content))
+    if role == "assistant" and content is None:
+        return None
+    return text_of(content, "content")
+
+
+def _is_parts(content: Any, role: str) -> bool:
+    """Whether the content is a list of typed parts. A tool's result may also be a list of its own objects."""
+    if not isinstance(content, list | tuple) or not all(isinstance(part, Mapping) for part in content):
+        return False
+    if role != "tool":
+        return True
+    refuse_unsupported(str(part.get("type")) for part in content)
+    return bool(content) and all(part.get("type") in _TEXT_PARTS and "text" in part for part in content)
+
+
+def _join_parts(parts: Iterable[Mapping]) -> tuple[str, str]:
+    """The text, and the reasoning."""
+    texts, thoughts = list[str](), list[str]()
+    for part in parts:
+        kind = str(part.get("type") or "text")
+        refuse_unsupported([kind])
+        if kind not in (*_TEXT_PARTS, *REASONING_KEYS):
+            raise BlockzooError(
+                f"A message's content has a part of the type {kind!r}. Keep text and reasoning there, "
+                "put calls in 'tool_calls', and give each result as a message of the role 'tool'."
+            )
+        text = text_of(part.get("text") if part.get(kind) is None else part[kind], "text")
+        (thoughts if kind in REASONING_KEYS else texts).append(text)
+    return "".join(texts), "".join(thoughts)
+
+
+def _weight(value: object) -> int:
+    if value not in (0, 1, "0", "1", ""):
+        raise BlockzooError(f"An answer has the weight {value!r}. Use 1 to score it, or 0 to leave it out of the loss.")
+    return int(value not in (0, "0"))

@@ -1,21 +1,31 @@
 """Turn a prompt, or the question in a row of data, into token ids."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from blockzoo.data.answer_spans import is_answer
+from blockzoo.data.answer_spans import is_answer, is_scored
 from blockzoo.data.formats import Chat, Completion, Document, Record
 from blockzoo.data.messages import read_messages
+from blockzoo.data.omissions import lost_parts
+from blockzoo.data.rendering import render_chat
 from blockzoo.data.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError
+
+log = logging.getLogger(__name__)
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 
-def encode_prompt(tokenizer: Tokenizer, prompt: Prompt | Chat, *, raw: bool) -> list[int]:
-    """Token ids for a string, a conversation or a list of ids. A string goes through the chat template unless `raw`."""
+def encode_prompt(
+    tokenizer: Tokenizer, prompt: Prompt | Chat, *, raw: bool, variables: Mapping[str, Any] = {}
+) -> list[int]:
+    """Token ids for a string, a conversation or a list of ids. A string goes through the chat template unless `raw`.
+
+    The template gets the `variables`, and those of the chat itself over them.
+    """
     if isinstance(prompt, str):
         if raw:
             return tokenizer.encode(prompt, add_special_tokens=True)
@@ -29,8 +39,12 @@ def encode_prompt(tokenizer: Tokenizer, prompt: Prompt | Chat, *, raw: bool) -> 
         if all(isinstance(token, int | np.integer) for token in prompt):
             return tokenizer.checked(np.asarray(prompt).tolist())
         prompt = Chat(read_messages(prompt))
-    text = tokenizer.require_template().render(prompt.messages, add_generation_prompt=True, **prompt.variables)
-    return tokenizer.encode(text, add_special_tokens=False)
+    template = tokenizer.require_template()
+    rendering = render_chat(template, prompt.messages, {**variables, **prompt.variables}, as_prompt=True)
+    for lost in lost_parts(template, prompt, rendering):
+        if lost != "reasoning":  # templates cut that of earlier answers on purpose
+            log.warning("The chat template leaves %s out of a prompt.", lost)
+    return tokenizer.encode(rendering.text, add_special_tokens=False)
 
 
 def question_of(record: Record, *, raw: bool) -> str | Chat:
@@ -49,7 +63,7 @@ def question_of(record: Record, *, raw: bool) -> str | Chat:
 def is_answered(record: Record) -> bool:
     """Whether the record has an answer to score."""
     if isinstance(record, Chat):
-        return any(map(is_answer, record.messages[record.first_scored :]))
+        return any(map(is_scored, record.messages[record.first_scored :]))
     return isinstance(record, Completion) and bool(record.completion)
 
 

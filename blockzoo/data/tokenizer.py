@@ -1,14 +1,19 @@
 """A checkpoint's tokenizer, special tokens and chat template, read without `transformers`."""
 
-from collections.abc import Mapping, Sequence
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
+from pathlib import PurePosixPath
 from typing import Any
 
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
+from blockzoo.data.added_tokens import add_numbered, add_special, named_tokens
 from blockzoo.data.chat_template import ChatTemplate
+from blockzoo.data.pieces import pieces_of
 from blockzoo.errors import BlockzooError
 from blockzoo.files import parse_json_object
 
@@ -24,7 +29,6 @@ TOKENIZER_FILES = (
     "merges.txt",
     "tokenizer.model",
 )
-_SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "mask_token")
 
 
 class Tokenizer:
@@ -45,15 +49,16 @@ class Tokenizer:
         self._settings = self._json("special_tokens_map.json") | {
             key: value for key, value in self._json("tokenizer_config.json").items() if value is not None
         }
-        tokens = {name: self._settings[name] for name in _SPECIAL_TOKENS if self._settings.get(name)}
-        self._special = {name: token["content"] if isinstance(token, dict) else token for name, token in tokens.items()}
+        self.special_tokens = named_tokens(self._settings)
 
-        self.added_tokens = {index: token.content for index, token in self.core.get_added_tokens_decoder().items()}
+        add_numbered(self.core, self._settings, self._json("added_tokens.json"), source)
         self.mask_id = self._special_id("mask_token")
         candidates = (self._special_id("eos_token"), config.get("eos_token_id"))
         candidates += (self._json("generation_config.json").get("eos_token_id"),)  # type: ignore[assignment]
         stops = [index for ids in candidates for index in (ids if isinstance(ids, list) else [ids])]
         self.stop_ids: tuple[int, ...] = tuple(dict.fromkeys(index for index in stops if isinstance(index, int)))
+        add_special(self.core, self._settings)  # only now, since a token that gets its id here has no trained row
+        self.added_tokens = {index: token.content for index, token in self.core.get_added_tokens_decoder().items()}
 
     @cached_property
     def size(self) -> int:
@@ -68,12 +73,20 @@ class Tokenizer:
 
     @cached_property
     def template(self) -> ChatTemplate | None:
-        text = self._json("chat_template.json").get("chat_template") or self._settings.get("chat_template")
-        if "chat_template.jinja" in self._files:
-            text = self._files["chat_template.jinja"].decode("utf-8", errors="replace")
-        if isinstance(text, list):
-            text = {entry.get("name"): entry.get("template") for entry in text}.get("default")
-        return ChatTemplate(text, self._special, self._date) if text else None
+        """As in transformers, template files beat the key in the settings, which may hold several by name."""
+        given = self._json("chat_template.json").get("chat_template") or self._settings.get("chat_template")
+        if isinstance(given, list) and all(isinstance(entry, dict) for entry in given):
+            given = {entry.get("name"): entry.get("template") for entry in given}
+        named: dict[Any, Any] = given if isinstance(given, dict) else {"default": given}
+        sources = {} if "chat_template.jinja" in self._files else dict(named)
+        for name, content in self._files.items():
+            if name.endswith(".jinja"):
+                key = "default" if name == "chat_template.jinja" else PurePosixPath(name).stem
+                sources[key] = content.decode("utf-8-sig", errors="replace")
+        sources = {name: source for name, source in sources.items() if source}
+        if not all(isinstance(source, str) for source in sources.values()):
+            raise BlockzooError(f"The chat template of {self._source} is not text. Download its files again.")
+        return ChatTemplate(sources, self.special_tokens, self._date) if sources else None
 
     def require_template(self) -> ChatTemplate:
         if self.template is None:
@@ -83,14 +96,38 @@ class Tokenizer:
             )
         return self.template
 
+    def unread_variables(self, names: Iterable[str]) -> list[str]:
+        """The names that no chat template of the model mentions."""
+        template = self.require_template()
+        return [name for name in names if name not in template.names({}) | template.names({"tools": []})]
+
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """`add_special_tokens` adds what the tokenizer puts around plain text, such as BOS. Templates add their own."""
-        return self.checked(self._encoding(text, add_special_tokens).ids)
+        return [index for ids in self.encode_stream([text], add_special_tokens=add_special_tokens) for index in ids]
 
-    def encode_with_ends(self, text: str) -> tuple[list[int], list[int]]:
-        """The ids, and where in the text each token ends."""
-        encoding = self._encoding(text, add_special_tokens=False)
-        return self.checked(encoding.ids), [end for _, end in encoding.offsets]
+    def encode_stream(self, texts: Iterable[str], *, add_special_tokens: bool) -> Iterator[list[int]]:
+        """Yields the ids of the joined texts, a piece at a time. Text that spells out its BOS gets no second one."""
+        before, after = self._around_text if add_special_tokens else ([], [])
+        last: list[int] = []
+        for ids, _ in self._encode_pieces(texts):
+            yield (last := ids if ids[: len(before)] == before else before + ids)
+            before = []
+        if after and last[-len(after) :] != after:
+            yield after
+
+    def encode_with_ends(self, text: str, enough: float = math.inf) -> tuple[list[int], list[int]]:
+        """The ids, and where in the text each token ends. It may stop early, once it has `enough` of them."""
+        all_ids, all_ends = [], []
+        for ids, ends in self._encode_pieces([text]):
+            all_ids += ids
+            all_ends += ends
+            if len(all_ids) >= enough:
+                break
+        return all_ids, all_ends
+
+    def spelled_special(self, text: str) -> str | None:
+        """The first special token that the text spells out."""
+        return found[0] if (found := self._special_pattern.search(text)) else None
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return self.core.decode(list(token_ids), skip_special_tokens=False)
@@ -115,17 +152,42 @@ class Tokenizer:
             )
         return list(token_ids)
 
-    def _encoding(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
+    @cached_property
+    def _special_pattern(self) -> re.Pattern[str]:
+        tokens = (token.content for token in self.core.get_added_tokens_decoder().values() if token.special)
+        return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+
+    @cached_property
+    def _around_text(self) -> tuple[list[int], list[int]]:
+        """The ids that the tokenizer puts before plain text, and after it."""
+        encoding = self.core.encode("a")
+        own = [at for at, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        ids = self.checked(encoding.ids)
+        return (ids[: own[0]], ids[own[-1] + 1 :]) if own else (ids, [])
+
+    def _encode_pieces(self, texts: Iterable[str]) -> Iterator[tuple[list[int], list[int]]]:
+        """Yields the ids of each piece, and where in the whole text they end."""
+        offset, context = 0, ""
+        for piece in pieces_of(texts):
+            # Some tokenizers put a space before a text. So a later piece follows a character, whose tokens are dropped.
+            encoding, skipped = self._encoding(context + piece), self._encoding(context).ids
+            if encoding.ids[: len(skipped)] != skipped:  # it has merged with the piece
+                encoding, skipped, context = self._encoding(piece), [], ""
+            ends = [offset + end - len(context) for _, end in encoding.offsets[len(skipped) :]]
+            yield self.checked(encoding.ids[len(skipped) :]), ends
+            offset, context = offset + len(piece), piece[-1:]
+
+    def _encoding(self, text: str) -> tokenizers.Encoding:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise BlockzooError(
                 f"The text holds {text[error.start]!a}, which is not a whole Unicode character. Remove it."
             ) from None
-        return self.core.encode(text, add_special_tokens=add_special_tokens)
+        return self.core.encode(text, add_special_tokens=False)
 
     def _special_id(self, name: str) -> int | None:
-        return self.core.token_to_id(self._special[name]) if name in self._special else None
+        return self.core.token_to_id(self.special_tokens[name]) if name in self.special_tokens else None
 
     def _json(self, name: str) -> dict[str, Any]:
         return parse_json_object(self._files[name], f"{self._source}/{name}") if name in self._files else {}
