@@ -13,7 +13,7 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from blockzoo.data.cells import parse_cell
-from blockzoo.data.marks import Part, split_reasoning
+from blockzoo.data.marks import REASONING_TAG, Part, split_reasoning
 from blockzoo.data.messages import Message
 from blockzoo.data.rendering import Rendering
 from blockzoo.data.tokenizer import Tokenizer
@@ -77,14 +77,19 @@ class _SpanFinder:
         self._closing_lengths: dict[str, int] = {}
 
     def encode(self, scored: set[int]) -> EncodedChat:
-        ids, spans, started = self._ids, list[Span](), set()
+        ids, spans, started, was_continued = self._ids, list[Span](), set(), False
         for at, run in enumerate(self._runs):
             if run.message not in scored:
                 continue
-            if (end := self._closing_token(at) + 1) > self._max_length:
+            # Gemma writes a message's text after the results of its calls, and lets the next answer go on from it.
+            is_continued = run.message in started and self._is_continued(at)
+            last = bisect_left(self._ends, run.end) if is_continued else self._closing_token(at)
+            if (end := last + 1) > self._max_length:
                 return EncodedChat(ids[: spans[-1][1]] if spans else [], spans, is_cut=True)
             offset = run.start if run.message in started else self._answer_start(at)
             start = bisect_right(self._ends, offset)
+            if was_continued:  # the two may share a token
+                start = max(start, spans[-1][1])
             started.add(run.message)
             if end > len(ids):  # the template writes no closing token after the last answer
                 ids = [*ids, self._tokenizer.eos_id]
@@ -92,6 +97,7 @@ class _SpanFinder:
                 raise _not_written(self._rendering.parts[run.numbers[0]], "as a turn of its own")
             self._check_numbers(run, self._text[offset : self._next_start(at)])
             spans.append((start, end))
+            was_continued = is_continued
         return EncodedChat(ids[: spans[-1][1]] if spans else [], spans, is_cut=False)
 
     def _answer_start(self, at: int) -> int:
@@ -114,8 +120,11 @@ class _SpanFinder:
         in_prompt = rendering.places_in_first(run.message, prompt, as_prompt=True)
         for number in (number for earlier in self._runs[:at][::-1] for number in earlier.numbers[::-1]):
             if number in in_prompt:
-                offset = rendering.places[number].end
-                return offset + _shared(prompt[in_prompt[number].end :], self._text, offset)
+                offset, ending = rendering.places[number].end, prompt[in_prompt[number].end :]
+                length = _shared(ending, self._text, offset)
+                # Half of a tag is no match: the answer may merely open with the same bracket.
+                halves = (tag.start() for tag in REASONING_TAG.finditer(ending) if tag.start() < length < tag.end())
+                return offset + next(halves, length)
         return _shared(prompt, self._text)
 
     def _closing_token(self, at: int) -> int:
@@ -144,10 +153,8 @@ class _SpanFinder:
         last = max(bisect_right(ends, own_end) - 1, bisect_left(ends, run.end))
         if stop is not None and stop <= last + 1:  # some templates close a call with the first token of its result
             return stop
-        is_open = (
-            next_message == len(self._messages) == run.message + 1 and ids[last] not in self._tokenizer.added_tokens
-        )
-        return len(ids) if is_open else last
+        is_closed = self._tokenizer.spelled_special(self._tokenizer.decode([ids[last]]))
+        return last if is_closed or run.message + 1 < len(self._messages) else len(ids)
 
     def _closing_length(self, at: int) -> int:
         """How much of the text after a run is there too when the chat ends with that message."""
@@ -160,6 +167,14 @@ class _SpanFinder:
                 raise _not_written(rendering.parts[run.numbers[-1]], "as a turn of its own")
             self._closing_lengths[after] = len(after[: _shared(text[place.end :], after)].rstrip())
         return self._closing_lengths[after]
+
+    def _is_continued(self, at: int) -> bool:
+        """Whether the next answer starts before any token has closed this run."""
+        return (
+            at + 1 < len(self._runs)
+            and self._messages[self._runs[at + 1].message]["role"] == "assistant"
+            and bisect_right(self._ends, self._answer_start(at + 1)) <= self._closing_token(at)
+        )
 
     def _next_start(self, at: int) -> int:
         return self._runs[at + 1].start if at + 1 < len(self._runs) else len(self._text)

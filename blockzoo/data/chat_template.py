@@ -83,7 +83,7 @@ class _Worker:
             answer = self._exchange(line)
         if not answer.endswith(b"\n"):
             raise BlockzooError(
-                f"The chat template did not finish within its limit of {request['seconds']:.0f} seconds, "
+                f"The chat template did not finish within its limit of {round(request['seconds'], 1):g} seconds, "
                 f"or its process was stopped. {_REPLACE_IT}"
             )
         reply = json.loads(answer)

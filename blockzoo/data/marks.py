@@ -20,6 +20,8 @@ REASONING_TAG = re.compile(r"([<\[][\w/|:]{0,16}(?:think|thought|reason|channel)
 _SWITCH = r"<[^<>\s]{1,32}>|/\w{1,16}"  # such as <tool_response> or /no_think, for which templates test a prompt's ends
 _OPENING_SWITCH, _CLOSING_SWITCH = re.compile(_SWITCH), re.compile(rf"(?:{_SWITCH})\Z")
 _NUMBER_DIGITS = 8
+_PREFIX_STAND_IN = "\ud800"  # half of a character, so no text holds it. It saves compiling a pattern for each chat
+_MARK = re.compile(rf"{_PREFIX_STAND_IN}(\d{{{_NUMBER_DIGITS}}})")
 _SLACK = 1024  # characters by which the marks may have changed what the template writes between two parts
 
 
@@ -52,7 +54,7 @@ class MarkedChat:
 
     def places(self, marked_text: str, text: str) -> dict[int, Place]:
         """The first place of each part that is written, by its number, from renderings with and without the marks."""
-        pieces = re.split(rf"{self._prefix}(\d{{{_NUMBER_DIGITS}}})", marked_text)
+        pieces = _MARK.split(marked_text.replace(self._prefix, _PREFIX_STAND_IN))
         offsets: dict[int, int] = {}
         for mark, offset in _offsets(pieces[::2], list(map(int, pieces[1::2])), text):
             offsets.setdefault(mark, offset)

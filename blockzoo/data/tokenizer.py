@@ -170,10 +170,11 @@ class Tokenizer:
         offset, context = 0, ""
         for piece in pieces_of(texts):
             # Some tokenizers put a space before a text. So a later piece follows a character, whose tokens are dropped.
-            encoding, skipped = self._encoding(context + piece), self._encoding(context).ids
-            if encoding.ids[: len(skipped)] != skipped:  # it has merged with the piece
+            encoding, skipped = self._encoding(context + piece), self._encoding(context).ids if context else []
+            if skipped and encoding.ids[: len(skipped)] != skipped:  # it has merged with the piece
                 encoding, skipped, context = self._encoding(piece), [], ""
-            ends = [offset + end - len(context) for _, end in encoding.offsets[len(skipped) :]]
+            start = offset - len(context)
+            ends = [start + end for _, end in encoding.offsets[len(skipped) :]]
             yield self.checked(encoding.ids[len(skipped) :]), ends
             offset, context = offset + len(piece), piece[-1:]
 

@@ -1,16 +1,17 @@
 """Answer spans under real templates, which the trl package holds."""
 
-import json
 import re
-from importlib import metadata
+import sys
+from unittest import mock
 
 import pytest
 import tiny
+from hypothesis import given
+from hypothesis import strategies as st
+from templates import encoded, real, shown, with_template
 
 from blockzoo import BlockzooError
-from blockzoo.data.answer_spans import encode_chat
-from blockzoo.data.messages import read_messages
-from blockzoo.data.tokenizer import Tokenizer
+from blockzoo.data import chat_template
 
 EMPTY_THINK = "<think>\n\n</think>\n\n"
 CLOSERS = {
@@ -25,25 +26,11 @@ CLOSERS = {
 }
 
 
-def with_template(template, eos="<end>", files=None):
-    special = list(dict.fromkeys(["<s>", eos, *re.findall(r"<[|｜][^<>]+[|｜]>|</?think>", template)]))
-    settings = {"bos_token": "<s>", "eos_token": {"content": eos}, "chat_template": template}
-    content = {"tokenizer.json": tiny.byte_tokenizer(special).to_str(), "tokenizer_config.json": json.dumps(settings)}
-    return Tokenizer(
-        {name: text.encode() for name, text in (content | (files or {})).items()}, {"vocab_size": 999}, "test"
-    )
-
-
-def real(name):
-    pytest.importorskip("torch")  # trl is installed beside it
-    return metadata.distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text(encoding="utf-8")
-
-
 def answers(name, messages, **variables):
     """The text of each span, once the ids are known to be those of transformers' rendering of the whole."""
     transformers = pytest.importorskip("transformers")
     tokenizer = with_template(real(name), CLOSERS[name])
-    ids, spans = encode_chat(tokenizer, read_messages(messages), variables=variables)
+    ids, spans = encoded(tokenizer, {"messages": messages, "chat_template_kwargs": variables})
     theirs = transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer.core, bos_token="<s>", eos_token=CLOSERS[name]
     )
@@ -94,7 +81,7 @@ def test_the_template_file_beats_the_key_and_an_open_answer_gets_eos():
     tokenizer = with_template(
         "unused", files={"chat_template.jinja": "{% for m in messages %}{{ m.content }}{% endfor %}"}
     )
-    ids, spans = encode_chat(tokenizer, tiny.chat("ab", "c")["messages"])
+    ids, spans = encoded(tokenizer, tiny.chat("ab", "c"))
     assert (tokenizer.decode(ids), spans) == ("abc<end>", [(2, 4)])
 
 
@@ -106,9 +93,70 @@ def test_the_template_file_beats_the_key_and_an_open_answer_gets_eos():
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{% if %}", "broken at line 1"),
         ("{{ messages[0].content }}", "does not write it"),
+        ("{% for m in messages %}{{ m.content[:2] }}<end>{% endfor %}", "does not write it whole"),
         ("", "no chat template"),
+        ([{"name": "rag", "template": "x"}], "No chat template is the default: there are rag"),
     ],
 )
 def test_templates_are_sandboxed_and_their_faults_explained(template, message):
     with pytest.raises(BlockzooError, match=message):
-        encode_chat(with_template(template), tiny.chat("a", "b")["messages"])
+        encoded(with_template(template), tiny.chat("a", "bcd"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the limits are those of Linux")
+@pytest.mark.parametrize(
+    ("template", "limit"),
+    [
+        ("{% for a in range(90000) %}{% for b in range(90000) %}{% endfor %}{% endfor %}", "limit of 0.3 seconds"),
+        ("{{ 7 ** (7 ** 77) }}", "limit of 0.3 seconds"),
+        ("{{ 'ab' * 10 ** 11 }}", "limit of 512 MiB"),
+        ("{{ 'ab' | center(10 ** 11) }}", "limit of 512 MiB"),
+        ("{{ " + "[" * 2000 + "]" * 2000 + " }}", "nests deeper than the limit"),
+    ],
+    ids=["loops", "power", "product", "filter", "brackets"],
+)
+def test_a_template_past_a_limit_is_refused_and_the_next_one_runs(monkeypatch, template, limit):
+    monkeypatch.setattr(chat_template, "SECONDS", 0.28)
+    with pytest.raises(BlockzooError, match=limit):
+        encoded(with_template(template), tiny.chat("a", "b"))
+    monkeypatch.undo()
+    assert shown(with_template(tiny.TEMPLATE), tiny.chat("a", "b")).endswith("⟦b<end>⟧")
+
+
+@pytest.mark.parametrize("stored_as", ["key", "files"])
+def test_a_row_with_tools_takes_the_template_named_tool_use(stored_as):
+    named = {"default": "plain " + tiny.TEMPLATE, "tool_use": "{{ tools[0].name }} " + tiny.TEMPLATE}
+    if stored_as == "key":
+        tokenizer = with_template([{"name": name, "template": text} for name, text in named.items()])
+    else:
+        names = ("chat_template.jinja", "additional_chat_templates/tool_use.jinja")
+        tokenizer = with_template("unused", files=dict(zip(names, named.values(), strict=True)))
+    assert shown(tokenizer, tiny.chat("a", "b")).startswith("plain ")
+    assert shown(tokenizer, tiny.chat("a", "b") | {"tools": [{"name": "kettle"}]}).startswith("kettle ")
+
+
+def test_templates_get_every_named_token():
+    tokenizer = with_template("{{ pad_token }}{{ boi_token }}" + tiny.TEMPLATE, pad_token="<s>", boi_token="<end>")
+    assert shown(tokenizer, tiny.chat("a", "b")).startswith("<s><end><turn>")
+
+
+_PIECES = ["a", "9", "90000001", " ", "\n", "é", "<turn>a:", "<think>", "</think>", "\ue000blockzoo\ue001", "{{"]
+
+
+@given(st.lists(st.lists(st.sampled_from(_PIECES), max_size=5).map("".join), min_size=1, max_size=3))
+def test_only_answers_are_scored_whatever_the_texts_hold(texts):
+    turns = [turn for text in texts for turn in (text, text + ".")]
+    expected = "\n".join(f"<turn>u:{text}<end>\n<turn>a:⟦{text}.<end>⟧" for text in texts)
+    assert shown(with_template(tiny.TEMPLATE), tiny.chat(*turns)) == expected
+
+
+def test_the_count_of_renderings_does_not_grow_with_the_chat(monkeypatch):
+    render = mock.create_autospec(chat_template.ChatTemplate.render, side_effect=chat_template.ChatTemplate.render)
+    monkeypatch.setattr(chat_template.ChatTemplate, "render", render)
+    counts = []
+    for exchanges in (3, 300):
+        render.reset_mock()
+        _, spans = encoded(with_template(tiny.TEMPLATE), tiny.chat(*map(str, range(2 * exchanges))))
+        counts.append(render.call_count)
+        assert len(spans) == exchanges
+    assert counts[0] == counts[1]
