@@ -5,6 +5,7 @@ from typing import Any, overload
 
 from blockzoo.checkpoints.metadata import Source
 from blockzoo.data.prompts import Prompt
+from blockzoo.generation.arguments import check_one_prompt, list_prompts
 from blockzoo.generation.generator import Generation, GenerationSetup, Update
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.options.generation import GENERATION_GROUPS
@@ -18,11 +19,11 @@ def generate(model: LanguageModel | Source, prompts: Sequence[Prompt], **options
 def generate(model: LanguageModel | Source, prompts: str | Sequence[Prompt], **options: Any) -> Any:
     """Answer one string, or a list of prompts: each a string, a list of messages, or a list of token ids.
 
-    Options: `raw`, `max_new_tokens`, `threshold`, `temperature`, `top_k`, `top_p`, `seed`, `batch_size`, `draft`,
-    `schedule`, and the overrides that `load` takes.
+    Options: `raw`, `chat_template_kwargs`, `generation_config`, `max_new_tokens`, `threshold`, `repetition_penalty`,
+    `temperature`, `top_k`, `top_p`, `seed`, `batch_size`, `draft`, `schedule`, and the overrides that `load` takes.
     """
+    listed = list_prompts(prompts)
     setup = GenerationSetup(model, Keywords(options, *GENERATION_GROUPS))
-    listed = [prompts] if isinstance(prompts, str) else prompts
     requests = [setup.requests.build(prompt, number) for number, prompt in enumerate(listed)]
     results = list(setup.generator(setup.load_model()).answer(requests))
     return results[0] if isinstance(prompts, str) else results
@@ -30,6 +31,7 @@ def generate(model: LanguageModel | Source, prompts: str | Sequence[Prompt], **o
 
 def stream(model: LanguageModel | Source, prompt: Prompt, **options: Any) -> Iterator[Update]:
     """Answer one prompt, with an update after every pass or pair of draft passes. Options are those of `generate`."""
+    check_one_prompt(prompt)
     setup = GenerationSetup(model, Keywords(options, *GENERATION_GROUPS))
     request = setup.requests.build(prompt, 0)
     return setup.generator(setup.load_model()).stream(request)
