@@ -1,6 +1,6 @@
 from contextlib import nullcontext
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
@@ -60,7 +60,7 @@ def generate(
         for done, (row, result) in enumerate(prompts.answers(setup.generator(setup.load_model())), 1):
             unfinished += not result.stopped
             if write:
-                write(row)
+                write(_with_variables(row, setup.requests.variables))
                 bar.show(done, prompts.count)
             if json:
                 terminal.emit(asdict(result))
@@ -70,6 +70,11 @@ def generate(
     if output:
         cut = f" {unfinished} of them reached --max-new-tokens, and are cut short." if unfinished else ""
         terminal.note(f"Wrote {prompts.count} answers to {output}.{cut}")
+
+
+def _with_variables(row: dict[str, Any], variables: dict[str, Any]) -> dict[str, Any]:
+    """The row records --chat-template-kwargs, so that training on it renders the prompt that was answered."""
+    return row | {"chat_template_kwargs": variables | row.get("chat_template_kwargs", {})} if variables else row
 
 
 def describe(result: "Generation") -> str:

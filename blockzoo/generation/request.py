@@ -1,18 +1,17 @@
 """From a prompt to a request: its token ids, checked against the model's context. No weights are needed."""
 
 import logging
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.contracts.settings import grid_of
 from blockzoo.data.formats import Chat
 from blockzoo.data.prompts import Prompt, encode_prompt
-from blockzoo.errors import BlockzooError
-from blockzoo.options.generation import SamplingOptions
+from blockzoo.errors import BlockzooError, some
+from blockzoo.generation.generation_config import resolve_sampling
+from blockzoo.options.generation import DEFAULT_NEW_TOKENS, SamplingOptions
 
 log = logging.getLogger(__name__)
-
-DEFAULT_NEW_TOKENS = 256
 
 
 class Request(NamedTuple):
@@ -24,19 +23,30 @@ class Request(NamedTuple):
 
 class RequestBuilder:
     def __init__(self, metadata: CheckpointMetadata, options: SamplingOptions) -> None:
-        self._metadata, self._options = metadata, options
+        self._metadata, self._options = metadata, resolve_sampling(metadata, options)
+        self._asked_tokens = options.max_new_tokens  # this count must fit, while a default shrinks to the room left
+        self.variables: dict[str, Any] = options.chat_template_kwargs or {}
+        if self.variables:
+            self._check_variables()
         self.raw = options.raw or metadata.tokenizer.template is None
         if self.raw and not options.raw:
             log.info("The model has no chat template, so a prompt is continued as it is.")
 
     def build(self, prompt: Prompt | Chat, number: int) -> Request:
-        ids = encode_prompt(self._metadata.tokenizer, prompt, raw=self.raw)
+        ids = encode_prompt(self._metadata.tokenizer, prompt, raw=self.raw, variables=self.variables)
         if len(ids) < (shortest := max(grid_of(self._metadata.diffusion).offset, 1)):
             raise BlockzooError(f"The prompt has {len(ids)} tokens, and this model needs {shortest}. Give more text.")
         context = self._metadata.config.max_position_embeddings
         room = context - len(ids)
-        new_tokens = self._options.max_new_tokens or min(DEFAULT_NEW_TOKENS, room)
+        new_tokens = self._asked_tokens or min(self._options.max_new_tokens or DEFAULT_NEW_TOKENS, room)
         if not 0 < new_tokens <= room:
             fix = f"Use --max-new-tokens {room} or less." if room > 0 else "Shorten the prompt."
             raise BlockzooError(f"The prompt takes {len(ids)} of the {context} tokens in the model's context. {fix}")
         return Request(ids, new_tokens, number, self._options)
+
+    def _check_variables(self) -> None:
+        source, tokenizer = self._metadata.source, self._metadata.tokenizer
+        if tokenizer.template is None:
+            raise BlockzooError(f"{source} has no chat template to take --chat-template-kwargs. Leave it out.")
+        if unread := tokenizer.unread_variables(self.variables):
+            log.warning("The chat template never reads %s of --chat-template-kwargs. Check the spelling.", some(unread))

@@ -1,7 +1,7 @@
-"""From logits to tokens: temperature, top-k and top-p.
+"""From logits to tokens: the repetition penalty, temperature, top-k and top-p.
 
 The parameters are arrays with one value a row, so rows of a batch may differ, and a new value compiles nothing.
-Shapes: b rows, n slots, v vocabulary.
+Shapes: b rows, n slots, v vocabulary, t tokens of a row.
 """
 
 from collections.abc import Sequence
@@ -21,6 +21,7 @@ _SHORTLIST = 256
 class SamplingParams(NamedTuple):
     """Each field leads with the batch axis."""
 
+    repetition_penalty: Array  # 1 is none
     temperature: Array  # 0 is greedy
     top_k: Array  # 0 keeps all tokens
     top_p: Array
@@ -29,14 +30,16 @@ class SamplingParams(NamedTuple):
 
     @classmethod
     def of(cls, options: Sequence[SamplingOptions], numbers: Sequence[int]) -> "SamplingParams":
-        """A row for each of the options. `numbers` tells apart the rows that share a seed."""
+        """A row for each of the options. `numbers` tells apart the rows that share a seed. None means off."""
         # Whatever the user gave must stay positive, or finite, in 32 bits.
+        penalties = [np.clip(row.repetition_penalty or 1, 1e-30, 1e30) for row in options]
         temperatures = [np.clip(row.temperature, 1e-30, 1e30) if row.temperature else 0 for row in options]
         seeds = zip((row.seed for row in options), numbers, strict=True)
         fields = (
+            np.array(penalties, np.float32),
             np.array(temperatures, np.float32),
-            np.array([min(row.top_k, np.iinfo(np.int32).max) for row in options], np.int32),
-            np.array([row.top_p for row in options], np.float32),
+            np.array([min(row.top_k or 0, np.iinfo(np.int32).max) for row in options], np.int32),
+            np.array([row.top_p or 1 for row in options], np.float32),
             np.array([min(row.threshold, 2) for row in options], np.float32),
             np.stack([np.random.SeedSequence(seed).generate_state(2) for seed in seeds]),
         )
@@ -44,6 +47,25 @@ class SamplingParams(NamedTuple):
 
 
 @jax.jit  # so that it is traced once for each shape, and not once for each program
+def penalise(params: SamplingParams, logits: Array, tokens: Array, is_seen: Array) -> Array:
+    """Logits [b, n, v] after the repetition penalty. A batch without a penalty skips it.
+
+    `is_seen` [b, n, t] or [b, 1, t] says which of its row's `tokens` [b, t] count for each slot.
+    """
+    rows, slots, vocab_size = logits.shape
+    penalty = params.repetition_penalty[:, None, None]
+
+    def penalised() -> Array:
+        ids = jnp.where(is_seen, tokens[:, None], vocab_size)  # one past the vocabulary, where a write is dropped
+        seen = logits.at[jnp.arange(rows)[:, None, None], jnp.arange(slots)[:, None], ids]
+        before = seen.get(mode="clip")
+        # Every copy of a token writes the same value, so it is penalised once.
+        return seen.set(jnp.where(before < 0, before * penalty, before / penalty), mode="drop")
+
+    return jax.lax.cond((penalty != 1).any(), penalised, lambda: logits)
+
+
+@jax.jit
 def sample(params: SamplingParams, logits: Array, draw: Array) -> Array:
     """Token ids [b, n] for logits [b, n, v].
 

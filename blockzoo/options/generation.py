@@ -1,38 +1,72 @@
 """Options of `generate` and `chat`."""
 
+import json
 import os
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
+from pydantic_core import PydanticCustomError
 
 from blockzoo.errors import BlockzooError
 from blockzoo.options.model import DiffusionOptions, MeshOptions
-from blockzoo.options.types import Count, Fraction, Natural, NonNegative, Schedule, Seed
+from blockzoo.options.types import Count, Fraction, Natural, NonNegative, Positive, Schedule, Seed
+
+DEFAULT_NEW_TOKENS = 256
 
 
 def _path_as_text(source: Any) -> Any:
     return os.fspath(source) if isinstance(source, os.PathLike) else source
 
 
+def _template_variables(given: Any) -> dict[str, Any] | None:
+    """The command line gives them as JSON, and Python as a mapping."""
+    if given is None:
+        return None
+    variables = given
+    if isinstance(given, str):
+        with suppress(ValueError, RecursionError):
+            variables = json.loads(given)
+    if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
+        example = '{"enable_thinking": false}'
+        raise PydanticCustomError("variables", f"It should be a JSON object such as '{example}', or in Python a dict")
+    for name in ("messages", "add_generation_prompt"):
+        if name in variables:
+            raise PydanticCustomError("variables", f"It should leave out {name!r}, which blockzoo sets itself")
+    return dict(variables)
+
+
 @dataclass(frozen=True, kw_only=True)
 class SamplingOptions:
+    # What generation_config.json can set is None unless the user gives it, since a given value wins over the file.
     raw: bool = False
     """Continue the prompt as it is, without the chat template."""
+    chat_template_kwargs: Annotated[Any, BeforeValidator(_template_variables)] = None
+    """Variables for the chat template, as a JSON object, such as '{"enable_thinking": false}'."""
+    generation_config: bool | None = None
+    """Take the sampling settings that no flag gives from the model's generation_config.json."""
     max_new_tokens: Count | None = None
     """The most tokens to write. Default: 256, or what is left of the model's context."""
     threshold: NonNegative = 0.9
     """Block decoding keeps each token with at least this probability, and always the likeliest one of a pass."""
-    temperature: NonNegative = 0.0
-    """Logits are divided by this before sampling. 0 is greedy decoding."""
-    top_k: Natural = 0
-    """Sample among this many likeliest tokens. 0 keeps all."""
-    top_p: Fraction = 1.0
-    """Sample among the likeliest tokens that hold this much probability."""
+    repetition_penalty: Positive | None = None
+    """Above 1, tokens that the prompt or the answer already holds become less likely. Default: 1, which is off."""
+    temperature: NonNegative | None = None
+    """Logits are divided by this before sampling. Default: 0, which is greedy decoding."""
+    top_k: Natural | None = None
+    """Sample among this many likeliest tokens. Default: 0, which keeps all."""
+    top_p: Fraction | None = None
+    """Sample among the likeliest tokens that hold this much probability. Default: 1."""
     seed: Seed = 0
     """The random seed for sampling."""
     batch_size: Count = 8
     """Prompts decoded together."""
+
+    def __post_init__(self) -> None:
+        if self.raw and self.chat_template_kwargs:
+            raise BlockzooError("--chat-template-kwargs is for the chat template, which --raw skips. Leave one out.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -54,7 +54,8 @@ def run_evaluation(
 
 def _evaluate_draft(model: Model | Source, data: Data, options: Keywords, progress: Progress | None) -> DraftEvaluation:
     shared = flatten(options[DiffusionOptions], options[DraftOptions], options[MeshOptions])
-    sampling = given(options[AnswerOptions]) | {"seed": options[EvalOptions].seed}
+    # `eval` has no --generation-config, and False leaves out the note that would offer it.
+    sampling = given(options[AnswerOptions]) | {"seed": options[EvalOptions].seed, "generation_config": False}
     setup = GenerationSetup(model, Keywords(shared | sampling, *GENERATION_GROUPS))
     source = options[SourceOptions]
     data = list(data) if isinstance(data, Iterator) else data  # it is read several times

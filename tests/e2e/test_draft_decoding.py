@@ -91,6 +91,34 @@ def test_counts_and_stop_ids_cut_inside_a_run_of_accepted_drafts(parrot, schedul
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.7, "top_k": 4}])
+@pytest.mark.parametrize("penalty", [0.7, 1.5])
+def test_output_under_a_repetition_penalty_is_the_bases(parrot, schedule, sampling, penalty):
+    base, head = parrot("llama-tied-biased")
+    options = sampling | {"repetition_penalty": penalty, "max_new_tokens": 24}
+    plain = blockzoo.generate(base, ALL_PROMPTS, **options)
+    drafted = blockzoo.generate(base, ALL_PROMPTS, draft=head, schedule=schedule, **options)
+    expected = [answer.token_ids for answer in plain]
+    assert [answer.token_ids for answer in drafted] == expected
+    assert expected != written(base, ALL_PROMPTS, max_new_tokens=24, **sampling)
+    assert sum(answer.forwards for answer in drafted) < sum(answer.forwards for answer in plain)
+
+
+@pytest.mark.parametrize(("schedule", "forwards"), [("separate", 8), ("fused", 6)])
+def test_each_draft_and_each_choice_is_penalised_for_the_drafts_before_it(llama, tmp_path, schedule, forwards):
+    """Base and head rank the tokens alike at every position, so the penalty alone moves them on to the next."""
+    tensors = {
+        name: np.zeros_like(x) if "proj" in name else np.ones_like(x) for name, x in tiny.read_tensors(llama).items()
+    }
+    tensors["lm_head.weight"] *= np.linspace(0.02, 0.01, tiny.VOCAB, dtype="f")[:, None]
+    model = tiny.with_head(base := tiny.edited(llama, tmp_path / "ranking", tensors))
+    model.model.embed_tokens.masks[...] = jax.numpy.ones_like(model.model.embed_tokens.masks[...])
+    options = {"draft": tiny.saved_head(model, tmp_path / "head"), "schedule": schedule, "repetition_penalty": 100}
+    (answer,) = blockzoo.generate(base, [list(range(8))], max_new_tokens=21, **options)
+    assert (answer.token_ids, answer.forwards) == (list(range(8, 29)), forwards)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
 def test_samples_have_the_bases_distribution(parrot, schedule):
     """Every continuation of four tokens, against its chance under uncached passes of the base."""
     base, head = parrot("llama-tied-biased")

@@ -124,6 +124,7 @@ def test_other_sampling_parameters_trace_and_compile_nothing(options):
             *released.SAMPLING.values(),
             {"temperature": 0.7, "top_k": 2},
             {"temperature": 1, "top_p": 0.5},
+            {"repetition_penalty": 1.2},
         ]:
             blockzoo.generate(prompts=PROMPTS, max_new_tokens=20, **options, **sampling)
         assert events == []

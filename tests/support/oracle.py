@@ -51,18 +51,37 @@ class Oracle:
                 total -= self.predict(canvas, order[step])[ids[order[step]]] / len(orders)
         return total
 
-    def generate(self, prompt, count, threshold=0.9, stops=(END,)):
+    def generate(self, prompt, count, threshold=0.9, stops=(END,), penalty=1):
         known = dict(enumerate(prompt))
         while (first := next(at for at in itertools.count() if at not in known)) < len(prompt) + count:
             end = first - first % self.size + self.size
             canvas = [known.get(at, self.mask_id) for at in range(end)]
             wanted = [first] if first % self.size < self.offset else [at for at in range(end) if at not in known]
-            chances = {at: self._without_mask(self.predict(canvas, at)) for at in wanted}
+            seen = set(known.values())
+            scores = {
+                at: self.predict(canvas, at) if penalty == 1 else self._penalised(canvas, at, seen, penalty)
+                for at in wanted
+            }
+            chances = {at: self._without_mask(scores[at]) for at in wanted}
             bar = min(threshold, max(chance.max() for chance in chances.values()))
             known |= {at: int(chance.argmax()) for at, chance in chances.items() if chance.max() >= bar}
         written = [known[at] for at in range(len(prompt), len(prompt) + count)]
         ends = [index + 1 for index, token in enumerate(written) if token in stops]
         return written[: min(ends, default=count)]
+
+    def _penalised(self, ids, position, seen, penalty):
+        """From logits, since the penalty depends on their signs."""
+        if position % self.size < self.offset:
+            ids = ids[: position - position % self.size]
+        logits = self.logits(ids)[position - self.offset].detach().double().numpy()
+        for token in seen:
+            logits[token] *= penalty if logits[token] < 0 else 1 / penalty
+        return logits
+
+    def own_generate(self, prompt, **options):
+        """What transformers' `generate` writes, under the folder's generation_config.json."""
+        ids = torch.tensor([prompt])
+        return self.model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :].tolist()
 
     def _without_mask(self, log_probs):
         chances = np.exp(log_probs)

@@ -15,7 +15,7 @@ from jax import Array
 
 from blockzoo.contracts.slots import Slots
 from blockzoo.generation.decoders.base import DecodeState, Sequences, repeat_while, window
-from blockzoo.generation.sampling import SamplingParams, probability_of, sample
+from blockzoo.generation.sampling import SamplingParams, penalise, probability_of, sample
 from blockzoo.layers.cache import KVCache
 from blockzoo.layers.decoder import ModelOutput
 from blockzoo.models.language_model import LanguageModel
@@ -110,6 +110,8 @@ def _unmask(model: LanguageModel, sequences: Sequences, hidden: Array, params: S
     logits = model.logits(hidden)
     if model.diffusion:
         logits = logits.at[..., model.diffusion.mask_token_id].set(-jnp.inf)
+    # The penalty counts what was committed before this pass, and confidence is taken after it.
+    logits = penalise(params, logits, sequences.tokens, ~sequences.is_open[:, None])
     tokens = sample(params, logits, draw=sequences.forwards)
 
     position = sequences.start[:, None] + offset + jnp.arange(size)  # of the token that each output predicts

@@ -3,8 +3,8 @@
 A row's `start` is its newest token, which is not cached yet. A pass runs that token and the drafts after it. The next
 pass trims the cache to the new `start`, and that is the whole rollback.
 
-Every committed token is the model's own choice, drawn with the random numbers that plain decoding would use for that
-position. A draft that equals the choice lets the pass commit the next choice too.
+Every committed token is the model's own choice, drawn with the penalty and the random numbers that plain decoding would
+use for that position. A draft that equals the choice lets the pass commit the next choice too.
 Shapes: b rows, k drafts.
 """
 
@@ -67,13 +67,14 @@ class SpeculativeDecoder:
         token_ids = jnp.concatenate([window(before.tokens, before.start, 1), own.drafts], axis=1)[:, :width]
         slots = Slots.at(before.start[:, None] + jnp.arange(width), block_size=1)
         following = slots.position + 1
+        with_drafts = before.tokens.at[jnp.arange(len(token_ids))[:, None], slots.position].set(token_ids)
         if drafts and canvas_size:
             slots = slots.joined(Slots.at(following, block_size=1).draft_canvases(canvas_size))
         output = self.drafter.run(model, token_ids, slots, state.cache.trim(before.start))
 
         # A pass that does not verify has one canvas, whose logits come from the same matmul as the clean token's.
         logits = model.logits(output.hidden[:, : width if verifies else None])
-        choices = sample_from(before.start + 1, logits[:, :width], before, params)
+        choices = sample_from(before.start + 1, logits[:, :width], before._replace(tokens=with_drafts), params)
         is_accepted = jnp.cumsum(token_ids[:, 1:] != choices[:, :-1], axis=1) == 0
         accepted = is_accepted.sum(axis=1)
         is_kept = (jnp.arange(width) <= accepted[:, None]) & before.unfinished[:, None]

@@ -9,7 +9,7 @@ from jax import Array
 
 from blockzoo.contracts.slots import Slots
 from blockzoo.generation.decoders.base import Sequences
-from blockzoo.generation.sampling import SamplingParams, sample
+from blockzoo.generation.sampling import SamplingParams, penalise, sample
 from blockzoo.layers.cache import KVCache
 from blockzoo.layers.decoder import ModelOutput
 from blockzoo.models.language_model import LanguageModel
@@ -45,8 +45,12 @@ class Drafter(ABC):
 
 
 def sample_from(first: Array, logits: Array, sequences: Sequences, params: SamplingParams) -> Array:
-    """Tokens [b, n] for the positions from `first` [b] on, with the random numbers of plain decoding.
+    """Tokens [b, n] for the positions from `first` [b] on, with the penalty and random numbers of plain decoding.
 
+    The penalty counts all tokens before a position, so `sequences.tokens` must hold the drafts before it too.
     Drafts that are sampled this way often equal the model's choice, since both get the same noise.
     """
-    return sample(params, logits, draw=(first - sequences.prompt_length)[:, None] + jnp.arange(logits.shape[1]))
+    position = first[:, None] + jnp.arange(logits.shape[1])
+    is_seen = jnp.arange(sequences.tokens.shape[1]) < position[..., None]
+    logits = penalise(params, logits, sequences.tokens, is_seen)
+    return sample(params, logits, draw=position - sequences.prompt_length[:, None])

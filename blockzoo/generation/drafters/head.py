@@ -33,12 +33,13 @@ class HeadDrafter(Drafter):
     def draft(
         self, state: Any, sequences: Sequences, canvas_logits: Array, params: SamplingParams
     ) -> tuple[Array, Any]:
-        """Drafts are picked from left to right, so that prompt lookup can match on those before each."""
+        """Drafts are picked from left to right, so that prompt lookup and the penalty see those before each."""
         first, rows = sequences.start + 1, jnp.arange(len(sequences.start))
 
         def add_draft(slot: Array, tokens: Array) -> Array:
             bonus = jax.vmap(partial(ngram_bonus, vocab_size=canvas_logits.shape[-1]))(tokens, first + slot)
-            draft = sample_from(first + slot, (canvas_logits[:, slot] + bonus)[:, None], sequences, params)
+            logits = (canvas_logits[:, slot] + bonus)[:, None]
+            draft = sample_from(first + slot, logits, sequences._replace(tokens=tokens), params)
             return tokens.at[rows, first + slot].set(draft[:, 0])
 
         tokens = jax.lax.fori_loop(0, self.draft_count, add_draft, sequences.tokens)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blockzoo.generation import sampling
-from blockzoo.generation.sampling import SamplingParams, probability_of, sample
+from blockzoo.generation.sampling import SamplingParams, penalise, probability_of, sample
 from blockzoo.options.generation import SamplingOptions
 
 CHANCES = np.array([0.1, 0.4, 0.2, 0.3])
@@ -54,3 +54,24 @@ def test_truncation_keeps_the_tokens_that_a_sort_keeps(seed, top_k, top_p):
         ranked = ranked[chances.cumsum() - chances < top_p]
     found = cutoff(np.tile(logits, (2, 1, 1)), params_of({"top_k": top_k, "top_p": top_p}, {}))
     assert found.ravel().tolist() == [ranked[-1], -np.inf]
+
+
+@given(st.integers(0, 999), st.sampled_from([0.5, 1.0, 1.3]))
+def test_the_penalty_counts_each_seen_token_once_and_spares_the_row_beside_it(seed, penalty):
+    rng = np.random.default_rng(seed)
+    logits = rng.normal(size=(2, 3, 7)).astype("f")
+    tokens, is_seen = rng.integers(7, size=(2, 9)), rng.random((2, 3, 9)) < 0.5
+    expected, factor = logits.copy(), np.float32(penalty)
+    for slot, row in enumerate(expected[0]):
+        for token in set(tokens[0, is_seen[0, slot]]):
+            row[token] = row[token] * factor if row[token] < 0 else row[token] / factor
+    found = penalise(params_of({"repetition_penalty": penalty}, {}), logits, tokens, is_seen)
+    np.testing.assert_array_max_ulp(found[0], expected[0], 2)  # XLA multiplies by the reciprocal, and so rounds twice
+    np.testing.assert_array_equal(found[1], logits[1])
+
+
+@pytest.mark.parametrize("penalty", [1e-300, 1e300])
+def test_an_extreme_penalty_keeps_logits_finite(penalty):
+    logits = np.tile(np.linspace(-30, 30, 7, dtype="f"), (2, 3, 1))
+    tokens, is_seen = np.tile(np.arange(9) % 7, (2, 1)), np.ones((2, 3, 9), bool)
+    assert np.isfinite(penalise(params_of({"repetition_penalty": penalty}, {}), logits, tokens, is_seen)).all()
