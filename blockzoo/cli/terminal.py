@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -47,9 +48,18 @@ def error(text: str) -> None:
 
 
 class _LogHandler(logging.Handler):
+    """Prints each message once, since a command may read its data twice. `note` and `error` always print."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._printed: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
+        if (message := record.getMessage()) in self._printed:
+            return
+        self._printed.add(message)
         label = "Warning: " if record.levelno >= logging.WARNING else ""
-        err.print(Text.assemble((label, "bold yellow"), plain(record.getMessage())))
+        err.print(Text.assemble((label, "bold yellow"), plain(message)))
 
 
 def _report_unless_from_failed_save(unraisable: Any) -> None:
@@ -63,9 +73,12 @@ def notes() -> Iterator[None]:
     if not err.is_terminal:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
-    # When a save fails, Orbax logs a traceback, and each unfinished write prints another. Hide both.
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    # When a save fails, Orbax logs a traceback, and each write that failed or was cut off prints another.
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     sys.unraisablehook = _report_unless_from_failed_save
+    # The same full disk stops JAX from caching its programs, which costs only time.
+    warnings.filterwarnings("ignore", "Error (writing|reading) persistent compilation cache")
     logger, handler = logging.getLogger("blockzoo"), _LogHandler()
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)
