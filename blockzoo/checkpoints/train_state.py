@@ -1,47 +1,171 @@
-"""Training state on disk, through Orbax: a flat dict of named arrays for each saved step."""
+"""Training state on disk, through Orbax: a flat dict of named arrays for each saved step, with checksums."""
 
+import json
+import logging
+import os
+import re
 import shutil
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import jax
 import orbax.checkpoint as ocp
 
+from blockzoo.checkpoints.checksums import CHECKSUMS, find_damage, write_checksums
 from blockzoo.errors import BlockzooError
+from blockzoo.sharding import hosts
+
+log = logging.getLogger(__name__)
+
+_ITEM = "default"  # the subfolder of a step that holds the arrays
+_UNFINISHED = ("*.partial", "*.orbax-checkpoint-tmp*")
+# In Orbax's metadata of a step. It tells a step that lost its checksums from one that a release saved without any.
+_MARK = {"checksums": CHECKSUMS}
 
 
 class StateStore:
-    """Keeps the last `keep` saved steps. Saving is atomic: a step is written under a temporary name, then renamed."""
+    """The saved steps of a run. Every process calls every method, and process 0 checks and moves the files.
 
-    def __init__(self, folder: Path, keep: int) -> None:
+    Saving is atomic: a step and its checksums are written under a temporary name, which is then changed.
+    """
+
+    def __init__(self, folder: Path) -> None:
         self._folder = folder
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=keep, enable_async_checkpointing=False, cleanup_tmp_directories=True
-        )
-        self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
+        self.step = 0  # the one to go on from, or 0 if there is none
+        self._sound: set[int] = set()
+        self._damaged: dict[int, str] = {}  # what is wrong with each
 
-    def save(self, step: int, arrays: dict[str, Any]) -> None:
-        try:
-            self._manager.save(step, args=ocp.args.StandardSave(arrays), force=True)
-        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
-            for partial in self._folder.glob(f"{step}.*"):
-                shutil.rmtree(partial, ignore_errors=True)
-            is_full = "No space left" in str(error)
-            raise OSError("No space left on device" if is_full else str(error).splitlines()[0][:200]) from None
+    def steps(self) -> list[int]:
+        """All steps in the folder, sound or not, with the newest first."""
+        return sorted((int(path.name) for path in self._folder.glob("[0-9]*") if path.name.isdecimal()), reverse=True)
 
-    def restore(self, step: int, like: dict[str, Any]) -> dict[str, Any]:
-        """The arrays of a saved step, with the shapes, dtypes and shardings of those in `like`."""
+    def choose_step(self) -> None:
+        """Take the newest step that is sound. It changes no file."""
+        step = 0
+        with hosts.together():
+            if hosts.is_leader():
+                step = next(filter(self._is_sound, self.steps()), 0)
+                self._report_damage(step)
+        self.step = int(hosts.gathered(step)[0, 0])
+
+    def restore(self, like: dict[str, Any]) -> dict[str, Any]:
+        """The arrays of the chosen step, with the shapes, dtypes and shardings of those in `like`.
+
+        In a step without checksums, damage shows only now. An earlier one is then chosen.
+        """
+        while True:
+            log.info("Restoring step %d.", self.step)
+            with hosts.together():
+                arrays, fault = self._read(like)
+            if not hosts.gathered(bool(fault)).any():
+                return arrays
+            del arrays
+            self._damaged[self.step] = fault or "another process cannot read it"
+            self.choose_step()
+
+    def save(self, step: int, arrays: dict[str, Any], keep: int) -> None:
+        """Afterwards, the newest `keep` sound steps are left."""
+        partial = (self._folder / f"{step}.partial").resolve()
         try:
-            return self._manager.restore(step, args=ocp.args.StandardRestore(like))
-        except Exception as error:  # Orbax raises plain exceptions for damaged files
+            self._remove_unfinished()
+            with closing(ocp.Checkpointer(ocp.CompositeCheckpointHandler())) as checkpointer:
+                items = ocp.args.Composite(**{_ITEM: ocp.args.StandardSave(arrays)})
+                checkpointer.save(partial, args=items, force=True, custom_metadata=_MARK)
+            with hosts.together():
+                if hosts.is_leader():
+                    write_checksums(partial)
+                    partial.rename(self._path(step))
+        except BlockzooError:
+            raise
+        except (OSError, ValueError) as error:  # TensorStore raises a ValueError that holds the system's error code
+            self._remove_unfinished()
+            code = re.search(r"(?:os_error_code='|Errno )(\d+)", str(error))
+            cause = os.strerror(int(code[1])) if code else _first_line(error)
+            raise OSError(f"step {step} could not be saved ({cause})") from None
+        self.step = step
+        self._sound.add(step)
+        with hosts.together():
+            if hosts.is_leader():
+                self._keep_newest(keep)
+
+    def set_damaged_aside(self) -> None:
+        """Free their numbers, to be saved again. They are not deleted, since the fault may have been the disk's."""
+        for step in self._damaged if hosts.is_leader() else ():
+            aside = self._folder / f"damaged-{step}"
+            shutil.rmtree(aside, ignore_errors=True)
+            self._path(step).rename(aside)
+            log.warning("Moved the damaged checkpoint of step %d to %s. You can delete it.", step, aside)
+        self._sound -= self._damaged.keys()
+        self._damaged.clear()
+
+    def _path(self, step: int) -> Path:
+        return self._folder / str(step)
+
+    def _is_sound(self, step: int) -> bool:
+        is_new = step not in self._sound and step not in self._damaged
+        if is_new and _is_sealed(self._path(step)) and (damage := find_damage(self._path(step))):
+            self._damaged[step] = damage
+        elif is_new:
+            self._sound.add(step)
+        return step not in self._damaged
+
+    def _report_damage(self, sound_step: int) -> None:
+        if not self._damaged:
+            return
+        faults = "; ".join(f"step {step} ({fault})" for step, fault in self._damaged.items())
+        if not sound_step:
             raise BlockzooError(
-                f"The checkpoint {self._folder / str(step)} cannot be read ({str(error).splitlines()[0][:200]}). "
-                "Move it away to resume from the one before."
+                f"Every checkpoint in {self._folder} is damaged: {faults}. Nothing was changed. "
+                "Restore one from a backup, or start again in another --output-dir."
+            )
+        log.warning(
+            "A checkpoint in %s is damaged: %s. Falling back to the one of step %d.", self._folder, faults, sound_step
+        )
+
+    def _read(self, like: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
+        """The arrays, or else the damage. A checkpointer would end in a barrier that a failed process never reaches."""
+        path = self._path(self.step)
+        try:
+            with closing(ocp.StandardCheckpointHandler()) as handler:
+                return handler.restore(path.resolve() / _ITEM, args=ocp.args.StandardRestore(like)), None
+        except (MemoryError, jax.errors.JaxRuntimeError):
+            raise
+        except Exception as error:  # Orbax raises plain exceptions for damaged files
+            if not _is_sealed(path):
+                return {}, f"it cannot be read: {_first_line(error)}"
+            raise BlockzooError(
+                f"The checkpoint {path} matches its checksums, but cannot be read ({_first_line(error)}). "
+                "Try again, or move it away to resume from the one before."
             ) from None
 
-    def close(self) -> None:
-        self._manager.close()
+    def _keep_newest(self, count: int) -> None:
+        """Steps that an earlier process saved are checked first, so that a damaged one takes no sound one's place."""
+        if len(steps := self.steps()) <= count:
+            return
+        for step in steps:
+            if not count:
+                # Renamed first, so that a kill leaves no half of a step.
+                self._path(step).rename(self._folder / f"{step}.partial")
+            elif self._is_sound(step):
+                count -= 1
+        self._remove_unfinished()
+        self.set_damaged_aside()
+
+    def _remove_unfinished(self) -> None:
+        for pattern in _UNFINISHED if hosts.is_leader() else ():
+            for path in self._folder.glob(pattern):
+                shutil.rmtree(path, ignore_errors=True)
 
 
-def latest_step(folder: Path) -> int:
-    """The number of the last step saved in `folder`, or 0 if there is none."""
-    return max((int(path.name) for path in folder.glob("[0-9]*") if path.name.isdigit()), default=0)
+def _is_sealed(step: Path) -> bool:
+    """Whether a step was saved with checksums. If that cannot be told, it is taken to have been."""
+    try:
+        mark = json.loads((step / "_CHECKPOINT_METADATA").read_bytes()).get("custom_metadata")
+    except (OSError, ValueError, AttributeError):
+        return True
+    return bool(mark) or (step / CHECKSUMS).exists()
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error) or repr(error)).splitlines()[0][:200]

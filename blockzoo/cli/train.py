@@ -23,6 +23,9 @@ def train(
     export_only: Annotated[
         bool, Parameter(group=flags.MAIN, help="Export the last checkpoint, and train no further.")
     ] = False,
+    accept_changed_data: Annotated[
+        bool, Parameter(group=flags.MAIN, help="Resume although the data, or the way it is encoded, has changed.")
+    ] = False,
     config: flags.Config = None,
     json: flags.Json = False,
     run: flags.Run = RunOptions(),
@@ -53,6 +56,7 @@ def train(
             output_dir,
             eval_data=eval_data,
             export_only=export_only,
+            accept_changed_data=accept_changed_data,
             on_step=on_step if reports else None,
             **settings,
         )

@@ -77,6 +77,10 @@ class Objective:
         if (run := options[RunOptions]).lora_rank:
             add_lora(model, rank=run.lora_rank, alpha=run.adapter_alpha, seed=options[BatchOptions].seed)
 
+    def needs_trained_output_rows(self, options: Keywords) -> bool:
+        """Whether it teaches the data's tokens through a frozen output matrix, which an untrained row defeats."""
+        return bool(options[RunOptions].lora_rank)
+
     def trained_variables(self, options: Keywords) -> nnx.filterlib.Filter:
         """All other variables are frozen."""
         return Adapter if options[RunOptions].lora_rank else nnx.Param

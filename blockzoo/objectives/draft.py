@@ -67,6 +67,9 @@ class BlockDraft(Objective):
     def prepare_model(self, model: LanguageModel, options: Keywords) -> None:
         add_draft_head(model, slots=self.draft_slots, seed=options[BatchOptions].seed, **_adapter_sizes(options))
 
+    def needs_trained_output_rows(self, options: Keywords) -> bool:
+        return False  # a head learns what its base would write, and not what the data holds
+
     def optimizer_for(self, variable: nnx.Variable) -> OptimizerName:
         """All canvases start from the same few masks, so a few directions may dominate an adapter's gradient."""
         return "muon" if isinstance(variable, LowRankFactor) else "adamw"

@@ -3,10 +3,14 @@
 Causal and block-diffusion training share it. They differ only in the batch, and in which output predicts a token.
 """
 
+from collections.abc import Mapping
+
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from blockzoo.data.batch import Batch, check_batch, slots_of, weights_of
+from blockzoo.data.batch import FIELDS, Batch, check_batch, slots_of, weights_of
+from blockzoo.errors import BlockzooError
 from blockzoo.layers.moe import Routing
 from blockzoo.models.base import Model
 from blockzoo.ops.cross_entropy import Scores, align
@@ -17,8 +21,22 @@ def loss(model: Model, batch: Batch) -> tuple[Array, Array]:
 
     Add each up over all microbatches before dividing. The weight is 0 for a batch with nothing to score.
     """
+    if not isinstance(model, Model):
+        raise BlockzooError("loss takes the model that blockzoo.load returned, and then a batch.")
+    if isinstance(batch, Mapping):
+        _check_types(batch)
     check_batch(batch, model.diffusion, model.config.vocab_size)
     return token_scores(model, batch)[0].total, jnp.sum(weights_of(batch))
+
+
+def _check_types(batch: Batch) -> None:
+    for name in filter(batch.__contains__, FIELDS):
+        field, kinds = batch[name], [jnp.integer] if name.endswith("_ids") else [jnp.bool, jnp.integer, jnp.floating]
+        is_array = isinstance(field, np.ndarray | Array)
+        if field is not None and not (is_array and any(jnp.issubdtype(field.dtype, kind) for kind in kinds)):
+            raise BlockzooError(
+                f"{name} must be a NumPy or JAX array of {np.dtype(FIELDS[name])}. Build batches with blockzoo.batches."
+            )
 
 
 def token_scores(model: Model, batch: Batch) -> tuple[Scores, dict[int, Routing]]:

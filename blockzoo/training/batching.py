@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Generator, Iterable, Iterator
 from itertools import compress
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ def batches(model: Model, data: Data, *, epochs: float | None = 1, **options: An
     The options are those of `train` for sources, data and batches. All data is read first, even if it is streamed.
     """
     keywords = Keywords(options, *BATCH_GROUPS)
-    if epochs is not None and not 0 < epochs < math.inf:
+    if epochs is not None and not (isinstance(epochs, Real) and 0 < float(epochs) < math.inf):
         raise BlockzooError(f"epochs cannot be {epochs!r}. Use a positive number, or None for no end.")
     metadata = open_checkpoint(model, DiffusionOptions())
     builder = choose_objective(metadata, keywords.flat).row_builder(metadata, keywords[DataOptions].scope)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sized
+from collections.abc import Sized
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from os import PathLike
@@ -22,6 +22,7 @@ from blockzoo.options.keywords import Keywords
 from blockzoo.options.model import DiffusionOptions
 from blockzoo.options.training import ExecutionOptions, OptimizerOptions, RunOptions
 from blockzoo.training import batching
+from blockzoo.training.run_record import RunRecord
 
 log = logging.getLogger(__name__)
 
@@ -76,28 +77,41 @@ def resolve_task(source: Source, options: Keywords) -> Task:
     return Task(objective.prepare_checkpoint(metadata, options[DiffusionOptions]), objective, options)
 
 
-def resolve_run(task: Task, data: Data, eval_data: Data | None, earlier: Mapping[str, Any]) -> RunConfig:
-    """Read the data, and fill in the defaults that depend on it. `earlier` is the record of a run that is resumed."""
-    metadata, objective, options = task
-    run, warmup = options[RunOptions], options[OptimizerOptions].warmup_steps
-    loader, held_out = _read_data(task, data, eval_data, earlier.get("row_length"))
-    if run.max_steps and run.epochs:
-        log.warning("--max-steps is given, so --epochs is ignored.")
-    steps = run.max_steps or loader.steps(run.epochs or 1.0)
-    if warmup is None:  # a run that is extended keeps its warm-up
-        warmup = earlier.get("config", {}).get("warmup_steps", min(math.ceil(steps / 10), 100))
-
+def fixed_options(task: Task, earlier: RunRecord | None) -> Keywords:
+    """Fill in the defaults that need no data. `earlier` is the record of a run that is resumed."""
+    metadata, _, options = task
+    run = options[RunOptions]
     resolved: dict[str, Any] = {
-        "batch_size": loader.batch_size,
+        "batch_size": options[BatchOptions].rows,
         "epochs": None if run.max_steps else run.epochs,
         "max_length": batching.max_length(metadata, options[DataOptions]),
-        "warmup_steps": warmup,
     }
+    if earlier and options[OptimizerOptions].warmup_steps is None:  # a run that is extended keeps its warm-up
+        resolved["warmup_steps"] = earlier.config.warmup_steps
     if settings := metadata.diffusion:
         # The mask token is left out: a token that is named keeps its row, so the run could not be repeated.
         resolved |= {"contract": settings.contract, "block_size": settings.block_size, "context": settings.context}
-    sources = {"model": _named(metadata.source), "data": _named(data), "eval_data": _named(eval_data)}
-    return RunConfig(objective, options.replace(**resolved), sources, loader, held_out, steps)
+    return options.replace(**resolved)
+
+
+def resolve_run(task: Task, data: Data, eval_data: Data | None, earlier: RunRecord | None) -> RunConfig:
+    """Read the data, and fill in the defaults that depend on it."""
+    run, options = task.options[RunOptions], fixed_options(task, earlier)
+    loader, held_out = _read_data(task, data, eval_data, earlier.row_length if earlier else None)
+    if run.max_steps and run.epochs:
+        log.warning("--max-steps is given, so --epochs is ignored.")
+    steps = run.max_steps or _steps_for(run.epochs or 1.0, loader, earlier)
+    if options[OptimizerOptions].warmup_steps is None:
+        options = options.replace(warmup_steps=min(math.ceil(steps / 10), 100))
+    sources = {"model": _named(task.metadata.source), "data": _named(data), "eval_data": _named(eval_data)}
+    return RunConfig(task.objective, options, sources, loader, held_out, steps)
+
+
+def _steps_for(epochs: float, loader: Loader, earlier: RunRecord | None) -> int:
+    """If a run's data has shrunk, it keeps its length and so its schedule, and the data repeats as needed."""
+    if earlier and earlier.config.epochs and epochs >= earlier.config.epochs:
+        return max(loader.steps(epochs), earlier.steps)
+    return loader.steps(epochs)
 
 
 def _read_data(

@@ -1,11 +1,16 @@
-"""A run's metrics, and what they say about whether it learned anything."""
+"""A run's metrics: reading their log, and what they say about whether it learned anything."""
 
+import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pydantic
+
+from blockzoo.training.run_record import explaining_damage
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +23,26 @@ class TrainResult:
     initial_eval_loss: float | None
     eval_loss: float | None
     loss_fell: bool
+
+
+class _Line(pydantic.BaseModel, strict=True, extra="allow"):
+    __pydantic_extra__: dict[str, float]
+    step: int
+    loss: float
+    num_tokens: int
+
+
+def read_metrics(file: Path, last_step: int) -> list[Metrics]:
+    """The log up to that step. Later lines are not read, since a crash may have torn them."""
+    history: list[Metrics] = []
+    for number, line in enumerate(file.read_bytes().splitlines() if last_step and file.exists() else [], 1):
+        with explaining_damage(f"{file}, line {number},", "Mend or remove the line. The weights do not depend on it."):
+            step = _Line.model_validate(metrics := json.loads(line)).step
+        if step <= last_step:
+            history.append(metrics)
+        if step == last_step:
+            break
+    return history
 
 
 def summarise_run(history: list[Metrics], initial_eval_loss: float | None) -> TrainResult:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from functools import cached_property
 
 from blockzoo.checkpoints.hf_config import as_digested
 from blockzoo.checkpoints.load import load_weights
@@ -27,6 +28,7 @@ class ModelSetup:
         self._mesh = make_mesh(options[MeshOptions].mesh, default_axis="fsdp")
         self._reader = None if options[RunOptions].from_scratch else WeightReader(task.metadata)
 
+    @cached_property
     def digest(self) -> str:
         """A fingerprint, which shows whether a resumed run starts from the same model."""
         if self._reader:

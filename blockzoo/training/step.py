@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -153,10 +154,15 @@ class Trainer:
 
     def __init__(self, model: LanguageModel, objective: Objective, options: Keywords, shape: tuple[int, int]) -> None:
         program = StepProgram(model, objective, options, mesh_of(model), shape)
-        self.compiled, self.placer = program.compile(), program.placer
+        self._program, self.placer = program, program.placer
         self._graph, self._shapes = program.graph, program.shapes
         params, biases, self._frozen = nnx.state(model, *program.filters)
         self._state = TrainState(params, biases, jax.tree.map(_zeros, program.shapes.optimizer))
+
+    @cached_property
+    def compiled(self) -> jax.stages.Compiled:
+        """It is compiled on first use, which an export never makes."""
+        return self._program.compile()
 
     def step(self, batch: Batch, rate: float) -> StepResult:
         """The result is in Python floats."""
@@ -171,16 +177,17 @@ class Trainer:
         """The state, by the names that checkpoints hold."""
         return _by_name(self._state)
 
-    def restore(self, read: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
-        """`read` gets the shapes and shardings of `arrays`, and returns their values."""
+    def restore(self, read: Callable[[dict[str, Any]], dict[str, Any]]) -> dict[str, Any]:
+        """`read` gets the shapes and shardings of `arrays`, and gives their values. What else it gives is returned."""
         jax.tree.map(lambda array: array.delete(), self._state)  # so that two states are never held at once
-        arrays = read(_by_name(self._shapes))
+        arrays = read(shapes := _by_name(self._shapes))
 
         def restored(path: tuple, _: Any) -> Array:
             # The optimizers share one stored count of steps. Each needs its own copy, since a step donates it.
             return jnp.copy(arrays[name]) if (name := _name(path)) == "adam.count" else arrays[name]
 
         self._state = jax.tree.map_with_path(restored, self._shapes)
+        return {name: value for name, value in arrays.items() if name not in shapes}
 
 
 def _zeros(like: jax.ShapeDtypeStruct) -> Array:

@@ -1,8 +1,11 @@
 """`train`: check everything, claim the folder, and hand over to the loop."""
 
 from contextlib import ExitStack
+from datetime import datetime
 from os import PathLike
 from typing import Any
+
+import numpy as np
 
 from blockzoo.checkpoints.metadata import Source
 from blockzoo.checkpoints.save import check_apart
@@ -13,11 +16,14 @@ from blockzoo.options.keywords import Keywords
 from blockzoo.options.training import TRAINING_GROUPS, ExecutionOptions
 from blockzoo.sharding import hosts
 from blockzoo.training import charts
-from blockzoo.training.config import resolve_run, resolve_task
-from blockzoo.training.loop import OnStep, Run
+from blockzoo.training.config import RunConfig, Task, fixed_options, resolve_run, resolve_task
+from blockzoo.training.loop import OnStep, Run, export_saved
+from blockzoo.training.mask_token import mask_token_of
 from blockzoo.training.memory import explaining_memory_errors
 from blockzoo.training.metrics import TrainResult
+from blockzoo.training.resuming import StoredRun
 from blockzoo.training.run_folder import RunFolder
+from blockzoo.training.run_record import ENCODING_VERSION, FORMAT, Digests, RunRecord, Settings
 from blockzoo.training.setup import ModelSetup
 
 
@@ -29,6 +35,7 @@ def train(
     eval_data: Data | None = None,
     on_step: OnStep | None = None,
     export_only: bool = False,
+    accept_changed_data: bool = False,
     **options: Any,
 ) -> TrainResult:
     """Fine-tune a Hub id or a folder, and export it to `output_dir`. Called again, it resumes.
@@ -38,6 +45,11 @@ def train(
     keywords = Keywords(options, *TRAINING_GROUPS)
     if not isinstance(model, str | PathLike):
         raise BlockzooError("train takes a Hub id or a folder, so that it can resume. Save a loaded model first.")
+    if on_step is not None and not callable(on_step):
+        raise BlockzooError(f"on_step cannot be {on_step!r}. Pass a function that takes (metrics, steps).")
+    for name, switch in {"export_only": export_only, "accept_changed_data": accept_changed_data}.items():
+        if not isinstance(switch, int | np.bool | None):
+            raise BlockzooError(f"{name} cannot be {switch!r}. Pass True or False.")
     folder = RunFolder(output_path(output_dir, "--output-dir"))
     task = resolve_task(model, keywords)
     check_apart(task.metadata, folder.path)
@@ -47,19 +59,10 @@ def train(
         with ExitStack() as stack, explaining_memory_errors():
             with hosts.together():
                 stack.enter_context(folder.claimed())
-            with hosts.together():
-                # Some chat templates write the date, and a run that resumes tomorrow must read the same data.
-                task = task._replace(metadata=task.metadata.with_date(folder.started))
-                setup = ModelSetup(task)
-                model_digest, config = setup.digest(), resolve_run(task, data, eval_data, folder.record)
-                folder.check_resumable(config, model_digest, export_only=export_only)
-            hosts.require_agreement(folder.identity(config, model_digest))
-            run = Run(config, folder, setup)
+            folder.choose_checkpoint()
             if export_only:
-                return run.export_saved()
-            with hosts.together():
-                history = folder.begin(config, model_digest)
-            return run.train_to_end(history, on_step)
+                return _export(task, folder)
+            return _train(task, folder, data, eval_data, on_step, accept_changed_data=accept_changed_data)
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -67,3 +70,56 @@ def train(
             f"The run in {folder.path} stopped: {error}. {folder.what_is_kept} "
             "Check that the disk has room and can be written, and run the same command again."
         ) from None
+
+
+def _train(
+    task: Task,
+    folder: RunFolder,
+    data: Data,
+    eval_data: Data | None,
+    on_step: OnStep | None,
+    *,
+    accept_changed_data: bool,
+) -> TrainResult:
+    with hosts.together():
+        if folder.record:
+            stored = StoredRun(folder, folder.record, data_may_change=accept_changed_data)
+            task, setup = stored.reopen(task)
+            config = stored.read_data(task, data, eval_data)
+            record = stored.continued_as(_new_record(task, setup, config), config)
+        else:
+            task = task._replace(metadata=task.metadata.with_date(datetime.now()))
+            setup = ModelSetup(task)
+            config = resolve_run(task, data, eval_data, None)
+            record = _new_record(task, setup, config)
+    hosts.require_agreement((folder.newest_step, config.options.flat, record.digests))
+    return Run(config, folder, setup).train_to_end(record, on_step)
+
+
+def _export(task: Task, folder: RunFolder) -> TrainResult:
+    with hosts.together():
+        if not folder.record:
+            raise BlockzooError(f"{folder.path} holds no checkpoint to export. Leave --export-only out.")
+        task, setup = StoredRun(folder, folder.record, data_may_change=True).reopen(task)
+    options = fixed_options(task, folder.record)
+    hosts.require_agreement((folder.newest_step, options.flat, setup.digest))
+    return export_saved(task.objective, options, folder, setup)
+
+
+def _new_record(task: Task, setup: ModelSetup, config: RunConfig) -> RunRecord:
+    store, held_out = config.loader.store, config.held_out
+    held_out_digest = held_out.digest(len(held_out)) if held_out else None
+    assert task.metadata.date
+    return RunRecord(
+        format=FORMAT,
+        config=Settings(**config.settings),
+        digests=Digests(model=setup.digest, data=store.digest(len(store)), held_out=held_out_digest),
+        examples=len(store),
+        row_length=config.loader.row_length,
+        steps=config.steps,
+        started=task.metadata.date,
+        finished=False,
+        encoding_version=ENCODING_VERSION,
+        held_out_examples=len(held_out or ()),
+        mask_token=mask_token_of(task.metadata),
+    )

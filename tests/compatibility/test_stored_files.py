@@ -1,10 +1,13 @@
 """What a release stored still opens, and gives the results that it gave then."""
 
 import json
+import shutil
 
 import pytest
 import released
 from released import FIXTURES
+
+import blockzoo
 
 RESULTS = json.loads((FIXTURES / "results.json").read_text())
 
@@ -32,6 +35,18 @@ def test_a_stopped_run_exports_and_resumes_to_the_same_weights(name, tmp_path):
     found, expected = released.run_results(FIXTURES, name, tmp_path), RESULTS["runs"][name]
     assert found == to_rounding(expected)
     rates = [[line["learning_rate"] for line in result["metrics"]] for result in (found, expected)]
+    assert rates[0] == pytest.approx(rates[1], rel=1e-6)
+
+
+def test_a_stopped_run_whose_data_encodes_differently_exports_and_goes_on(tmp_path):
+    (base, options), expected = released.RUNS["lora-run"], RESULTS["runs"]["lora-run"]
+    folder, rows = shutil.copytree(FIXTURES / "lora-run", tmp_path / "run"), released.CHATS[1:]
+    with pytest.raises(blockzoo.BlockzooError, match=r"this release .* encodes it differently.*--accept-changed-data"):
+        blockzoo.train(FIXTURES / base, rows, folder, **options)
+    blockzoo.train(FIXTURES / base, rows, folder, export_only=True, **options)
+    assert released.weight_summary(folder) == to_rounding(expected["stopped weights"])
+    metrics = blockzoo.train(FIXTURES / base, rows, folder, accept_changed_data=True, **options).metrics
+    rates = [[line["learning_rate"] for line in lines] for lines in (metrics, expected["metrics"])]
     assert rates[0] == pytest.approx(rates[1], rel=1e-6)
 
 

@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
 
 import pytest
 import tiny
+from runs import flip_a_bit, largest_file, logged
 
 import blockzoo
 
@@ -28,13 +30,20 @@ def on_two_hosts(command, **flags):
 
 def test_two_processes_give_the_same_as_one_and_one_can_resume_their_run(llama, chats, tmp_path):
     options = {"objective": "block_diffusion", "batch_size": 4, "warmup_steps": 9, "learning_rate": 0.01}
-    options |= {"model": llama, "data": chats, "eval_data": chats}
+    options |= {"model": llama, "data": chats, "eval_data": chats, "save_every": 1}
     leader, follower = on_two_hosts("train", **options, output_dir=tmp_path / "two", max_steps=2, json=True)
     assert (leader[2], follower[2]) == (0, 0), leader[1] + follower[1]
     assert [json.loads(line) for line in leader[0].splitlines()] == tiny.read_rows(tmp_path / "two/metrics.jsonl")
     assert follower[0] == ""
     exported = blockzoo.evaluate(tmp_path / "two", chats).loss
     assert exported == pytest.approx(tiny.read_rows(tmp_path / "two/metrics.jsonl")[-1]["eval_loss"], abs=1e-4)
+
+    damaged = shutil.copytree(tmp_path / "two", tmp_path / "damaged")
+    flip_a_bit(largest_file(damaged / "state/2"))
+    leader, follower = on_two_hosts("train", **options, output_dir=damaged, max_steps=2)
+    assert (leader[2], follower[2]) == (0, 0) and "Falling back" in leader[1], leader[1] + follower[1]
+    assert logged(damaged) == logged(tmp_path / "two")
+    tiny.assert_same_tensors(tiny.read_tensors(damaged), tiny.read_tensors(tmp_path / "two"))
 
     two, one = (blockzoo.train(**options, output_dir=tmp_path / name, max_steps=3) for name in ("two", "one"))
     for key in ("loss", "grad_norm", "num_tokens"):

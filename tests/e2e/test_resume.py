@@ -11,12 +11,11 @@ import textwrap
 
 import pytest
 import tiny
+from runs import OPTIONS, assert_same_run, saved_steps
 
 import blockzoo
 from blockzoo import BlockzooError
 from blockzoo.training.run_folder import RunFolder
-
-OPTIONS = {"objective": "block_diffusion", "max_steps": 9, "save_every": 2, "batch_size": 1, "learning_rate": 0.01}
 
 # The command, made to kill itself at the n-th call of a function, so that the moment is the same in every run.
 KILLED = textwrap.dedent("""
@@ -43,18 +42,6 @@ def unbroken(llama, tmp_path_factory):
     out = tmp_path_factory.mktemp("unbroken")
     blockzoo.train(llama, tiny.CHATS, out, **OPTIONS)
     return out
-
-
-def assert_same_run(folder, unbroken):
-    tiny.assert_same_tensors(tiny.read_tensors(folder), tiny.read_tensors(unbroken))
-    ours, theirs = (
-        [line | {"tokens_per_second": 0} for line in tiny.read_rows(f / "metrics.jsonl")] for f in (folder, unbroken)
-    )
-    assert ours == theirs and [line["step"] for line in ours] == list(range(1, 10))
-
-
-def saved_steps(folder):
-    return sorted(path.name for path in (folder / "state").glob("[0-9]*"))
 
 
 def test_a_run_killed_at_several_moments_ends_bit_identical(llama, unbroken, chats, tmp_path):

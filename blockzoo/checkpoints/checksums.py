@@ -1,0 +1,50 @@
+"""Seal a folder with the SHA-256 of each of its files, and find out later whether any has changed."""
+
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Literal
+
+import pydantic
+
+from blockzoo.files import flush_to_disk
+
+CHECKSUMS = "checksums.json"
+
+
+class _Checksums(pydantic.BaseModel, strict=True):
+    format: Literal[1]
+    sha256: dict[str, str] = pydantic.Field(min_length=1)  # by the file's path inside the folder
+
+
+def write_checksums(folder: Path) -> None:
+    """When it returns, all files of the folder are on the disk."""
+    checksums = _checksums(folder)
+    (folder / CHECKSUMS).write_text(_Checksums(format=1, sha256=checksums).model_dump_json(indent=2))
+    for name in (*checksums, CHECKSUMS):
+        flush_to_disk(folder / name)
+
+
+def find_damage(folder: Path) -> str | None:
+    """What is wrong with a sealed folder, if anything. Added files, such as a file manager's, do no harm."""
+    try:
+        expected, found = _Checksums.model_validate_json((folder / CHECKSUMS).read_bytes()), _checksums(folder)
+    except pydantic.ValidationError:
+        return f"{CHECKSUMS} is not valid"
+    except OSError as error:
+        return f"a file cannot be read: {error}"
+    for name, checksum in expected.sha256.items():
+        if found.get(name) != checksum:
+            return f"{name} does not match its checksum" if name in found else f"{name} is missing"
+    return None
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    with ThreadPoolExecutor() as pool:
+        return dict(zip((file.relative_to(folder).as_posix() for file in files), pool.map(_sha256, files), strict=True))
+
+
+def _sha256(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

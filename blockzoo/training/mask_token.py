@@ -1,0 +1,38 @@
+"""A run keeps the mask token that it started with, though a later release may pick another for the same model."""
+
+import dataclasses
+import logging
+
+from blockzoo.checkpoints.metadata import CheckpointMetadata
+from blockzoo.errors import BlockzooError
+from blockzoo.training.run_record import MaskToken, RunRecord
+
+log = logging.getLogger(__name__)
+
+
+def mask_token_of(metadata: CheckpointMetadata) -> MaskToken | None:
+    settings = metadata.diffusion
+    return MaskToken(id=settings.mask_token_id, fresh=settings.fresh_mask_token) if settings else None
+
+
+def recorded_mask_token(record: RunRecord, metadata: CheckpointMetadata) -> MaskToken | None:
+    """The mask token of a stored run. For a record that names none, it is the one that is picked today."""
+    return record.mask_token or mask_token_of(metadata)
+
+
+def with_mask_token(metadata: CheckpointMetadata, token: MaskToken | None) -> CheckpointMetadata:
+    """The metadata as if this token had been picked. Only a token just past the stored vocabulary adds a row."""
+    if metadata.diffusion is None or token is None or token == mask_token_of(metadata):
+        return metadata
+    stored_rows = metadata.config.vocab_size - metadata.new_rows
+    if token.id > stored_rows:
+        raise BlockzooError(
+            f"The run's mask token, {token.id}, is outside the vocabulary of {metadata.source}. "
+            "Give the model that the run started from, or choose another --output-dir."
+        )
+    log.info("This run was started with the mask token %d, and keeps it.", token.id)
+    new_rows = int(token.id == stored_rows)
+    resized = dataclasses.replace(metadata.with_config(vocab_size=stored_rows + new_rows), new_rows=new_rows)
+    return resized.with_diffusion(
+        dataclasses.replace(metadata.diffusion, mask_token_id=token.id, fresh_mask_token=token.fresh)
+    )
