@@ -1,7 +1,7 @@
 """Run a model beside `transformers`, and find the module where the two first depart."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from blockzoo.checkpoints.diffusion import DEFAULT_BLOCK_SIZE
 from blockzoo.checkpoints.load import load_weights
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.checkpoints.weight_reader import WeightReader
@@ -17,13 +16,11 @@ from blockzoo.contracts.slots import Slots
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.sharding.parameters import name_of
 from blockzoo.verification.reference import Reference
+from blockzoo.verification.trials import Outputs, Trial, trials
 
-Outputs = dict[str, np.ndarray]  # each module's input and output, in the order in which the modules finish
-
-_TEXT = "A block-diffusion model writes several tokens in one pass, and 12 + 30 = 42. Größe, 咖啡, café au lait.\n"
-_LENGTH = 48
 # Relative to a module's largest output. Rounding stays well below this, and a wrong formula well above.
 _DEPARTURE = 1e-3
+_ATTENTION_TILE = 512  # without `jit`, each pair of tiles is a round of Python
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,11 +40,9 @@ def parity(metadata: CheckpointMetadata, tolerance: float) -> list[Comparison]:
 
 def compare(model: LanguageModel, reference: Reference, tolerance: float) -> list[Comparison]:
     """One comparison under causal attention, and one under block-causal attention."""
-    token_ids = _token_ids(CheckpointMetadata.of(model))
-    block_size = max(model.grid.block_size if model.diffusion else DEFAULT_BLOCK_SIZE, 2)
     comparisons = []
-    for attention, size in (("causal", 1), ("block-causal", block_size)):
-        ours, theirs = _outputs(model, token_ids, size), reference.outputs(token_ids, size)
+    for trial in trials(CheckpointMetadata.of(model), reference.windows):
+        ours, theirs = _outputs(model, trial), reference.outputs(trial)
         errors = dict(_relative_errors(ours, theirs))
         error = _largest(ours["logits"] - theirs["logits"])
         passed = error <= tolerance
@@ -56,23 +51,15 @@ def compare(model: LanguageModel, reference: Reference, tolerance: float) -> lis
         departure = None if passed else next(name for name, relative in errors.items() if relative >= threshold)
         comparisons.append(
             Comparison(
-                attention=attention, max_abs_error=error, passed=passed, first_departure=departure, errors=errors
+                attention=trial.attention, max_abs_error=error, passed=passed, first_departure=departure, errors=errors
             )
         )
     return comparisons
 
 
-def _token_ids(metadata: CheckpointMetadata) -> np.ndarray:
-    """[2, length]: real text if there is a tokenizer, since random tokens amplify a trained model's rounding."""
-    if metadata.has_tokenizer:
-        return np.resize(metadata.tokenizer.encode(_TEXT * 4, add_special_tokens=True), (2, _LENGTH))
-    return np.random.default_rng(0).integers(metadata.config.vocab_size, size=(2, _LENGTH))
-
-
 def _relative_errors(ours: Outputs, theirs: Outputs) -> Iterator[tuple[str, float]]:
     for name, expected in theirs.items():
-        # Outputs that are split into heads are laid out differently, and show in their parent anyway.
-        if name in ours and expected.ndim == 3 and ours[name].shape == expected.shape:
+        if name in ours and ours[name].shape == expected.shape:
             yield name, _largest(ours[name] - expected) / max(_largest(expected), 1e-30)
 
 
@@ -80,26 +67,26 @@ def _largest(values: np.ndarray) -> float:
     return float(np.nan_to_num(np.abs(values), nan=1e30).max())
 
 
-def _outputs(model: LanguageModel, token_ids: np.ndarray, block_size: int) -> Outputs:
+def _outputs(model: LanguageModel, trial: Trial) -> Outputs:
     """Each module's input and output. The model runs without `jit`, so that they can be recorded."""
-    copy = nnx.clone(model)
-    outputs: dict[str, jax.Array] = {}
+    copy, token_ids = model.with_backend(replace(model.backend, attention_tile=_ATTENTION_TILE)), trial.token_ids
+    outputs: Outputs = {}
     for path, module in list(nnx.iter_modules(copy)):
-        _record(module, name_of(path), outputs)
-    slots = Slots.at(jnp.broadcast_to(jnp.arange(token_ids.shape[1]), token_ids.shape), block_size)
+        _record(module, name_of(path), trial, outputs)
+    slots = Slots.at(jnp.broadcast_to(jnp.arange(token_ids.shape[1]), token_ids.shape), trial.block_size)
     with jax.default_matmul_precision("highest"), jax.disable_jit():
-        outputs["logits"] = copy.logits(copy.run(jnp.asarray(token_ids), slots).hidden)
-    return {name: np.asarray(output) for name, output in outputs.items()}
+        hidden = copy.run(jnp.asarray(token_ids), slots).hidden
+        return outputs | {"logits": np.asarray(copy.logits(hidden[:, trial.positions]))}
 
 
-def _record(module: Any, name: str, outputs: dict[str, jax.Array]) -> None:
+def _record(module: Any, name: str, trial: Trial, outputs: Outputs) -> None:
     """NNX has no forward hooks, so the module of this throwaway copy gets a subclass that notes its output."""
 
     class Recording(type(module)):  # type: ignore[misc]
         def __call__(self, *arguments: Any, **keywords: Any) -> Any:
             result = super().__call__(*arguments, **keywords)
-            outputs[f"the input of {name}"] = arguments[0]
-            outputs[name] = result[0] if isinstance(result, tuple) else result
+            output = result[0] if isinstance(result, tuple) else result
+            outputs.update(trial.kept({f"the input of {name}": arguments[0], name: output}))
             return result
 
     object.__setattr__(module, "__class__", Recording)

@@ -11,6 +11,16 @@ from blockzoo.checkpoints.third_party import THIRD_PARTY
 from blockzoo.checkpoints.weight_reader import WeightReader
 from blockzoo.errors import BlockzooError, some
 from blockzoo.files import parse_json_object
+from blockzoo.verification.trials import Outputs, Trial
+
+# The settings by which transformers limits how far back a token sees, and the type of the layers that they apply to.
+_WINDOWS = {
+    "sliding_window": "sliding",
+    "sliding_window_size": "sliding",
+    "attention_window_size": "attention",
+    "window_size": "attention",
+    "attention_chunk_size": "chunked",
+}
 
 
 class Reference:
@@ -32,11 +42,15 @@ class Reference:
         transformers.logging.disable_progress_bar()
         try:
             backbone = THIRD_PARTY[model_type].backbone if model_type in THIRD_PARTY else model_type
+            parsed = transformers.AutoConfig.for_model(backbone, **config)
+            self.windows = _windows_in_use(parsed)
+            # Eager attention is the plainest, but holds all scores. None picks SDPA, which cannot cap its scores.
+            is_eager = not self.windows or getattr(parsed, "attn_logit_softcapping", None)
             self._model, loading = transformers.AutoModelForCausalLM.from_pretrained(
                 reader.folder,
-                config=transformers.AutoConfig.for_model(backbone, **config),
+                config=parsed,
                 dtype=torch.float32,
-                attn_implementation="eager",
+                attn_implementation="eager" if is_eager else None,
                 output_loading_info=True,
                 use_safetensors=True,
                 trust_remote_code=False,
@@ -51,11 +65,11 @@ class Reference:
                 f"transformers would invent {some(missing)}. Run blockzoo convert, and compare the result."
             )
 
-    def outputs(self, token_ids: np.ndarray, block_size: int) -> dict[str, np.ndarray]:
+    def outputs(self, trial: Trial) -> Outputs:
         """Each module's output by name, in the order in which they finish, and last the logits."""
         import torch
 
-        outputs: dict[str, np.ndarray] = {}
+        outputs: Outputs = {}
 
         def note(name: str, _module: Any, inputs: tuple, result: Any) -> None:
             # An input that departs first shows a fault in the parent's own code, such as its attention mask.
@@ -63,15 +77,31 @@ class Reference:
                 f"the input of {name}": inputs[0] if inputs else None,
                 name: result[0] if isinstance(result, tuple) else result,
             }
-            outputs.update({key: x.numpy().copy() for key, x in seen.items() if isinstance(x, torch.Tensor)})
+            outputs.update(trial.kept({key: x for key, x in seen.items() if isinstance(x, torch.Tensor)}))
 
-        block = np.arange(token_ids.shape[1]) // block_size
-        # Eager attention adds the mask to the scores, whatever its type.
-        bias = np.where(block[None, :] > block[:, None], np.float32(-1e30), np.float32(0))
+        mask = None  # for causal attention, transformers makes its own, with whatever windows the model has
+        if trial.block_size > 1:
+            block = np.arange(trial.token_ids.shape[1]) // trial.block_size
+            # Eager attention adds the mask to the scores, whatever its type.
+            bias = np.where(block[None, :] > block[:, None], np.float32(-1e30), np.float32(0))
+            mask = torch.tensor(bias).expand(len(trial.token_ids), 1, -1, -1)
         hooks = [module.register_forward_hook(partial(note, name)) for name, module in self._model.named_modules()]
         with torch.no_grad():
-            mask = torch.tensor(bias).expand(len(token_ids), 1, -1, -1)
-            logits = self._model(torch.tensor(token_ids), attention_mask=mask, use_cache=False).logits
+            token_ids, positions = torch.tensor(trial.token_ids), torch.tensor(trial.positions)
+            logits = self._model(token_ids, attention_mask=mask, use_cache=False, logits_to_keep=positions).logits
         for hook in hooks:
             hook.remove()
         return outputs | {"logits": logits.numpy()}
+
+
+def _windows_in_use(config: Any) -> list[int]:
+    """A config keeps keys that its model never reads, so only those count that its class has by default."""
+    declared = type(config)().to_dict()
+    settings = {name: value for name, value in config.to_dict().items() if name in declared}
+    layer_types = settings.get("layer_types")
+    return [
+        window
+        for name, kind in _WINDOWS.items()
+        if isinstance(window := settings.get(name), int) and window > 0
+        if not layer_types or any(kind in layer_type for layer_type in layer_types)
+    ]
