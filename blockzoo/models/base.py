@@ -82,7 +82,10 @@ class Model(BackendLayer):
 
     def _checked(self, token_ids: ArrayLike) -> Array:
         traced = isinstance(token_ids, jax.core.Tracer)
-        ids: Any = token_ids if traced else np.asarray(token_ids)
+        try:
+            ids: Any = token_ids if traced else np.asarray(token_ids)
+        except ValueError:
+            raise BlockzooError("The rows of token ids differ in length. Pad them to [batch, length].") from None
         if ids.ndim != 2 or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
             raise BlockzooError(f"Token ids must be integers of shape [batch, length], not {ids.dtype} {ids.shape}.")
         if not traced and (ids.min() < 0 or ids.max() >= self.config.vocab_size):

@@ -1,11 +1,12 @@
 """The settings that every decoder has, under Hugging Face's names."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from blockzoo.errors import BlockzooError, validated
 from blockzoo.layers.rope import Rope
+from blockzoo.models.limits import check_settings
 from blockzoo.options.types import Count, Positive
 from blockzoo.sharding.parameters import ShardingRules
 
@@ -45,6 +46,8 @@ class DecoderConfig:
     rope: Rope
 
     def __post_init__(self) -> None:
+        if not self.rotated_size:
+            raise BlockzooError("config.json has more attention heads than its hidden_size. Correct one of the two.")
         if self.num_attention_heads % self.key_value_heads:
             raise BlockzooError(
                 f"config.json has {self.num_attention_heads} attention heads, which is no multiple of its "
@@ -55,7 +58,9 @@ class DecoderConfig:
 
     @classmethod
     def from_json(cls, config: Mapping[str, Any]) -> Self:
-        return validated(cls, {**config, "rope": Rope.from_json(config)}, lambda key: f"{key!r} in config.json")
+        checked = validated(cls, {**config, "rope": Rope.from_json(config)}, lambda key: f"{key!r} in config.json")
+        check_settings({field.name: getattr(checked, field.name) for field in fields(checked)})
+        return checked
 
     @property
     def key_value_heads(self) -> int:

@@ -1,8 +1,9 @@
 """The architectures that blockzoo can build, by Hugging Face's `model_type`."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 from blockzoo.contracts.registry import Alignment, CanvasPolicy, Contract, add_contract, get_contract
@@ -39,11 +40,16 @@ def register_architecture(
     `class_name` is the class in `transformers`, `layer(config, index)` builds one decoder layer, and `contracts` are
     the names of those that the architecture supports.
     """
+    if not (isinstance(config, type) and issubclass(config, DecoderConfig) and callable(layer)):
+        raise BlockzooError("config must be a subclass of DecoderConfig, and layer a function of (config, index).")
+    _require_names(contracts, "contracts")
     if model_type in ARCHITECTURES:
         raise BlockzooError(f"The architecture {model_type!r} is registered already. Choose another model_type.")
     names = tuple(get_contract(name).name for name in contracts)
     if default_contract not in names:
         raise BlockzooError(f"The default contract of {model_type!r} must be among its contracts: {list(names)}.")
+    # `jit` hashes a config. A family's own fields may hold lists, so they count only when two configs are compared.
+    config.__hash__ = DecoderConfig.__hash__  # type: ignore[method-assign]
     ARCHITECTURES[model_type] = Architecture(model_type, class_name, config, layer, names, default_contract)
 
 
@@ -52,7 +58,10 @@ def register_contract(name: str, *, offset: int, seeds: int, architectures: Sequ
 
     A token is read from the output `offset` positions before it, and the first `seeds` slots of a block stay clean.
     """
-    alignment, _, canvas = name.partition("/")
+    if not (isinstance(offset, Integral) and isinstance(seeds, Integral)):
+        raise BlockzooError(f"offset and seeds must be integers, not {offset!r} and {seeds!r}.")
+    _require_names(architectures, "architectures")
+    alignment, _, canvas = str(name).partition("/")
     if not alignment or not canvas or "/" in canvas:
         raise BlockzooError(f"A contract is named 'alignment/canvas_policy', and {name!r} is not. Rename it.")
     supporting = [_registered(model_type) for model_type in architectures]
@@ -66,6 +75,11 @@ def get_architecture(model_type: object) -> Architecture:
     """The entry as it is now. Callers do not keep it, since a contract may be declared for it later."""
     load_plugins()  # even for a known type, to which a plug-in may add contracts
     return _registered(model_type)
+
+
+def _require_names(names: object, argument: str) -> None:
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise BlockzooError(f"{argument} must be a list of names, not {names!r}.")
 
 
 def _registered(model_type: object) -> Architecture:

@@ -18,6 +18,7 @@ RESULTS = json.loads((FIXTURES / "results.json").read_text())
 @dataclass(frozen=True, kw_only=True)
 class OwnConfig(DecoderConfig):
     num_experts: int  # which transformers 5 saves as num_local_experts
+    architectures: list[str]  # which cannot be hashed
 
 
 class OwnProjection(nnx.Module):
