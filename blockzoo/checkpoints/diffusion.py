@@ -5,7 +5,7 @@ import logging
 import re
 from typing import Any
 
-from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
+from blockzoo.checkpoints.metadata import CheckpointMetadata, Source, kind_of
 from blockzoo.checkpoints.third_party import ThirdPartyFamily
 from blockzoo.contracts.settings import DiffusionSettings
 from blockzoo.errors import BlockzooError, validated
@@ -25,8 +25,13 @@ def to_block_diffusion(model: LanguageModel, **options: Any) -> LanguageModel:
 
     Options: `contract`, `block_size`, `mask_token_id`, `context`. A fresh mask token's row is initialised.
     """
-    metadata = resolve_diffusion(CheckpointMetadata.of(model), Keywords(options, DiffusionOptions)[DiffusionOptions])
-    return convert_in_place(model, metadata)
+    asked = Keywords(options, DiffusionOptions)[DiffusionOptions]
+    if not isinstance(model, LanguageModel):
+        raise BlockzooError(
+            f"to_block_diffusion takes the model that blockzoo.load returned, not {kind_of(model)}. "
+            "Call it as to_block_diffusion(blockzoo.load(folder))."
+        )
+    return convert_in_place(model, resolve_diffusion(CheckpointMetadata.of(model), asked))
 
 
 def convert_in_place(model: LanguageModel, metadata: CheckpointMetadata) -> LanguageModel:
@@ -38,9 +43,11 @@ def convert_in_place(model: LanguageModel, metadata: CheckpointMetadata) -> Lang
     return model
 
 
-def open_checkpoint(model: Model | Source, options: DiffusionOptions) -> CheckpointMetadata:
+def open_checkpoint(
+    model: Model | Source, options: DiffusionOptions, revision: str | None = None
+) -> CheckpointMetadata:
     """The metadata for inference. A causal checkpoint stays causal, and options override a diffusion one's settings."""
-    metadata = CheckpointMetadata.of(model)
+    metadata = CheckpointMetadata.of(model, revision)
     if isinstance(model, Model):
         refuse_diffusion_options(given(options), "For a loaded model, set it with blockzoo.to_block_diffusion.")
     elif metadata.is_diffusion:

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from jax import Array
 
 from blockzoo.adapters.draft_head import add_draft_head, draft_slots_of
 from blockzoo.adapters.lora import Adapter
-from blockzoo.checkpoints import hub, shards
+from blockzoo.checkpoints import finite, head_fit, hub, shards
 from blockzoo.checkpoints.metadata import CONFIG, DRAFT_HEAD_KEY, CheckpointMetadata
 from blockzoo.checkpoints.model_card import draft_head_card
 from blockzoo.checkpoints.output_folder import CARD, staged_export
@@ -25,6 +26,8 @@ from blockzoo.models.language_model import LanguageModel
 from blockzoo.options.types import Count, Positive
 from blockzoo.sharding.mesh import mesh_of
 from blockzoo.sharding.parameters import Placement, named_variables
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 _OUTLINE = ("vocab_size", "hidden_size", "num_hidden_layers")
@@ -38,6 +41,9 @@ class DraftHeadRecord:
     base: str | None  # its Hub id, for messages
     base_outline: dict[str, Any]  # shows a wrong base before any weight is read
     base_checksum: str
+    # Older heads lack these two, and older releases ignore them.
+    base_rope: dict[str, Any] | None = None
+    base_tokenizer: str | None = None  # a digest
 
 
 class DraftHead:
@@ -50,6 +56,9 @@ class DraftHead:
         require_causal(base)
         self._require(self._record.base_outline == _outline(base), "architecture or size")
         self._stored = {tensor.name: tensor for tensor in shards.list_tensors(folder, source)}
+        longest = max((length for tensor in self._stored.values() for length in tensor.shape), default=0)
+        if max(self._record.slots, self._record.rank) > longest:  # before adapters of that size are allocated
+            raise BlockzooError(f"The tensors of the head {source} do not fit its slots and rank. Copy it again.")
 
     @property
     def slots(self) -> int:
@@ -59,6 +68,14 @@ class DraftHead:
         """A model with this head, which shares the base's weights. The base itself is left as it is."""
         record, placement = self._record, Placement(mesh_of(base), base.config.sharding_rules)
         self._require(record.base_checksum == checksum(base), "weights")
+        if differences := head_fit.differences(self._base, record.base_rope, record.base_tokenizer):
+            log.warning(
+                "%s has %s than the base that the head %s was trained for. The output is still the model's own, "
+                "but fewer drafts may be accepted.",
+                self._base.source,
+                " and ".join(differences),
+                self._source,
+            )
         model = nnx.clone(base)
         add_draft_head(model, slots=record.slots, rank=record.rank, alpha=record.alpha, seed=0)
         variables = named_variables(model, Adapter)
@@ -69,8 +86,6 @@ class DraftHead:
             )
         for name, variable in variables.items():
             values = self._stored[name].read().astype(np.float32)
-            if not np.isfinite(values).all():  # NaN would reach clean tokens even through masked attention
-                raise BlockzooError(f"{name} of the head {self._source} is not finite. Copy it again, or train anew.")
             variable.set_value(placement.allocate(name, values.shape, values.__getitem__))
         return model
 
@@ -92,11 +107,14 @@ def export_draft_head(model: LanguageModel, folder: Path, dtype: str, *, rank: i
         base=base.hub_id,
         base_outline=_outline(base),
         base_checksum=checksum(model),
+        base_rope=head_fit.rope_settings(base),
+        base_tokenizer=head_fit.tokenizer_digest(base),
     )
-    tensors = {name: model.backend.to_host(variable[...]) for name, variable in named_variables(model, Adapter).items()}
+    adapters = named_variables(model, Adapter)
+    tensors = {name: finite.for_export(name, model.backend.to_host(x[...])) for name, x in adapters.items()}
     if jax.process_index() == 0:
         with staged_export(folder, is_run_folder=True) as staging:
-            shards.write_tensors({name: shards.cast(name, x, dtype) for name, x in tensors.items()}, staging)
+            shards.write_tensors({name: finite.cast(name, x, dtype) for name, x in tensors.items()}, staging)
             (staging / CARD).write_text(draft_head_card(base), encoding="utf-8")
             config = {DRAFT_HEAD_KEY: {"format": FORMAT, **dataclasses.asdict(record)}}
             (staging / CONFIG).write_text(json.dumps(config, indent=2) + "\n")

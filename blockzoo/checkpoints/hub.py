@@ -1,29 +1,42 @@
 """Find a checkpoint on disk, or fetch it from the Hugging Face Hub. Code and pickles are never fetched."""
 
-from collections.abc import Sequence
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.utils import filter_repo_objects
 
-from blockzoo.errors import BlockzooError
+from blockzoo.errors import BlockzooError, some
+
+log = logging.getLogger(__name__)
 
 
-def fetch(source: str, patterns: Sequence[str], revision: str | None = None, what: str = "model") -> Path:
+def fetch(
+    source: str, patterns: Sequence[str], revision: str | None = None, what: str = "model", optional: Sequence[str] = ()
+) -> Path:
     """Returns the local folder of `source`. For a Hub id, it first downloads the files that match `patterns`.
 
-    `what` names the kind of checkpoint in error messages.
+    If the Hub fails, the cache serves, even if it lacks `optional` ones. `what` names the checkpoint in messages.
     """
-    path = Path(source).expanduser()
-    if source and path.is_dir():
-        return path
-    if path.is_file():
+    if revision is not None and not (isinstance(revision, str) and revision.strip()):
+        raise BlockzooError(f"--revision cannot be {revision!r}. Give a branch, a tag or a commit hash.")
+    path = os.path.expanduser(source)  # noqa: PTH111  (pathlib raises for some strings that are no path)
+    if os.path.isdir(path):  # noqa: PTH112
+        if revision:
+            raise BlockzooError(f"--revision picks a version on the Hub, and {source} is a local folder. Leave it out.")
+        return Path(path)
+    if os.path.isfile(path):  # noqa: PTH113
         raise BlockzooError(f"The {what} {source} is a file. Pass the folder that holds config.json.")
     hint = "Pass a folder that holds config.json, or a Hub id such as HuggingFaceTB/SmolLM2-135M-Instruct."
     if what != "model":
         hint = f"Pass the folder or the Hub id of a {what}."
     try:
-        return Path(huggingface_hub.snapshot_download(source, allow_patterns=list(patterns), revision=revision))
+        with _quiet_retries():
+            return Path(huggingface_hub.snapshot_download(source, allow_patterns=list(patterns), revision=revision))
     except errors.HFValidationError:
         raise BlockzooError(f"There is no folder {source!r}. {hint}") from None
     except errors.GatedRepoError:
@@ -34,9 +47,63 @@ def fetch(source: str, patterns: Sequence[str], revision: str | None = None, wha
         raise BlockzooError(
             f"{source!r} is neither a folder nor on the Hub. {hint} For a private model, run `hf auth login`."
         ) from None
-    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
-        reason = str(error).strip().splitlines()[0]
+    except errors.RevisionNotFoundError:
         raise BlockzooError(
-            f"There is no folder {source!r}, and the Hub did not serve it ({reason}). "
-            "Check the name and the connection, or pass a local folder."
+            f"{source} has no revision {revision or 'main'!r}. Give one of its branches, tags or commits as --revision."
         ) from None
+    except Exception as error:  # those of the HTTP client, of Xet and of the disk have no common base
+        return _from_cache(source, patterns, revision, optional, error)
+
+
+def known_files(source: str, revision: str | None) -> list[str]:
+    """All files of a repository, fetched or not, if the cache has noted them. Older versions of the client do not."""
+    if not hasattr(huggingface_hub, "get_cached_repo_tree"):
+        return []
+    try:
+        return [file.path for file in huggingface_hub.get_cached_repo_tree(source, revision=revision)]
+    except (errors.CachedRepoTreeNotFoundError, OSError):
+        return []
+
+
+def _from_cache(
+    source: str, patterns: Sequence[str], revision: str | None, optional: Sequence[str], error: Exception
+) -> Path:
+    """The cached folder after a failed download, if it is known to hold all that is needed."""
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+    reason = str(cause).strip().partition("\n")[0].rstrip(".") or type(cause).__name__
+    if isinstance(cause, errors.OfflineModeIsEnabled):
+        reason = "HF_HUB_OFFLINE is set"
+    wanted = filter_repo_objects(known_files(source, revision), allow_patterns=list(patterns))
+    cached = {name: huggingface_hub.try_to_load_from_cache(source, name, revision=revision) for name in wanted}
+    lacking = [name for name, path in cached.items() if not isinstance(path, str)]
+    if needed := [name for name in lacking if name not in optional]:
+        raise BlockzooError(
+            f"The cache lacks {some(needed)} of {source}, and the download failed ({reason}). "
+            "Check the connection and the free space, and run this again. The files that are complete are kept."
+        ) from None
+    if len(lacking) == len(cached):
+        raise BlockzooError(
+            f"There is no folder {source!r}, and the Hub did not serve it{f' at {revision}' if revision else ''} "
+            f"({reason}). Check the name and the connection, or pass a local folder."
+        ) from None
+    if lacking:
+        log.warning(
+            "%s loads from the cache without %s (%s), which an export will lack.", source, some(lacking), reason
+        )
+    name, path = next((name, path) for name, path in cached.items() if name not in lacking)
+    return Path(str(path)).parents[name.count("/")]
+
+
+@contextmanager
+def _quiet_retries() -> Iterator[None]:
+    """The client logs two lines whenever it resumes a download. If it gives up, our error has the reason."""
+
+    def is_no_retry(record: logging.LogRecord) -> bool:
+        return not record.getMessage().startswith("Error while downloading")
+
+    logger = logging.getLogger("huggingface_hub.file_download")
+    logger.addFilter(is_no_retry)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_no_retry)

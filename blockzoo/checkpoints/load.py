@@ -26,15 +26,16 @@ from blockzoo.sharding.parameters import Placement
 M = TypeVar("M", bound=Model)
 
 
-def load(model: Source, dtype: Any = None, **options: Any) -> LanguageModel:
+def load(model: Source, dtype: Any = None, *, revision: str | None = None, **options: Any) -> LanguageModel:
     """Load a Hub id or a folder. Weights keep their stored type unless `dtype` is given.
 
     The CPU computes in float32, and other devices in the type of the weights. The options `contract`, `block_size`,
     `mask_token_id` and `context` override the settings of a diffusion checkpoint, and `mesh` splits it over devices.
+    `revision` is a branch, a tag or a commit of a Hub model.
     """
     name, keywords = dtype_name(dtype), Keywords(options, DiffusionOptions, MeshOptions)
     mesh = make_mesh(keywords[MeshOptions].mesh, default_axis=None)
-    return load_weights(WeightReader(open_checkpoint(model, keywords[DiffusionOptions])), name, mesh)
+    return load_weights(WeightReader(open_checkpoint(model, keywords[DiffusionOptions], revision)), name, mesh)
 
 
 def load_weights(

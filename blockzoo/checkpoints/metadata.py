@@ -2,20 +2,22 @@
 
 import dataclasses
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from os import PathLike, fspath
+from os import PathLike, fsdecode, fspath
 from pathlib import Path
 from typing import Any
 
-from blockzoo.checkpoints import hub
+from blockzoo.checkpoints import hub, peft
 from blockzoo.checkpoints.hf_config import normalise
 from blockzoo.checkpoints.third_party import THIRD_PARTY, ThirdPartyFamily
 from blockzoo.contracts.settings import CONFIG_KEY, DiffusionSettings
 from blockzoo.data.tokenizer import TOKENIZER_FILES, Tokenizer
 from blockzoo.errors import BlockzooError
 from blockzoo.files import parse_json_object
+from blockzoo.models import limits
 from blockzoo.models.base import Model
 from blockzoo.models.config import DecoderConfig
 from blockzoo.models.language_model import LanguageModel
@@ -26,7 +28,12 @@ Source = str | PathLike[str]
 
 CONFIG = "config.json"
 DRAFT_HEAD_KEY = "block_draft"  # the one key in the config of a draft head
-COPIED_FILES = (*TOKENIZER_FILES, "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+_TOKENIZER_PATTERNS = (*TOKENIZER_FILES, NAMED_TEMPLATES)
+_LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
+COPIED_FILES = (*_TOKENIZER_PATTERNS, *_LICENCES)  # glob patterns
+# No result depends on these, so a cached model loads without them.
+_ONLY_COPIED = (*_LICENCES, "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model")
 _OTHER_MODALITIES = {"vision_config": "images", "audio_config": "audio"}
 
 
@@ -37,16 +44,20 @@ class CheckpointMetadata:
     source: str = field(compare=False)
     folder: Path = field(compare=False, repr=False)
     config_text: str = field(repr=False)  # in the form of transformers 4, without the diffusion settings
-    files: tuple[tuple[str, bytes], ...] = field(repr=False)  # copied into every export
+    files: tuple[tuple[str, bytes], ...] = field(repr=False)  # by relative name; copied into every export
     diffusion: DiffusionSettings | None = None
     third_party: ThirdPartyFamily | None = None  # its family, until `resolve_diffusion` has run
     new_rows: int = field(default=0, compare=False)  # added to the vocabulary, and missing from the stored tensors
     date: datetime | None = field(default=None, compare=False)  # for a chat template's `strftime_now`
+    revision: str | None = field(default=None, compare=False)  # as the user named it; `folder` is of one commit
 
     @classmethod
-    def read(cls, source: Source) -> "CheckpointMetadata":
-        source = fspath(source)
-        folder = hub.fetch(source, [CONFIG, *COPIED_FILES])
+    def read(cls, source: Source, revision: str | None = None) -> "CheckpointMetadata":
+        """`revision` is a branch, a tag or a commit of a Hub model."""
+        source = _name_of(source)
+        folder = hub.fetch(source, [CONFIG, peft.ADAPTER_CONFIG, *COPIED_FILES], revision, optional=_ONLY_COPIED)
+        unfetched = [] if _is_local(source) else hub.known_files(source, folder.name)
+        peft.refuse_adapter(source, {*unfetched, *(file.name for file in folder.iterdir())})
         if not (folder / CONFIG).is_file():
             raise BlockzooError(f"{source} holds no {CONFIG}. Pass the folder of a whole Hugging Face model.")
         config = parse_json_object((folder / CONFIG).read_bytes(), f"{source}/{CONFIG}")
@@ -60,16 +71,21 @@ class CheckpointMetadata:
         if third_party := THIRD_PARTY.get(str(config.get("model_type"))):
             config["model_type"] = third_party.backbone
         config = normalise(config, get_architecture(config.get("model_type")).config)
-        metadata = cls(source, folder, json.dumps(config), _read_files(folder, COPIED_FILES), third_party=third_party)
+        files = _read_files(folder, COPIED_FILES)
+        metadata = cls(source, folder, json.dumps(config), files, third_party=third_party, revision=revision)
         return metadata.with_diffusion(diffusion)
 
     @classmethod
-    def of(cls, model: Model | Source) -> "CheckpointMetadata":
+    def of(cls, model: Model | Source, revision: str | None = None) -> "CheckpointMetadata":
         """That of a loaded model, or of a Hub id or a folder."""
         if isinstance(model, str | PathLike):
-            return cls.read(model)
+            return cls.read(model, revision)
         if not isinstance(origin := getattr(model, "origin", None), cls):
-            raise BlockzooError("The model must be a Hub id, a folder, or what blockzoo.load returned.")
+            raise BlockzooError(
+                f"The model must be a Hub id, a folder, or what blockzoo.load returned, not {kind_of(model)}."
+            )
+        if revision is not None:
+            raise BlockzooError("A loaded model has its weights already. Pass the revision to blockzoo.load instead.")
         return origin
 
     @property
@@ -91,7 +107,7 @@ class CheckpointMetadata:
     @property
     def hub_id(self) -> str | None:
         """None for a local folder, whose path would mean nothing to others, and may be private."""
-        return None if Path(self.source).expanduser().exists() else self.source
+        return None if _is_local(self.source) else self.source
 
     @property
     def is_diffusion(self) -> bool:
@@ -108,8 +124,8 @@ class CheckpointMetadata:
         return dataclasses.replace(self, date=date)
 
     def with_tokenizer(self, source: Source) -> "CheckpointMetadata":
-        folder = hub.fetch(fspath(source), TOKENIZER_FILES)
-        return dataclasses.replace(self, files=_read_files(folder, TOKENIZER_FILES))
+        folder = hub.fetch(fspath(source), _TOKENIZER_PATTERNS, optional=_ONLY_COPIED)
+        return dataclasses.replace(self, files=_read_files(folder, _TOKENIZER_PATTERNS))
 
     def with_diffusion(self, diffusion: DiffusionSettings | None) -> "CheckpointMetadata":
         """The one way to set diffusion settings: it checks them against the architecture and the vocabulary."""
@@ -123,14 +139,41 @@ class CheckpointMetadata:
             raise BlockzooError(
                 f"The mask token id {diffusion.mask_token_id} is outside the vocabulary. Use 0 to {vocab_size - 1}."
             )
+        if diffusion and diffusion.block_size > limits.LONGEST_BLOCK:
+            raise BlockzooError(
+                f"The block size is {diffusion.block_size:,}, and the limit is {limits.LONGEST_BLOCK:,}. Lower it."
+            )
         return dataclasses.replace(self, diffusion=diffusion, third_party=None if diffusion else self.third_party)
 
     def build(self, backend: Backend = PORTABLE) -> LanguageModel:
         """The model, with its tensors described but not allocated."""
         config, layer = self.config, self.architecture.layer
         layers = [layer(config, index) for index in range(config.num_hidden_layers)]
-        return LanguageModel(config, layers, self.diffusion, self, backend)
+        model = LanguageModel(config, layers, self.diffusion, self, backend)
+        limits.check_size(model)
+        return model
 
 
-def _read_files(folder: Path, names: tuple[str, ...]) -> tuple[tuple[str, bytes], ...]:
-    return tuple((name, (folder / name).read_bytes()) for name in names if (folder / name).is_file())
+def find_files(folder: Path, patterns: Iterable[str]) -> list[str]:
+    """The names of the files that match, relative to the folder."""
+    files = (file for pattern in patterns for file in sorted(folder.glob(pattern)) if file.is_file())
+    return [file.relative_to(folder).as_posix() for file in files]
+
+
+def kind_of(value: object) -> str:
+    """What was passed in place of a model, for messages. The value itself may print as pages."""
+    return "None" if value is None else f"a value of type {type(value).__name__}"
+
+
+def _name_of(source: object) -> str:
+    if not isinstance(source, str | PathLike):
+        raise BlockzooError(f"The model must be a Hub id or a folder, not {kind_of(source)}.")
+    return fsdecode(source)
+
+
+def _is_local(source: str) -> bool:
+    return Path(source).expanduser().exists()
+
+
+def _read_files(folder: Path, patterns: Iterable[str]) -> tuple[tuple[str, bytes], ...]:
+    return tuple((name, (folder / name).read_bytes()) for name in find_files(folder, patterns))

@@ -16,7 +16,8 @@ def model_card(metadata: CheckpointMetadata) -> str:
     ]
     kind = "block-diffusion" if metadata.diffusion else "causal"
     lines += [f"# A {kind} {metadata.architecture.model_type} model", ""]
-    lines += [f"Exported by blockzoo from {base or 'a local checkpoint'}, whose licence applies.", ""]
+    revision = f" at revision {metadata.revision}" if metadata.revision else ""
+    lines += [f"Exported by blockzoo from {base or 'a local checkpoint'}{revision}, whose licence applies.", ""]
     if settings := metadata.diffusion:
         lines += [
             f"It writes blocks of {settings.block_size} tokens under the contract `{settings.contract}`, with the mask "
@@ -31,5 +32,6 @@ def draft_head_card(base: CheckpointMetadata) -> str:
     lines = ["---", "tags: [blockzoo, draft-head]", *([f"base_model: {base.hub_id}"] if base.hub_id else []), "---", ""]
     lines += [f"# A draft head for {base.hub_id or f'a local {base.architecture.model_type} model'}", ""]
     lines += ["It drafts several tokens a pass. The base verifies them, so the output is the base's own.", ""]
-    command = f'blockzoo generate --model {base.hub_id or "BASE"} --draft . --prompt "Hello"'
+    revision = f" --revision {base.revision}" if base.revision else ""
+    command = f'blockzoo generate --model {base.hub_id or "BASE"}{revision} --draft . --prompt "Hello"'
     return "\n".join([*lines, "```sh", command, "```", ""])

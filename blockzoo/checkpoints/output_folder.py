@@ -3,16 +3,17 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from blockzoo.checkpoints import shards
-from blockzoo.checkpoints.metadata import CONFIG, COPIED_FILES
+from blockzoo.checkpoints.metadata import CONFIG, COPIED_FILES, NAMED_TEMPLATES, find_files
 from blockzoo.errors import BlockzooError, some
 from blockzoo.files import flush_to_disk
 
 CARD = "README.md"
 _STAGING = ".blockzoo-staging"
+_TEMPLATES = Path(NAMED_TEMPLATES).parent  # the one subfolder of an export
 
 
 def check_destination(folder: Path) -> None:
@@ -21,7 +22,7 @@ def check_destination(folder: Path) -> None:
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise BlockzooError(f"Cannot write to {folder}: {existing} is not a writable folder. Choose another place.")
     if folder.exists():
-        others = {path.name for path in folder.iterdir()} - _exported_files(folder) - {_STAGING}
+        others = _entries(folder) - _exported_files(folder) - {_STAGING}
         if others:
             raise BlockzooError(
                 f"{folder} holds files that are no part of a blockzoo export: {some(sorted(others))}. "
@@ -43,8 +44,8 @@ def staged_export(folder: Path, *, is_run_folder: bool = False) -> Iterator[Path
     try:
         staging.mkdir(parents=True)
         yield staging
-        for file in staging.iterdir():
-            flush_to_disk(file)
+        for name in _entries(staging):
+            flush_to_disk(staging / name)
         if is_new:
             staging.rename(folder)
         else:
@@ -57,18 +58,29 @@ def staged_export(folder: Path, *, is_run_folder: bool = False) -> Iterator[Path
 
 def _replace_files(staging: Path, folder: Path) -> None:
     """The config is removed first and put back last, so that old and new files never load as one model."""
-    new = {file.name for file in staging.iterdir()}
+    new = _entries(staging)
     stale = _exported_files(folder) - new
     (folder / CONFIG).unlink(missing_ok=True)
     # Weights are moved first. If the process dies here, they still mark the folder as an export of ours.
     for name in sorted(new - {CONFIG}, key=lambda name: not name.endswith(".safetensors")):
+        (folder / name).parent.mkdir(exist_ok=True)
         (staging / name).replace(folder / name)
     for name in stale:
         (folder / name).unlink()
+    with suppress(OSError):  # it is removed only if it is empty
+        (folder / _TEMPLATES).rmdir()
     (staging / CONFIG).replace(folder / CONFIG)
+
+
+def _entries(folder: Path) -> set[str]:
+    """The relative names of what a folder holds, with the named templates listed one by one."""
+    paths, templates = set(folder.iterdir()), folder / _TEMPLATES
+    if templates.is_dir() and not templates.is_symlink():
+        paths = (paths - {templates}) | set(templates.iterdir())
+    return {path.relative_to(folder).as_posix() for path in paths}
 
 
 def _exported_files(folder: Path) -> set[str]:
     weights = {file.name for file in folder.glob(shards.PATTERNS[0]) if shards.written_by_blockzoo(file)}
-    rest = {name for name in (CONFIG, CARD, shards.INDEX, *COPIED_FILES) if (folder / name).exists()}
+    rest = _entries(folder).intersection(find_files(folder, (CONFIG, CARD, shards.INDEX, *COPIED_FILES)))
     return weights | rest if weights else set()

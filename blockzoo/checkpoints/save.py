@@ -12,10 +12,10 @@ import jax
 import numpy as np
 from flax import nnx
 
-from blockzoo.checkpoints import shards
+from blockzoo.checkpoints import finite, shards
 from blockzoo.checkpoints.diffusion import resolve_diffusion
 from blockzoo.checkpoints.load import dtype_name
-from blockzoo.checkpoints.metadata import CONFIG, CheckpointMetadata, Source
+from blockzoo.checkpoints.metadata import CONFIG, CheckpointMetadata, Source, kind_of
 from blockzoo.checkpoints.model_card import model_card
 from blockzoo.checkpoints.output_folder import CARD, check_destination, staged_export
 from blockzoo.checkpoints.tensors import Tensor, describe
@@ -36,7 +36,9 @@ _DROPPED_KEYS = ("auto_map", "attn_implementation", "quantization_config")
 def save(model: LanguageModel, output_dir: Source, dtype: Any = None) -> None:
     """Export to a new or empty folder, or over an earlier export. Weights keep their type unless `dtype` is given."""
     if not isinstance(model, LanguageModel):
-        raise BlockzooError("save takes the model that blockzoo.load returned, and then the folder.")
+        raise BlockzooError(
+            f"save takes the model that blockzoo.load returned, and then the folder. It got {kind_of(model)}."
+        )
     export(model, output_path(output_dir, "output_dir"), dtype_name(dtype))
 
 
@@ -48,11 +50,12 @@ def export(model: LanguageModel, folder: Path, dtype: str | None, *, is_run_fold
     def on_host(path: str) -> np.ndarray:
         owner, _, leaf = path.rpartition(".")
         is_matrix = leaf == "weight" and isinstance(modules[owner], Matrix)
-        return model.backend.to_host(modules[owner].matrix if is_matrix else getattr(modules[owner], leaf)[...])
+        array = modules[owner].matrix if is_matrix else getattr(modules[owner], leaf)[...]
+        return finite.for_export(path, model.backend.to_host(array))  # here, so that all processes refuse alike
 
     def values_of(tensor: Tensor) -> np.ndarray:
         values = on_host(tensor.path)[... if tensor.expert is None else tensor.expert]
-        return shards.cast(tensor.name, values, tensor.dtype_for(dtype))
+        return finite.cast(tensor.name, values, tensor.dtype_for(dtype))
 
     plan = _plan(model, lambda tensor: tensor.dtype_for(dtype) or tensor.variable.dtype)
     if jax.process_index() == 0:
@@ -62,9 +65,11 @@ def export(model: LanguageModel, folder: Path, dtype: str | None, *, is_run_fold
             on_host(tensor.path)
 
 
-def convert(source: Source, folder: Path, dtype: str | None, options: DiffusionOptions) -> CheckpointMetadata:
+def convert(
+    source: Source, folder: Path, dtype: str | None, options: DiffusionOptions, revision: str | None = None
+) -> CheckpointMetadata:
     """Check a checkpoint and write it again, a tensor at a time. Any diffusion option makes it a diffusion one."""
-    metadata = CheckpointMetadata.read(source)
+    metadata = CheckpointMetadata.read(source, revision)
     if metadata.is_diffusion or given(options):
         metadata = resolve_diffusion(metadata, options)
     check_apart(metadata, folder)
@@ -108,6 +113,7 @@ def _write(
     with staged_export(folder, is_run_folder=is_run_folder) as staging:
         shards.write_shards({file: [tensor.name for tensor in group] for file, group in plan.items()}, read, staging)
         for name, content in metadata.files:
+            (staging / name).parent.mkdir(exist_ok=True)
             (staging / name).write_bytes(content)
         (staging / CARD).write_text(model_card(metadata), encoding="utf-8")
         config = {key: value for key, value in metadata.json.items() if key not in _DROPPED_KEYS}

@@ -1,6 +1,7 @@
 """Safetensors files, read and written a tensor at a time."""
 
 import json
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +14,12 @@ import safetensors.numpy
 from huggingface_hub.errors import SafetensorsParsingError
 from huggingface_hub.utils import SafetensorsFileMetadata
 
+from blockzoo.checkpoints import hub
+from blockzoo.checkpoints.finite import require_finite
 from blockzoo.errors import BlockzooError, some
 from blockzoo.files import parse_json_object
+
+log = logging.getLogger(__name__)
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -40,7 +45,8 @@ class StoredTensor:
     def read(self) -> np.ndarray:
         if self.stored_type not in DTYPES:
             raise BlockzooError(f"{self.name} is stored as {self.stored_type}. Use weights in {', '.join(DTYPES)}.")
-        return self._bytes(self.size).view(DTYPES[self.stored_type]).reshape(self.shape)
+        values = self._bytes(self.size).view(DTYPES[self.stored_type]).reshape(self.shape)
+        return require_finite(f"{self.name} in {self.file}", values, "Download it again, or use another checkpoint.")
 
     def first_bytes(self) -> bytes:
         return self._bytes(min(self.size, 4096)).tobytes()
@@ -52,20 +58,25 @@ class StoredTensor:
         return np.fromfile(self.file, np.uint8, count, offset=self.offset)
 
 
+def fetch(source: str, commit: str) -> Path:
+    """The folder with a Hub model's weights. Shards that would not be read are not downloaded."""
+    folder = hub.fetch(source, [SINGLE, INDEX], commit)
+    return folder if _is_single(folder) else hub.fetch(source, PATTERNS, commit)
+
+
 def list_tensors(folder: Path, source: str) -> Iterator[StoredTensor]:
-    for file in _weight_files(folder, source):
+    files = _weight_files(folder, source)
+    present = {file for pattern in PATTERNS for file in folder.glob(pattern)}
+    read, instead = ({*files}, SINGLE) if _is_single(folder) else ({*files, folder / INDEX}, f"what {INDEX} names")
+    if stale := sorted(file.name for file in present - read):
+        log.warning("Only %s is read from %s, as in transformers. Not read: %s.", instead, source, some(stale))
+    for file in files:
         tensors = _header(file).tensors
         # The tensors' data ends where the file does, which `_header` has checked.
         start = file.stat().st_size - max((info.data_offsets[1] for info in tensors.values()), default=0)
         for name, info in tensors.items():
             first, end = info.data_offsets
             yield StoredTensor(name, file, start + first, end - first, tuple(info.shape), info.dtype)
-
-
-def cast(name: str, values: np.ndarray, dtype: str | None) -> np.ndarray:
-    if dtype == "float16" and float(np.abs(values).max()) > float(np.finfo(np.float16).max):
-        raise BlockzooError(f"{name} holds values too large for float16. Use bfloat16 or float32.")
-    return values.astype(dtype or values.dtype, copy=False)
 
 
 def plan_shards(sizes: Mapping[str, int]) -> dict[str, list[str]]:
@@ -106,21 +117,39 @@ def _write_shard(file: Path, names: list[str], read: Callable[[str], np.ndarray]
     return sum(tensor.nbytes for tensor in tensors.values())
 
 
+def _is_single(folder: Path) -> bool:
+    """Whether model.safetensors is the whole model. It is, unless an index lists it among other files."""
+    if not (folder / SINGLE).is_file():
+        return False
+    try:
+        names = _indexed_files(folder, str(folder)) if (folder / INDEX).is_file() else []
+    except BlockzooError:  # a stale index may be damaged too
+        return True
+    return SINGLE not in names or len(names) == 1
+
+
 def _weight_files(folder: Path, source: str) -> list[Path]:
+    if _is_single(folder):
+        return [folder / SINGLE]
     if not (folder / INDEX).is_file():
         if files := sorted(folder.glob(PATTERNS[0])):
             return files
         raise BlockzooError(
-            f"{source} holds no {SINGLE}. Pickled weights (.bin, .pt) are never opened, since they can run code. "
+            f"{source} holds no {SINGLE}. If only a part of it was downloaded, fetch the rest while online. "
+            "Pickled weights (.bin, .pt) are never opened, since they can run code. "
             "If you trust them, load them in transformers and call save_pretrained."
         )
-    weight_map = parse_json_object((folder / INDEX).read_bytes(), f"{source}/{INDEX}").get("weight_map")
-    if not isinstance(weight_map, dict) or any(Path(str(name)).name != name for name in weight_map.values()):
-        raise BlockzooError(f"{source}/{INDEX} must map tensors to files in the same folder. Download it again.")
-    names = sorted({*weight_map.values(), *([SINGLE] if (folder / SINGLE).is_file() else [])})
+    names = _indexed_files(folder, source)
     if missing := [name for name in names if not (folder / name).is_file()]:
         raise BlockzooError(f"{source} lacks {some(missing)}, which its index names. Download the model again.")
     return [folder / name for name in names]
+
+
+def _indexed_files(folder: Path, source: str) -> list[str]:
+    weight_map = parse_json_object((folder / INDEX).read_bytes(), f"{source}/{INDEX}").get("weight_map")
+    if not isinstance(weight_map, dict) or any(Path(str(name)).name != name for name in weight_map.values()):
+        raise BlockzooError(f"{source}/{INDEX} must map tensors to files in the same folder. Download it again.")
+    return sorted(set(weight_map.values()))
 
 
 def _header(file: Path) -> SafetensorsFileMetadata:

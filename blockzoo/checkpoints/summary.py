@@ -12,8 +12,8 @@ from blockzoo.options.model import DiffusionOptions
 log = logging.getLogger(__name__)
 
 
-def summarise(source: Source) -> dict[str, Any]:
-    metadata = CheckpointMetadata.read(source)
+def summarise(source: Source, revision: str | None = None) -> dict[str, Any]:
+    metadata = CheckpointMetadata.read(source, revision)
     if metadata.third_party:
         try:
             metadata = resolve_diffusion(metadata, DiffusionOptions())

@@ -51,4 +51,4 @@ def describe(model: LanguageModel) -> list[Tensor]:
 
 
 def count_parameters(model: LanguageModel) -> int:
-    return sum(math.prod(tensor.shape) for tensor in describe(model) if tensor.is_parameter)
+    return sum(math.prod(x.shape) for x in named_variables(model, nnx.All(nnx.Param, nnx.Not(Adapter))).values())

@@ -24,7 +24,7 @@ def unfused(tensor: StoredTensor) -> Iterator[StoredTensor]:
     """
     fused = _FUSED.fullmatch(tensor.name)
     projections = ("gate_proj", "up_proj") if fused and fused[2] == "gate_up_proj" else ("down_proj",)
-    if not fused or len(tensor.shape) != 3 or tensor.shape[1] % len(projections):
+    if not fused or not tensor.size or len(tensor.shape) != 3 or tensor.shape[1] % len(projections):
         yield tensor
         return
     names = [f"{fused[1]}.{expert}.{name}.weight" for expert in range(tensor.shape[0]) for name in projections]
@@ -58,6 +58,7 @@ def dequantized(values: np.ndarray, scales: np.ndarray, block: tuple[int, int]) 
     """The FP8 matrix in float32, with each tile multiplied by its scale."""
     rows, columns = values.shape
     wide = values.astype(np.float32)
-    for index, start in enumerate(range(0, rows, block[0])):
-        wide[start : start + block[0]] *= scales[index].astype(np.float32).repeat(block[1])[:columns]
+    with np.errstate(over="ignore"):  # the reader refuses that
+        for index, start in enumerate(range(0, rows, block[0])):
+            wide[start : start + block[0]] *= scales[index].astype(np.float32).repeat(min(block[1], columns))[:columns]
     return wide

@@ -3,11 +3,10 @@
 import hashlib
 import json
 import logging
-from pathlib import Path
 
 import numpy as np
 
-from blockzoo.checkpoints import hub, shards, weight_formats
+from blockzoo.checkpoints import finite, shards, weight_formats
 from blockzoo.checkpoints.hf_config import as_digested
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.checkpoints.tensors import EMBEDDING, OUTPUT_MATRIX, Tensor, describe
@@ -22,9 +21,7 @@ class WeightReader:
 
     def __init__(self, metadata: CheckpointMetadata) -> None:
         self._fp8_block = weight_formats.fp8_block(metadata.json)
-        self.folder = metadata.folder
-        if not Path(metadata.source).expanduser().is_dir():
-            self.folder = hub.fetch(metadata.source, shards.PATTERNS, revision=self.folder.name)
+        self.folder = shards.fetch(metadata.source, metadata.folder.name) if metadata.hub_id else metadata.folder
         self._stored: dict[str, shards.StoredTensor] = {}
         for whole in shards.list_tensors(self.folder, metadata.source):
             for tensor in weight_formats.unfused(whole):
@@ -43,9 +40,10 @@ class WeightReader:
         if self._fp8_block and stored.stored_type == weight_formats.FP8:
             scales = self._stored[tensor.name + weight_formats.SCALE_SUFFIX].read()
             values = weight_formats.dequantized(values, scales, self._fp8_block)
+            finite.require_finite(f"{tensor.name} times its scales", values, "Download the model again.")
         if tensor.name in (EMBEDDING, OUTPUT_MATRIX):
             values = np.asarray(with_rows(values, tensor.shape[0]))
-        return shards.cast(tensor.name, values, dtype)
+        return finite.cast(tensor.name, values, dtype)
 
     def natural_dtype(self, name: str) -> str:
         """The type that a tensor is stored in, with FP8 read as bfloat16."""
@@ -75,8 +73,13 @@ class WeightReader:
         return metadata.with_config(**config_changes)
 
     def _resolve_tying(self, metadata: CheckpointMetadata) -> CheckpointMetadata:
-        """A tied checkpoint may store its output matrix too. If the two differ, transformers uses the stored one."""
-        if not (metadata.config.tie_word_embeddings and self._stored.keys() >= {EMBEDDING, OUTPUT_MATRIX}):
+        """A tied matrix may be stored under either name, or both. If the two differ, transformers unties them."""
+        if not (metadata.config.tie_word_embeddings and OUTPUT_MATRIX in self._stored):
+            return metadata
+        if EMBEDDING not in self._stored:
+            for suffix in ("", weight_formats.SCALE_SUFFIX):
+                if tensor := self._stored.pop(OUTPUT_MATRIX + suffix, None):
+                    self._stored[EMBEDDING + suffix] = tensor
             return metadata
         if self._stored[OUTPUT_MATRIX].equals(self._stored[EMBEDDING]):
             del self._stored[OUTPUT_MATRIX]

@@ -45,15 +45,15 @@ class CheckReport:
         return "\n".join(faults) or f"All {len(self.findings)} checks passed."
 
 
-def check(model: Model | Source, **options: Any) -> CheckReport:
+def check(model: Model | Source, *, revision: str | None = None, **options: Any) -> CheckReport:
     """Check a diffusion model under its contract, or a causal one as it is and under each contract that it declares.
 
     The options `contract`, `block_size`, `mask_token_id` and `context` choose other settings. The model is not changed.
     """
     asked = Keywords(options, DiffusionOptions)[DiffusionOptions]
-    metadata = CheckpointMetadata.of(model)
+    metadata = CheckpointMetadata.of(model, revision)
     if metadata.third_party:
-        metadata = open_checkpoint(model, asked)
+        metadata = open_checkpoint(model, asked, revision)
     variants = [metadata.with_diffusion(settings).diffusion for settings in _variants(metadata, given(asked))]
     loaded = for_inference(model, metadata, mesh=None, default_axis=None)
     loaded = loaded.with_backend(dataclasses.replace(loaded.backend, compute_dtype="float32"))

@@ -80,3 +80,56 @@ def test_hub_refusals_are_explained(monkeypatch, error, message):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
     with pytest.raises(BlockzooError, match=message):
         blockzoo.load("someone/model")
+
+
+def test_a_tied_matrix_may_be_stored_as_the_head_alone(checkpoint, tmp_path, cli):
+    tensors = tiny.read_tensors(checkpoint("qwen2"))
+    renamed = {HEAD if name == EMBEDDING else name: tensor for name, tensor in tensors.items()}
+    source = tiny.edited(checkpoint("qwen2"), tmp_path / "source", renamed)
+    tiny.assert_same_tensors(converted(cli, source, tmp_path / "out").tensors, tensors)
+    tiny.edit_json(source / "config.json", tie_word_embeddings=False)
+    with pytest.raises(BlockzooError, match=f"Missing.*{EMBEDDING}"):
+        blockzoo.load(source)
+
+
+@pytest.mark.parametrize("stale", ["*index*", "model-*", "model*", "a damaged index"])
+def test_a_whole_file_beats_what_an_earlier_save_left(llama, tmp_path, cli, stale):
+    tensors = {name: -tensor for name, tensor in tiny.read_tensors(llama).items()}
+    source = tiny.edited(llama, tmp_path / "source", tensors)
+    left = [shutil.copy(file, source / file.name) for file in llama.glob(stale)]
+    if not left:
+        left = [source / shards.INDEX]
+        left[0].write_text("{")
+    out = converted(cli, source, tmp_path / "out")
+    tiny.assert_same_tensors(out.tensors, tensors)
+    assert all(file.name in out.err.partition("Not read")[2] for file in left)
+
+
+def test_an_index_may_list_a_shard_under_the_name_of_a_whole_file(llama, tmp_path, cli):
+    source = shutil.copytree(llama, tmp_path / "source")
+    first, index = min(source.glob("*.safetensors")), source / shards.INDEX
+    first.rename(source / shards.SINGLE)
+    index.write_text(index.read_text().replace(first.name, shards.SINGLE))
+    out = converted(cli, source, tmp_path / "out")
+    tiny.assert_same_tensors(out.tensors, tiny.read_tensors(llama))
+    assert "Not read" not in out.err
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"])
+def test_an_adapter_is_never_ignored(llama, tmp_path, name):
+    for folder, message in [(shutil.copytree(llama, tmp_path / "both"), "moved away"), (tmp_path, "no whole model")]:
+        (folder / name).write_text("{}")
+        with pytest.raises(BlockzooError, match=f"PEFT adapter .{name}.*{message}"):
+            blockzoo.load(folder)
+
+
+def test_what_is_no_model_is_refused_with_what_to_pass(llama, tmp_path):
+    model = blockzoo.load(llama)
+    for function in (blockzoo.load, blockzoo.check, blockzoo.to_block_diffusion, lambda x: blockzoo.save(x, tmp_path)):
+        for wrong in (None, 123, b"folder", [llama], model.config, "A prompt. " * 99, "~no one/model"):
+            with pytest.raises(BlockzooError, match=r"blockzoo\.load returned|Pass a folder"):
+                function(wrong)
+    with pytest.raises(BlockzooError, match=r"to_block_diffusion\(blockzoo.load"):
+        blockzoo.to_block_diffusion(llama)
+    with pytest.raises(BlockzooError, match="differ in length"):
+        model([[1, 2], [3]])

@@ -7,6 +7,9 @@ import tiny
 import blockzoo
 from blockzoo import BlockzooError
 from blockzoo.checkpoints import shards
+from blockzoo.checkpoints.load import load_weights
+from blockzoo.checkpoints.metadata import CheckpointMetadata
+from blockzoo.checkpoints.weight_reader import WeightReader
 
 
 def test_a_transposed_view_is_written_rightly(tmp_path):
@@ -34,3 +37,33 @@ def test_a_failed_export_leaves_nothing_and_harms_nothing(llama, tmp_path):
             blockzoo.save(model, tmp_path / name, dtype="float16")
     assert [path.name for path in tmp_path.iterdir()] == ["old"]
     tiny.assert_same_tensors(tiny.read_tensors(tmp_path / "old"), tiny.read_tensors(llama))
+
+
+def test_named_templates_are_exported_and_replaced(llama, tmp_path):
+    def exported(*names):
+        source = shutil.copytree(llama, tmp_path / f"with-{len(names)}")
+        (source / templates.name).mkdir()
+        for name in names:
+            (source / templates.name / f"{name}.jinja").write_text(f"{name} of {len(names)}")
+        blockzoo.save(blockzoo.load(source), templates.parent)
+        return {file.name: file.read_text() for file in templates.glob("*")}
+
+    templates = tmp_path / "out/additional_chat_templates"
+    assert exported("rag", "tool_use") == {"rag.jinja": "rag of 2", "tool_use.jinja": "tool_use of 2"}
+    (templates / "notes.txt").touch()
+    with pytest.raises(BlockzooError, match=r"no part of a blockzoo export: additional_chat_templates/notes\.txt"):
+        blockzoo.save(blockzoo.load(llama), templates.parent)
+    (templates / "notes.txt").unlink()
+    assert exported("rag") == {"rag.jinja": "rag of 1"}
+    assert exported() == {} and not templates.exists()
+
+
+def test_named_templates_follow_their_tokenizer_through_two_exports(llama, tmp_path):
+    name, donor = "additional_chat_templates/tool_use.jinja", shutil.copytree(llama, tmp_path / "donor")
+    (donor / name).parent.mkdir()
+    (donor / name).write_text("Tools.")
+    model = load_weights(WeightReader(CheckpointMetadata.read(llama).with_tokenizer(donor)), None)
+    blockzoo.save(model, tmp_path / "first")
+    blockzoo.save(blockzoo.load(tmp_path / "first"), tmp_path / "second")
+    assert (tmp_path / "second" / name).read_text() == "Tools."
+    assert name not in dict(CheckpointMetadata.read(donor).with_tokenizer(llama).files)

@@ -1,0 +1,161 @@
+"""The real Hub client, against a small Hub on loopback."""
+
+import hashlib
+import json
+import socketserver
+import threading
+from http.server import BaseHTTPRequestHandler
+from urllib.parse import urlsplit
+
+import huggingface_hub
+import pytest
+import tiny
+from conversion import QUERY
+from huggingface_hub import constants
+
+import blockzoo
+from blockzoo import BlockzooError
+from blockzoo.checkpoints.metadata import CheckpointMetadata
+from blockzoo.checkpoints.save import convert
+from blockzoo.checkpoints.summary import summarise
+from blockzoo.options.model import DiffusionOptions
+
+REPO, NEW, OLD = "someone/model", "a" * 40, "b" * 40
+TOOL_USE = "additional_chat_templates/tool_use.jinja"
+needs_listing = pytest.mark.skipif(not hasattr(huggingface_hub, "get_cached_repo_tree"), reason="an older client")
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, urlsplit(self.path).path
+        if hub.fault == "no connection":
+            return None
+        action, revision, name = [*path.partition(REPO)[2].split("/", 3)[1:], "", "", ""][:3]
+        commit = {"": NEW, "main": NEW, "v1": OLD}.get(revision, revision)
+        if commit not in hub.commits:
+            return self.reply(b"", 404, {"X-Error-Code": "RevisionNotFound"})
+        files = hub.commits[commit]
+        if action == "resolve":
+            headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(files[name]).hexdigest()}
+            is_faulty = hub.fault and name.endswith(".safetensors") and self.command == "GET"
+            content = files[name][:99] if is_faulty and hub.fault == "short" else files[name]
+            return self.reply(content, 200, headers, sent=99 if is_faulty else None)
+        tree = [{"type": "file", "path": name, "size": len(content), "oid": "0"} for name, content in files.items()]
+        info = {"id": REPO, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+        return self.reply(json.dumps(tree if action == "tree" else info).encode(), 200, {})
+
+    do_HEAD = do_GET
+
+    def reply(self, content, status, headers, sent=None):
+        self.send_response(status)
+        for header in (headers | {"Content-Length": len(content)}).items():
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(content[:sent] if self.command == "GET" else b"")
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(llama, tmp_path, monkeypatch):
+    """The branch main holds the tiny Llama. The tag v1 has a shorter context, and a projection of zeros."""
+    tensors = tiny.read_tensors(llama)
+    old = tiny.edited(llama, tmp_path / "v1", tensors | {QUERY: 0 * tensors[QUERY]}, max_position_embeddings=99)
+    extras = {"LICENSE": b"Free.", "merges.txt": b"", TOOL_USE: b"Tools."}
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
+        server.fault, server.snapshot = None, tmp_path / "cache/models--someone--model/snapshots" / NEW
+        server.commits = {
+            commit: {file.name: file.read_bytes() for file in folder.iterdir()} | extras
+            for commit, folder in ((NEW, llama), (OLD, old))
+        }
+        endpoint = f"http://127.0.0.1:{server.server_address[1]}"
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr("time.sleep", lambda _: None)  # between the client's retries
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(params=["HF_HUB_OFFLINE", "no connection"])
+def go_offline(request, hub, monkeypatch):
+    if request.param == "HF_HUB_OFFLINE":
+        return lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    return lambda: setattr(hub, "fault", request.param)
+
+
+def test_a_revision_gives_the_config_and_the_weights_of_one_commit(hub, tmp_path):
+    assert [summarise(REPO, revision)["context_length"] for revision in (None, "v1", OLD)] == [256, 99, 99]
+    assert not blockzoo.load(REPO, revision="v1").model.layers[0].self_attn.q_proj.weight[...].any()
+    convert(REPO, tmp_path / "out", None, DiffusionOptions(), "v1")
+    assert not tiny.read_tensors(tmp_path / "out")[QUERY].any()
+    assert (tmp_path / "out" / TOOL_USE).read_text() == "Tools."
+    assert f"{REPO} at revision v1" in (tmp_path / "out/README.md").read_text()
+
+
+def test_a_revision_that_cannot_apply_is_refused(hub, llama):
+    for model, revision, message in [
+        (REPO, "v2", "has no revision 'v2'"),
+        (REPO, "c" * 40, "has no revision 'ccc"),
+        (REPO, "", "cannot be ''"),
+        (llama, "v1", "is a local folder"),
+        (blockzoo.load(llama), "v1", "A loaded model"),
+    ]:
+        for function in (blockzoo.load, blockzoo.check):
+            with pytest.raises(BlockzooError, match=message):
+                function(model, revision=revision)
+
+
+@needs_listing
+def test_offline_only_files_that_change_no_result_may_be_missing(hub, go_offline, llama, tmp_path, cli):
+    blockzoo.load(REPO)
+    go_offline()
+    for name in ("LICENSE", "merges.txt"):
+        (hub.snapshot / name).unlink()
+    assert "without LICENSE, merges.txt" in cli("convert", model=REPO, output_dir=tmp_path / "out").err
+    tiny.assert_same_tensors(tiny.read_tensors(tmp_path / "out"), tiny.read_tensors(llama))
+    for name in (min(hub.snapshot.glob("*.safetensors")).name, TOOL_USE, "generation_config.json"):
+        (hub.snapshot / name).unlink()
+        with pytest.raises(BlockzooError, match=f"The cache lacks .*{name}"):
+            blockzoo.load(REPO)
+
+
+def test_offline_a_model_that_was_never_fetched_is_named(go_offline):
+    go_offline()
+    with pytest.raises(BlockzooError, match="did not serve it at v1"):
+        CheckpointMetadata.read(REPO, "v1")
+
+
+@pytest.mark.parametrize("fault", ["drops", "short"])
+def test_a_download_that_keeps_failing_gives_one_message_and_can_be_repeated(hub, fault, caplog):
+    hub.fault = fault
+    with pytest.raises(BlockzooError, match=r"(peer closed|should be of size).*Check the"):
+        blockzoo.load(REPO)
+    assert "Error while downloading" not in caplog.text
+    hub.fault = None
+    assert blockzoo.load(REPO).config.vocab_size == tiny.VOCAB
+
+
+def test_stale_shards_are_not_downloaded(hub):
+    hub.commits[NEW]["model.safetensors"] = hub.commits[OLD]["model.safetensors"]
+    assert not blockzoo.load(REPO).model.layers[0].self_attn.q_proj.weight[...].any()
+    assert [file.name for file in hub.snapshot.glob("*.safetensors")] == ["model.safetensors"]
+
+
+@needs_listing
+def test_an_adapter_in_a_repository_is_refused_and_not_downloaded(hub):
+    hub.commits[NEW]["adapter_model.bin"] = b"A pickle."
+    with pytest.raises(BlockzooError, match="beside its base weights"):
+        blockzoo.load(REPO)
+    assert not list(hub.snapshot.glob("*model*"))
+
+
+def test_another_tokenizer_brings_its_named_templates(hub, llama):
+    assert dict(CheckpointMetadata.read(llama).with_tokenizer(REPO).files)[TOOL_USE] == b"Tools."
