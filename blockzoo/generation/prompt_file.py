@@ -1,19 +1,24 @@
 """Answer a file of prompts."""
 
 import json
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import tee
 from pathlib import Path
 from typing import Any
 
-from blockzoo.data.formats import Chat, Columns, recognise
+from blockzoo.data.formats import MAX_ROW, Chat, Columns, Document, recognise
 from blockzoo.data.prompts import answered_row, is_answered, question_of
 from blockzoo.data.readers.text import Located
 from blockzoo.errors import BlockzooError, located
 from blockzoo.files import atomic_write
 from blockzoo.generation.generator import Generation, Generator
 from blockzoo.generation.request import Request, RequestBuilder
+
+log = logging.getLogger(__name__)
+
+_A_LINE_EACH = 'For a prompt on each line, save it as JSON Lines, with rows such as {"prompt": "..."}.'
 
 
 class PromptFile:
@@ -22,6 +27,7 @@ class PromptFile:
     def __init__(self, requests: RequestBuilder, rows: Callable[[], Iterable[Located]], columns: Columns) -> None:
         self._requests, self._rows, self._columns = requests, rows, columns
         self.has_references = False  # some rows come with an answer of their own
+        self._has_warned = False
         self.count = sum(1 for _ in self._read())
         if not self.count:
             raise BlockzooError("The data holds no prompt. Give a file with at least one row.")
@@ -36,11 +42,23 @@ class PromptFile:
     def _read(self) -> Iterator[tuple[str | Chat, Request]]:
         for number, (place, row) in enumerate(self._rows()):
             with located(place):
+                row = self._whole(row, place) if isinstance(row, Document) else row
                 known = recognise(row, self._columns, needs_answer=False)
                 question = question_of(known, raw=self._requests.raw)
                 self.has_references |= is_answered(known)
                 request = self._requests.build(question, number)
             yield question, request
+
+    def _whole(self, file: Document, place: str) -> Document:
+        """A text file is one prompt, which surprises those who wrote one on each line."""
+        text = ""
+        for piece in file.pieces:
+            if len(text := text + piece) > MAX_ROW:
+                raise BlockzooError(f"A text file is one prompt, of at most {MAX_ROW:,} characters. {_A_LINE_EACH}")
+        if "\n" in text.strip() and not self._has_warned:
+            self._has_warned = True
+            log.warning("%s has several lines, but a text file counts as one prompt. %s", place, _A_LINE_EACH)
+        return Document([text])
 
 
 @contextmanager

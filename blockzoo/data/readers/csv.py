@@ -1,70 +1,190 @@
-"""Read rows from CSV and TSV files."""
+"""Read rows from tables in text files: CSV, TSV and Markdown."""
 
 import csv
+import logging
+from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import IO
 
 from blockzoo.data.formats import MAX_ROW, TOO_LARGE
-from blockzoo.data.readers import guesses
-from blockzoo.data.readers.guesses import Header
-from blockzoo.data.readers.text import Located, open_text
+from blockzoo.data.messages import plain_name
+from blockzoo.data.readers import headers, markdown
+from blockzoo.data.readers.bounds import Gap
+from blockzoo.data.readers.headers import Header
+from blockzoo.data.readers.skipped import Skipped
+from blockzoo.data.readers.text import DOS_END_OF_FILE, Located, open_text
 from blockzoo.errors import BlockzooError
 from blockzoo.options.data import SourceOptions
+
+log = logging.getLogger(__name__)
+
+MAX_DELIMITERS = 2**21  # in one row; a cell takes far more memory than its characters
+_SAMPLE = 2**16  # characters of a cell that are examined for rows
+_ABOVE_HEADER = "{count} line{s} skipped for standing above the header"
+_FENCE = "{count} code fence{s} skipped"
+_UNNAMED = "{count} cell{s} skipped for having no column name"
+_SWALLOWED = (
+    "the lines inside {count} quoted cell{s} look like rows, and are read as text. "
+    "If the opening quote is a stray one, put its cell in quotes, and double the quote inside"
+)
 
 
 def read(path: Path, options: SourceOptions, usual_delimiter: str = ",") -> Iterator[Located]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
     with open_text(path, options.encoding) as file:
-        header = guesses.find_header(path, _lines(file, path), options.column_names, usual_delimiter)
-    is_quoted = guesses.quotes_its_cells(path, header, _read_cells(path, options, header, is_quoted=True))
-    for place, cells in _read_cells(path, options, header, is_quoted=is_quoted):
-        if guesses.is_data_row(cells, header):
-            yield place, _row(cells, header, place)
+        header = headers.find_header(path, file, options.column_names, usual_delimiter)
+    is_quoted = _quotes_its_cells(path, options, header)
+    with open_text(path, options.encoding) as file, Skipped(path) as skipped:
+        lines = _Lines(file, path, header.delimiter)
+        for number, text in islice(lines.numbered(), header.line - 1):
+            if text.strip():
+                skipped.add(_ABOVE_HEADER, number, text)
+        if header.is_markdown:
+            records = markdown.read_cells(path, lines.numbered(), skipped)
+        else:
+            records = _read_cells(path, lines, header, is_quoted=is_quoted)
+        for line, cells in records:
+            if _is_row(cells, header, line, skipped):
+                lines.gap.close()
+                place = f"{path}, line {line}"
+                _check_width(cells, header, place)
+                yield place, _row(cells, header, line, skipped)
 
 
 def read_tsv(path: Path, options: SourceOptions) -> Iterator[Located]:
     return read(path, options, usual_delimiter="\t")
 
 
-def _lines(file: IO[str], path: Path) -> Iterator[str]:
-    """Yields the file's lines. One that is longer than a row may be is refused before all of it is in memory."""
-    number = 0
-    while line := file.readline(MAX_ROW + 1):
-        number += 1
-        if len(line) > MAX_ROW:
-            raise BlockzooError(f"{path}, line {number}: {TOO_LARGE}")
-        yield "" if line.strip() == guesses.DOS_END_OF_FILE else line
+class _Lines:
+    """A file's lines. A row can span several, and is refused if it is too large before all of it is in memory."""
+
+    def __init__(self, file: IO[str], path: Path, delimiter: str) -> None:
+        self._file, self._path, self._delimiter = file, path, delimiter
+        self.gap = Gap(path)  # whoever finds a row closes it
+        self.number = 0  # of the last line that was read
+        self.row_start, self._characters, self._delimiters = 1, 0, 0
+
+    def start_row(self) -> None:
+        self.row_start, self._characters, self._delimiters = self.number + 1, 0, 0
+
+    def __iter__(self) -> Iterator[str]:
+        while line := self._file.readline(MAX_ROW + 1 - self._characters):
+            self.number += 1
+            self.gap.widen(self.number == self.row_start, len(line), self.number)  # a quoted cell's lines are no gap
+            self._characters += len(line)
+            self._delimiters += line.count(self._delimiter)
+            if self._characters > MAX_ROW:
+                raise self._refusal(TOO_LARGE)
+            if self._delimiters > MAX_DELIMITERS:
+                raise self._refusal(f"The row has more than the limit of {MAX_DELIMITERS:,} delimiters. Split it.")
+            yield "" if line.strip() == DOS_END_OF_FILE else line
+
+    def numbered(self) -> Iterator[tuple[int, str]]:
+        """For lines that stand for themselves."""
+        for line in self:
+            self.start_row()
+            yield self.number, line
+
+    def _refusal(self, fault: str) -> BlockzooError:
+        hint = " It spans several lines, so look for a stray quote too." if self.number > self.row_start else ""
+        return BlockzooError(f"{self._path}, line {self.row_start}: {fault}{hint}")
 
 
-def _read_cells(
-    path: Path, options: SourceOptions, header: Header, *, is_quoted: bool
-) -> Iterator[tuple[str, list[str]]]:
-    """Yields the place and the cells of each row below the header. A quoted cell can span several lines."""
+def _quotes_its_cells(path: Path, options: SourceOptions, header: Header) -> bool:
+    """Whether quotation marks enclose cells, or are ordinary text.
+
+    Only tab-separated files are in doubt. One counts as quoted if the whole of it can be read that way.
+    """
+    if header.delimiter != "\t":
+        return True
     with open_text(path, options.encoding) as file:
-        reader = csv.reader(
-            islice(_lines(file, path), header.line, None),
-            delimiter=header.delimiter,
-            skipinitialspace=header.is_spaced,
-            quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
-            strict=True,
-        )
-        line = header.line + 1
+        lines = _Lines(file, path, "\t")
         try:
-            for cells in reader:
-                yield f"{path}, line {line}", cells
-                line = header.line + reader.line_num + 1
-        except csv.Error as error:
-            fault = f"the quoting is broken ({error}). Put the cell in quotes, and double each quote inside."
-            raise BlockzooError(f"{path}, line {line}: {TOO_LARGE if 'field limit' in str(error) else fault}") from None
+            for _, cells in _read_cells(path, lines, header, is_quoted=True):
+                if not _is_blank(cells):
+                    lines.gap.close()
+        except BlockzooError:
+            log.info("%s does not quote its cells, so quotation marks are read as text.", path)
+            return False
+    return True
 
 
-def _row(cells: list[str], header: Header, place: str) -> dict[str, str]:
-    width = len(header.names)
-    if len(cells) < width or any(cell.strip() for cell in cells[width:]):
+def _read_cells(path: Path, lines: _Lines, header: Header, *, is_quoted: bool) -> Iterator[tuple[int, list[str]]]:
+    """Yields the first line's number and the cells of each row below the header."""
+    deque(islice(lines.numbered(), header.line - lines.number), maxlen=0)
+    reader = csv.reader(
+        lines,
+        delimiter=header.delimiter,
+        skipinitialspace=header.is_spaced,
+        quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+        strict=True,
+    )
+    try:
+        for cells in reader:
+            yield lines.row_start, cells
+            lines.start_row()
+    except csv.Error as error:
         raise BlockzooError(
-            f"{place}: the row has {len(cells)} cells, and the header {width}. "
-            f"Give it a cell for each column, with quotes around any that holds {header.delimiter!r}."
+            f"{path}, line {lines.row_start}: the quoting is broken ({error}). "
+            "Put the cell in quotes, and double each quote inside."
+        ) from None
+
+
+def _is_row(cells: list[str], header: Header, line: int, skipped: Skipped) -> bool:
+    """False for a blank line, the repeated header of concatenated files, and the code fence after a pasted table."""
+    text = "".join(cells).strip()
+    if not text:
+        return False
+    if text == cells[0].strip() == "```" and not header.is_markdown:
+        skipped.add(_FENCE, line, text)
+        return False
+    width = len(header.names)
+    could_be_header = len(text) <= headers.SEARCH_CHARACTERS and len(cells) >= width and _is_blank(cells[width:])
+    if could_be_header and all(plain_name(cell) == name for cell, name in zip(cells, header.names, strict=False)):
+        skipped.add(markdown.REPEATED_HEADER, line, header.delimiter.join(cells))
+        return False
+    return True
+
+
+def _check_width(cells: list[str], header: Header, place: str) -> None:
+    width = len(header.names)
+    if len(cells) < width or not _is_blank(cells[width:]):
+        fix = "and write a pipe inside one as \\|"
+        if not header.is_markdown:
+            fix = f"with quotes around any that holds {header.delimiter!r}"
+        if any("\n" in cell for cell in cells):
+            fix += ". It spans several lines, so look for a stray quote too"
+        raise BlockzooError(
+            f"{place}: the row has {len(cells)} cells, and the header {width}. Give it a cell for each column, {fix}."
         )
-    return {name: cell for name, cell in zip(header.names, cells, strict=False) if name}
+
+
+def _row(cells: list[str], header: Header, line: int, skipped: Skipped) -> dict[str, str]:
+    row = {}
+    for column, (name, cell) in enumerate(zip(header.names, cells, strict=False)):
+        if "\n" in cell and _looks_like_rows(cell, header.delimiter, column, len(cells)):
+            skipped.add(_SWALLOWED, line, cell)
+        if name:
+            row[name] = cell
+        elif cell.strip():
+            skipped.add(_UNNAMED, line, cell)
+    return row
+
+
+def _looks_like_rows(cell: str, delimiter: str, column: int, width: int) -> bool:
+    """Whether a quoted cell of several lines could be the rows between two stray quotes. No parser can tell for sure.
+
+    Its first line would then hold the rest of a row, its last line the start of one, and most others a whole one.
+    """
+    first, _, rest = cell.partition("\n")
+    middle, _, last = rest.rpartition("\n")
+    if first.count(delimiter) < width - 1 - column or last.count(delimiter) != column:
+        return False
+    are_whole = [line.count(delimiter) == width - 1 for line in middle[:_SAMPLE].split("\n") if line.strip()]
+    return 2 * sum(are_whole) >= len(are_whole)
+
+
+def _is_blank(cells: list[str]) -> bool:
+    return not "".join(cells).strip()

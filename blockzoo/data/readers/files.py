@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from blockzoo.data.readers import csv, guesses, json, parquet, text
+from blockzoo.data.readers import bounds, csv, guesses, json, parquet, text
 from blockzoo.data.readers.text import Located, open_text
 from blockzoo.errors import BlockzooError
 from blockzoo.options.data import SourceOptions
@@ -28,10 +28,17 @@ def has_reader(path: Path) -> bool:
     return _suffix(path) in READERS
 
 
+def holds_rows(path: Path) -> bool:
+    """Whether the suffix is that of rows, and not of prose."""
+    return READERS.get(_suffix(path), text.read) is not text.read
+
+
 def read_file(path: Path, options: SourceOptions) -> Iterator[Located]:
     if not path.is_file():
         raise BlockzooError(f"{path} is a pipe or a device. Save the data to a file first.")
     try:
+        if guesses.is_gzipped(path):
+            bounds.check_gzip(path)
         yield from _choose_reader(path, options)(path, options)
     except (OSError, EOFError, zlib.error) as error:
         raise BlockzooError(f"{path} cannot be read ({error}). Check that it is whole and readable.") from None

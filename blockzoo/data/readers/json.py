@@ -1,76 +1,127 @@
 """Read rows from JSON Lines, one large array, or objects that span lines. The suffix need not say which it is."""
 
 import json
+import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from blockzoo.data.formats import MAX_ROW, TOO_DEEP, TOO_LARGE
-from blockzoo.data.readers import guesses
-from blockzoo.data.readers.text import Located, open_text
-from blockzoo.errors import BlockzooError
+from blockzoo.data.formats import MAX_ROW, TOO_DEEP, TOO_LARGE, Columns, has_format
+from blockzoo.data.readers import json_tables
+from blockzoo.data.readers.bounds import Gap
+from blockzoo.data.readers.names import unique_keys
+from blockzoo.data.readers.skipped import Skipped
+from blockzoo.data.readers.text import DOS_END_OF_FILE, Located, open_text
+from blockzoo.errors import BlockzooError, located, some
 from blockzoo.options.data import SourceOptions
 
+log = logging.getLogger(__name__)
+
 _CHUNK = 2**16  # characters read at a time
+_BLANKS = re.compile(rf"[\s\ufeff{DOS_END_OF_FILE}]*")  # concatenated files leave byte order marks between rows
+_COMMENT_STARTS = "`/#"  # between rows, one of these starts a code fence or a comment, which ends with its line
+_COMMENT = "{count} line{s} skipped as a comment or a code fence"
+_BESIDE_ROWS = "{count} key{s} skipped for standing beside the array of rows"
 
 
 def read(path: Path, options: SourceOptions) -> Iterator[Located]:
-    with open_text(path, options.encoding) as file:
-        parser = _StreamingParser(file, path)
+    columns = options.column_names
+    with open_text(path, options.encoding) as file, Skipped(path) as skipped:
+        parser = _StreamingParser(file, path, skipped)
+        is_first = True
         while start := parser.peek():
             if start == "[":
-                yield from parser.array()
-                continue
-            place, value = parser.value()
-            if (rows := guesses.wrapped_rows(value, options.column_names)) is None:
-                yield place, value
+                yield from map(_with_names, parser.array())
             else:
-                yield from ((f"{place}, item {number}", row) for number, row in enumerate(rows, 1))
+                line = parser.line
+                place, value = parser.value()
+                rows = None
+                if isinstance(value, dict):
+                    is_whole_file = is_first and not parser.peek()
+                    with located(place):
+                        rows = _unwrapped(value, columns, line, skipped)
+                        if rows is None and is_whole_file:
+                            rows = _table(value, columns, path)
+                if rows is None:
+                    yield place, value
+                else:
+                    yield from ((f"{place}, item {number}", row) for number, row in enumerate(rows, 1))
+            is_first = False
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(result := dict(pairs)) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise BlockzooError(f"the key {next(key for key in result if keys.count(key) > 1)!r} stands twice. Keep one.")
-    return result
+def _with_names(item: Located) -> Located:
+    """Refuses a row that is a bare list of cells, as in pandas' orient "values"."""
+    place, row = item
+    if isinstance(row, list) and row and not isinstance(row[0], dict):
+        raise BlockzooError(f"{place}: the row is a list, so its cells have no names. {json_tables.AS_RECORDS}")
+    return item
+
+
+def _unwrapped(value: dict[str, Any], columns: Columns, line: int, skipped: Skipped) -> list[Any] | None:
+    """The rows inside an object such as {"version": 1, "data": [...]}, or None if `value` is no such wrapper."""
+    if has_format(value, columns) or not (keys := json_tables.keys_with_rows(value, columns)):
+        return None
+    if len(keys) > 1:
+        raise BlockzooError(f"the keys {some(keys)} each hold rows. Save each array in a file of its own.")
+    for key, item in value.items():
+        is_pandas_schema = key == "schema" and isinstance(item, dict) and "pandas_version" in item
+        if key != keys[0] and not is_pandas_schema:
+            skipped.add(_BESIDE_ROWS, line, key)
+    return value[keys[0]]
+
+
+def _table(value: dict[str, Any], columns: Columns, path: Path) -> list[Any] | None:
+    """The rows of a file that is one object, or None if that object is itself a row."""
+    if (rows := json_tables.table_rows(value, columns)) is not None:
+        log.info("%s is one object, which is read as a table of %d rows.", path, len(rows))
+    elif keys := json_tables.keys_with_rows(value, columns):
+        log.warning(
+            "%s is read as one row, so the rows under %s are skipped. To read those, keep only their array.",
+            *(path, some(keys)),
+        )
+    return rows
 
 
 class _StreamingParser:
     """Parses one value at a time from a buffer, so that a large file is never in memory whole."""
 
-    _decoder = json.JSONDecoder(object_pairs_hook=_unique_keys)
+    _decoder = json.JSONDecoder(object_pairs_hook=unique_keys)
 
-    def __init__(self, file: IO[str], path: Path) -> None:
-        self._file, self._path = file, path
-        self._buffer, self._index, self._line = "", 0, 1
+    def __init__(self, file: IO[str], path: Path, skipped: Skipped) -> None:
+        self._file, self._path, self._omissions = file, path, skipped
+        self._buffer, self._index, self.line = "", 0, 1
+        self._gap = Gap(path)
 
     @property
     def _place(self) -> str:
-        return f"{self._path}, line {self._line}"
+        return f"{self._path}, line {self.line}"
 
     def peek(self) -> str:
         """Skips blanks, comment lines and code fences, and returns the next character, or "" at the end of the file."""
         while True:
-            self._move_to(guesses.JSON_BLANKS.match(self._buffer, self._index).end())  # type: ignore[union-attr]
+            self._skip_to(_BLANKS.match(self._buffer, self._index).end())  # type: ignore[union-attr]
             character = self._buffer[self._index : self._index + 1]
-            if character and character not in guesses.JSON_COMMENT_STARTS:
+            if character and character not in _COMMENT_STARTS:
                 return character
             if character and (line_end := self._buffer.find("\n", self._index)) >= 0:
-                self._move_to(line_end)
+                self._skip_comment(line_end)
             elif not self._read_more():
+                if character:
+                    self._skip_comment(len(self._buffer))
                 return ""
 
     def array(self) -> Iterator[Located]:
-        opened = self._line
-        self._move_to(self._index + 1)
+        opened = self.line
+        self._skip_mark()
         while (character := self.peek()) != "]":
             if not character:
                 raise BlockzooError(f"{self._place}: the array from line {opened} never closes. Is the file cut short?")
             if character == ",":
-                self._move_to(self._index + 1)
+                self._skip_mark()
             else:
                 yield self.value()
-        self._move_to(self._index + 1)
+        self._skip_mark()
 
     def value(self) -> Located:
         while True:
@@ -87,26 +138,42 @@ class _StreamingParser:
                 raise BlockzooError(f"{self._place}: {error}") from None
         place = self._place
         self._move_to(end)
+        self._gap.close()
         if self.peek() == ",":  # allowed outside an array too, as when an array has lost its brackets
-            self._move_to(self._index + 1)
+            self._skip_mark()
         return place, value
 
+    def _skip_comment(self, end: int) -> None:
+        self._omissions.add(_COMMENT, self.line, self._buffer[self._index : end])
+        self._skip_to(end)
+
+    def _skip_mark(self) -> None:
+        """Passes a comma or a bracket. It takes as long as a line, and counts as one."""
+        self._gap.widen(1, 1, self.line)
+        self._index += 1
+
+    def _skip_to(self, index: int) -> None:
+        line, characters = self.line, index - self._index
+        self._move_to(index)
+        self._gap.widen(self.line - line, characters, self.line)
+
     def _syntax_error(self, error: json.JSONDecodeError) -> BlockzooError:
-        line = self._line + self._buffer.count("\n", self._index, error.pos)
-        where = "" if line == self._line else f" on line {line}"
+        line = self.line + self._buffer.count("\n", self._index, error.pos)
+        where = "" if line == self.line else f" on line {line}"
         return BlockzooError(
             f"{self._place}: the row is not valid JSON ({error.msg.removesuffix(' at')}{where}). Mend it, or remove it."
         )
 
     def _move_to(self, index: int) -> None:
-        self._line += self._buffer.count("\n", self._index, index)
+        self.line += self._buffer.count("\n", self._index, index)
         self._index = index
 
     def _read_more(self) -> bool:
         """Drops the parsed text from the buffer and extends the rest. Returns False at the end of the file."""
         unparsed = len(self._buffer) - self._index
         if unparsed > MAX_ROW:
-            raise BlockzooError(f"{self._place}: {TOO_LARGE}")
+            hint = f" Is it a whole table? {json_tables.AS_RECORDS}" if self.line == 1 else ""
+            raise BlockzooError(f"{self._place}: {TOO_LARGE}{hint}")
         if more := self._file.read(min(max(unparsed, _CHUNK), MAX_ROW + 1 - unparsed)):
             self._buffer, self._index = self._buffer[self._index :] + more, 0
         return bool(more)

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from blockzoo.data.readers import arrow, bounds, parquet_sizes
 from blockzoo.data.readers.text import Located
 from blockzoo.errors import BlockzooError
 from blockzoo.options.data import SourceOptions
@@ -10,12 +12,28 @@ from blockzoo.options.data import SourceOptions
 
 def read(path: Path, _options: SourceOptions) -> Iterator[Located]:
     import pyarrow
-    import pyarrow.parquet
 
+    number = 0
     try:
-        # With a buffer, a large row group is read in parts.
-        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            rows = (row for batch in file.iter_batches(batch_size=256, use_threads=False) for row in batch.to_pylist())
-            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
-    except pyarrow.ArrowException as error:
+        for batch in _batches(path):
+            for row in arrow.batch_rows(batch):
+                number += 1
+                yield f"{path}, row {number}", row
+    except BlockzooError as error:
+        raise BlockzooError(f"{path}, row {number + 1} or later: {error}") from None
+    except (pyarrow.ArrowException, ValueError, OverflowError, RecursionError) as error:
         raise BlockzooError(f"{path} is not a whole Parquet file ({error}). Export or download it again.") from None
+
+
+def _batches(path: Path) -> Iterator[Any]:
+    """Yields record batches that are small enough to be turned into Python objects."""
+    in_long_rows, limit = 0, max(bounds.STRETCH, bounds.MAX_RATIO * path.stat().st_size)
+    with parquet_sizes.open_parquet(path) as file:
+        for group in range(file.num_row_groups):
+            size = parquet_sizes.rows_at_a_time(path, file.metadata, group)
+            for batch in file.iter_batches(size, row_groups=[group], use_threads=False):
+                if batch.nbytes >= bounds.LONG_ROW * len(batch):
+                    in_long_rows += batch.nbytes
+                if in_long_rows > limit:
+                    raise BlockzooError(f"{bounds.TOO_PACKED} Split its longest rows, or remove them.")
+                yield from parquet_sizes.in_parts(batch)

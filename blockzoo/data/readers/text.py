@@ -16,6 +16,8 @@ from blockzoo.options.data import SourceOptions
 
 Located = tuple[str, object]  # a row's place for error messages, such as "a.csv, line 3", and the row
 
+DOS_END_OF_FILE = "\x1a"
+
 _PIECE = 2**16  # characters read at a time
 # Tokenizers start a new token at a space between two letters, so text cut there gives the same tokens.
 _LAST_WORD_BREAK = re.compile(r"(?s).*[^\W\d_](?= [^\W\d_])")
