@@ -30,6 +30,8 @@ def _batches(path: Path) -> Iterator[Any]:
     in_long_rows, limit = 0, max(bounds.STRETCH, bounds.MAX_RATIO * path.stat().st_size)
     with parquet_sizes.open_parquet(path) as file:
         for group in range(file.num_row_groups):
+            # Reading no rows raises an error if the group's metadata is damaged. Looking at it would abort the process.
+            next(file.reader.iter_batches(0, [group], use_threads=False), None)
             size = parquet_sizes.rows_at_a_time(path, file.metadata, group)
             for batch in file.iter_batches(size, row_groups=[group], use_threads=False):
                 if batch.nbytes >= bounds.LONG_ROW * len(batch):

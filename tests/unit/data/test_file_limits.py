@@ -76,11 +76,17 @@ def test_every_layout_of_pages_is_read_whole(tmp_path, monkeypatch, options):
     assert sum(page.unpacked for page in pages) + headers == chunk.total_uncompressed_size
 
 
-def test_a_damaged_page_header_is_refused(tmp_path):
-    file = write_parquet(tmp_path / "a.parquet", {"text": ["a", "b"]})
-    file.write_bytes(b"PAR1" + b"\xff" * 8 + file.read_bytes()[12:])
-    with pytest.raises(BlockzooError, match="not a whole Parquet file"):
-        first_rows(file)
+def test_a_flipped_bit_in_parquet_is_refused_or_read_but_never_crashes(tmp_path):
+    file = write_parquet(tmp_path / "a.parquet", {"text": ["a", "b"], "tags": [["c"], []]})
+    whole, refusals = file.read_bytes(), []
+    for at, byte in enumerate(whole):
+        file.write_bytes(whole[:at] + bytes([byte ^ 1]) + whole[at + 1 :])
+        try:
+            first_rows(file)
+        except BlockzooError as error:
+            refusals.append(str(error))
+    assert len(refusals) > len(whole) / 10
+    assert all(refusal.startswith(str(file)) for refusal in refusals)
 
 
 @pytest.mark.parametrize("line", [b"z" * 3_000_000 + b"\n", b"\n"], ids=["long", "empty"])
