@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,7 +22,13 @@ def output_path(given: object, name: str) -> Path:
             f"{name} {given} is a URL, and blockzoo writes only to folders. "
             "Mount the bucket, as gcsfuse or mountpoint-s3 do, and give the mounted path."
         )
-    return Path(given).expanduser()
+    try:
+        path = Path(given).expanduser()
+        with suppress(FileNotFoundError, NotADirectoryError):
+            path.stat()
+    except (OSError, RuntimeError, ValueError) as error:  # such as a name that is too long, or an unknown user's home
+        raise BlockzooError(f"{name} cannot be {str(given)[:80]!r} ({str(error)[:80]}). Give another path.") from None
+    return path
 
 
 def parse_json_object(content: bytes, name: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 from blockzoo.checkpoints.metadata import CheckpointMetadata, Source, kind_of
 from blockzoo.checkpoints.third_party import ThirdPartyFamily
 from blockzoo.contracts.settings import DiffusionSettings
+from blockzoo.data.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError, validated
 from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
@@ -124,12 +125,15 @@ def pick_mask_token(metadata: CheckpointMetadata) -> tuple[int, bool, str]:
     """A mask token's id, whether its embedding row is untrained, and why it was chosen."""
     if isinstance(own := metadata.json.get("mask_token_id"), int):
         return own, False, "the checkpoint's own"
-    tokenizer = metadata.tokenizer
+    return pick_from_tokenizer(metadata.tokenizer, metadata.config.vocab_size)
+
+
+def pick_from_tokenizer(tokenizer: Tokenizer, vocab_size: int) -> tuple[int, bool, str]:
     if tokenizer.mask_id is not None:
         return tokenizer.mask_id, False, "the tokenizer's own"
     for token_id, token in sorted(tokenizer.added_tokens.items()):
-        if _RESERVED_TOKEN.search(token) and token_id < metadata.config.vocab_size:
+        if _RESERVED_TOKEN.search(token) and token_id < vocab_size:
             return token_id, True, f"the reserved token {token}"
-    if tokenizer.size < metadata.config.vocab_size:
+    if tokenizer.size < vocab_size:
         return tokenizer.size, True, "a spare row of the embedding"
-    return metadata.config.vocab_size, True, "a new row of the embedding"
+    return vocab_size, True, "a new row of the embedding"

@@ -13,7 +13,7 @@ from blockzoo.cli.generate import describe
 from blockzoo.errors import BlockzooError
 from blockzoo.options.generation import GENERATION_GROUPS, DraftOptions, SamplingOptions
 from blockzoo.options.keywords import Keywords, flatten
-from blockzoo.options.model import DiffusionOptions, MeshOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions
 
 if TYPE_CHECKING:
     from blockzoo.generation.generator import Update
@@ -23,6 +23,7 @@ def chat(
     *,
     model: flags.Model,
     system: Annotated[str | None, Parameter(group=flags.MAIN, help="A system message.")] = None,
+    hub: flags.Hub = HubOptions(),
     json: flags.Json = False,
     sampling: flags.Sampling = SamplingOptions(),
     drafting: flags.Drafting = DraftOptions(),
@@ -30,7 +31,7 @@ def chat(
     devices: flags.Devices = MeshOptions(),
 ) -> None:
     """Talk to a model, and watch each block fill in."""
-    keywords = Keywords(flatten(sampling, drafting, diffusion, devices), *GENERATION_GROUPS)
+    keywords = Keywords(flatten(hub, sampling, drafting, diffusion, devices), *GENERATION_GROUPS)
     from blockzoo.generation.generator import GenerationSetup
 
     setup = GenerationSetup(model, keywords)

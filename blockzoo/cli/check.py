@@ -7,12 +7,18 @@ from rich.text import Text
 import blockzoo
 from blockzoo.cli import flags, terminal
 from blockzoo.options.keywords import flatten
-from blockzoo.options.model import DiffusionOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions
 
 
-def check(*, model: flags.Model, json: flags.Json = False, diffusion: flags.Diffusion = DiffusionOptions()) -> None:
+def check(
+    *,
+    model: flags.Model,
+    hub: flags.Hub = HubOptions(),
+    json: flags.Json = False,
+    diffusion: flags.Diffusion = DiffusionOptions(),
+) -> None:
     """Test by behaviour that a model keeps its contract. Exits 1 if it does not."""
-    report = blockzoo.check(model, **flatten(diffusion))
+    report = blockzoo.check(model, **flatten(hub, diffusion))
     if json:
         terminal.emit({"passed": report.passed, "findings": [asdict(finding) for finding in report.findings]})
     else:

@@ -5,7 +5,7 @@ from cyclopts import Parameter
 from blockzoo.cli import flags, terminal
 from blockzoo.files import output_path
 from blockzoo.options.keywords import Keywords, flatten
-from blockzoo.options.model import DiffusionOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions
 from blockzoo.options.types import Dtype
 
 
@@ -14,6 +14,7 @@ def convert(
     model: flags.Model,
     output_dir: flags.OutputDir,
     dtype: Annotated[Dtype | None, Parameter(group=flags.MAIN, help="Default: as stored.")] = None,
+    hub: flags.Hub = HubOptions(),
     json: flags.Json = False,
     diffusion: flags.Diffusion = DiffusionOptions(),
 ) -> None:
@@ -24,7 +25,7 @@ def convert(
     asked = Keywords(flatten(diffusion), DiffusionOptions)[DiffusionOptions]
     from blockzoo.checkpoints import save
 
-    settings = save.convert(model, output_path(output_dir, "--output-dir"), dtype, asked).diffusion
+    settings = save.convert(model, output_path(output_dir, "--output-dir"), dtype, asked, hub.revision).diffusion
     if json:
         terminal.emit({"output_dir": output_dir, "block_diffusion": settings and settings.to_record()})
     else:

@@ -7,7 +7,7 @@ from rich.text import Text
 from blockzoo.cli import flags, terminal
 from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.keywords import Keywords, flatten
-from blockzoo.options.model import DiffusionOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions
 from blockzoo.options.training import TRAINING_GROUPS
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ def data(
     data: flags.Data,
     objective: Annotated[str | None, Parameter(group=flags.MAIN, help="As for train.")] = None,
     show: Annotated[int, Parameter(group=flags.MAIN, validator=validators.Number(gte=0), help="Examples to draw.")] = 3,
+    hub: flags.Hub = HubOptions(),
     json: flags.Json = False,
     source: flags.Source = SourceOptions(),
     reading: flags.Reading = DataOptions(),
@@ -29,7 +30,7 @@ def data(
     batching: flags.Batching = BatchOptions(),
 ) -> None:
     """Show what would be trained on. With --json, print every example."""
-    values = flatten(source, reading, diffusion, batching) | {"objective": objective}
+    values = flatten(hub, source, reading, diffusion, batching) | {"objective": objective}
     keywords = Keywords(values, *TRAINING_GROUPS)
     from blockzoo.training.preview import Preview
 

@@ -6,7 +6,7 @@ from blockzoo.cli.progress import Bar
 from blockzoo.options.data import DataOptions, SourceOptions
 from blockzoo.options.generation import DraftOptions
 from blockzoo.options.keywords import Keywords, flatten
-from blockzoo.options.model import DiffusionOptions, MeshOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions
 from blockzoo.options.training import EVALUATION_GROUPS, AnswerOptions, EvalOptions
 
 
@@ -14,6 +14,7 @@ def evaluate(
     *,
     model: flags.Model,
     data: flags.Data,
+    hub: flags.Hub = HubOptions(),
     json: flags.Json = False,
     source: flags.Source = SourceOptions(),
     reading: flags.Reading = DataOptions(),
@@ -25,7 +26,7 @@ def evaluate(
     hosts: flags.Hosts = HostFlags(),
 ) -> None:
     """Measure the held-out loss, or a diffusion model's bound on it. With --draft, count the accepted drafts."""
-    values = flatten(source, reading, bound, drafting, answers, diffusion, devices)
+    values = flatten(hub, source, reading, bound, drafting, answers, diffusion, devices)
     keywords = Keywords(values, *EVALUATION_GROUPS)
     reports = join(hosts)
     from blockzoo.training.evaluate import DraftEvaluation, run_evaluation

@@ -7,7 +7,7 @@ from cyclopts import Group, Parameter
 from blockzoo.cli.hosts import HostFlags
 from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.generation import DraftOptions, SamplingOptions
-from blockzoo.options.model import DiffusionOptions, MeshOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions
 from blockzoo.options.training import AnswerOptions, EvalOptions, ExecutionOptions, OptimizerOptions, RunOptions
 
 
@@ -18,6 +18,7 @@ def _group(title: str) -> Parameter:
 MAIN = Group.create_ordered("Main")
 
 Model = Annotated[str, Parameter(group=MAIN, help="A Hugging Face Hub id, or a folder.")]
+Hub = Annotated[HubOptions, Parameter(name="*", group=MAIN)]
 OutputDir = Annotated[str, Parameter(group=MAIN, help="The folder to write.")]
 Data = Annotated[
     list[str], Parameter(group=MAIN, consume_multiple=True, help="Files, folders, globs, or a Hugging Face data set.")

@@ -11,7 +11,7 @@ from blockzoo.files import output_path
 from blockzoo.options.data import SourceOptions
 from blockzoo.options.generation import GENERATION_GROUPS, DraftOptions, SamplingOptions
 from blockzoo.options.keywords import Keywords, flatten
-from blockzoo.options.model import DiffusionOptions, MeshOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions
 
 if TYPE_CHECKING:
     from blockzoo.generation.generator import Generation
@@ -31,6 +31,7 @@ def generate(
     output: Annotated[
         str | None, Parameter(group=flags.MAIN, help="Write the answered rows here, as JSON Lines.")
     ] = None,
+    hub: flags.Hub = HubOptions(),
     json: flags.Json = False,
     sampling: flags.Sampling = SamplingOptions(),
     drafting: flags.Drafting = DraftOptions(),
@@ -42,7 +43,7 @@ def generate(
     if bool(prompt) == bool(data):
         raise BlockzooError("Give either --prompt or --data.")
     keywords = Keywords(
-        flatten(sampling, drafting, source, diffusion, devices),
+        flatten(hub, sampling, drafting, source, diffusion, devices),
         *GENERATION_GROUPS,
         SourceOptions,
     )

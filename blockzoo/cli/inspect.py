@@ -1,11 +1,12 @@
 from blockzoo.cli import flags, terminal
+from blockzoo.options.model import HubOptions
 
 
-def inspect(*, model: flags.Model, json: flags.Json = False) -> None:
+def inspect(*, model: flags.Model, hub: flags.Hub = HubOptions(), json: flags.Json = False) -> None:
     """Describe a checkpoint, from its config alone."""
     from blockzoo.checkpoints.summary import summarise
 
-    facts = summarise(model)
+    facts = summarise(model, hub.revision)
     if json:
         terminal.emit(facts)
         return

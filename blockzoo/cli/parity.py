@@ -7,6 +7,7 @@ from cyclopts import Parameter, validators
 from rich.table import Table
 
 from blockzoo.cli import flags, terminal
+from blockzoo.options.model import HubOptions
 
 _WHOLE_LAYER = re.compile(r"model\.(embed_tokens|layers\.\d+|norm)|logits")
 
@@ -17,13 +18,14 @@ def parity(
     tolerance: Annotated[
         float, Parameter(group=flags.MAIN, validator=validators.Number(gt=0), help="The largest error in a logit.")
     ] = 1e-3,
+    hub: flags.Hub = HubOptions(),
     json: flags.Json = False,
 ) -> None:
     """Compare logits with those of transformers, layer by layer. Exits 1 if they differ."""
     from blockzoo.checkpoints.metadata import CheckpointMetadata
     from blockzoo.verification import parity
 
-    comparisons = parity.parity(CheckpointMetadata.read(model), tolerance)
+    comparisons = parity.parity(CheckpointMetadata.read(model, hub.revision), tolerance)
     passed = all(comparison.passed for comparison in comparisons)
     if json:
         error = max(comparison.max_abs_error for comparison in comparisons)

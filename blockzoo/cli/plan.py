@@ -8,7 +8,7 @@ from blockzoo.cli import flags, terminal
 from blockzoo.errors import BlockzooError
 from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.keywords import Keywords, flatten
-from blockzoo.options.model import DiffusionOptions, MeshOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions
 from blockzoo.options.training import TRAINING_GROUPS, ExecutionOptions, OptimizerOptions, RunOptions
 
 # These flags are accepted and ignored, so that a train command or config file can be planned unchanged.
@@ -22,6 +22,7 @@ def plan(
         str | None, Parameter(group=flags.MAIN, help="Such as 80GB or 32GiB; a bare number is in GB.")
     ] = None,
     config: flags.Config = None,
+    hub: flags.Hub = HubOptions(),
     json: flags.Json = False,
     data: Annotated[list[str] | None, _UNUSED] = None,
     eval_data: Annotated[list[str] | None, _UNUSED] = None,
@@ -36,7 +37,7 @@ def plan(
     devices: flags.Devices = MeshOptions(),
 ) -> None:
     """Estimate a run's memory for each device, from the model's config alone."""
-    values = flatten(run, diffusion, source, reading, batching, optimizer, execution, devices)
+    values = flatten(hub, run, diffusion, source, reading, batching, optimizer, execution, devices)
     keywords = Keywords(values, *TRAINING_GROUPS)
     limit = None if device_memory is None else _bytes(device_memory)
     from blockzoo.training.plan import plan_memory

@@ -25,6 +25,15 @@ def keep_compiled_programs() -> None:
             if os.access(folder, os.W_OK):
                 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
                 os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**30))
+                _remove_unfinished_programs(folder)
+
+
+def _remove_unfinished_programs(folder: Path) -> None:
+    """JAX writes a program, and then its time of use. After a full disk, one without that fails all later writes."""
+    names = {file.name for file in folder.iterdir()}
+    for name in names:
+        if name.endswith("-cache") and name.removesuffix("cache") + "atime" not in names:
+            (folder / name).unlink(missing_ok=True)
 
 
 def restart_with_huge_pages() -> None:

@@ -8,7 +8,7 @@ from blockzoo.cli.hosts import HostFlags, join
 from blockzoo.cli.progress import Bar
 from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.keywords import flatten
-from blockzoo.options.model import DiffusionOptions, MeshOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions
 from blockzoo.options.training import ExecutionOptions, OptimizerOptions, RunOptions
 
 
@@ -27,6 +27,7 @@ def train(
         bool, Parameter(group=flags.MAIN, help="Resume although the data, or the way it is encoded, has changed.")
     ] = False,
     config: flags.Config = None,
+    hub: flags.Hub = HubOptions(),
     json: flags.Json = False,
     run: flags.Run = RunOptions(),
     diffusion: flags.Diffusion = DiffusionOptions(),
@@ -39,7 +40,7 @@ def train(
     hosts: flags.Hosts = HostFlags(),
 ) -> None:
     """Fine-tune a model, and export it. Run the same command again to resume."""
-    settings = flatten(run, diffusion, source, reading, batching, optimizer, execution, devices)
+    settings = flatten(hub, run, diffusion, source, reading, batching, optimizer, execution, devices)
     reports = join(hosts)
     with Bar("step") as bar:
 

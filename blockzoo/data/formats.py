@@ -6,9 +6,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from blockzoo.data.cells import is_blank, objects_in, parse_cell, plain_keys, plain_name, text_of
-from blockzoo.data.limits import MAX_ROW as MAX_ROW
-from blockzoo.data.limits import TOO_DEEP as TOO_DEEP
-from blockzoo.data.limits import TOO_LARGE as TOO_LARGE
 from blockzoo.data.limits import check_size
 from blockzoo.data.messages import Message, read_messages, refuse_unsupported
 from blockzoo.data.tools import as_function, read_tools

@@ -33,9 +33,18 @@ TOKENIZER_FILES = (
 
 class Tokenizer:
     def __init__(
-        self, files: Mapping[str, bytes], config: Mapping[str, Any], source: str, date: datetime | None = None
+        self,
+        files: Mapping[str, bytes],
+        config: Mapping[str, Any],
+        source: str,
+        date: datetime | None = None,
+        *,
+        adds_tokens: bool = True,
     ) -> None:
-        """`date` is what the chat template's `strftime_now` formats. The default is the present."""
+        """`date` is what the chat template's `strftime_now` formats. The default is the present.
+
+        Without `adds_tokens`, it knows only the tokens of tokenizer.json.
+        """
         if "tokenizer.json" not in files:
             raise BlockzooError(f"{source} holds no tokenizer.json. Copy the model's tokenizer files into it.")
         try:
@@ -51,13 +60,15 @@ class Tokenizer:
         }
         self.special_tokens = named_tokens(self._settings)
 
-        add_numbered(self.core, self._settings, self._json("added_tokens.json"), source)
+        if adds_tokens:
+            add_numbered(self.core, self._settings, self._json("added_tokens.json"), source)
         self.mask_id = self._special_id("mask_token")
         candidates = (self._special_id("eos_token"), config.get("eos_token_id"))
         candidates += (self._json("generation_config.json").get("eos_token_id"),)  # type: ignore[assignment]
         stops = [index for ids in candidates for index in (ids if isinstance(ids, list) else [ids])]
         self.stop_ids: tuple[int, ...] = tuple(dict.fromkeys(index for index in stops if isinstance(index, int)))
-        add_special(self.core, self._settings)  # only now, since a token that gets its id here has no trained row
+        if adds_tokens:  # only now, since a token that gets its id here has no trained row
+            add_special(self.core, self._settings)
         self.added_tokens = {index: token.content for index, token in self.core.get_added_tokens_decoder().items()}
 
     @cached_property

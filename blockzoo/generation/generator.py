@@ -22,7 +22,7 @@ from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.options.generation import DraftOptions, SamplingOptions
 from blockzoo.options.keywords import Keywords
-from blockzoo.options.model import DiffusionOptions, MeshOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,7 @@ class GenerationSetup:
 
     def __init__(self, model: Model | Source, keywords: Keywords) -> None:
         self._model, self._keywords = model, keywords
-        self.metadata = open_checkpoint(model, keywords[DiffusionOptions])
+        self.metadata = open_checkpoint(model, keywords[DiffusionOptions], keywords[HubOptions].revision)
         draft = keywords[DraftOptions].draft
         self._head = None if draft is None else DraftHead(draft, self.metadata)
         self.requests = RequestBuilder(self.metadata, keywords[SamplingOptions])

@@ -8,7 +8,8 @@ from itertools import tee
 from pathlib import Path
 from typing import Any
 
-from blockzoo.data.formats import MAX_ROW, Chat, Columns, Document, recognise
+from blockzoo.data.formats import Chat, Columns, Document, recognise
+from blockzoo.data.limits import MAX_ROW
 from blockzoo.data.prompts import answered_row, is_answered, question_of
 from blockzoo.data.readers.text import Located
 from blockzoo.errors import BlockzooError, located

@@ -11,7 +11,7 @@ from pydantic import BeforeValidator
 from pydantic_core import PydanticCustomError
 
 from blockzoo.errors import BlockzooError
-from blockzoo.options.model import DiffusionOptions, MeshOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions
 from blockzoo.options.types import Count, Fraction, Natural, NonNegative, Positive, Schedule, Seed
 
 DEFAULT_NEW_TOKENS = 256
@@ -81,4 +81,4 @@ class DraftOptions:
             raise BlockzooError("--schedule is for decoding with a draft head. Add --draft, or leave it out.")
 
 
-GENERATION_GROUPS = (SamplingOptions, DiffusionOptions, DraftOptions, MeshOptions)
+GENERATION_GROUPS = (HubOptions, SamplingOptions, DiffusionOptions, DraftOptions, MeshOptions)

@@ -1,4 +1,4 @@
-"""Options that say how a model is opened: its diffusion settings and its mesh."""
+"""Options that say how a model is opened: its revision, its diffusion settings and its mesh."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,12 @@ from blockzoo.errors import BlockzooError, suggestion
 from blockzoo.options.types import Context, Count, Natural
 
 MESH_AXES = ("data", "fsdp", "expert", "context", "tensor")  # ordered from the least communication to the most
+
+
+@dataclass(frozen=True, kw_only=True)
+class HubOptions:
+    revision: str | None = None
+    """A branch, a tag or a commit of the model on the Hub. Default: main."""
 
 
 @dataclass(frozen=True, kw_only=True)

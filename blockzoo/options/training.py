@@ -8,7 +8,7 @@ from pydantic import Field
 from blockzoo.errors import BlockzooError
 from blockzoo.options.data import BATCH_GROUPS, DataOptions, SourceOptions
 from blockzoo.options.generation import DraftOptions
-from blockzoo.options.model import DiffusionOptions, MeshOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions
 from blockzoo.options.types import Count, Dtype, Natural, NonNegative, Positive, Seed
 
 
@@ -114,8 +114,17 @@ class AnswerOptions:
     """With --draft: prompts decoded together. Default: 8."""
 
 
-TRAINING_GROUPS = (RunOptions, DiffusionOptions, *BATCH_GROUPS, OptimizerOptions, ExecutionOptions, MeshOptions)
+TRAINING_GROUPS = (
+    HubOptions,
+    RunOptions,
+    DiffusionOptions,
+    *BATCH_GROUPS,
+    OptimizerOptions,
+    ExecutionOptions,
+    MeshOptions,
+)
 EVALUATION_GROUPS = (
+    HubOptions,
     SourceOptions,
     DataOptions,
     EvalOptions,

@@ -19,7 +19,7 @@ from blockzoo.objectives.base import Objective
 from blockzoo.objectives.registry import choose_objective, get_objective
 from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.keywords import Keywords
-from blockzoo.options.model import DiffusionOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions
 from blockzoo.options.training import ExecutionOptions, OptimizerOptions, RunOptions
 from blockzoo.training import batching
 from blockzoo.training.run_record import RunRecord
@@ -58,7 +58,7 @@ def resolve_task(source: Source, options: Keywords) -> Task:
     run, asked = options[RunOptions], options.flat
     if run.objective is not None:
         get_objective(run.objective)  # a wrong name is refused before anything is downloaded
-    metadata = CheckpointMetadata.read(source)
+    metadata = CheckpointMetadata.read(source, options[HubOptions].revision)
     if run.tokenizer:
         metadata = metadata.with_tokenizer(run.tokenizer)
     objective = choose_objective(metadata, asked)

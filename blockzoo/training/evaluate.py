@@ -18,7 +18,7 @@ from blockzoo.objectives.registry import choose_objective
 from blockzoo.options.data import DataOptions, SourceOptions
 from blockzoo.options.generation import GENERATION_GROUPS, DraftOptions
 from blockzoo.options.keywords import Keywords, flag, flatten, given
-from blockzoo.options.model import DiffusionOptions, MeshOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions
 from blockzoo.options.training import EVALUATION_GROUPS, AnswerOptions, EvalOptions
 from blockzoo.training.batching import read_held_out
 from blockzoo.training.held_out import Evaluation, Evaluator, Progress
@@ -47,13 +47,13 @@ def run_evaluation(
         return _evaluate_draft(model, data, options, progress)
     for name in given(options[AnswerOptions]):
         raise BlockzooError(f"{flag(name)} is for evaluating a draft head. Add --draft, or leave it out.")
-    metadata = open_checkpoint(model, options[DiffusionOptions])
+    metadata = open_checkpoint(model, options[DiffusionOptions], options[HubOptions].revision)
     evaluator = _evaluator(metadata, data, options)
     return evaluator(for_inference(model, metadata, options[MeshOptions].mesh, default_axis="fsdp"), progress)
 
 
 def _evaluate_draft(model: Model | Source, data: Data, options: Keywords, progress: Progress | None) -> DraftEvaluation:
-    shared = flatten(options[DiffusionOptions], options[DraftOptions], options[MeshOptions])
+    shared = flatten(options[HubOptions], options[DiffusionOptions], options[DraftOptions], options[MeshOptions])
     # `eval` has no --generation-config, and False leaves out the note that would offer it.
     sampling = given(options[AnswerOptions]) | {"seed": options[EvalOptions].seed, "generation_config": False}
     setup = GenerationSetup(model, Keywords(shared | sampling, *GENERATION_GROUPS))

@@ -3,7 +3,9 @@
 import dataclasses
 import logging
 
+from blockzoo.checkpoints.diffusion import pick_from_tokenizer
 from blockzoo.checkpoints.metadata import CheckpointMetadata
+from blockzoo.data.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError
 from blockzoo.training.run_record import MaskToken, RunRecord
 
@@ -16,8 +18,16 @@ def mask_token_of(metadata: CheckpointMetadata) -> MaskToken | None:
 
 
 def recorded_mask_token(record: RunRecord, metadata: CheckpointMetadata) -> MaskToken | None:
-    """The mask token of a stored run. For a record that names none, it is the one that is picked today."""
-    return record.mask_token or mask_token_of(metadata)
+    """The mask token of a stored run. Where a record names none, it was picked from tokenizer.json alone."""
+    today = mask_token_of(metadata)
+    if record.mask_token or not today or not metadata.has_tokenizer or record.settings.get("mask_token_id") is not None:
+        return record.mask_token or today
+    stored_rows = metadata.config.vocab_size - metadata.new_rows
+    if pick_from_tokenizer(metadata.tokenizer, stored_rows)[:2] != (today.id, today.fresh):
+        return today  # the checkpoint names its own
+    tokenizer = Tokenizer(dict(metadata.files), metadata.json, metadata.source, adds_tokens=False)
+    token_id, fresh, _ = pick_from_tokenizer(tokenizer, stored_rows)
+    return MaskToken(id=token_id, fresh=fresh)
 
 
 def with_mask_token(metadata: CheckpointMetadata, token: MaskToken | None) -> CheckpointMetadata:

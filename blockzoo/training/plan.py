@@ -16,7 +16,7 @@ from blockzoo.objectives.registry import choose_objective
 from blockzoo.ops.backend import choose_backend
 from blockzoo.options.data import BatchOptions, DataOptions
 from blockzoo.options.keywords import Keywords
-from blockzoo.options.model import DiffusionOptions, MeshOptions, mesh_sizes
+from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, mesh_sizes
 from blockzoo.options.training import ExecutionOptions
 from blockzoo.sharding.mesh import make_mesh
 from blockzoo.sharding.parameters import Placement
@@ -86,7 +86,7 @@ def _simulated_devices(spec: str | None) -> list[jax.Device]:
 
 def _task(source: Source, options: Keywords) -> Task:
     """A plan needs only a config. Without a tokenizer no mask token can be picked, and any id takes the same memory."""
-    metadata = CheckpointMetadata.read(source)
+    metadata = CheckpointMetadata.read(source, options[HubOptions].revision)
     needs_mask = choose_objective(metadata, options.flat).needs_mask_token and not metadata.is_diffusion
     if needs_mask and not metadata.has_tokenizer and options[DiffusionOptions].mask_token_id is None:
         options = options.replace(mask_token_id=0)

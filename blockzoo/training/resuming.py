@@ -17,7 +17,7 @@ from blockzoo.training.setup import ModelSetup
 log = logging.getLogger(__name__)
 
 # A run's length is compared in steps. Its model and data are compared by their content, so they may move.
-_FREE_TO_CHANGE = {"max_steps", "epochs", "mesh", "dtype"} | {
+_FREE_TO_CHANGE = {"max_steps", "epochs", "mesh", "dtype", "revision"} | {
     field.name for field in dataclasses.fields(ExecutionOptions)
 }
 # These say only what the data is, so they may change with it.

@@ -75,3 +75,17 @@ def test_a_run_keeps_its_mask_token_when_another_would_be_picked(llama, run, tmp
     blockzoo.train(llama, tiny.CHATS, run, **OPTIONS)
     assert_same_run(run, same)
     assert tiny.read_json(run / "config.json") == tiny.read_json(same / "config.json")
+
+
+def test_a_released_run_keeps_the_row_that_is_now_an_added_token(llama, tmp_path):
+    """The release knew only tokenizer.json, and recorded no mask token."""
+    model, spare = tiny.edited(llama, tmp_path / "model"), tiny.byte_tokenizer().get_vocab_size()
+    tiny.edit_json(model / "tokenizer_config.json", without=["mask_token"])
+    run = stopped(model, tiny.CHATS, tmp_path / "run", at=3, **OPTIONS)
+    blockzoo.train(model, tiny.CHATS, same := shutil.copytree(run, tmp_path / "same"), **OPTIONS)
+    tiny.edit_json(run / "state/run.json", without=["mask_token", "encoding_version"])
+    tiny.edit_json(model / "tokenizer_config.json", added_tokens_decoder={spare: {"content": "<cup>"}})
+    assert blockzoo.to_block_diffusion(blockzoo.load(model)).diffusion.mask_token_id == spare + 1
+    blockzoo.train(model, tiny.CHATS, run, **OPTIONS)
+    assert_same_run(run, same)
+    assert blockzoo.load(run).diffusion.mask_token_id == spare

@@ -8,8 +8,8 @@ from itertools import islice
 from pathlib import Path
 from typing import IO
 
-from blockzoo.data.formats import MAX_ROW, TOO_LARGE
-from blockzoo.data.messages import plain_name
+from blockzoo.data.cells import plain_name
+from blockzoo.data.limits import MAX_ROW, TOO_LARGE
 from blockzoo.data.readers import headers, markdown
 from blockzoo.data.readers.bounds import Gap
 from blockzoo.data.readers.headers import Header

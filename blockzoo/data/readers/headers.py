@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from blockzoo.data.cells import plain_name
 from blockzoo.data.formats import FORMATS_HINT, Columns, has_format
-from blockzoo.data.messages import plain_name
 from blockzoo.data.readers import markdown
 from blockzoo.errors import BlockzooError, some
 from blockzoo.options.data import ROW_KEYS

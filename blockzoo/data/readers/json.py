@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from blockzoo.data.formats import MAX_ROW, TOO_DEEP, TOO_LARGE, Columns, has_format
+from blockzoo.data.formats import Columns, has_format
+from blockzoo.data.limits import MAX_ROW, TOO_DEEP, TOO_LARGE
 from blockzoo.data.readers import json_tables
 from blockzoo.data.readers.bounds import Gap
 from blockzoo.data.readers.names import unique_keys

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from blockzoo.data.messages import plain_name
+from blockzoo.data.cells import plain_name
 from blockzoo.data.readers.skipped import Skipped
 from blockzoo.errors import BlockzooError
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from blockzoo.data.formats import MAX_ROW
+from blockzoo.data.limits import MAX_ROW
 from blockzoo.data.readers.parquet_pages import Page, pages_of
 from blockzoo.errors import BlockzooError
 

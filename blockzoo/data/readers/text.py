@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,8 +18,6 @@ Located = tuple[str, object]  # a row's place for error messages, such as "a.csv
 DOS_END_OF_FILE = "\x1a"
 
 _PIECE = 2**16  # characters read at a time
-# Tokenizers start a new token at a space between two letters, so text cut there gives the same tokens.
-_LAST_WORD_BREAK = re.compile(r"(?s).*[^\W\d_](?= [^\W\d_])")
 
 
 def read(path: Path, options: SourceOptions) -> Iterator[Located]:
@@ -43,20 +40,12 @@ def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
 
 
 def _pieces(path: Path, encoding: str | None) -> Iterator[str]:
-    """Yields the text in pieces, cut between words so that they give the same tokens as the whole text."""
-    pending = ""
     try:
         with open_text(path, encoding) as file:
-            while more := file.read(_PIECE):
-                if pending:
-                    found = _LAST_WORD_BREAK.match(pending)
-                    cut = found.end() if found else pending.rfind("\n") + 1 or len(pending)
-                    yield pending[:cut]
-                    pending = pending[cut:]
-                pending += more
+            while piece := file.read(_PIECE):
+                yield piece
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise BlockzooError(f"It cannot be unpacked ({error}). Check that it is whole.") from None
-    yield pending
 
 
 def _open_bytes(path: Path) -> Any:

@@ -100,6 +100,16 @@ def test_a_revision_gives_the_config_and_the_weights_of_one_commit(hub, tmp_path
     assert f"{REPO} at revision v1" in (tmp_path / "out/README.md").read_text()
 
 
+@pytest.mark.parametrize(
+    "command", ["train", "eval", "generate", "chat", "data", "convert", "inspect", "check", "parity", "plan"]
+)
+def test_every_command_asks_the_hub_for_its_revision(hub, cli, chats, tmp_path, command):
+    flags = {"data": chats} if command in ("train", "eval", "generate", "data") else {}
+    flags |= {"output_dir": tmp_path / "out"} if command in ("train", "convert") else {}
+    result = cli(command, model=REPO, revision="v2", **flags)
+    assert result.status == 2 and "has no revision 'v2'" in result.err
+
+
 def test_a_revision_that_cannot_apply_is_refused(hub, llama):
     for model, revision, message in [
         (REPO, "v2", "has no revision 'v2'"),

@@ -10,7 +10,7 @@ import tiny
 
 import blockzoo
 from blockzoo import BlockzooError
-from blockzoo.data.formats import MAX_ROW
+from blockzoo.data.limits import MAX_ROW
 from blockzoo.data.readers import text
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.training import TRAINING_GROUPS
