@@ -24,4 +24,4 @@ def test_training_and_data_know_no_objective_by_name(name):
 
 
 def test_only_the_backend_asks_which_device_this_is():
-    assert files_with(r"default_backend\(|(?<!kernel)\.platform\b") == {"ops/backend.py"}
+    assert files_with(r"default_backend\(|(?<!kernel)(?<!sys)\.platform\b") == {"ops/backend.py"}

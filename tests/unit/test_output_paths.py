@@ -31,5 +31,5 @@ def test_commands_refuse_a_url_before_they_open_the_model(command, tmp_path, mon
 
 @pytest.mark.parametrize("path", ["~nobody-has-this-name/run", "a\0b", "a" * 999, None, ""])
 def test_what_can_be_no_path_is_refused(path):
-    with pytest.raises(BlockzooError, match="--output-dir .*cannot be"):
+    with pytest.raises(BlockzooError, match=r"--output-dir .*cannot be"):
         output_path(path, "--output-dir")
