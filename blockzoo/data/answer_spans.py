@@ -6,6 +6,7 @@ the first of them, to the token that closes the answer, after the last.
 """
 
 import math
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
@@ -20,6 +21,8 @@ from blockzoo.data.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError
 
 Span = tuple[int, int]  # the index of the first token, and of the one after the last
+
+_NUMBER = re.compile(r"-?\d+(?:\.\d+)?(?:e[-+]\d+)?")
 
 
 class EncodedChat(NamedTuple):
@@ -105,6 +108,8 @@ class _SpanFinder:
         run, previous = self._runs[at], self._runs[at - 1] if at else _Run(0, [], 0, 0)
         if run.message == 0:  # there is no prompt to render
             return run.start - _shared(self._rendering.parts[run.numbers[0]].head[::-1], self._text[: run.start][::-1])
+        if previous.message > run.message:  # it follows results that it holds
+            return run.start
         roles = (message["role"] for message in self._messages[previous.message : run.message])
         key = (self._text[previous.end : run.start], *roles)
         if key not in self._prompt_lengths:
@@ -187,9 +192,11 @@ class _SpanFinder:
         """Numbers among a call's arguments can carry no marks, so they are searched for."""
         names = [self._rendering.parts[number] for number in run.numbers]
         if name := next((part for part in names if part.kind == "name"), None):
-            for call in self._messages[run.message]["tool_calls"]:
-                if any(str(number) not in written for number in _numbers(parse_cell(call["function"]["arguments"]))):
-                    raise _not_written(name._replace(kind="argument"))
+            given = [parse_cell(call["function"]["arguments"]) for call in self._messages[run.message]["tool_calls"]]
+            # A search for each would take quadratic time. It is only for numbers that run into the text beside them.
+            doubtful = set(map(str, _numbers(given))) - set(_NUMBER.findall(written))
+            if any(number not in written for number in doubtful):
+                raise _not_written(name._replace(kind="argument"))
 
 
 def _runs(rendering: Rendering) -> Iterator[_Run]:

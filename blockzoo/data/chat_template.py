@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from blockzoo.data.cells import plain_value
-from blockzoo.data.messages import REASONING_KEYS, JsonText, Message
+from blockzoo.data.messages import HELD_RESULT, REASONING_KEYS, JsonText, Message
 from blockzoo.errors import BlockzooError
 
 SECONDS = 3  # of processor time, for one rendering
@@ -35,7 +35,7 @@ class ChatTemplate:
         self, messages: Sequence[Message], variables: Mapping[str, Any], *, add_generation_prompt: bool = False
     ) -> str:
         given = {"tools": None, "documents": None, **self._special_tokens, **variables}
-        given |= {"messages": list(map(_with_aliases, messages)), "add_generation_prompt": add_generation_prompt}
+        given |= {"messages": _as_passed(messages), "add_generation_prompt": add_generation_prompt}
         return _worker.ask(
             source=self._source(variables),
             variables=given,
@@ -57,10 +57,16 @@ class ChatTemplate:
         return self._sources[name]
 
 
-def _with_aliases(message: Message) -> Message:
-    """Templates differ in the name under which they look for reasoning."""
-    reasoning = message.get("reasoning_content")
-    return message if reasoning is None else {**message, **dict.fromkeys(REASONING_KEYS, reasoning)}
+def _as_passed(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """Held results go back into their message. Reasoning gets each name under which templates look for it."""
+    passed: list[dict[str, Any]] = []
+    for message in messages:
+        if HELD_RESULT in message:
+            passed[-1].setdefault("tool_responses", []).append(message[HELD_RESULT])
+        else:
+            reasoning = message.get("reasoning_content") if message["role"] == "assistant" else None
+            passed.append({**message, **dict.fromkeys(() if reasoning is None else REASONING_KEYS, reasoning)})
+    return passed
 
 
 class _Worker:

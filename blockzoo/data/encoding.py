@@ -34,7 +34,7 @@ class ExampleEncoder:
     max_length: int
     row_length: int | None = None
     _omissions: Omissions = field(default_factory=Omissions)
-    _closing_tokens: set[int] = field(default_factory=set)  # the tokens that end answers
+    _closing_tokens: set[int] = field(default_factory=set)  # the tokens that end a chat's last answer
 
     def examples(self, rows: Iterable[tuple[str, object]], columns: Columns) -> Iterator[Example]:
         """The examples that fit. Once the rows end, or the caller stops reading, it logs what was left out."""
@@ -80,7 +80,6 @@ class ExampleEncoder:
         if not is_cut and not self.builder.scored_count(whole):
             self._omissions.add(_EMPTY)
             return
-        self._closing_tokens.update(ids[end - 1] for _, end in spans)
         fitting = bisect_left(range(len(spans)), True, key=lambda last: not self._fits(whole.up_to(last + 1)))
         limits = f"--max-length {self.max_length}" + (f" and --row-length {self.row_length}" if self.row_length else "")
         if not fitting:
@@ -96,11 +95,15 @@ class ExampleEncoder:
         encoded = encode_chat(self.tokenizer, rendering, messages, chat.first_scored, self.max_length)
         for lost in lost_parts(template, chat, rendering):
             omissions.add(f"have {lost} that the chat template leaves out")
+        last = messages[rendering.last_written() if messages[-1]["role"] == "tool" else -1]
+        # Earlier answers may close with a token at which generation must go on, as with gpt-oss's <|end|>.
+        if is_scored(last) and encoded.spans and not encoded.is_cut:
+            self._closing_tokens.add(encoded.token_ids[-1])
         if any(is_answer(message) and not is_scored(message) for message in messages[chat.first_scored :]):
             omissions.add("have an empty answer, which is skipped")
-        elif not is_scored(messages[-1]):
+        elif not is_scored(last):
             omissions.add("end in messages that no scored answer follows, which are left out")
-        omissions.add_unread(unread_message_keys(template, chat))
+        omissions.add_unread(unread_message_keys(template, chat, rendering))
         self._count_special(part.head + part.text + part.tail for part in rendering.parts)
         return encoded
 

@@ -5,7 +5,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from blockzoo.data.cells import is_blank, objects_in, parse_cell, plain_keys, plain_name, text_of
+from blockzoo.data.cells import (
+    is_absent,
+    is_blank,
+    objects_in,
+    opens_object,
+    parse_cell,
+    plain_keys,
+    plain_name,
+    text_of,
+)
 from blockzoo.data.limits import check_size
 from blockzoo.data.messages import Message, read_messages, refuse_unsupported
 from blockzoo.data.tools import as_function, read_tools
@@ -86,7 +95,9 @@ def recognise(row: object, columns: Columns, *, needs_answer: bool = True) -> Re
     # Data sets often add a 'text' that is the same row, rendered. Such a text contains the last answer, and is ignored.
     if others and not (others == ["text"] and _last_text(record) in text_of(fields["text"], "text")):
         raise BlockzooError(f"The row has both {key!r} and {others[0]!r}. Choose one, as in --columns {key}={key}.")
-    unread = (name for name, value in left.items() if not is_blank(value) and name not in others)
+    if others and _holds_prompt(text_of(left["text"], "text"), record):
+        del left["text"]
+    unread = (name for name, value in left.items() if not is_blank(value))
     return replace(record, unread=tuple(unread))
 
 
@@ -146,7 +157,9 @@ def _template_variables(fields: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(variables, dict) or variables.keys() & {"messages", "add_generation_prompt"}:
         raise BlockzooError("'chat_template_kwargs' must be an object of the template's own variables.")
     variables = dict(variables)
-    if tools := _tools(fields, "tools") or list(map(as_function, _tools(fields, "functions"))):
+    if tools := _tools(fields):
+        if not is_absent(variables.get("tools")) and parse_cell(variables["tools"]) != tools:
+            raise BlockzooError("The row's tools differ from those in 'chat_template_kwargs'. Keep one list.")
         variables["tools"] = tools
     with suppress(BlockzooError):  # a column of this name may hold anything, and is then left unread
         if documents := objects_in(fields.get("documents"), "documents", ""):
@@ -155,18 +168,36 @@ def _template_variables(fields: dict[str, Any]) -> dict[str, Any]:
     return variables
 
 
-def _tools(fields: dict[str, Any], key: str) -> list[Mapping]:
-    value = fields.pop(key, None)
-    is_none = value is None or (isinstance(value, str) and value.strip() in ("", "null", "None", "{}"))
-    return [] if is_none else read_tools(value, key)
+def _tools(fields: dict[str, Any]) -> list[Mapping]:
+    if not is_absent(tools := fields.pop("tools", None)):
+        return read_tools(tools, "tools")
+    functions = parse_cell(fields.get("functions"))
+    items = functions if isinstance(functions, list | tuple) else [functions]
+    if is_absent(functions):
+        fields.pop("functions", None)
+    elif any(isinstance(item, Mapping) or opens_object(item) for item in items):
+        return list(map(as_function, read_tools(fields.pop("functions"), "functions")))
+    return []  # a column named 'functions' may hold anything, and is then left unread
 
 
 def _is_conversation(value: Any) -> bool:
-    value = parse_cell(value)
+    value = parse_cell(value, checks_keys=False)  # it may be plain text
     return isinstance(value, list) and any(
         isinstance(item, Mapping) and ("role" in (keys := plain_keys(item).keys()) or keys >= {"from", "value"})
         for item in value
     )
+
+
+def _holds_prompt(text: str, record: Record) -> bool:
+    """Whether the text has each paragraph of the prompt, in order. Alpaca's has headings between them."""
+    prompts = [record.prompt] if isinstance(record, Completion) else []
+    if isinstance(record, Chat):
+        prompts = [message["content"] for message in record.messages if message["role"] == "user"]
+    offset = 0
+    for paragraph in "\n\n".join(prompts).split("\n\n"):
+        if (offset := text.find(paragraph.strip(), offset)) < 0:
+            return False
+    return True
 
 
 def _last_text(record: Record) -> str:

@@ -11,12 +11,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from os.path import commonprefix
 from typing import Any, Literal, NamedTuple
 
-from blockzoo.data.messages import Message
+from blockzoo.data.messages import HELD_RESULT, Message
 
 Kind = Literal["content", "reasoning", "name", "argument"]  # the last two are of a tool call
 
 # Such as <think>, [/THINK] and <channel|>. Templates cut an answer's content at these.
 REASONING_TAG = re.compile(r"([<\[][\w/|:]{0,16}(?:think|thought|reason|channel)[\w|]{0,16}[>\]])", re.IGNORECASE)
+_THINKING_ENDS = ("</think>", "[/think]", "<channel|>")  # the last is Gemma's. Other tags may be an answer's own markup
 _SWITCH = r"<[^<>\s]{1,32}>|/\w{1,16}"  # such as <tool_response> or /no_think, for which templates test a prompt's ends
 _OPENING_SWITCH, _CLOSING_SWITCH = re.compile(_SWITCH), re.compile(rf"(?:{_SWITCH})\Z")
 _NUMBER_DIGITS = 8
@@ -70,7 +71,9 @@ class MarkedChat:
 
     def _marked_message(self, index: int, message: Message) -> Message:
         marked = dict(message)
-        if reasoning := message.get("reasoning_content"):
+        if HELD_RESULT in message:  # its name is marked too, so a result of only numbers still has a place
+            return marked | {HELD_RESULT: self._marked_values(message[HELD_RESULT], index, "content")}
+        if message["role"] == "assistant" and (reasoning := message.get("reasoning_content")):
             marked["reasoning_content"] = self._marked(reasoning, index, "reasoning")
         if content := message.get("content"):
             mark = self._marked_answer if message["role"] == "assistant" else self._marked_prompt
@@ -95,15 +98,15 @@ class MarkedChat:
         if "function" in call:
             return {**call, "function": self._marked_call(call["function"], index)}
         name = self._marked(call["name"], index, "name")
-        arguments = self._marked_values(call["arguments"], index)
+        arguments = self._marked_values(call["arguments"], index, "argument")
         return {**call, "name": name if self._marks_names else call["name"], "arguments": arguments}
 
-    def _marked_values(self, value: Any, index: int) -> Any:
+    def _marked_values(self, value: Any, index: int, kind: Kind) -> Any:
         if isinstance(value, Mapping):
-            return {key: self._marked_values(item, index) for key, item in value.items()}
+            return {key: self._marked_values(item, index, kind) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self._marked_values(item, index) for item in value]
-        return self._marked(value, index, "argument") if isinstance(value, str) else value
+            return [self._marked_values(item, index, kind) for item in value]
+        return self._marked(value, index, kind) if isinstance(value, str) else value
 
     def _marked(self, string: str, index: int, kind: Kind, between: tuple[int, int] | None = None) -> str:
         start, end = between or _inside_blanks(string)
@@ -115,10 +118,12 @@ class MarkedChat:
 
 
 def split_reasoning(content: str) -> tuple[str, str]:
-    """An answer's content, cut after its last reasoning tag. A tag at the very end counts only if one opens it too."""
+    """An answer's content, cut after its last reasoning tag. One at the very end must close a think block."""
     tags, length = list(REASONING_TAG.finditer(content)), len(content.rstrip())
-    if tags and tags[-1].end() == length and (len(tags) == 1 or content[: tags[0].start()].strip()):
-        tags.pop()
+    if tags and tags[-1].end() == length:
+        is_opened = len(tags) > 1 and not content[: tags[0].start()].strip()
+        if not is_opened or tags[-1][0].lower() not in _THINKING_ENDS:
+            tags.pop()
     cut = tags[-1].end() if tags else 0
     return content[:cut], content[cut:]
 

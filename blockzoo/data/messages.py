@@ -7,13 +7,14 @@ also have `tool_calls`, `reasoning_content` and a `weight` of 0 or 1. Other keys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from blockzoo.data.cells import is_blank, objects_in, parse_cell, plain_keys, plain_name, text_of, to_json
+from blockzoo.data.cells import is_absent, is_blank, objects_in, parse_cell, plain_keys, plain_name, text_of, to_json
 from blockzoo.data.tools import read_calls
 from blockzoo.errors import BlockzooError
 
 Message = Mapping[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+HELD_RESULT = "held result"  # a key that no data can have, since it holds a space
 _CALLING_ROLES = ("function_call", "tool_call")  # their content is the calls
 _ROLES = {
     "system": ("system", "developer"),
@@ -29,6 +30,14 @@ _UNSUPPORTED = {
     "images": {"image", "images", "image_url", "input_image", "video", "videos"},
     "audio": {"audio", "audios", "input_audio", "audio_url"},
 }
+_PAYLOADS = {"source", "data", *_UNSUPPORTED["images"], *_UNSUPPORTED["audio"]}
+
+
+class ReadMessage(dict[str, Any]):
+    """A message, and what is known of it that no template should see."""
+
+    unread: tuple[str, ...] = ()  # keys inside it that are dropped, such as those of its content's parts
+    held: Mapping[str, Any] | None = None  # the entry of an earlier message's `tool_responses` that it stands for
 
 
 class JsonText(str):
@@ -53,7 +62,7 @@ def refuse_unsupported(names: Iterable[str]) -> None:
                 )
 
 
-def _read_message(given: Mapping) -> Iterator[Message]:
+def _read_message(given: Mapping) -> Iterator[ReadMessage]:
     """Yields the message, and then any tool results that it holds, as Gemma's `tool_responses` does."""
     # In a table every message has every key. Drop the empty ones, since templates test whether a key is present.
     message = {key: value for key, value in plain_keys(given).items() if value is not None}
@@ -72,23 +81,41 @@ def _read_message(given: Mapping) -> Iterator[Message]:
     if alias in _CALLING_ROLES:
         calls[f"{alias} message"], content = content, None
     results = message.pop("tool_responses", None)
-    reasoning = [text_of(message.pop(key), key) for key in REASONING_KEYS if key in message]
+    reasoning = [text_of(message.pop(key), key) for key in REASONING_KEYS if key in message and role == "assistant"]
+    unread: tuple[str, ...] = ()
     if _is_parts(content, role):
-        content, thought = _join_parts(content)
+        content, thought, unread = _join_parts(content)
         reasoning += [thought] if thought else []
     if role == "assistant" and is_blank(content):
         content = message.pop("refusal", content)
 
     message |= {"role": role, "content": _content(content, role)}
-    message |= _one_of("tool_calls", [read_calls(value, key) for key, value in calls.items() if not is_blank(value)])
-    message |= _one_of("reasoning_content", reasoning)
-    if role != "assistant" and (misplaced := [key for key in ("tool_calls", "reasoning_content") if message.get(key)]):
-        raise BlockzooError(f"A message of the role {role!r} has {misplaced[0]!r}. Move that to an assistant message.")
+    of_answer = _one_of("tool_calls", [read_calls(value, key) for key, value in calls.items() if not is_absent(value)])
+    of_answer |= _one_of("reasoning_content", reasoning)
+    if role != "assistant" and of_answer:
+        raise BlockzooError(
+            f"A message of the role {role!r} has {min(of_answer)!r}. Move that to an assistant message."
+        )
     if role == "assistant" and "weight" in message:
         message["weight"] = _weight(message["weight"])
-    yield message
-    for result in [] if is_blank(results) else objects_in(results, "tool_responses", '{"name": ..., "response": ...}'):
-        yield from _read_message({"role": "tool", "name": result.get("name"), "content": result.get("response")})
+    read = ReadMessage(message | of_answer)
+    read.unread = unread
+    yield read
+    if not is_absent(results):
+        yield from map(_read_result, objects_in(results, "tool_responses", '{"name": ..., "response": ...}'))
+
+
+def _read_result(entry: Mapping) -> ReadMessage:
+    if entry.get("response") is None:
+        raise BlockzooError("An entry of 'tool_responses' has no 'response'. Put the tool's result under that key.")
+    (result,) = _read_message({"role": "tool", "name": entry.get("name"), "content": entry["response"]})
+    result.unread += _other_keys(entry, "name", "response")
+    result.held = {"name": entry.get("name"), "response": entry["response"]}
+    return result
+
+
+def _other_keys(mapping: Mapping, *read: str) -> tuple[str, ...]:
+    return tuple(str(key) for key, value in mapping.items() if key not in read and not is_blank(value))
 
 
 def _one_of(key: str, spellings: list[Any]) -> dict[str, Any]:
@@ -113,13 +140,13 @@ def _is_parts(content: Any, role: str) -> bool:
         return False
     if role != "tool":
         return True
-    refuse_unsupported(str(part.get("type")) for part in content)
+    refuse_unsupported(str(part.get("type")) for part in content if _PAYLOADS.intersection(_other_keys(part)))
     return bool(content) and all(part.get("type") in _TEXT_PARTS and "text" in part for part in content)
 
 
-def _join_parts(parts: Iterable[Mapping]) -> tuple[str, str]:
-    """The text, and the reasoning."""
-    texts, thoughts = list[str](), list[str]()
+def _join_parts(parts: Iterable[Mapping]) -> tuple[str, str, tuple[str, ...]]:
+    """The text, the reasoning, and the parts' other keys."""
+    texts, thoughts, unread = list[str](), list[str](), list[str]()
     for part in parts:
         kind = str(part.get("type") or "text")
         refuse_unsupported([kind])
@@ -128,9 +155,10 @@ def _join_parts(parts: Iterable[Mapping]) -> tuple[str, str]:
                 f"A message's content has a part of the type {kind!r}. Keep text and reasoning there, "
                 "put calls in 'tool_calls', and give each result as a message of the role 'tool'."
             )
-        text = text_of(part.get("text") if part.get(kind) is None else part[kind], "text")
-        (thoughts if kind in REASONING_KEYS else texts).append(text)
-    return "".join(texts), "".join(thoughts)
+        key = "text" if part.get(kind) is None else kind
+        (thoughts if kind in REASONING_KEYS else texts).append(text_of(part.get(key), "text"))
+        unread += _other_keys(part, "type", key)
+    return "".join(texts), "".join(thoughts), tuple(unread)
 
 
 def _weight(value: object) -> int:

@@ -2,16 +2,21 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
 
 from blockzoo.data.chat_template import ChatTemplate
 from blockzoo.data.formats import Chat
+from blockzoo.data.messages import Message, ReadMessage
 from blockzoo.data.rendering import Rendering
 from blockzoo.errors import some
 
 log = logging.getLogger(__name__)
 
-_CHECKED_KEYS = {"role", "content", "reasoning_content", "tool_calls", "weight", "tool_call_id"}
+_CHECKED_KEYS = {"role", "content", "tool_calls", "weight", "tool_call_id"}
+_CHECKED_KEYS_OF = {"assistant": {"reasoning_content"}, "tool": {"name"}}  # a result's name only repeats its call's
+_CALL_KEYS = {"id", "type", "index", "function", "name", "arguments"}
 _CONTENT_OF = {
     "system": "system text",
     "user": "user text",
@@ -19,6 +24,7 @@ _CONTENT_OF = {
     "tool": "a tool's result",
 }
 _MOST_KEYS = 1000  # rows may have a new key each
+_MOST_SEARCHES = 16  # for the keys of one chat; each may take a rendering
 
 
 class Omissions:
@@ -43,7 +49,7 @@ class Omissions:
             self._first.setdefault(reason, f"{example} in {self._place}" if example else self._place)
 
     def add_unread(self, keys: Iterable[str]) -> None:
-        self._unread.update(key for key in keys if key in self._unread or len(self._unread) < _MOST_KEYS)
+        self._unread.update(key for key in dict.fromkeys(keys) if key in self._unread or len(self._unread) < _MOST_KEYS)
 
     def notes(self) -> list[str]:
         return [
@@ -67,9 +73,33 @@ def lost_parts(template: ChatTemplate, chat: Chat, rendering: Rendering) -> list
     return list(dict.fromkeys([*parts, *unread]))
 
 
-def unread_message_keys(template: ChatTemplate, chat: Chat) -> list[str]:
-    """Keys of the messages that the template never mentions. A result's `name` only repeats that of its call."""
-    keys = (key for message in chat.messages for key in message if (key, message["role"]) != ("name", "tool"))
-    return [
-        key for key in dict.fromkeys(keys) if key not in _CHECKED_KEYS and key not in template.names(chat.variables)
-    ]
+def unread_message_keys(template: ChatTemplate, chat: Chat, rendering: Rendering) -> list[str]:
+    """Keys in the messages, and in their calls, that make no difference to the text."""
+    unread = [key for message in chat.messages if isinstance(message, ReadMessage) for key in message.unread]
+    removals = {}
+    for message in chat.messages:
+        role = message["role"]
+        for key in message.keys() - _CHECKED_KEYS - _CHECKED_KEYS_OF.get(role, set()):
+            removals[key, role] = partial(_without_key, key, role)
+        for call in message.get("tool_calls", ()):
+            for key in {*call, *call["function"]} - _CALL_KEYS:
+                removals[str(key), "call"] = partial(_without_call_key, key)
+    # A template may mention a key for another purpose, as with a tool's `name`. So the chat is rendered without it.
+    # It may also write a whole call as JSON, and so a key that it never mentions.
+    names = template.names(chat.variables)
+    for number, ((key, _), removal) in enumerate(sorted(removals.items())):
+        may_be_read = key in names or (number < _MOST_SEARCHES and f'"{key}"' in rendering.text)
+        if not may_be_read or not rendering.is_changed_by(removal):
+            unread.append(key)
+    return unread
+
+
+def _without_key(key: str, role: str, message: Message) -> Message:
+    return {name: value for name, value in message.items() if (name, message["role"]) != (key, role)}
+
+
+def _without_call_key(key: str, message: Message) -> Message:
+    def without(call: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: without(value) if name == "function" else value for name, value in call.items() if name != key}
+
+    return {**message, "tool_calls": list(map(without, message["tool_calls"]))} if "tool_calls" in message else message

@@ -1,14 +1,14 @@
 """Render a chat, in a spelling of its tool calls that the template takes, and see what the template has left out."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
-from blockzoo.data.cells import parse_cell, to_json
+from blockzoo.data.cells import opens_object, parse_cell, to_json
 from blockzoo.data.chat_template import ChatTemplate, RefusedMessages
 from blockzoo.data.marks import MarkedChat, Part, Place
-from blockzoo.data.messages import Message
-from blockzoo.data.tools import Call, as_function
+from blockzoo.data.messages import HELD_RESULT, Message, ReadMessage
+from blockzoo.data.tools import Call, as_function, with_parameters
 
 _AS_GIVEN = object()
 
@@ -43,7 +43,9 @@ class Spelling(NamedTuple):
 
     def _of_call(self, call: Call) -> Call:
         arguments = parse_cell(call["function"]["arguments"])
-        function = call["function"] | {"arguments": to_json(arguments) if self.text_arguments else arguments}
+        if self.text_arguments and not isinstance(arguments, str):
+            arguments = to_json(arguments)
+        function = call["function"] | {"arguments": arguments}
         if self.flat_calls:
             return {key: value for key, value in call.items() if key != "function"} | function
         return call | {"function": function}
@@ -56,6 +58,7 @@ class Rendering:
         self, template: ChatTemplate, messages: Sequence[Message], variables: Mapping[str, Any], *, as_prompt: bool
     ) -> None:
         self._template, self._messages, self._variables = template, messages, variables
+        self._as_prompt = as_prompt
         self.text = template.render(messages, variables, add_generation_prompt=as_prompt)
         try:
             self._mark(as_prompt, marks_names=True)
@@ -71,6 +74,18 @@ class Rendering:
         for number, part in enumerate(self.parts):
             if number not in self.places or not self.places[number].is_whole:
                 yield part
+
+    def last_written(self) -> int:
+        """The message of the last part in the text. Gemma writes an answer's text after the results of its calls."""
+        return self.parts[max(self.places, key=self.places.__getitem__)].message if self.places else -1
+
+    def is_changed_by(self, change: Callable[[Message], Message]) -> bool:
+        """Whether the text is another once each message is changed."""
+        changed = list(map(change, self._messages))
+        try:
+            return self._template.render(changed, self._variables, add_generation_prompt=self._as_prompt) != self.text
+        except RefusedMessages:
+            return True
 
     def text_of_first(self, count: int, *, as_prompt: bool) -> str:
         """The first `count` messages, rendered alone. That need not be a prefix of the whole."""
@@ -90,6 +105,11 @@ def render_chat(
     template: ChatTemplate, messages: Sequence[Message], variables: Mapping[str, Any], *, as_prompt: bool = False
 ) -> Rendering:
     """The first rendering that holds every tool call, or else the one that holds the most of them."""
+    names = template.names(variables)
+    if "tool_responses" in names:
+        messages = list(map(_as_held, messages))
+    if "parameters" in names and "input_schema" not in names and isinstance(variables.get("tools"), list):
+        variables = {**variables, "tools": list(map(with_parameters, variables["tools"]))}
     tried, refusals, renderings = [], [], []
     for spelling in Spelling.all():
         spelled = list(map(spelling.of_message, messages)), spelling.of_variables(variables)
@@ -109,9 +129,16 @@ def render_chat(
     return min(renderings, key=lambda rendering: _faults(rendering, messages))
 
 
+def _as_held(message: Message) -> Message:
+    """A result from `tool_responses` is passed on as it was given. It needs a name, by which its place is found."""
+    held = message.held if isinstance(message, ReadMessage) else None
+    is_named = held and isinstance(held["name"], str) and held["name"].strip()
+    return {**message, HELD_RESULT: held} if is_named else message
+
+
 def _faults(rendering: Rendering, messages: Sequence[Message]) -> int:
     """Counts what is lost of the calls, and arguments that were JSON text and came out as Python prints a dict."""
     given = (call["function"]["arguments"] for message in messages for call in message.get("tool_calls", ()))
-    printed = next((repr(parse_cell(text)) for text in given if isinstance(text, str) and '"' in text), None)
+    printed = next((repr(parse_cell(text)) for text in given if opens_object(text) and '"' in text), None)
     is_printed = printed is not None and printed in rendering.text
     return sum(part.kind in ("name", "argument") for part in rendering.lost()) + is_printed

@@ -1,14 +1,17 @@
 """Tokenizers around a chat template, and what a row becomes under one. The trl package holds real templates."""
 
 import json
+import logging
 import re
 from importlib import metadata
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 import tiny
 
 from blockzoo.data.answer_spans import encode_chat
+from blockzoo.data.encoding import ExampleEncoder
 from blockzoo.data.formats import recognise
 from blockzoo.data.rendering import render_chat
 from blockzoo.data.tokenizer import Tokenizer
@@ -47,3 +50,11 @@ def shown(tokenizer, row):
     edges = [0, *(edge for span in spans for edge in span)]
     texts = [tokenizer.decode(ids[start:end]) for start, end in pairwise(edges)]
     return "".join(f"⟦{text}⟧" if at % 2 else text for at, text in enumerate(texts))
+
+
+def notes(tokenizer, row, caplog):
+    """All that is logged while a chat row is encoded."""
+    caplog.clear()
+    with caplog.at_level(logging.INFO, "blockzoo"):
+        list(ExampleEncoder(tokenizer, mock.Mock(slots=lambda _: 1), 10**6).examples([("row 1", row)], {}))
+    return caplog.messages

@@ -12,10 +12,13 @@ MAX_GAP_CHARACTERS = 2**26
 
 MAX_RATIO = 200  # text packs to about a quarter, and rows with a long common part to a fiftieth
 STRETCH = 2**25  # unpacked bytes over which the ratio is taken
-LONG_ROW = 2**20  # bytes; shorter rows may repeat freely
+MAX_REPETITION = 4 * STRETCH  # unpacked bytes, however short the rows are
+LONG_ROW = 2**20  # bytes
+MAX_PARQUET_RATIO = 2000  # for shorter rows. Parquet stores a document once, however many rows ask about it
+CHECKED = 2**24  # packed bytes that are checked before the first row; all of a large file would hold up a stream
+_LONG_LINE = 2**16  # bytes; gzip looks back half as far, so it packs such a line well only if the line repeats itself
 _SHORT_LINE = 8  # bytes; no JSON row is this short
-_GZIP_CHECKED = 2**24  # packed bytes; checking all of a large file would hold up a stream
-TOO_PACKED = f"It unpacks to more than the limit of {MAX_RATIO} times its size, so it is mostly repetition."
+TOO_PACKED = "It unpacks to more than the limit of {:,} times its size, so it is mostly repetition."
 
 
 class Gap:
@@ -39,11 +42,14 @@ class Gap:
 
 
 def check_gzip(path: Path) -> None:
-    """Refuses a file that unpacks to huge or empty lines of repetition, before any of it is tokenized."""
+    """Refuses a file that unpacks to too much repetition, before any of it is tokenized."""
+    repetition = 0
     # Damage is left to the reader, which may stop before it.
     with path.open("rb") as packed, gzip.open(packed) as file, suppress(EOFError, gzip.BadGzipFile, zlib.error):
-        while (start := packed.tell()) < _GZIP_CHECKED and len(stretch := file.read(STRETCH)) == STRETCH:
+        while (start := packed.tell()) < CHECKED and len(stretch := file.read(STRETCH)) == STRETCH:
             if (packed.tell() - start) * MAX_RATIO < STRETCH:
-                if _SHORT_LINE < STRETCH / (stretch.count(b"\n") + 1) < LONG_ROW:
-                    return  # ordinary rows that repeat; unpacking them all could take minutes
-                raise BlockzooError(f"{path}: {TOO_PACKED} If that is meant, unpack it with gunzip first.")
+                repetition += STRETCH
+                are_ordinary = _SHORT_LINE < STRETCH / (stretch.count(b"\n") + 1) < _LONG_LINE
+                if not are_ordinary or repetition >= MAX_REPETITION:
+                    fault = TOO_PACKED.format(MAX_RATIO)
+                    raise BlockzooError(f"{path}: {fault} If that is meant, unpack it with gunzip first.")

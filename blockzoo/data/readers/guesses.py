@@ -3,16 +3,21 @@
 import codecs
 import json
 import logging
+import re
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import IO
 
 from blockzoo.data.formats import Columns, has_format
-from blockzoo.data.readers import headers, markdown
+from blockzoo.data.readers import headers, json_tables, markdown
 from blockzoo.errors import BlockzooError
 
 log = logging.getLogger(__name__)
 
+_BETWEEN_ROWS = re.compile(r"(?:[\s,\[\]]|(?:#|//|```).*)*+")  # blanks, an array's marks, comments and code fences
+_ROW_START = re.compile(r'(?:^|\[)[ \t]*+(?=\{\s*+")', re.MULTILINE)
+_MOST_TRIES = 20  # objects in a document that are examined for being rows
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",  # must be tried first, since it starts with UTF-16's mark
     codecs.BOM_UTF32_BE: "utf-32",
@@ -51,15 +56,35 @@ def suffix_from_content(path: Path, file: IO[str], columns: Columns) -> str | No
     Without this check, rows that were saved as .txt would be trained on as prose.
     """
     start = file.read(2**20).lstrip()
-    with suppress(ValueError, RecursionError):
-        row = json.JSONDecoder().raw_decode(start.removeprefix("[").lstrip())[0]
-        if isinstance(row, dict) and has_format(row, columns):
-            log.info("%s holds rows, so it is read as .json.", path)
-            return ".json"
+    if _is_row(start.removeprefix("[").lstrip(), columns) or _is_only_rows(start, columns):
+        log.info("%s holds rows, so it is read as .json.", path)
+        return ".json"
     if _is_table(path, start[: headers.SEARCH_CHARACTERS].split("\n"), columns):
         log.info("%s holds rows, so it is read as a table.", path)
         return ".csv"
+    if any(_is_row(start[found.end() :], columns) for found in islice(_ROW_START.finditer(start), _MOST_TRIES)):
+        log.warning("%s is read as one document, with the JSON in it as text. To read rows, save them as .json.", path)
     return None
+
+
+def _is_row(text: str, columns: Columns) -> bool:
+    """Whether the text starts with a JSON object that is a row."""
+    with suppress(ValueError, RecursionError):
+        row = json.JSONDecoder().raw_decode(text)[0]
+        return isinstance(row, dict) and has_format(row, columns)
+    return False
+
+
+def _is_only_rows(text: str, columns: Columns) -> bool:
+    """Whether the text is objects, the first a row or a wrapper of rows, with only comments and fences around them."""
+    objects, offset, decoder = [], 0, json.JSONDecoder()
+    with suppress(ValueError, RecursionError):  # a row that is broken, or cut off here, is for the reader to judge
+        while text.startswith("{", offset := _BETWEEN_ROWS.match(text, offset).end()):  # type: ignore[union-attr]
+            value, offset = decoder.raw_decode(text, offset)
+            objects.append(value)
+    if not objects or text[offset : offset + 1] not in ("", "{"):
+        return False
+    return has_format(objects[0], columns) or bool(json_tables.keys_with_rows(objects[0], columns))
 
 
 def _is_table(path: Path, lines: list[str], columns: Columns) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from blockzoo.data.cells import plain_name
 from blockzoo.data.formats import Columns, has_format
-from blockzoo.data.readers.names import check_unique
+from blockzoo.data.names import check_unique
 from blockzoo.errors import BlockzooError, some
 from blockzoo.options.data import ROW_KEYS
 

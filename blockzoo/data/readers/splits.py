@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from blockzoo.data.readers.skipped import note_unread
-from blockzoo.errors import BlockzooError
+from blockzoo.errors import BlockzooError, some
 
 log = logging.getLogger(__name__)
 
 _HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")  # in order of preference
 _SPLITS = ("train", *_HELD_OUT)
+_NEARLY_HELD_OUT = re.compile(rf"({'|'.join(_HELD_OUT)})(s|ing|uation|set|data)?\d*")  # such as test1 or devset
 
 
 def files_of_split(source: str, paths: list[Path], root: Path, requested: str | None, held_out: bool) -> list[Path]:
@@ -24,13 +25,18 @@ def files_of_split(source: str, paths: list[Path], root: Path, requested: str | 
     splits = {name: split or "train" for name, split in named.items()}
     chosen = choose_split(source, list(dict.fromkeys(splits.values())), requested, held_out)
     others = [name for name in names if splits[name] != chosen]
-    # The word may be part of a topic, as in dev_tools.jsonl, unless it stands alone or every file has such a word.
-    if all(named.values()) or all(_stands_alone(named[name], name) for name in others):
+    read = [name for name in names if splits[name] == chosen]
+    # The word may be part of a topic, as in dev_tools.jsonl, unless it stands alone or is all that tells files apart.
+    topics = set(map(_topic, read))
+    if all(_stands_alone(named[name], name) or _topic(name) in topics for name in others):
         note_unread(source, "other splits", others)
     else:
         reason = f"by their names, not in the split {chosen!r}; a glob without --split reads every match"
         note_unread(source, reason, others, is_expected=False)
-    return [root / name for name in names if splits[name] == chosen]
+    doubtful = [name for name in read if any(map(_NEARLY_HELD_OUT.fullmatch, _words(name.name)))]
+    if chosen == "train" and 0 < len(doubtful) < len(read):
+        log.warning("Read from %s as training data, though named like held-out data: %s.", source, some(doubtful))
+    return [root / name for name in read]
 
 
 def choose_split(source: str, splits: Sequence[str], requested: str | None, held_out: bool) -> str:
@@ -46,8 +52,19 @@ def choose_split(source: str, splits: Sequence[str], requested: str | None, held
 
 
 def _split_named_in(name: Path, requested: str | None) -> str | None:
-    words = re.split(r"[\W_]+", str(name).lower())
-    return next((word for word in (requested, *_SPLITS) if word in words), None)
+    """The file's own name wins over its folders, as in train_test_split/test.csv. The user's own word beats both."""
+    if requested not in _SPLITS and requested in _words(name):
+        return requested
+    return next((word for part in name.parts[::-1] for word in (requested, *_SPLITS) if word in _words(part)), None)
+
+
+def _topic(name: Path) -> tuple[str, ...]:
+    """The words of a path, without splits and the numbers of shards."""
+    return tuple(word for word in _words(name) if word.isalpha() and word not in _SPLITS)
+
+
+def _words(name: Path | str) -> list[str]:
+    return re.split(r"[\W_]+", str(name).lower())
 
 
 def _stands_alone(split: str | None, name: Path) -> bool:

@@ -89,7 +89,7 @@ def test_a_flipped_bit_in_parquet_is_refused_or_read_but_never_crashes(tmp_path)
     assert all(refusal.startswith(str(file)) for refusal in refusals)
 
 
-@pytest.mark.parametrize("line", [b"z" * 3_000_000 + b"\n", b"\n"], ids=["long", "empty"])
+@pytest.mark.parametrize("line", [b"z" * 100_000 + b"\n", b"\n"], ids=["long", "empty"])
 def test_gzip_that_unpacks_to_long_or_empty_lines(tmp_path, line):
     (file := tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"text\nfirst\n" + line * (40_000_000 // len(line)), 6))
     with pytest.raises(BlockzooError, match="limit of 200 times"):
@@ -129,3 +129,19 @@ def test_a_line_of_very_many_delimiters(tmp_path, start, message):
     (file := tmp_path / "a.csv").write_text(start + "z," * 3_000_000)
     with pytest.raises(BlockzooError, match=message):
         first_rows(file)
+
+
+def test_gzip_of_short_lines_has_an_overall_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(bounds, "STRETCH", 2**22)
+    monkeypatch.setattr(bounds, "MAX_REPETITION", 2**24)
+    row = b'"' + (b"z" * 90 + b"\n") * 50_000 + b'"\n'
+    (file := tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"text\nfirst\n" + row * 12, 6))
+    with pytest.raises(BlockzooError, match="limit of 200 times"):
+        first_rows(file, 1)
+
+
+def test_parquet_has_an_overall_limit_and_short_rows_may_repeat(tmp_path):
+    file = write_parquet(tmp_path / "a.parquet", {"text": repeated("z" * 50_000, 4000)})
+    with pytest.raises(BlockzooError, match=r"row 1 .*limit of 2,000 times"):
+        first_rows(file, 1)
+    assert first_rows(write_parquet(file, {"text": repeated("again", 10**6)}), 2) == [{"text": "again"}] * 2

@@ -49,12 +49,13 @@ def warnings(caplog):
         ("chats-train.jsonl", "chats-dev.jsonl"),
         ("train-00000-of-00001.json", "validation-00000-of-00001.json"),
         ("chats.jsonl", "test/chats.jsonl"),
+        ("train_test_split/train.jsonl", "train_test_split/test.jsonl"),
     ],
 )
 def test_real_splits_are_kept_apart_and_named(tmp_path, caplog, train, test):
     fill(tmp_path, train, test)
     assert names_read(tmp_path) == [train]
-    assert f"(other splits): {test}." in caplog.text
+    assert f"(other splits): {test}." in caplog.text and not warnings(caplog)
     assert names_read(tmp_path, held_out=True) == [test]
     assert f": {train}." in caplog.text
 
@@ -66,6 +67,16 @@ def test_a_topic_that_may_be_a_split_gets_a_warning_and_a_glob_reads_it(tmp_path
     (warning,) = warnings(caplog)
     assert "blood-test-results.jsonl, web_dev.jsonl" in warning
     assert names_read(f"{tmp_path}/*") == names
+
+
+@pytest.mark.parametrize(
+    ("other", "is_read"), [("unit_test_ideas.jsonl", False), ("test2.jsonl", True), ("devset.jsonl", True)]
+)
+def test_a_doubtful_name_beside_a_training_file_gets_a_warning(tmp_path, caplog, other, is_read):
+    fill(tmp_path, "train_b.jsonl", other)
+    assert (other in names_read(tmp_path)) == is_read
+    (warning,) = warnings(caplog)
+    assert warning.endswith(f": {other}.")
 
 
 def test_every_file_of_a_folder_is_read_or_named(tmp_path, caplog):
@@ -112,6 +123,9 @@ def test_the_other_splits_of_a_data_set_are_named(tmp_path, caplog, monkeypatch)
     [
         ("a.jsonl", f"{RED}\n#{RED}\n{BLUE} // end", "2 lines skipped as a comment or a code fence (first: line 2,"),
         ("a.json", f"```json\n[{RED},\n{BLUE}]\n```\n", "2 lines skipped as a comment or a code fence (first: line 1,"),
+        ("a.md", f"```json\n{RED}\n{BLUE}\n```\n", "2 lines skipped as a comment or a code fence (first: line 1,"),
+        ("a.txt", f"// colours\n{RED}\n{BLUE}\n", "1 line skipped as a comment"),
+        ("a.txt", json.dumps({"data": PAIRS, "version": 1}), "1 key skipped for standing beside"),
         ("a.json", json.dumps({"persona": "Be brief", "data": PAIRS}), "1 key skipped for standing beside"),
         ("a.csv", "Colours\n\ngreen,grün\nprompt,completion\nred,rot\nblue,blau", "2 lines skipped for standing above"),
         (
@@ -159,8 +173,12 @@ def test_cells_of_a_markdown_table(tmp_path):
     assert rows(file) == [*PAIRS, {"prompt": '"a | b', "completion": "---"}]
 
 
-def test_prose_with_a_table_stays_one_document(tmp_path, caplog):
-    content = f"Colours are easy.\n\n{TABLE}"
+@pytest.mark.parametrize(
+    "content",
+    [f"Colours are easy.\n\n{TABLE}", f"Like so:\n{RED}\n{BLUE}", f"# Colours\n```json\n{RED}\n```\nThat is a row."],
+    ids=["table", "prose above", "prose below"],
+)
+def test_prose_with_rows_stays_one_document(tmp_path, caplog, content):
     (document,) = rows(saved(tmp_path / "a.md", content))
     assert "".join(document.pieces) == content
     assert "one document" in warnings(caplog)[0]

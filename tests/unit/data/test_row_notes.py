@@ -33,6 +33,8 @@ def read(llama, caplog):
         (tiny.chat("Tea?", "Yes.", "More?", " "), "1 of 2 rows have an empty answer"),
         (tiny.chat("Tea?", "Yes.", "More?"), "1 of 2 rows end in messages that no scored answer follows"),
         (CLEAN | {"rating": 5, "empty": None}, "Keys that are not read: 'rating' (1 of 2 rows)."),
+        (CLEAN | {"functions": "boil, pour"}, "Keys that are not read: 'functions' (1 of 2 rows)."),
+        ({"instruction": "Tea?", "output": "Yes.", "text": "Yes. It is hot."}, "not read: 'text' (1 of 2 rows)."),
         ({"messages": [ASKED | {"mood": "calm"}, ANSWER]}, "Keys that are not read: 'mood' (1 of 2 rows)."),
     ],
 )
@@ -41,7 +43,7 @@ def test_what_the_tokens_lack_is_counted(read, caplog, row, note):
     assert first == second and note in caplog.text
 
 
-@pytest.mark.parametrize("content", ["", " \n", None, [], "<think>Hm</think>"])
+@pytest.mark.parametrize("content", ["", " \n", None, [], "<think>Hm</think>", "[THINK]Hm[/THINK]"])
 def test_an_empty_answer_is_never_taught(read, caplog, content):
     assert len(read([CLEAN, tiny.chat("Tea?", content)])) == 1
     assert "1 of 2 rows skipped for having no answer" in caplog.text and "row 2" in caplog.text
@@ -78,3 +80,21 @@ def test_a_prompt_may_be_text_that_looks_like_messages(read):
     prompt = json.dumps([ASKED])
     (record,) = read([{"prompt": prompt, "completion": "A question."}])
     assert record["token_ids"] == [*tiny.byte_tokenizer().encode(prompt + "A question.").ids, tiny.END]
+
+
+@pytest.mark.parametrize("content", ["<reason>Rain</reason>", "<channel><id>4</id></channel>", "[Reason] a [/Reason]"])
+def test_markup_is_an_answer(read, caplog, content):
+    (record,) = read([tiny.chat("Why?", content)])
+    assert content in tiny.byte_tokenizer().decode(record["token_ids"]) and not caplog.text
+
+
+@pytest.mark.parametrize(
+    "row", [{"prompt": "Tea? Hot?", "completion": "Yes."}, {"instruction": "Tea?", "input": "Hot?", "output": "Yes."}]
+)
+def test_a_text_is_counted_unless_it_repeats_both_prompt_and_answer(read, caplog, row):
+    assert read([row | {"text": "Task: Tea? Hot? Reply: Yes."}]) == read([row]) and not caplog.text
+    assert read([row | {"text": "Tea? Yes."}]) == read([row]) and "not read: 'text'" in caplog.text
+
+
+def test_a_prompt_may_be_json_with_a_repeated_key(read):
+    assert len(read([{"prompt": '{"a": 1, "a": 2}', "completion": "The key is repeated."}])) == 1

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from templates import encoded, real, shown, with_template
+from templates import encoded, notes, real, shown, with_template
 
 from blockzoo import BlockzooError
 
@@ -113,6 +113,14 @@ def test_a_call_that_the_template_does_not_write_is_refused(ours, theirs, cause)
     [
         ({"messages": [ASKED, answer("a")], "tools": '[{"name": '}, "'tools' holds text that is not valid JSON"),
         ({"messages": [ASKED, answer(tool_calls="[{")]}, "'tool_calls' holds text that is not valid JSON"),
+        ({"messages": [ASKED, answer("a")], "tools": ["brew"]}, "'tools' holds plain text in place of an object"),
+        ({"messages": [ASKED, answer("a")], "functions": '[{"name": '}, "'functions' holds text that is not valid"),
+        ({"messages": [ASKED], "tools": TOOLS, "chat_template_kwargs": {"tools": [FUNCTION]}}, "tools differ"),
+        ({"messages": [answer(tool_calls=[{"name": "f", "arguments": '{"a": 1, "a": 2}'}])]}, "'a' stands twice"),
+        ({"messages": [answer(tool_calls=[{"name": "f", "arguments": "{'a': 1, 'a': 2}"}])]}, "'a' stands twice"),
+        ({"messages": [answer(tool_calls=[{"name": "f", "arguments": "[1]"}])]}, "not a JSON object"),
+        ({"messages": [answer(tool_calls=[CALL], tool_responses=[{"name": "f"}])]}, "has no 'response'"),
+        ({"messages": [RESULT | {"content": [{"type": "image", "source": {"data": "AA"}}]}]}, "stands for images"),
         ({"messages": [ASKED, answer(tool_calls=[{"arguments": {}}])]}, "names no function"),
         ({"messages": [ASKED, answer(tool_calls=[{"name": "f", "arguments": "{1"}])]}, "not a JSON object"),
         ({"messages": [ASKED, answer(tool_calls=[{"name": "f", "kwargs": {"a": 1}}])]}, "which key holds"),
@@ -176,3 +184,95 @@ def test_published_templates_score_the_call_and_never_its_result(name, call, fin
     messages = [ASKED, answer(tool_calls=[CALL | {"function": AS_TEXT}]), RESULT, answer("Done")]
     text = shown(tokenizer, {"messages": messages, "tools": json.dumps(TOOLS)})
     assert re.findall("⟦(.*?)⟧", text, re.DOTALL) == [call, final] and "STEEPED" in text
+
+
+def published(name):
+    return with_template(real(name), STOPS[name][0], stops=STOPS[name])
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v5"])
+@pytest.mark.parametrize("response", [{"wait": 3, "colour": "green"}, {"wait": 3}, "green", [3, "green"]])
+@pytest.mark.parametrize("layout", ["one message", "text apart", "calls apart"])
+def test_gemmas_own_results_give_the_tokens_of_transformers(caplog, name, response, layout):
+    transformers = pytest.importorskip("transformers")
+    held = {"tool_responses": [{"name": "brew", "response": response}] * 2}
+    answers = {
+        "one message": [answer("Done", tool_calls=[CALL], **held)],
+        "text apart": [CALLING | held, answer("Done")],
+        "calls apart": [CALLING, answer("Done", **held)],
+    }
+    tokenizer, row = published(name), {"messages": [ASKED, *answers[layout]]}
+    theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer.core, bos_token="<s>")
+    ids, spans = encoded(tokenizer, row)
+    assert ids == theirs.apply_chat_template(row["messages"], chat_template=real(name))["input_ids"][:-1]
+    call = '<|tool_call>call:brew{cups:2,leaf:<|"|>Sencha<|"|>}<tool_call|><|tool_response>'
+    assert [tokenizer.decode(ids[start:end]) for start, end in spans] == [call, "Done<turn|>"]
+    assert notes(tokenizer, row, caplog) == []
+
+
+@pytest.mark.parametrize(
+    ("messages", "key"),
+    [
+        ([ASKED | {"name": "Ida"}, answer("a")], "name"),
+        ([ASKED, answer("a", name="Kit")], "name"),
+        ([ASKED | {"thinking": True}, answer("a")], "thinking"),
+        ([ASKED | {"reasoning_content": "Thirsty"}, answer("a")], "reasoning_content"),
+        ([ASKED, answer([{"type": "text", "text": "a", "page": 4}])], "page"),
+        ([ASKED, CALLING | {"tool_responses": [{"response": "ok", "error": "Cold"}]}, answer("a")], "error"),
+        ([ASKED, answer(tool_calls=[CALL | {"thought": "Hm"}])], "thought"),
+        ([ASKED, answer(tool_calls=[{"function": FUNCTION | {"thought": "Hm"}}])], "thought"),
+    ],
+)
+def test_keys_that_do_not_reach_the_text_are_counted(caplog, messages, key):
+    assert notes(published("qwen3"), {"messages": messages}, caplog) == [
+        f"Keys that are not read: {key!r} (1 of 1 rows)."
+    ]
+
+
+def test_keys_that_reach_the_text_are_not_counted(caplog):
+    template = TEMPLATE.replace("m.role }}", "m.name }}{{ m.thinking }}").replace("call.function.arguments", "call")
+    row = {"messages": [ASKED | {"name": "Ida", "thinking": True}, answer(tool_calls=[CALL | {"thought": "Hm"}])]}
+    assert re.match('IdaTrue:.*"thought": "Hm"', shown(with_template(template), row))
+    assert notes(with_template(template), row, caplog) == []
+
+
+@pytest.mark.parametrize(("name", "is_converted"), [("gptoss", True), ("gemma4", True), ("qwen3", False)])
+def test_input_schema_is_renamed_for_templates_that_read_only_parameters(name, is_converted):
+    row, tool = {"messages": [ASKED, answer("a")]}, {"name": "brew", "description": "Brews."}
+    text = shown(published(name), row | {"tools": [tool | {"input_schema": PARAMETERS}]})
+    assert "leaf" in text
+    assert (text == shown(published(name), row | {"tools": [tool | {"parameters": PARAMETERS}]})) == is_converted
+
+
+@pytest.mark.parametrize("keys", [{"function_call": {"name": None, "arguments": None}}, {"tool_calls": "null"}])
+def test_spellings_of_no_call(keys):
+    assert chat(answer("Yes", **keys)) == "assistant:⟦Yes<end>⟧"
+
+
+@pytest.mark.parametrize("code", ['len("ab")', "[n for n in range(3)]"])
+def test_arguments_may_be_raw_text(code):
+    message = answer(tool_calls=[{"name": "run", "arguments": code}])
+    assert chat(message, template=TEMPLATE.replace(" | tojson", "")) == f"assistant:⟦run{code}<end>⟧"
+
+
+def test_a_result_may_list_things_that_are_called_images():
+    files = [{"type": "image", "name": "cup.png"}, {"type": "folder"}]
+    assert f"tool:{json.dumps(files)}<end>" in chat(CALLING, RESULT | {"content": files}, answer("Done"))
+
+
+@pytest.mark.parametrize("separator", ["' '", "''"])
+def test_every_number_of_a_long_list_must_be_written(separator):
+    numbers = [-2.5, 1e-07, *range(10, 2000)]
+    message = answer(tool_calls=[{"name": "sum", "arguments": {"all": numbers}}])
+    template = TEMPLATE.replace("arguments | tojson", f"arguments.all | join({separator})")
+    assert chat(message, template=template).endswith("1999<end>⟧")
+    with pytest.raises(BlockzooError, match="arguments of its tool calls"):
+        chat(message, template=template.replace(".all", ".all[1:]"))
+
+
+def test_only_the_token_that_closes_the_last_answer_must_be_a_stop(caplog):
+    row = {"messages": [ASKED, answer("Yes"), ASKED, answer("No")]}
+    assert notes(published("gptoss"), row, caplog) == []
+    assert "stop token" not in str(notes(published("gptoss"), {"messages": row["messages"][:3]}, caplog))
+    (warning,) = notes(with_template(real("gptoss")), row, caplog)
+    assert "'<|return|>', which is no stop token" in warning
