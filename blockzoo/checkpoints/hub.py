@@ -2,8 +2,9 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import huggingface_hub
@@ -16,11 +17,16 @@ log = logging.getLogger(__name__)
 
 
 def fetch(
-    source: str, patterns: Sequence[str], revision: str | None = None, what: str = "model", optional: Sequence[str] = ()
+    source: str,
+    patterns: Sequence[str],
+    revision: str | None = None,
+    what: str = "model",
+    optional: Mapping[str, str] | None = None,
 ) -> Path:
     """Returns the local folder of `source`. For a Hub id, it first downloads the files that match `patterns`.
 
-    If the Hub fails, the cache serves, even if it lacks `optional` ones. `what` names the checkpoint in messages.
+    If the Hub fails, the cache serves, even if it lacks files that match a pattern in `optional`. A pattern's value
+    is what the warning then adds, if anything. `what` names the checkpoint in messages.
     """
     if revision is not None and not (isinstance(revision, str) and revision.strip()):
         raise BlockzooError(f"--revision cannot be {revision!r}. Give a branch, a tag or a commit hash.")
@@ -52,7 +58,7 @@ def fetch(
             f"{source} has no revision {revision or 'main'!r}. Give one of its branches, tags or commits as --revision."
         ) from None
     except Exception as error:  # those of the HTTP client, of Xet and of the disk have no common base
-        return _from_cache(source, patterns, revision, optional, error)
+        return _from_cache(source, patterns, revision, optional or {}, error)
 
 
 def known_files(source: str, revision: str | None) -> list[str]:
@@ -66,7 +72,7 @@ def known_files(source: str, revision: str | None) -> list[str]:
 
 
 def _from_cache(
-    source: str, patterns: Sequence[str], revision: str | None, optional: Sequence[str], error: Exception
+    source: str, patterns: Sequence[str], revision: str | None, optional: Mapping[str, str], error: Exception
 ) -> Path:
     """The cached folder after a failed download, if it is known to hold all that is needed."""
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
@@ -76,7 +82,7 @@ def _from_cache(
     wanted = filter_repo_objects(known_files(source, revision), allow_patterns=list(patterns))
     cached = {name: huggingface_hub.try_to_load_from_cache(source, name, revision=revision) for name in wanted}
     lacking = [name for name, path in cached.items() if not isinstance(path, str)]
-    if needed := [name for name in lacking if name not in optional]:
+    if needed := [name for name in lacking if not any(fnmatchcase(name, pattern) for pattern in optional)]:
         raise BlockzooError(
             f"The cache lacks {some(needed)} of {source}, and the download failed ({reason}). "
             "Check the connection and the free space, and run this again. The files that are complete are kept."
@@ -87,9 +93,9 @@ def _from_cache(
             f"({reason}). Check the name and the connection, or pass a local folder."
         ) from None
     if lacking:
-        log.warning(
-            "%s loads from the cache without %s (%s), which an export will lack.", source, some(lacking), reason
-        )
+        effects = [text for pattern, text in optional.items() if text and any(fnmatchcase(n, pattern) for n in lacking)]
+        warning = f"{source} loads from the cache without {some(lacking)} ({reason}), which an export will lack."
+        log.warning("%s", " ".join([warning, *effects]))
     name, path = next((name, path) for name, path in cached.items() if name not in lacking)
     return Path(str(path)).parents[name.count("/")]
 

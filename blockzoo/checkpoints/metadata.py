@@ -32,8 +32,13 @@ NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 _TOKENIZER_PATTERNS = (*TOKENIZER_FILES, NAMED_TEMPLATES)
 _LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
 COPIED_FILES = (*_TOKENIZER_PATTERNS, *_LICENCES)  # glob patterns
-# No result depends on these, so a cached model loads without them.
-_ONLY_COPIED = (*_LICENCES, "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model")
+# A cached model loads without these. Earlier releases never fetched the named templates, so their caches lack them.
+_OPTIONAL = {
+    **dict.fromkeys(
+        (*_LICENCES, "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model", NAMED_TEMPLATES), ""
+    ),
+    "additional_chat_templates/tool_use.jinja": "Rows with tools will take the default chat template.",
+}
 _OTHER_MODALITIES = {"vision_config": "images", "audio_config": "audio"}
 
 
@@ -55,7 +60,7 @@ class CheckpointMetadata:
     def read(cls, source: Source, revision: str | None = None) -> "CheckpointMetadata":
         """`revision` is a branch, a tag or a commit of a Hub model."""
         source = _name_of(source)
-        folder = hub.fetch(source, [CONFIG, peft.ADAPTER_CONFIG, *COPIED_FILES], revision, optional=_ONLY_COPIED)
+        folder = hub.fetch(source, [CONFIG, peft.ADAPTER_CONFIG, *COPIED_FILES], revision, optional=_OPTIONAL)
         unfetched = [] if _is_local(source) else hub.known_files(source, folder.name)
         peft.refuse_adapter(source, {*unfetched, *(file.name for file in folder.iterdir())})
         if not (folder / CONFIG).is_file():
@@ -124,7 +129,7 @@ class CheckpointMetadata:
         return dataclasses.replace(self, date=date)
 
     def with_tokenizer(self, source: Source) -> "CheckpointMetadata":
-        folder = hub.fetch(fspath(source), _TOKENIZER_PATTERNS, optional=_ONLY_COPIED)
+        folder = hub.fetch(fspath(source), _TOKENIZER_PATTERNS, optional=_OPTIONAL)
         return dataclasses.replace(self, files=_read_files(folder, _TOKENIZER_PATTERNS))
 
     def with_diffusion(self, diffusion: DiffusionSettings | None) -> "CheckpointMetadata":

@@ -19,6 +19,7 @@ from blockzoo.sharding import hosts
 log = logging.getLogger(__name__)
 
 _ITEM = "default"  # the subfolder of a step that holds the arrays
+_METADATA = "_CHECKPOINT_METADATA"  # Orbax's own file of a step, which reading does not need
 _UNFINISHED = ("*.partial", "*.orbax-checkpoint-tmp*")
 # In Orbax's metadata of a step. It tells a step that lost its checksums from one that a release saved without any.
 _MARK = {"checksums": CHECKSUMS}
@@ -126,6 +127,8 @@ class StateStore:
     def _read(self, like: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
         """The arrays, or else the damage. A checkpointer would end in a barrier that a failed process never reaches."""
         path = self._path(self.step)
+        if not (path / _METADATA).exists():
+            log.warning("%s has neither %s nor checksums, so it is read unchecked.", path, _METADATA)
         try:
             with closing(ocp.StandardCheckpointHandler()) as handler:
                 return handler.restore(path.resolve() / _ITEM, args=ocp.args.StandardRestore(like)), None
@@ -159,11 +162,11 @@ class StateStore:
 
 
 def _is_sealed(step: Path) -> bool:
-    """Whether a step was saved with checksums. If that cannot be told, it is taken to have been."""
+    """Whether anything shows that a step was saved with checksums. If not, only reading it can find damage."""
     try:
-        mark = json.loads((step / "_CHECKPOINT_METADATA").read_bytes()).get("custom_metadata")
+        mark = json.loads((step / _METADATA).read_bytes()).get("custom_metadata")
     except (OSError, ValueError, AttributeError):
-        return True
+        mark = None
     return bool(mark) or (step / CHECKSUMS).exists()
 
 

@@ -131,10 +131,23 @@ def test_offline_only_files_that_change_no_result_may_be_missing(hub, go_offline
         (hub.snapshot / name).unlink()
     assert "without LICENSE, merges.txt" in cli("convert", model=REPO, output_dir=tmp_path / "out").err
     tiny.assert_same_tensors(tiny.read_tensors(tmp_path / "out"), tiny.read_tensors(llama))
-    for name in (min(hub.snapshot.glob("*.safetensors")).name, TOOL_USE, "generation_config.json"):
+    for name in (min(hub.snapshot.glob("*.safetensors")).name, "generation_config.json"):
         (hub.snapshot / name).unlink()
         with pytest.raises(BlockzooError, match=f"The cache lacks .*{name}"):
             blockzoo.load(REPO)
+
+
+@needs_listing
+def test_offline_a_cache_without_named_templates_serves_and_says_what_follows(hub, go_offline, caplog):
+    hub.commits[NEW][rag := "additional_chat_templates/rag.jinja"] = b"Documents."
+    CheckpointMetadata.read(REPO)
+    go_offline()
+    for name in (rag, TOOL_USE):
+        (hub.snapshot / name).unlink()
+        assert name not in dict(CheckpointMetadata.read(REPO).files)
+        warning = caplog.messages[-1]
+        assert name in warning and "an export will lack" in warning
+        assert ("tools will take the default" in warning) == (name == TOOL_USE)
 
 
 def test_offline_a_model_that_was_never_fetched_is_named(go_offline):

@@ -85,3 +85,12 @@ def test_a_step_without_checksums_falls_back_if_it_cannot_be_read(state):
     assert store.step == 4
     np.testing.assert_array_equal(store.restore(arrays(0))["weights"], arrays(3)["weights"])
     assert store.step == 3
+
+
+def test_a_step_with_neither_metadata_nor_checksums_is_read(state, caplog):
+    for name in ("_CHECKPOINT_METADATA", "checksums.json"):
+        (state / "3" / name).unlink()
+    np.testing.assert_array_equal(opened(state).restore(arrays(0))["weights"], arrays(3)["weights"])
+    assert "read unchecked" in caplog.text and "damaged" not in caplog.text
+    (state / "3/default/manifest.ocdbt").unlink()
+    np.testing.assert_array_equal(opened(state).restore(arrays(0))["weights"], arrays(2)["weights"])
