@@ -10,15 +10,19 @@ from blockzoo.data.prompts import Prompt
 from blockzoo.errors import BlockzooError
 
 _PROMPT = "a string, a list of messages or a list of token ids"
+_MESSAGE_KEYS = ({"role", "content"}, {"from", "value"})  # OpenAI's and ShareGPT's
 
 
 def list_prompts(prompts: Any) -> list[Prompt]:
     """The prompts of `generate`: one string, or any iterable that holds prompts in an order."""
     if isinstance(prompts, str):
         return [prompts]
-    is_misread = isinstance(prompts, Mapping | set | frozenset | bytes | bytearray) or _is_table(prompts)
+    if hasattr(type(prompts), "to_pylist") and not _is_table(prompts):  # an Arrow column yields scalars of its own
+        prompts = prompts.to_pylist()
+    is_keyed = isinstance(prompts, Mapping) or _is_message_row(prompts)
+    is_misread = is_keyed or isinstance(prompts, set | frozenset | bytes | bytearray) or _is_table(prompts)
     if is_misread or not np.iterable(prompts):
-        fix = 'One conversation is [[{"role": "user", "content": "..."}]].' if isinstance(prompts, Mapping) else ""
+        fix = 'One conversation is [[{"role": "user", "content": "..."}]].' if is_keyed else ""
         raise BlockzooError(
             f"generate takes a string or a list of prompts, not {_kind_of(prompts)}. {fix or _fix_for(prompts)}"
         )
@@ -54,6 +58,15 @@ def _is_prompt(value: object) -> bool:
 def _is_table(value: object) -> bool:
     """A data frame, an Arrow table or a data set. The class is asked, since a Series has its labels as attributes."""
     return hasattr(type(value), "columns") or hasattr(type(value), "column_names")
+
+
+def _is_message_row(value: Any) -> bool:
+    """One row of a data frame of messages is a Series, which yields the role and the content as two strings."""
+    return (
+        hasattr(type(value), "keys")
+        and not _is_table(value)
+        and any(keys <= set(value.keys()) for keys in _MESSAGE_KEYS)
+    )
 
 
 def _kind_of(value: object) -> str:

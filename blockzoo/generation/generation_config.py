@@ -1,4 +1,4 @@
-"""The sampling settings in a checkpoint's generation_config.json, read as `transformers` reads them."""
+"""The sampling settings in a checkpoint's generation_config.json or config.json, read as `transformers` does."""
 
 import dataclasses
 import logging
@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import Strict
 
-from blockzoo.checkpoints.metadata import CheckpointMetadata
+from blockzoo.checkpoints.metadata import CONFIG, CheckpointMetadata
 from blockzoo.errors import BlockzooError, validated
 from blockzoo.files import parse_json_object
 from blockzoo.options.generation import DEFAULT_NEW_TOKENS, SamplingOptions
@@ -53,7 +53,8 @@ _UNSUPPORTED: dict[str, Any] = {
     "watermarking_config": None,
 }
 _UNSUPPORTED_WHEN_SAMPLING = {"min_p": 0, "top_h": None, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
-_UNSUPPORTED_WITHOUT_COUNT = {"max_length": 20}  # `max_new_tokens` wins over it
+_UNSUPPORTED_WITHOUT_COUNT = {"max_length": None}  # `max_new_tokens` wins over it
+_KNOWN = {"do_sample", *_OUR_DEFAULTS, *_UNSUPPORTED, *_UNSUPPORTED_WHEN_SAMPLING, *_UNSUPPORTED_WITHOUT_COUNT}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,12 +71,15 @@ class _Fields:
 
 def resolve_sampling(metadata: CheckpointMetadata, options: SamplingOptions) -> SamplingOptions:
     """The options to decode with. `generation_config` adopts the file, False skips it, and None only notes it."""
-    content, name = dict(metadata.files).get(_FILE), f"{metadata.source}/{_FILE}"
-    if content is None and options.generation_config:
-        log.warning("%s holds no %s, so --generation-config changes nothing.", metadata.source, _FILE)
-    if content is None or options.generation_config is False:
+    if options.generation_config is False:
         return options
-    stored = {key: value for key, value in parse_json_object(content, name).items() if value is not None}
+    content = dict(metadata.files).get(_FILE)
+    file = CONFIG if content is None else _FILE
+    name = f"{metadata.source}/{file}"
+    whole = metadata.json if content is None else parse_json_object(content, name)
+    stored = {key: value for key, value in whole.items() if key in _KNOWN and value is not None}
+    if content is None and not stored and options.generation_config:
+        log.warning("%s holds no %s, so --generation-config changes nothing.", metadata.source, _FILE)
     try:
         changes = _changes(stored, options, name)
     except BlockzooError as error:
@@ -92,7 +96,7 @@ def resolve_sampling(metadata: CheckpointMetadata, options: SamplingOptions) -> 
         if unsupported:
             log.warning("%s", lacking)
         return adopted
-    offer = f"The model's {_FILE} asks for {as_flags}. Add --generation-config to use that."
+    offer = f"The model's {file} asks for {as_flags}. Add --generation-config to use that."
     if changes or unsupported:
         log.info("%s", " ".join(text for text, applies in ((offer, changes), (lacking, unsupported)) if applies))
     return options
@@ -100,16 +104,22 @@ def resolve_sampling(metadata: CheckpointMetadata, options: SamplingOptions) -> 
 
 def _changes(stored: Mapping[str, Any], options: SamplingOptions, name: str) -> dict[str, Any]:
     """The file's settings that the user did not give, that have an effect, and that are not our defaults."""
-    given = {key for key in _OUR_DEFAULTS if getattr(options, key) is not None}
-    values = {key: stored[key] for key in ("do_sample", *_OUR_DEFAULTS) if key in stored and key not in given}
-    fields = validated(_Fields, values, lambda key: f"{key} in {name}")
-    settings = {key: getattr(fields, key) for key in _OUR_DEFAULTS if key not in given}
-    if not fields.do_sample:
-        settings.pop("temperature", None)
-    elif fields.top_k is None and "top_k" not in given:
-        settings["top_k"] = _TRANSFORMERS_TOP_K
-    if not settings.get("temperature", options.temperature):  # greedy decoding truncates nothing
-        settings |= {"top_k": None, "top_p": None}
+
+    def read(*keys: str) -> dict[str, Any]:
+        """Only what is read is checked, since files hold any value where it has no effect."""
+        wanted = [key for key in keys if getattr(options, key, None) is None]
+        fields = validated(
+            _Fields, {key: stored[key] for key in wanted if key in stored}, lambda key: f"{key} in {name}"
+        )
+        return {key: getattr(fields, key) for key in wanted}
+
+    do_sample = read("do_sample")["do_sample"]
+    settings = read("temperature") if do_sample else {}
+    if settings.get("temperature", options.temperature):  # greedy decoding truncates nothing
+        settings |= read("top_k", "top_p")
+        if do_sample and settings.get("top_k", 0) is None:
+            settings["top_k"] = _TRANSFORMERS_TOP_K
+    settings |= read("repetition_penalty", "max_new_tokens")
     return {key: value for key, value in settings.items() if value not in (None, _OUR_DEFAULTS[key])}
 
 

@@ -30,8 +30,8 @@ def request_under(llama, caplog):
     """The request for a prompt of ten tokens, if generation_config.json holds `stored`, or is missing for None."""
     caplog.set_level(logging.INFO, "blockzoo")
 
-    def build(stored, **options):
-        metadata = CheckpointMetadata.read(llama)
+    def build(stored, in_config=None, **options):
+        metadata = CheckpointMetadata.read(llama).with_config(**in_config or {})
         files = dict(metadata.files) | {"generation_config.json": json.dumps(stored).encode()}
         if stored is None:
             del files["generation_config.json"]
@@ -57,11 +57,22 @@ def settings_of(request):
         (SAMPLED, {"top_k": 0, "repetition_penalty": 1}, TUNED | {"top_k": 0, "repetition_penalty": 1}),
         (SAMPLED | {"top_k": -1}, {"top_k": 5}, TUNED | {"top_k": 5}),
         (IDS_ONLY, {"temperature": 2}, {"temperature": 2}),
+        (TUNED | {"do_sample": False, "temperature": -1, "top_p": 0, "top_k": -1}, {}, {"repetition_penalty": 1.05}),
+        ({"do_sample": True, "temperature": 0, "top_p": 0}, {}, {}),
+        ({"do_sample": True, "top_k": -1}, {"temperature": 0}, {"temperature": 0}),
     ],
 )
 def test_the_file_fills_in_what_the_user_did_not_give(request_under, caplog, stored, given, expected):
     assert settings_of(request_under(stored, generation_config=True, **given)) == expected
     assert caplog.messages == []
+
+
+def test_config_json_serves_only_if_there_is_no_generation_config(request_under, caplog):
+    assert settings_of(request_under(None, SAMPLED, generation_config=True)) == TUNED
+    assert settings_of(request_under(IDS_ONLY, SAMPLED, generation_config=True)) == {}
+    assert caplog.messages == []
+    assert settings_of(request_under(None, {"repetition_penalty": 1.5})) == {}
+    assert "model's config.json asks for --repetition-penalty 1.5" in caplog.text
 
 
 def test_sampling_alone_takes_the_defaults_of_transformers(request_under):
@@ -120,6 +131,7 @@ def test_no_note_where_nothing_differs_or_the_user_chose(request_under, caplog, 
         ),
         ({"max_length": 100, "forced_bos_token_id": 0}, "sets max_length, forced_bos_token_id, which"),
         ({"max_length": 100, "max_new_tokens": 9, "num_beams": 2}, "sets num_beams, which"),
+        ({"max_length": 20}, "sets max_length, which"),
         (None, "holds no generation_config.json"),
     ],
 )
@@ -132,8 +144,8 @@ def test_what_cannot_be_adopted_is_named_in_a_warning(request_under, caplog, sto
 @pytest.mark.parametrize("stored", BROKEN)
 def test_a_bad_value_is_refused_only_with_the_switch(request_under, stored):
     with pytest.raises(BlockzooError, match=rf"^{next(iter(stored))} in .*generation_config\.json cannot be"):
-        request_under(stored, generation_config=True)
-    assert request_under(stored) == request_under({})
+        request_under(SAMPLED | stored, generation_config=True)
+    assert request_under(SAMPLED | stored) == request_under({})
 
 
 def test_the_commands_offer_the_switch_only_if_they_have_it(llama, random_head, chats, cli, tmp_path):

@@ -3,11 +3,13 @@ from pathlib import Path
 import datasets
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import tiny
 
 import blockzoo
 from blockzoo import BlockzooError
+from blockzoo.generation.arguments import list_prompts
 
 
 def test_prompts_are_templated_unless_raw(llama):
@@ -44,6 +46,10 @@ MESSAGE = {"role": "user", "content": "hi"}
         ("generate", MESSAGE, "type dict. One conversation is"),
         ("generate", pd.DataFrame({"prompt": ["hi"]}), "one of its columns"),
         ("generate", datasets.Dataset.from_dict({"prompt": ["hi"]}), "one of its columns"),
+        ("generate", pd.DataFrame([MESSAGE]).iloc[0], "type Series. One conversation is"),
+        ("generate", pd.Series({"from": "human", "value": "hi"}), "One conversation is"),
+        ("generate", pa.table({"prompt": ["hi"]}), "one of its columns"),
+        ("generate", pa.array(["a", None]), r"prompts\[1\] is None"),
         ("generate", None, "not None. A prompt is a string"),
         ("generate", 3, "type int. A prompt is a string"),
         ("generate", np.array("hi"), "A prompt is a string"),
@@ -63,6 +69,12 @@ MESSAGE = {"role": "user", "content": "hi"}
 def test_what_is_no_prompt_is_refused_before_the_model_is_read(function, prompts, message):
     with pytest.raises(BlockzooError, match=message):
         getattr(blockzoo, function)("/no/such/folder", prompts)
+
+
+@pytest.mark.parametrize("prompts", [["a", "b"], [[MESSAGE], [MESSAGE]], [[5, 6], [7]]])
+def test_a_column_of_a_table_gives_its_prompts(prompts):
+    for table in (pa.table({"prompt": prompts}), pd.DataFrame({"prompt": prompts}, index=["x", "y"])):
+        assert list_prompts(table["prompt"]) == prompts
 
 
 def test_evaluate_says_what_data_is(llama):
