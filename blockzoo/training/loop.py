@@ -155,8 +155,10 @@ def export_saved(objective: Objective, options: Keywords, folder: RunFolder, set
     """Export the newest sound checkpoint, with no data and no compiled step. The run can still be resumed."""
     record = folder.record
     assert record
+    folder.refuse_older_export()
     trainer = Trainer(setup.model(), objective, options, (options[BatchOptions].rows, record.row_length))
     _restore(trainer, folder)
+    folder.refuse_older_export()  # again, since damage to a step without checksums shows only when it is read
     _export(trainer, objective, options, folder)
     if record.finished and folder.saved_step < record.steps:
         log.warning(
@@ -175,6 +177,7 @@ def _restore(trainer: Trainer, folder: RunFolder) -> int:
 def _export(trainer: Trainer, objective: Objective, options: Keywords, folder: RunFolder) -> None:
     objective.export(trainer.model(), folder.path, options)
     hosts.gathered(0)  # a barrier, so that no process returns before the export is there
+    folder.update_record(exported_step=folder.saved_step)
     log.info("Exported the %s to %s.", objective.product, folder.path)
 
 

@@ -10,9 +10,12 @@ from typing import Any
 import numpy as np
 import pydantic
 
+from blockzoo.errors import BlockzooError, some
 from blockzoo.training.run_record import explaining_damage
 
 log = logging.getLogger(__name__)
+
+_MEND = "Mend or remove the line. The weights do not depend on it."
 
 Metrics = dict[str, Any]  # of one step: a line of metrics.jsonl
 
@@ -32,16 +35,25 @@ class _Line(pydantic.BaseModel, strict=True, extra="allow"):
     num_tokens: int
 
 
-def read_metrics(file: Path, last_step: int) -> list[Metrics]:
+def read_metrics(file: Path, last_step: int, *, skip_damaged: bool = False) -> list[Metrics]:
     """The log up to that step. Later lines are not read, since a crash may have torn them."""
     history: list[Metrics] = []
+    skipped: list[str] = []
     for number, line in enumerate(file.read_bytes().splitlines() if last_step and file.exists() else [], 1):
-        with explaining_damage(f"{file}, line {number},", "Mend or remove the line. The weights do not depend on it."):
-            step = _Line.model_validate(metrics := json.loads(line)).step
+        try:
+            with explaining_damage(f"{file}, line {number},", _MEND):
+                step = _Line.model_validate(metrics := json.loads(line)).step
+        except BlockzooError:
+            if not skip_damaged:
+                raise
+            skipped.append(f"line {number}")
+            continue
         if step <= last_step:
             history.append(metrics)
         if step == last_step:
             break
+    if skipped:
+        log.warning("%s is damaged at %s. The export does not depend on it, but resuming does.", file, some(skipped))
     return history
 
 

@@ -3,13 +3,14 @@
 import dataclasses
 import logging
 
+from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.data.readers import Data
 from blockzoo.errors import BlockzooError
 from blockzoo.options.data import SourceOptions
 from blockzoo.options.keywords import flag
 from blockzoo.options.training import ExecutionOptions
 from blockzoo.training.config import RunConfig, Task, fixed_options, resolve_run
-from blockzoo.training.mask_token import recorded_mask_token, with_mask_token
+from blockzoo.training.mask_token import mask_token_of, recorded_mask_token, with_mask_token
 from blockzoo.training.run_folder import CONFIG, ELSEWHERE, RunFolder
 from blockzoo.training.run_record import ENCODING_VERSION, RunRecord, Stage
 from blockzoo.training.setup import ModelSetup
@@ -37,10 +38,13 @@ class StoredRun:
         self._check_settings(task)
         # Some chat templates write the date, and a run that resumes tomorrow must read the same data.
         metadata = task.metadata.with_date(self._record.started)
-        task = task._replace(metadata=with_mask_token(metadata, recorded_mask_token(self._record, metadata)))
+        mask_token = recorded_mask_token(self._record, metadata)
+        task = task._replace(metadata=with_mask_token(metadata, mask_token))
         setup = ModelSetup(task)
         if setup.digest != self._record.digests.model:
             raise self._started_otherwise("the model differs")
+        if mask_token and mask_token != mask_token_of(metadata):
+            _warn_if_taken(mask_token.id, metadata)
         return task, setup
 
     def read_data(self, task: Task, data: Data, eval_data: Data | None) -> RunConfig:
@@ -65,6 +69,7 @@ class StoredRun:
         kept = {
             "initial_eval_loss": old.initial_eval_loss if old.digests.held_out == new.digests.held_out else None,
             "earlier_stages": self._stages_before(new),
+            "exported_step": old.exported_step,
         }
         return new.model_copy(update=kept)
 
@@ -73,7 +78,7 @@ class StoredRun:
         if changes := [
             f"{flag(name)} was {_shown(earlier[name])} and is now {_shown(value)}"
             for name, value in fixed_options(task, self._record).flat.items()
-            if name not in free and earlier.get(name, value) != value
+            if name not in free and earlier.get(name, value) != value  # an older run lacks the newer options
         ]:
             raise self._started_otherwise("; ".join(changes))
 
@@ -128,6 +133,16 @@ class StoredRun:
             f"{self._folder.path} holds a run that was started on other examples: {changes}. {cause} "
             f"Add --accept-changed-data to go on from the weights and moments of step {self._folder.saved_step} with "
             f"the data as it is now, or --export-only to export that step, {ELSEWHERE}"
+        )
+
+
+def _warn_if_taken(mask_id: int, metadata: CheckpointMetadata) -> None:
+    """An earlier release knew only tokenizer.json, so it could take an added token's row for a spare one."""
+    if metadata.has_tokenizer and (token := metadata.tokenizer.added_tokens.get(mask_id)):
+        log.warning(
+            "This run's mask token, %d, is the tokenizer's token %r, so the model can never write that token. "
+            "If it must, start again in another --output-dir.",
+            *(mask_id, token),
         )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import filelock
 import yaml
 
+from blockzoo.checkpoints.metadata import CONFIG as MODEL_CONFIG
 from blockzoo.checkpoints.output_folder import check_destination
 from blockzoo.checkpoints.train_state import StateStore
 from blockzoo.errors import BlockzooError
@@ -80,13 +81,26 @@ class RunFolder:
                         folder.rmdir()
             lock.release()
 
-    def choose_checkpoint(self) -> None:
+    def choose_checkpoint(self, *, export_only: bool) -> None:
         """Find the newest sound checkpoint, and read the log up to it. Every process must call it."""
         self.store.choose_step()
         with hosts.together():
-            self._logged = read_metrics(self.path / METRICS, self.saved_step)
+            self._logged = read_metrics(self.path / METRICS, self.saved_step, skip_damaged=export_only)
         if len(self._logged) < self.saved_step:
             log.warning("%s holds only %d of the %d saved steps.", METRICS, len(self._logged), self.saved_step)
+
+    def refuse_older_export(self) -> None:
+        """After a fallback, the export may be the only copy of the newer weights. Every process must call it."""
+        exported = self.record.exported_step if self.record else None
+        with hosts.together():
+            # An export's config is written last, so it marks a whole one.
+            is_there = (self.path / MODEL_CONFIG).exists() and any(self.path.glob("*.safetensors"))
+            if is_there and exported and exported > self.saved_step:
+                raise BlockzooError(
+                    f"{self.path} holds the export of step {exported}, and its newest sound checkpoint is of step "
+                    f"{self.saved_step}. Nothing was changed. Leave --export-only out to train the lost steps again, "
+                    f"or remove the export's *.safetensors files to export step {self.saved_step} in its place."
+                )
 
     def begin(self, record: RunRecord, settings: dict[str, Any]) -> list[Metrics]:
         """Record the run, and return its log. Steps past the checkpoint are dropped, since they will be run again."""

@@ -17,6 +17,14 @@ from blockzoo.options.types import Count, Natural, Positive
 FORMAT = 1
 # Raise it when some data becomes other examples than before. A run that stops resuming can then be told why.
 ENCODING_VERSION = 2
+# The settings that the first release wrote. The list never grows: an option that came later may be absent.
+_FIRST_SETTINGS = """
+    model data eval_data objective max_steps epochs eval_split eval_fraction lora_rank lora_alpha draft_slots
+    from_scratch tokenizer dtype contract block_size mask_token_id context columns split subset streaming encoding scope
+    max_length batch_size row_length loss_weighting min_noise seed learning_rate warmup_steps weight_decay max_grad_norm
+    balance_loss_weight router_bias_rate micro_batch_size remat compute_dtype offload_optimizer attention eval_every
+    save_every keep_checkpoints tensorboard mesh
+"""
 
 
 class _Part(pydantic.BaseModel, strict=True, extra="allow", populate_by_name=True):
@@ -65,14 +73,22 @@ class RunRecord(_Part):
     held_out_examples: Natural | None = None
     mask_token: MaskToken | None = None
     earlier_stages: list[Stage] = Field(default_factory=list)  # one for each time that the run was extended
+    exported_step: Count | None = None  # of the weights that were last exported into the run's folder
 
     @classmethod
     def read(cls, file: Path) -> "RunRecord":
-        with explaining_damage(str(file), "Restore or mend it, or choose another --output-dir."):
+        fix = "Restore or mend it, or choose another --output-dir."
+        with explaining_damage(str(file), fix):
             content = json.loads(file.read_bytes())
             if isinstance(content, dict) and isinstance(content.get("format"), int):  # a later one may have other keys
                 check_format_version(content, FORMAT, f"The run in {file.parents[1]}")
-            return cls.model_validate(content)
+            record = cls.model_validate(content)
+        for name in _FIRST_SETTINGS.split():
+            if name not in content["config"]:
+                raise BlockzooError(f"{file} is damaged: 'config.{name}' is missing. {fix}")
+        if record.finished and not record.exported_step:  # earlier releases did not note it
+            record.exported_step = record.steps
+        return record
 
     def to_json(self) -> bytes:
         return json.dumps(self.model_dump(by_alias=True), indent=2, default=datetime.isoformat).encode()

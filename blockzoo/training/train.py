@@ -59,7 +59,7 @@ def train(
         with ExitStack() as stack, explaining_memory_errors():
             with hosts.together():
                 stack.enter_context(folder.claimed())
-            folder.choose_checkpoint()
+            folder.choose_checkpoint(export_only=export_only)
             if export_only:
                 return _export(task, folder)
             return _train(task, folder, data, eval_data, on_step, accept_changed_data=accept_changed_data)

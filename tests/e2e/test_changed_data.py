@@ -29,6 +29,14 @@ def test_an_export_reads_no_data_and_compiles_no_step(llama, run, cli, monkeypat
     assert blockzoo.load(run).diffusion.mask_token_id == tiny.MASK
 
 
+def test_a_damaged_log_does_not_stop_an_export(llama, run, cli):
+    first, _, third = (log := run / "metrics.jsonl").read_text().splitlines()
+    log.write_text(torn := f"{first}\n{{torn\n{third}\n")
+    result = cli("train", model=llama, data="gone.jsonl", output_dir=run, export_only=True, **OPTIONS)
+    assert result.status == 0 and "damaged at line 2" in result.err
+    assert (run / "model.safetensors").exists() and log.read_text() == torn
+
+
 def test_a_refusal_names_the_cause_and_the_flag(llama, checkpoint, run):
     before, accept = files_in(run), {"accept_changed_data": True}
     for model, data, change, message in [
@@ -77,7 +85,7 @@ def test_a_run_keeps_its_mask_token_when_another_would_be_picked(llama, run, tmp
     assert tiny.read_json(run / "config.json") == tiny.read_json(same / "config.json")
 
 
-def test_a_released_run_keeps_the_row_that_is_now_an_added_token(llama, tmp_path):
+def test_a_released_run_keeps_the_row_that_is_now_an_added_token(llama, tmp_path, caplog):
     """The release knew only tokenizer.json, and recorded no mask token."""
     model, spare = tiny.edited(llama, tmp_path / "model"), tiny.byte_tokenizer().get_vocab_size()
     tiny.edit_json(model / "tokenizer_config.json", without=["mask_token"])
@@ -86,6 +94,8 @@ def test_a_released_run_keeps_the_row_that_is_now_an_added_token(llama, tmp_path
     tiny.edit_json(run / "state/run.json", without=["mask_token", "encoding_version"])
     tiny.edit_json(model / "tokenizer_config.json", added_tokens_decoder={spare: {"content": "<cup>"}})
     assert blockzoo.to_block_diffusion(blockzoo.load(model)).diffusion.mask_token_id == spare + 1
+    assert "can never write" not in caplog.text
     blockzoo.train(model, tiny.CHATS, run, **OPTIONS)
+    assert "'<cup>', so the model can never write" in caplog.text
     assert_same_run(run, same)
     assert blockzoo.load(run).diffusion.mask_token_id == spare

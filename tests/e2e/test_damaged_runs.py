@@ -23,11 +23,18 @@ def test_a_finished_run_with_a_damaged_last_step_is_exported_and_finished_again(
     out = shutil.copytree(whole, tmp_path / "out")
     flip_a_bit(largest_file(out / "state/9"))
 
-    before = files_in(out / "state")
-    assert len(blockzoo.train(llama, None, out, export_only=True, **OPTIONS).metrics) == 8
+    before = files_in(out)
+    with pytest.raises(BlockzooError, match=r"export of step 9.*is of step 8.*train the lost steps.*remove the export"):
+        blockzoo.train(llama, None, out, export_only=True, **OPTIONS)
+    assert files_in(out) == before
+
+    (out / "model.safetensors").unlink()
+    before = [files_in(out / "state" / step) for step in saved_steps(out)]
+    for _ in range(2):  # the second replaces an export that is no newer
+        assert len(blockzoo.train(llama, None, out, export_only=True, **OPTIONS).metrics) == 8
     assert "does not match its checksum" in caplog.text and "now that of step 8" in caplog.text
     tiny.assert_same_tensors(tiny.read_tensors(out), at_step_8)
-    assert files_in(out / "state") == before
+    assert [files_in(out / "state" / step) for step in saved_steps(out)] == before
 
     blockzoo.train(llama, tiny.CHATS, out, **OPTIONS)
     assert_same_run(out, whole)

@@ -40,7 +40,7 @@ def test_a_key_that_is_missing_or_of_a_wrong_type_is_named(read, key):
 
 
 def test_damage_inside_a_key_or_to_the_whole_is_named(read):
-    for outer, inner in (("digests", "held-out data"), ("config", "warmup_steps")):
+    for outer, inner in (("digests", "held-out data"), *(("config", name) for name in RELEASED["config"])):
         with pytest.raises(BlockzooError, match=f"'{outer}.{inner}' is missing"):
             read(RELEASED | {outer: without(RELEASED[outer], inner)})
     for text in ("", "[]", '{"format": 1', "[" * 10**5):
@@ -55,12 +55,17 @@ def test_every_form_of_a_released_record_is_read_and_written_whole(read):
         assert json.loads(read(record).to_json()).items() >= record.items()
 
 
+def test_a_released_run_has_exported_its_last_step_if_it_is_finished(read):
+    assert [read(RELEASED | {"finished": done}).exported_step for done in (False, True)] == [None, RELEASED["steps"]]
+
+
 @pytest.mark.parametrize("line", [b"", b"\xff\0", b"[]", b'{"step": 2}', LINES[1][:-1] + b', "eval_loss": "low"}'])
 def test_a_damaged_line_of_the_log_matters_only_up_to_the_saved_step(tmp_path, line):
     (file := tmp_path / "metrics.jsonl").write_bytes(b"\n".join([LINES[0], line, LINES[2]]))
     assert read_metrics(file, 1) == [json.loads(LINES[0])]
     with pytest.raises(BlockzooError, match=r"metrics.jsonl, line 2, is damaged"):
         read_metrics(file, 3)
+    assert [line["step"] for line in read_metrics(file, 3, skip_damaged=True)] == [1, 3]
 
 
 def test_a_log_that_lacks_steps_is_cut_by_their_numbers(tmp_path):
