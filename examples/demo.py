@@ -9,7 +9,9 @@ import random
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import blockzoo
 
@@ -46,6 +48,11 @@ def generate_chats(seed: int, count: int) -> list[dict]:
     ]
 
 
+def speed(answers: list[Any]) -> float:
+    """Tokens a second, with the prefill."""
+    return sum(len(answer.token_ids) for answer in answers) / sum(answer.seconds for answer in answers)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -66,24 +73,30 @@ def main() -> None:
     command = [
         *("blockzoo", "train", "--model", args.model, "--output-dir", model),
         *("--data", folder / "train.jsonl", "--eval-data", folder / "eval.jsonl"),
-        *("--objective", "block_diffusion", "--block-size", 8, "--max-steps", args.steps, "--seed", args.seed),
+        *("--objective", "joint", "--draft-slots", 7, "--max-steps", args.steps, "--seed", args.seed),
         *("--batch-size", 1, "--row-length", 512, "--learning-rate", "1e-4"),
     ]
     print("$", *command, flush=True)
     if status := subprocess.call([sys.executable, "-m", *map(str, command)]):
         sys.exit(status)
 
-    answers = blockzoo.generate(model, [chat["messages"][:-1] for chat in held_out], max_new_tokens=48)
-    for chat, answer in zip(held_out[:4], answers, strict=False):
-        print(f"\n> {chat['messages'][1]['content']}\n  {answer.text!r}")
-        print(f"  {len(answer.token_ids)} tokens in {answer.forwards} passes after the prefill")
+    answer = partial(blockzoo.generate, blockzoo.load(model), max_new_tokens=48, batch_size=1)
+    prompts = [chat["messages"][:-1] for chat in held_out]
+    for prompt, shown in zip(prompts, answer(prompts[:4]), strict=False):
+        print(f"\n> {prompt[-1]['content']}\n  {shown.text!r}")
+        print(f"  {len(shown.token_ids)} tokens in {shown.forwards} passes after the prefill", flush=True)
+    answer(prompts[:1], schedule="plain")  # a program's first run is slow, so it is not timed
+    drafted, plain = answer(prompts), answer(prompts, schedule="plain")
 
     metrics = [json.loads(line) for line in (model / "metrics.jsonl").read_text().splitlines()]
-    right = sum(answer.text == chat["messages"][-1]["content"] for chat, answer in zip(held_out, answers, strict=True))
-    tokens, passes = sum(len(answer.token_ids) for answer in answers), sum(1 + answer.forwards for answer in answers)
-    print(f"\nHeld-out bound   {metrics[0]['initial_eval_loss']:.2f} before, {metrics[-1]['eval_loss']:.2f} after")
-    print(f"Exact match      {right} of {HELD_OUT} ({right / HELD_OUT:.0%})")
-    print(f"Tokens per pass  {tokens / passes:.2f}, counting the prefill (a causal model writes 1)")
+    right = sum(ours.text == chat["messages"][-1]["content"] for chat, ours in zip(held_out, drafted, strict=True))
+    same = sum(ours.token_ids == theirs.token_ids for ours, theirs in zip(drafted, plain, strict=True))
+    tokens, passes = sum(len(ours.token_ids) for ours in drafted), sum(1 + ours.forwards for ours in drafted)
+    fast, slow = speed(drafted), speed(plain)
+    print(f"\nHeld-out loss    {metrics[0]['initial_eval_loss']:.3f} before, {metrics[-1]['eval_loss']:.3f} after")
+    print(f"Exact match      {right} of {HELD_OUT} ({right / HELD_OUT:.0%}); {same} equal those of plain decoding")
+    print(f"Tokens per pass  {tokens / passes:.2f}, counting the prefill (plain decoding writes 1)")
+    print(f"Tokens a second  {fast:.1f}, against {slow:.1f} for plain decoding: {fast / slow:.2f}x")
 
 
 if __name__ == "__main__":

@@ -54,10 +54,10 @@ def draft_slots_of(model: LanguageModel) -> int:
     return embedding.masks.shape[0]
 
 
-def run_with_canvases(model: LanguageModel, clean_ids: Array, slots: Slots, cache: Cache) -> ModelOutput:
-    """A pass over clean_ids [batch, n] and then over whole canvases, which take up the rest of `slots`."""
+def run_with_canvases(model: LanguageModel, clean_ids: Array, slots: Slots, cache: Cache, size: int) -> ModelOutput:
+    """A pass over clean_ids [batch, n] and then over whole canvases of `size`, which take up the rest of `slots`."""
     rows, canvas_slots = len(clean_ids), slots.position.shape[1] - clean_ids.shape[1]
-    masks = model.config.vocab_size + np.arange(canvas_slots, dtype=np.int32) % draft_slots_of(model)
+    masks = model.config.vocab_size + np.arange(canvas_slots, dtype=np.int32) % size
     drafting = nnx.clone(model)
     drafting.set_attributes(canvas_slots=canvas_slots)
     return drafting.run(jnp.concatenate([clean_ids, np.tile(masks, (rows, 1))], axis=1), slots, cache)

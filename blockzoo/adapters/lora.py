@@ -63,8 +63,10 @@ def add_lora(model: LanguageModel, *, rank: int, alpha: float, seed: int) -> Non
     rng = np.random.default_rng(seed)
     for parent, name, linear in linear_layers(model):
         setattr(parent, name, AdaptedLinear(linear, LowRank(linear, rank, alpha, rng)))
-    if model.diffusion:
-        model.model.embed_tokens = AdaptedEmbedding(model.model.embed_tokens, model.diffusion.mask_token_id)
+
+
+def adapt_token(model: LanguageModel, token_id: int) -> None:
+    model.model.embed_tokens = AdaptedEmbedding(model.model.embed_tokens, token_id)
 
 
 def linear_layers(model: LanguageModel) -> list[tuple[nnx.Module, str, Linear]]:

@@ -66,14 +66,19 @@ def resolve_diffusion(metadata: CheckpointMetadata, options: DiffusionOptions) -
         settings = _from_third_party(metadata, metadata.third_party, asked)
     else:
         settings = _from_causal(metadata, asked)
-        if settings.fresh_mask_token and settings.mask_token_id == metadata.config.vocab_size:
-            metadata = dataclasses.replace(metadata.with_config(vocab_size=settings.mask_token_id + 1), new_rows=1)
-    if "mask_token_id" in asked and metadata.has_tokenizer and settings.mask_token_id in metadata.tokenizer.stop_ids:
+        if settings.fresh_mask_token:
+            metadata = metadata.with_row_for(settings.mask_token_id)
+    if "mask_token_id" in asked:
+        refuse_stop_token(metadata, settings.mask_token_id)
+    return metadata.with_diffusion(settings)
+
+
+def refuse_stop_token(metadata: CheckpointMetadata, mask_token_id: int) -> None:
+    if metadata.has_tokenizer and mask_token_id in metadata.tokenizer.stop_ids:
         raise BlockzooError(
-            f"The mask token id {settings.mask_token_id} is a stop token, and a mask is never written, so answers "
+            f"The mask token id {mask_token_id} is a stop token, and a mask is never written, so answers "
             "could not end. Choose another --mask-token-id, or leave the flag out."
         )
-    return metadata.with_diffusion(settings)
 
 
 def refuse_diffusion_options(options: dict[str, Any], fix: str) -> None:
@@ -116,13 +121,21 @@ def _from_causal(metadata: CheckpointMetadata, asked: dict[str, Any]) -> Diffusi
     settings = DiffusionSettings(**{**values, "mask_token_id": 0, **asked})
     if "mask_token_id" in asked:
         return settings
+    token_id, fresh = choose_mask_token(metadata)
+    return dataclasses.replace(settings, mask_token_id=token_id, fresh_mask_token=fresh)
+
+
+def choose_mask_token(metadata: CheckpointMetadata) -> tuple[int, bool]:
+    """Pick one, and tell the user."""
     token_id, fresh, reason = pick_mask_token(metadata)
     log.info("The mask token is %d, %s.", token_id, reason)
-    return dataclasses.replace(settings, mask_token_id=token_id, fresh_mask_token=fresh)
+    return token_id, fresh
 
 
 def pick_mask_token(metadata: CheckpointMetadata) -> tuple[int, bool, str]:
     """A mask token's id, whether its embedding row is untrained, and why it was chosen."""
+    if metadata.self_draft:
+        return metadata.self_draft.mask_token_id, False, "the checkpoint's own"
     if isinstance(own := metadata.json.get("mask_token_id"), int):
         return own, False, "the checkpoint's own"
     return pick_from_tokenizer(metadata.tokenizer, metadata.config.vocab_size)

@@ -13,6 +13,7 @@ from typing import Any
 from blockzoo.checkpoints import hub, peft
 from blockzoo.checkpoints.hf_config import normalise
 from blockzoo.checkpoints.third_party import THIRD_PARTY, ThirdPartyFamily
+from blockzoo.contracts.self_draft import SELF_DRAFT_KEY, SelfDraftSettings
 from blockzoo.contracts.settings import CONFIG_KEY, DiffusionSettings
 from blockzoo.data.tokenizer import TOKENIZER_FILES, Tokenizer
 from blockzoo.errors import BlockzooError
@@ -48,9 +49,10 @@ class CheckpointMetadata:
 
     source: str = field(compare=False)
     folder: Path = field(compare=False, repr=False)
-    config_text: str = field(repr=False)  # in the form of transformers 4, without the diffusion settings
+    config_text: str = field(repr=False)  # in the form of transformers 4, without our own keys
     files: tuple[tuple[str, bytes], ...] = field(repr=False)  # by relative name; copied into every export
     diffusion: DiffusionSettings | None = None
+    self_draft: SelfDraftSettings | None = None  # of a causal model that drafts for itself
     third_party: ThirdPartyFamily | None = None  # its family, until `resolve_diffusion` has run
     new_rows: int = field(default=0, compare=False)  # added to the vocabulary, and missing from the stored tensors
     date: datetime | None = field(default=None, compare=False)  # for a chat template's `strftime_now`
@@ -73,12 +75,13 @@ class CheckpointMetadata:
                 raise BlockzooError(f"{source} takes {modality}, which blockzoo does not support. Use a text model.")
         record = config.pop(CONFIG_KEY, None)
         diffusion = None if record is None else DiffusionSettings.from_record(record)
+        self_draft = SelfDraftSettings.from_record(config.pop(SELF_DRAFT_KEY)) if SELF_DRAFT_KEY in config else None
         if third_party := THIRD_PARTY.get(str(config.get("model_type"))):
             config["model_type"] = third_party.backbone
         config = normalise(config, get_architecture(config.get("model_type")).config)
         files = _read_files(folder, COPIED_FILES)
         metadata = cls(source, folder, json.dumps(config), files, third_party=third_party, revision=revision)
-        return metadata.with_diffusion(diffusion)
+        return metadata.with_self_draft(self_draft).with_diffusion(diffusion)
 
     @classmethod
     def of(cls, model: Model | Source, revision: str | None = None) -> "CheckpointMetadata":
@@ -119,11 +122,29 @@ class CheckpointMetadata:
         return bool(self.diffusion or self.third_party)
 
     @property
+    def masking(self) -> DiffusionSettings | SelfDraftSettings | None:
+        """The settings that name its mask token, if it uses one."""
+        return self.diffusion or self.self_draft
+
+    @property
     def has_tokenizer(self) -> bool:
         return "tokenizer.json" in dict(self.files)
 
     def with_config(self, **changes: Any) -> "CheckpointMetadata":
         return dataclasses.replace(self, config_text=json.dumps(self.json | changes))
+
+    def with_row_for(self, token_id: int) -> "CheckpointMetadata":
+        """The stored vocabulary, and one more row if the token stands just past it."""
+        stored_rows = self.config.vocab_size - self.new_rows
+        new_rows = int(token_id == stored_rows)
+        if new_rows == self.new_rows:
+            return self
+        return dataclasses.replace(self.with_config(vocab_size=stored_rows + new_rows), new_rows=new_rows)
+
+    def with_self_draft(self, settings: SelfDraftSettings | None) -> "CheckpointMetadata":
+        if settings:
+            self._check_mask_token(settings.mask_token_id)
+        return dataclasses.replace(self, self_draft=settings)
 
     def with_date(self, date: datetime) -> "CheckpointMetadata":
         return dataclasses.replace(self, date=date)
@@ -134,21 +155,24 @@ class CheckpointMetadata:
 
     def with_diffusion(self, diffusion: DiffusionSettings | None) -> "CheckpointMetadata":
         """The one way to set diffusion settings: it checks them against the architecture and the vocabulary."""
-        architecture, vocab_size = self.architecture, self.config.vocab_size
+        architecture = self.architecture
         if diffusion and diffusion.contract not in architecture.contracts:
             raise BlockzooError(
                 f"The {architecture.model_type} architecture does not declare the contract {diffusion.contract}. "
                 f"Choose from: {', '.join(architecture.contracts)}."
             )
-        if diffusion and diffusion.mask_token_id >= vocab_size:
-            raise BlockzooError(
-                f"The mask token id {diffusion.mask_token_id} is outside the vocabulary. Use 0 to {vocab_size - 1}."
-            )
+        if diffusion:
+            self._check_mask_token(diffusion.mask_token_id)
         if diffusion and diffusion.block_size > limits.LONGEST_BLOCK:
             raise BlockzooError(
                 f"The block size is {diffusion.block_size:,}, and the limit is {limits.LONGEST_BLOCK:,}. Lower it."
             )
-        return dataclasses.replace(self, diffusion=diffusion, third_party=None if diffusion else self.third_party)
+        replaced: dict[str, Any] = {"third_party": None, "self_draft": None} if diffusion else {}
+        return dataclasses.replace(self, diffusion=diffusion, **replaced)
+
+    def _check_mask_token(self, token_id: int) -> None:
+        if token_id >= (vocab_size := self.config.vocab_size):
+            raise BlockzooError(f"The mask token id {token_id} is outside the vocabulary. Use 0 to {vocab_size - 1}.")
 
     def build(self, backend: Backend = PORTABLE) -> LanguageModel:
         """The model, with its tensors described but not allocated."""

@@ -25,6 +25,12 @@ def model_card(metadata: CheckpointMetadata) -> str:
             "which is not how this model is meant to be run.",
             "",
         ]
+    if metadata.self_draft:
+        lines += [
+            f"Any engine runs it as an ordinary causal model. In blockzoo it also drafts {metadata.self_draft.slots} "
+            "tokens at once for itself and verifies them, which gives the same text in fewer passes.",
+            "",
+        ]
     return "\n".join([*lines, "```sh", 'blockzoo generate --model . --prompt "Hello"', "```", ""])
 
 

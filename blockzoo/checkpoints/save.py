@@ -20,6 +20,7 @@ from blockzoo.checkpoints.model_card import model_card
 from blockzoo.checkpoints.output_folder import CARD, check_destination, staged_export
 from blockzoo.checkpoints.tensors import Tensor, describe
 from blockzoo.checkpoints.weight_reader import WeightReader
+from blockzoo.contracts.self_draft import SELF_DRAFT_KEY
 from blockzoo.contracts.settings import CONFIG_KEY
 from blockzoo.errors import BlockzooError
 from blockzoo.files import output_path
@@ -122,4 +123,6 @@ def _write(
         config["torch_dtype"] = dtypes.pop() if len(dtypes) == 1 else "float32"
         if metadata.diffusion:
             config[CONFIG_KEY] = metadata.diffusion.to_record()
+        if metadata.self_draft:
+            config[SELF_DRAFT_KEY] = metadata.self_draft.to_record()
         (staging / CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")

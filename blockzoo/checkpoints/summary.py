@@ -20,8 +20,8 @@ def summarise(source: Source, revision: str | None = None) -> dict[str, Any]:
         except BlockzooError as error:  # the rest is still worth knowing
             log.warning(str(error))
     mask_id, reason = None, "to be picked once there is a tokenizer"
-    if metadata.diffusion:
-        mask_id, reason = metadata.diffusion.mask_token_id, "the checkpoint's own"
+    if metadata.masking:
+        mask_id, reason = metadata.masking.mask_token_id, "the checkpoint's own"
     elif metadata.has_tokenizer or "mask_token_id" in metadata.json:
         mask_id, _, reason = pick_mask_token(metadata)
     architecture, config = metadata.architecture, metadata.config
@@ -37,4 +37,5 @@ def summarise(source: Source, revision: str | None = None) -> dict[str, Any]:
         "mask_token_id": mask_id,
         "mask_token_source": reason,
         "block_diffusion": metadata.diffusion.to_record() if metadata.diffusion else None,
+        "self_draft": metadata.self_draft.to_record() if metadata.self_draft else None,
     }

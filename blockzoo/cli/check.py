@@ -22,10 +22,14 @@ def check(
     if json:
         terminal.emit({"passed": report.passed, "findings": [asdict(finding) for finding in report.findings]})
     else:
-        table = Table("", *dict.fromkeys(finding.contract for finding in report.findings), box=None)
-        for name in dict.fromkeys(finding.name for finding in report.findings):
-            row = [finding for finding in report.findings if finding.name == name]
-            table.add_row(name, *(Text("ok", "green") if item.passed else Text("FAILED", "bold red") for item in row))
+        cells = {
+            (finding.name, finding.contract): Text("ok", "green") if finding.passed else Text("FAILED", "bold red")
+            for finding in report.findings
+        }
+        names, contracts = (dict.fromkeys(keys) for keys in zip(*cells, strict=True))
+        table = Table("", *contracts, box=None)
+        for name in names:
+            table.add_row(name, *(cells.get((name, contract), "") for contract in contracts))
         terminal.out.print(table)
         terminal.say(repr(report))
     if not report.passed:

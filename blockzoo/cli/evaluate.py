@@ -7,7 +7,7 @@ from blockzoo.options.data import DataOptions, SourceOptions
 from blockzoo.options.generation import DraftOptions
 from blockzoo.options.keywords import Keywords, flatten
 from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions
-from blockzoo.options.training import EVALUATION_GROUPS, AnswerOptions, EvalOptions
+from blockzoo.options.training import EVALUATION_GROUPS, AnswerOptions, EvalOptions, ScoringOptions
 
 
 def evaluate(
@@ -19,17 +19,18 @@ def evaluate(
     source: flags.Source = SourceOptions(),
     reading: flags.Reading = DataOptions(),
     bound: flags.Bound = EvalOptions(),
+    scoring: flags.Scoring = ScoringOptions(),
     drafting: flags.Drafting = DraftOptions(),
     answers: flags.Answers = AnswerOptions(),
     diffusion: flags.Diffusion = DiffusionOptions(),
     devices: flags.Devices = MeshOptions(),
     hosts: flags.Hosts = HostFlags(),
 ) -> None:
-    """Measure the held-out loss, or a diffusion model's bound on it. With --draft, count the accepted drafts."""
-    values = flatten(hub, source, reading, bound, drafting, answers, diffusion, devices)
+    """Measure the held-out loss, or a diffusion model's bound on it. With --generate, judge its answers too."""
+    values = flatten(hub, source, reading, bound, scoring, drafting, answers, diffusion, devices)
     keywords = Keywords(values, *EVALUATION_GROUPS)
     reports = join(hosts)
-    from blockzoo.training.evaluate import DraftEvaluation, run_evaluation
+    from blockzoo.training.evaluate import AnswerEvaluation, DraftEvaluation, run_evaluation
 
     with Bar("example") as bar:
         result = run_evaluation(model, data, keywords, bar.show if reports else None)
@@ -45,9 +46,14 @@ def evaluate(
             f"loss {relation} {result.loss:.4f}{error}, perplexity {relation} {result.perplexity:,.2f}, "
             f"over {result.tokens:,} tokens"
         )
-    if isinstance(result, DraftEvaluation):
-        terminal.say(
-            f"{result.tokens_per_pass:.2f} tokens a pass with --schedule {result.schedule}, "
-            f"over {result.new_tokens:,} tokens in {result.answers:,} answers\n"
-            f"drafts accepted, by slot: {'  '.join(f'{share:.0%}' for share in result.acceptance)}"
-        )
+    if not isinstance(result, AnswerEvaluation):
+        return
+    if result.exact_match is not None:
+        terminal.say(f"exact match {result.exact_match:.1%}")
+    how = f" with --schedule {result.schedule}" if isinstance(result, DraftEvaluation) else ""
+    terminal.say(
+        f"{result.tokens_per_pass:.2f} tokens a pass{how} and {result.tokens_per_second:,.1f} a second, "
+        f"over {result.new_tokens:,} tokens in {result.answers:,} answers"
+    )
+    if isinstance(result, DraftEvaluation) and result.acceptance:
+        terminal.say(f"drafts accepted, by slot: {'  '.join(f'{share:.0%}' for share in result.acceptance)}")

@@ -8,7 +8,14 @@ from blockzoo.cli.hosts import HostFlags
 from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.generation import DraftOptions, SamplingOptions
 from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions
-from blockzoo.options.training import AnswerOptions, EvalOptions, ExecutionOptions, OptimizerOptions, RunOptions
+from blockzoo.options.training import (
+    AnswerOptions,
+    EvalOptions,
+    ExecutionOptions,
+    OptimizerOptions,
+    RunOptions,
+    ScoringOptions,
+)
 
 
 def _group(title: str) -> Parameter:
@@ -36,6 +43,7 @@ Execution = Annotated[ExecutionOptions, _group("Execution (may change when a run
 Devices = Annotated[MeshOptions, _group("Devices")]
 Hosts = Annotated[HostFlags, _group("Several hosts")]
 Bound = Annotated[EvalOptions, _group("Bound")]
-Drafting = Annotated[DraftOptions, _group("Draft head")]
-Answers = Annotated[AnswerOptions, _group("Answers, with a draft head")]
+Drafting = Annotated[DraftOptions, _group("Drafting")]
+Scoring = Annotated[ScoringOptions, _group("Judging by answers")]
+Answers = Annotated[AnswerOptions, _group("Answers, with --generate or --draft")]
 Sampling = Annotated[SamplingOptions, _group("Sampling")]

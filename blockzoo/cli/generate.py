@@ -47,6 +47,7 @@ def generate(
         *GENERATION_GROUPS,
         SourceOptions,
     )
+    from blockzoo.data.prompts import answered_row
     from blockzoo.data.readers import read_rows
     from blockzoo.generation.generator import GenerationSetup
     from blockzoo.generation.prompt_file import PromptFile, row_writer
@@ -58,10 +59,10 @@ def generate(
         else:
             prompts = PromptFile(setup.requests, lambda: [("--prompt", {"text": text}) for text in prompt or ()], {})
         unfinished = 0
-        for done, (row, result) in enumerate(prompts.answers(setup.generator(setup.load_model())), 1):
+        for done, (question, result) in enumerate(prompts.answers(setup.generator(setup.load_model())), 1):
             unfinished += not result.stopped
             if write:
-                write(_with_variables(row, setup.requests.variables))
+                write(_with_variables(answered_row(question.asked, result.text), setup.requests.variables))
                 bar.show(done, prompts.count)
             if json:
                 terminal.emit(asdict(result))

@@ -23,5 +23,7 @@ def inspect(*, model: flags.Model, hub: flags.Hub = HubOptions(), json: flags.Js
         if settings
         else "no settings",
     }
+    if self_draft := facts["self_draft"]:
+        lines["Drafts"] = f"for itself, {self_draft['slots']} tokens at once"
     for label, text in lines.items():
         terminal.say(f"{label:<14}{text}")

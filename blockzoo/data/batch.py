@@ -16,7 +16,7 @@ Segment = dict[str, np.ndarray]  # one example: a batch's fields as [slots], wit
 
 FIELDS = {
     "token_ids": np.int32,  # the model's input, with the mask token in corrupted slots
-    "target_ids": np.int32,  # the true token of the same slot; unlike causal labels, never shifted
+    "target_ids": np.int32,  # the true token of the same slot; in a draft canvas, that of the next position
     "example": np.int32,  # this field and the next three are those of `Slots`
     "position": np.int32,
     "block": np.int32,

@@ -60,6 +60,18 @@ def question_of(record: Record, *, raw: bool) -> str | Chat:
     return Chat(messages, variables=record.variables)
 
 
+def reference_of(record: Record) -> str | None:
+    """The record's own answer to `question_of`, if it has one that is plain text."""
+    if isinstance(record, Completion):
+        return record.completion or None
+    if not isinstance(record, Chat):
+        return None
+    asked = question_of(record, raw=False)
+    assert isinstance(asked, Chat)
+    answer = next(iter(record.messages[len(asked.messages) :]), None)
+    return answer["content"] if answer and is_scored(answer) and "tool_calls" not in answer else None
+
+
 def is_answered(record: Record) -> bool:
     """Whether the record has an answer to score."""
     if isinstance(record, Chat):

@@ -3,19 +3,23 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 from blockzoo.checkpoints.diffusion import open_checkpoint
 from blockzoo.checkpoints.draft_head import DraftHead
 from blockzoo.checkpoints.load import for_inference
 from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
+from blockzoo.checkpoints.tensors import count_parameters
 from blockzoo.contracts.settings import grid_of
 from blockzoo.data.tokenizer import TextStream
 from blockzoo.errors import BlockzooError
-from blockzoo.generation.decoders.base import Decoder
+from blockzoo.generation import planner
 from blockzoo.generation.decoders.block import BlockDecoder
 from blockzoo.generation.decoders.speculative import SpeculativeDecoder
-from blockzoo.generation.drafters.head import HeadDrafter
+from blockzoo.generation.drafters.base import Drafter
+from blockzoo.generation.drafters.canvas import HeadDrafter, SelfDrafter
+from blockzoo.generation.pass_costs import PassCosts
 from blockzoo.generation.request import Request, RequestBuilder
 from blockzoo.generation.runner import Runner, Snapshot
 from blockzoo.models.base import Model
@@ -50,29 +54,50 @@ class GenerationSetup:
         self.metadata = open_checkpoint(model, keywords[DiffusionOptions], keywords[HubOptions].revision)
         draft = keywords[DraftOptions].draft
         self._head = None if draft is None else DraftHead(draft, self.metadata)
+        self._schedule = keywords[DraftOptions].schedule
+        self.can_draft = self._drafter() is not None
+        if self._schedule not in (None, "plain") and not self.can_draft:
+            raise BlockzooError(
+                "--schedule is for a model that drafts: one trained with --objective joint, or one with a draft head. "
+                "Add --draft, or leave it out."
+            )
         self.requests = RequestBuilder(self.metadata, keywords[SamplingOptions])
 
-    def load_model(self, *, only_decodes: bool = True) -> LanguageModel:
-        """With `only_decodes`, matrices may stay in bfloat16. Pass False if the model computes a loss too."""
+    def load_model(self) -> LanguageModel:
         mesh = self._keywords[MeshOptions].mesh
-        model = for_inference(self._model, self.metadata, mesh, default_axis="tensor", only_decodes=only_decodes)
+        model = for_inference(self._model, self.metadata, mesh, default_axis="tensor", only_decodes=True)
         if not isinstance(model, LanguageModel):
             raise BlockzooError("This model has no KV cache, so it cannot generate. Load it with blockzoo.load.")
         return model
 
-    def generator(self, model: LanguageModel) -> "Generator":
-        """`model` is what `load_model` returned. This is where a decoder and a drafter are picked for it."""
-        decoder: Decoder = BlockDecoder()
-        if self._head:
-            schedule = self._keywords[DraftOptions].schedule or model.backend.draft_schedule
-            model, decoder = self._head.attached(model), SpeculativeDecoder(HeadDrafter(self._head.slots), schedule)
-        runner = Runner(model, decoder, self.metadata.tokenizer.stop_ids)
+    def generator(self, model: LanguageModel, *, plans: bool = True) -> "Generator":
+        """`model` is what `load_model` returned. This is where a decoder is picked for it.
+
+        Without a --schedule, it `plans` the drafting by the clock, or else takes the backend's schedule.
+        """
+        drafter, stop_ids = self._drafter(), self.metadata.tokenizer.stop_ids
+        drafting_model = self._head.attached(model) if self._head else model  # this refuses a wrong base
+        if drafter is None or self._schedule == "plain":
+            runner = Runner(model, BlockDecoder(), stop_ids)
+        else:
+            decoder = SpeculativeDecoder(drafter, self._schedule or model.backend.draft_schedule)
+            runner = Runner(drafting_model, decoder, stop_ids)
+            if plans and not self._schedule and count_parameters(model) >= planner.FEWEST_PARAMETERS:
+                costs_for = partial(PassCosts, runner.model, most_logits=1 + 2 * drafter.draft_count)
+                runner.planner = planner.Planner(decoder, costs_for)
         return Generator(runner, self.metadata, self._keywords[SamplingOptions].batch_size)
+
+    def _drafter(self) -> Drafter | None:
+        if self._head:
+            return HeadDrafter(self._head.slots)
+        settings = self.metadata.self_draft
+        return SelfDrafter(settings.slots, settings.mask_token_id) if settings else None
 
 
 class Generator:
     def __init__(self, runner: Runner, metadata: CheckpointMetadata, batch_size: int) -> None:
         self.runner, self._batch_size = runner, batch_size
+        self.seconds = 0.0  # of all the batches that `answer` has decoded
         self._tokenizer, self._block_size = metadata.tokenizer, grid_of(metadata.diffusion).block_size
 
     def answer(self, requests: Iterable[Request]) -> Iterator[Generation]:
@@ -82,6 +107,7 @@ class Generator:
             batch_size = max(batch_size, len(batch))  # a short last batch keeps the shape that is compiled
             rows = sorted(batch, key=lambda request: len(request.prompt))  # neighbours are prefilled together
             last = deque(self.runner.decode(rows, batch_size), maxlen=1)[0]
+            self.seconds += last.seconds
             yield from (self._result(request, last, rows.index(request)) for request in batch)
 
     def stream(self, request: Request) -> Iterator[Update]:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import tee
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from blockzoo.data.formats import Chat, Columns, Document, recognise
 from blockzoo.data.limits import MAX_ROW
-from blockzoo.data.prompts import answered_row, is_answered, question_of
+from blockzoo.data.prompts import is_answered, question_of, reference_of
 from blockzoo.data.readers.text import Located
 from blockzoo.errors import BlockzooError, located
 from blockzoo.files import atomic_write
@@ -22,25 +22,30 @@ log = logging.getLogger(__name__)
 _A_LINE_EACH = 'For a prompt on each line, save it as JSON Lines, with rows such as {"prompt": "..."}.'
 
 
+class Question(NamedTuple):
+    place: str
+    asked: str | Chat
+    reference: str | None  # the row's own answer to it
+    request: Request
+
+
 class PromptFile:
-    """Rows to answer. They are read twice: once to find any bad row before the slow work, and once to answer it."""
+    """Rows to answer. They are read first to find any bad row before the slow work, and again to answer them."""
 
     def __init__(self, requests: RequestBuilder, rows: Callable[[], Iterable[Located]], columns: Columns) -> None:
         self._requests, self._rows, self._columns = requests, rows, columns
         self.has_references = False  # some rows come with an answer of their own
         self._has_warned = False
-        self.count = sum(1 for _ in self._read())
+        self.count = sum(1 for _ in self.questions())
         if not self.count:
             raise BlockzooError("The data holds no prompt. Give a file with at least one row.")
 
-    def answers(self, generator: Generator) -> Iterator[tuple[dict[str, Any], Generation]]:
-        """For each row in order: the row with its new answer, and that answer's `Generation`."""
-        asked, again = tee(self._read())
-        results = generator.answer(request for _, request in again)
-        for (question, _), result in zip(asked, results, strict=True):
-            yield answered_row(question, result.text), result
+    def answers(self, generator: Generator) -> Iterator[tuple[Question, Generation]]:
+        """In the order of the rows."""
+        questions, again = tee(self.questions())
+        return zip(questions, generator.answer(question.request for question in again), strict=True)
 
-    def _read(self) -> Iterator[tuple[str | Chat, Request]]:
+    def questions(self) -> Iterator[Question]:
         for number, (place, row) in enumerate(self._rows()):
             with located(place):
                 row = self._whole(row, place) if isinstance(row, Document) else row
@@ -48,7 +53,7 @@ class PromptFile:
                 question = question_of(known, raw=self._requests.raw)
                 self.has_references |= is_answered(known)
                 request = self._requests.build(question, number)
-            yield question, request
+            yield Question(place, question, reference_of(known), request)
 
     def _whole(self, file: Document, place: str) -> Document:
         """A text file is one prompt, which surprises those who wrote one on each line."""
@@ -65,7 +70,7 @@ class PromptFile:
 @contextmanager
 def row_writer(path: Path) -> Iterator[Callable[[dict[str, Any]], None]]:
     """Yield a function that writes a row. Rows go to a partial file, which is renamed to `path` at the end."""
-    partial = path.with_name(path.name + ".partial")
+    partial = path.parent / f"{path.name}.partial"
     for taken in (path, partial):
         if taken.exists():
             raise BlockzooError(f"{taken} exists already. Remove it, or choose another --output.")

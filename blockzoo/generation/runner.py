@@ -1,5 +1,6 @@
 """Compile a decoder's prefill and step, and run them over one batch of requests."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,10 +12,12 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from blockzoo.errors import BlockzooError
 from blockzoo.generation.decoders.base import Decoder, DecodeState, Sequences, repeat_while
 from blockzoo.generation.decoders.block import prefill_chunk
+from blockzoo.generation.planner import Planner
 from blockzoo.generation.request import Request
-from blockzoo.generation.sampling import SamplingParams
+from blockzoo.generation.sampling import NO_TOKEN, SamplingParams
 from blockzoo.models.decoding_weights import for_decoding
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.options.generation import SamplingOptions
@@ -22,7 +25,6 @@ from blockzoo.sharding.mesh import mesh_of, use_mesh
 from blockzoo.sharding.specs import constrain
 
 _STEPS_PER_CALL = 32  # Python sees Ctrl-C only between calls
-_NO_TOKEN = -1
 _IDLE = Request(prompt=[], new_tokens=0, number=0, options=SamplingOptions())  # fills up a short batch
 
 
@@ -39,38 +41,62 @@ class Programs(NamedTuple):
 class Runner:
     def __init__(self, model: LanguageModel, decoder: Decoder, stop_ids: Sequence[int]) -> None:
         self.decoder, self._mesh = decoder, mesh_of(model)
-        self._stop_ids = [*stop_ids, *[_NO_TOKEN] * (-len(stop_ids) % 4)]  # padded, so that few shapes compile
-        self._model = for_decoding(model)
-        self._graph, self._weights = nnx.split(self._model)
-        self._programs: dict[tuple[int, ...], Programs] = {}  # by batch size and capacity
-        self.counters: dict[str, np.ndarray] = {}  # the decoder's, summed over all finished batches
+        self._stop_ids = [*stop_ids, *[NO_TOKEN] * (-len(stop_ids) % 4)]  # padded, so that few shapes compile
+        self.model = for_decoding(model)
+        self._graph, self._weights = nnx.split(self.model)
+        self._prefills: dict[tuple[int, ...], jax.stages.Compiled] = {}  # by batch size and capacity
+        self._steps: dict[tuple[Decoder, tuple[int, ...]], Future[jax.stages.Compiled]] = {}
+        self.counters: dict[str, np.ndarray] = {}  # the decoder's, summed over all rows so far
+        self.planner: Planner | None = None  # if there is one, it replaces the decoder between calls
 
     def decode(self, requests: Sequence[Request], batch_size: int, *, streams: bool = False) -> Iterator[Snapshot]:
         """The sequences after the prefill, and then after every few steps, or after each one if it `streams`."""
         # A conversation grows with every turn. It gets more room than it needs, so that it is compiled for less often.
-        steps_per_call, multiple = (1, 512) if streams else (_STEPS_PER_CALL, 128 if batch_size == 1 else 64)
-        sequences, params = self.inputs([*requests, *[_IDLE] * (batch_size - len(requests))], multiple)
-        programs = self.compile(sequences, params)
+        most_steps, multiple = (1, 512) if streams else (_STEPS_PER_CALL, 128 if batch_size == 1 else 64)
+        longest = max(len(request.prompt) + request.new_tokens for request in requests)
+        self._plan(batch_size, _round_up(longest, multiple), room=math.inf)
+        inputs = self.inputs([*requests, *[_IDLE] * (batch_size - len(requests))], multiple)
+        programs, capacity = self.compile(*inputs), inputs[0].tokens.shape[1]
         if not streams:  # compiling must not share the cores with a timed batch
             programs.steps.result()
-        seconds, started = 0.0, time.perf_counter()
-        state = programs.prefill(self._weights, sequences, params)
+        seconds, started, steps, counted = 0.0, time.perf_counter(), 0, dict[str, np.ndarray]()
+        state = programs.prefill(self._weights, *inputs)
         while True:
             sequences = jax.tree.map(np.array, state.sequences)  # copies, since the next call reuses the memory
+            counted = self._count(state, counted, steps)
             seconds += time.perf_counter() - started
-            if not sequences.unfinished.any():
-                for name, counts in self.decoder.counters(state).items():
-                    self.counters[name] = self.counters.get(name, 0) + np.asarray(counts).sum(axis=0)
-                yield Snapshot(sequences, seconds)
-                return
+            if (sequences.tokens == NO_TOKEN).any():
+                raise BlockzooError(
+                    "The model's logits are not finite, so it has no answer. Its weights hold NaN or huge values, or "
+                    "its type overflows. If training diverged, train again with a lower learning rate."
+                )
             yield Snapshot(sequences, seconds)
-            steps = programs.steps.result()
+            if not sequences.unfinished.any():
+                return
+            self._plan(batch_size, capacity, room=capacity - longest)
+            steps = self.planner.steps_until_next_choice(most_steps) if self.planner else most_steps
+            program = self.compile(*inputs).steps.result()
             started = time.perf_counter()
-            state = steps(self._weights, state, params, np.int32(steps_per_call))
+            state = program(self._weights, state, inputs[1], np.int32(steps))
+
+    def _plan(self, batch_size: int, capacity: int, room: float) -> None:
+        if self.planner:
+            self.decoder = self.planner.choose(
+                batch_size, capacity, lambda plan: plan.room_after_end(self.model) <= room
+            )
+
+    def _count(self, state: DecodeState, before: dict[str, np.ndarray], steps: int) -> dict[str, np.ndarray]:
+        """Add what the latest steps have counted, and return the batch's counts so far."""
+        counts = {name: np.asarray(by_row).sum(axis=0) for name, by_row in self.decoder.counters(state).items()}
+        new = {name: count - before.get(name, 0) for name, count in counts.items()}
+        self.counters = {name: self.counters.get(name, 0) + count for name, count in new.items()}
+        if self.planner:
+            self.planner.observe(steps, **new)
+        return counts
 
     def inputs(self, requests: Sequence[Request], multiple: int) -> tuple[Sequences, SamplingParams]:
         """What the prefill takes. The capacity is rounded up to at least a `multiple`, so that few shapes compile."""
-        model, chunk = self._model, prefill_chunk(self._model)
+        model, chunk = self.model, prefill_chunk(self.model)
         lengths = np.array([len(request.prompt) for request in requests], np.int32)
         ends = lengths + np.array([request.new_tokens for request in requests], np.int32)
         starts = lengths - lengths % model.grid.block_size
@@ -94,18 +120,23 @@ class Runner:
     def compile(self, sequences: Sequences, params: SamplingParams) -> Programs:
         """Both programs are compiled ahead of their first call, side by side, so that the clock can leave that out."""
         shape = sequences.tokens.shape
-        if shape not in self._programs:
+        if (self.decoder, shape) not in self._steps:
             pool, arguments = ThreadPoolExecutor(), (self.decoder, self._graph, self._weights)
-            compile_program = self._model.backend.compile_decoding
+            compile_program = self.model.backend.compile_decoding
             with use_mesh(self._mesh):
-                lowered = _prefill.lower(*arguments, sequences, params)
-                prefill = pool.submit(compile_program, lowered)
-                # On a mesh, only the compiler knows how the cache is split. Elsewhere, neither program has to wait.
-                state = prefill.result().out_info if self._mesh else lowered.out_info
-                steps = pool.submit(compile_program, _steps.lower(*arguments, state, params, np.int32(0)))
+                if shape in self._prefills:  # a planner's decoders share their prefill
+                    prefill, state = None, self._prefills[shape].out_info
+                else:
+                    lowered = _prefill.lower(*arguments, sequences, params)
+                    prefill = pool.submit(compile_program, lowered)
+                    # On a mesh, only the compiler knows how the cache is split. Elsewhere, neither has to wait.
+                    state = prefill.result().out_info if self._mesh else lowered.out_info
+                steps = _steps.lower(*arguments, state, params, np.int32(0))
+                self._steps[self.decoder, shape] = pool.submit(compile_program, steps)
             pool.shutdown(wait=False)
-            self._programs[shape] = Programs(prefill.result(), steps)
-        return self._programs[shape]
+            if prefill:
+                self._prefills[shape] = prefill.result()
+        return Programs(self._prefills[shape], self._steps[self.decoder, shape])
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -16,6 +16,7 @@ from jax import Array
 from blockzoo.options.generation import SamplingOptions
 
 _SHORTLIST = 256
+NO_TOKEN = -1
 
 
 class SamplingParams(NamedTuple):
@@ -67,7 +68,7 @@ def penalise(params: SamplingParams, logits: Array, tokens: Array, is_seen: Arra
 
 @jax.jit
 def sample(params: SamplingParams, logits: Array, draw: Array) -> Array:
-    """Token ids [b, n] for logits [b, n, v].
+    """Token ids [b, n] for logits [b, n, v], or `NO_TOKEN` where those are not finite.
 
     `draw` picks which of a row's random numbers are used. It is [b] for one draw over all slots of a row, or [b, n] for
     a draw each. A batch of greedy rows skips the random numbers, and one without top-k or top-p skips the truncation.
@@ -84,7 +85,8 @@ def sample(params: SamplingParams, logits: Array, draw: Array) -> Array:
         # The largest sum of a logit and Gumbel noise is a sample of the softmax.
         return jnp.where(scaled >= _cutoff(scaled, params), scaled + noise * is_sampled, -jnp.inf).argmax(-1)
 
-    return jax.lax.cond((params.temperature > 0).any(), at_random, lambda: logits.argmax(-1))
+    tokens = jax.lax.cond((params.temperature > 0).any(), at_random, lambda: logits.argmax(-1))
+    return jnp.where(jnp.isfinite(jnp.take_along_axis(logits, tokens[..., None], axis=-1)[..., 0]), tokens, NO_TOKEN)
 
 
 def probability_of(tokens: Array, logits: Array) -> Array:

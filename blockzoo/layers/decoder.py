@@ -64,7 +64,7 @@ class LayerStack(BackendLayer):
 
     def __call__(self, token_ids: Array, slots: Slots, cache: Cache) -> ModelOutput:
         x = constrain(self.embed_tokens(token_ids).astype(self.backend.compute_dtype), ROWS, SLOTS)
-        apply = _apply_layer_with_remat if self.backend.remat else _apply_layer
+        apply = _apply_layer_with_remat if self.backend.remat else apply_layer
         keys, states, routing = cache.keys(slots), [], {}
         for index, layer in enumerate(self.layers):
             x, routed, stored = apply(self.backend, *nnx.split(layer), x, slots, keys, cache.layer(index))
@@ -75,7 +75,7 @@ class LayerStack(BackendLayer):
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _apply_layer(
+def apply_layer(
     backend: Backend, graph: nnx.GraphDef, weights: nnx.State, x: Array, queries: Slots, keys: Slots, cache: LayerCache
 ) -> tuple[Array, Routing | None, States]:
     """Under its own `jit`, each kind of layer is traced once, however deep the model is. XLA inlines the calls."""
@@ -88,7 +88,7 @@ def _apply_layer(
 def _apply_layer_with_remat(
     backend: Backend, graph: nnx.GraphDef, weights: nnx.State, x: Array, queries: Slots, keys: Slots, cache: LayerCache
 ) -> tuple[Array, Routing | None, States]:
-    layer, inputs = jax.checkpoint(partial(_apply_layer, backend, graph)), (weights, x, queries, keys, cache)
+    layer, inputs = jax.checkpoint(partial(apply_layer, backend, graph)), (weights, x, queries, keys, cache)
     if not backend.remat_needs_branch:
         return layer(*inputs)
     # The CPU's compiler drops the barrier that delays a layer's recomputation, and then recomputes all layers early,

@@ -56,13 +56,17 @@ class LanguageModel(Model):
         The vocabulary may grow for the mask token. If that token is unused so far, its row was never trained, so it is
         set to the mean embedding. That happens once.
         """
-        embedding = self.model.embed_tokens.weight
-        for table in (embedding, *([self.lm_head.weight] if self.lm_head else [])):
+        for table in (self.model.embed_tokens.weight, *([self.lm_head.weight] if self.lm_head else [])):
             table.set_value(with_rows(table[...], config.vocab_size))
         if diffusion.fresh_mask_token:
-            embedding[...] = embedding[...].at[diffusion.mask_token_id].set(_mean_row(embedding[...]))
+            self.initialise_token(diffusion.mask_token_id)
         self.config, self.origin = config, origin
         self.diffusion = dataclasses.replace(diffusion, fresh_mask_token=False)
+
+    def initialise_token(self, token_id: int) -> None:
+        """Set an unused token's embedding to the mean one, in place."""
+        embedding = self.model.embed_tokens.weight
+        embedding[...] = embedding[...].at[token_id].set(_mean_row(embedding[...]))
 
 
 def with_rows(table: Any, rows: int) -> Any:

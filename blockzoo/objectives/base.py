@@ -1,5 +1,6 @@
 """What the trainer needs of an objective. It calls these methods in the order in which they stand here."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from blockzoo.adapters.lora import Adapter, add_lora
+from blockzoo.adapters.lora import Adapter, adapt_token, add_lora
 from blockzoo.checkpoints.diffusion import refuse_diffusion_options
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.checkpoints.save import export
@@ -24,6 +25,8 @@ from blockzoo.options.keywords import Keywords, given
 from blockzoo.options.model import DiffusionOptions
 from blockzoo.options.training import RunOptions
 from blockzoo.options.types import Scope
+
+log = logging.getLogger(__name__)
 
 OptimizerName = Literal["adamw", "muon"]
 
@@ -61,13 +64,18 @@ class Objective:
 
     def prepare_checkpoint(self, metadata: CheckpointMetadata, options: DiffusionOptions) -> CheckpointMetadata:
         """The checkpoint as it is to be trained. By default it must be causal, and stays so."""
+        self.require_causal(metadata)
+        refuse_diffusion_options(given(options), "Add --objective block_diffusion, or leave it out.")
+        if metadata.self_draft:
+            log.info("--objective %s does not train the model's drafts, so the export will decode plainly.", self.name)
+        return metadata.with_self_draft(None)
+
+    def require_causal(self, metadata: CheckpointMetadata) -> None:
         if metadata.is_diffusion:
             raise BlockzooError(
                 f"{metadata.source} is a block-diffusion model, which --objective {self.name} cannot train. "
                 "Leave the flag out, or start from its causal base."
             )
-        refuse_diffusion_options(given(options), "Add --objective block_diffusion, or leave it out.")
-        return metadata
 
     def row_builder(self, metadata: CheckpointMetadata, scope: Scope) -> RowBuilder:
         return RowBuilder(scope=scope)
@@ -75,7 +83,10 @@ class Objective:
     def prepare_model(self, model: LanguageModel, options: Keywords) -> None:
         """Add to the newly loaded model what training needs, such as adapters or a frozen teacher."""
         if (run := options[RunOptions]).lora_rank:
-            add_lora(model, rank=run.lora_rank, alpha=run.adapter_alpha, seed=options[BatchOptions].seed)
+            masking, seed = CheckpointMetadata.of(model).masking, options[BatchOptions].seed
+            add_lora(model, rank=run.lora_rank, alpha=run.adapter_alpha, seed=seed)
+            if masking:
+                adapt_token(model, masking.mask_token_id)
 
     def needs_trained_output_rows(self, options: Keywords) -> bool:
         """Whether it teaches the data's tokens through a frozen output matrix, which an untrained row defeats."""
@@ -87,6 +98,10 @@ class Objective:
 
     def optimizer_for(self, variable: nnx.Variable) -> OptimizerName:
         return "adamw"
+
+    def weighted(self, batch: Batch) -> Batch:
+        """The whole batch, with any loss weights that depend on all of it. It is split into microbatches afterwards."""
+        return batch
 
     def weight(self, batch: Batch) -> Array:
         """What the summed loss is divided by. It needs no model, so it is known before the first microbatch."""

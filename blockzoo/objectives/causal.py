@@ -12,4 +12,4 @@ class CausalLM(Objective):
 
     @classmethod
     def is_default_for(cls, metadata: CheckpointMetadata) -> bool:
-        return not metadata.is_diffusion
+        return not metadata.is_diffusion and metadata.self_draft is None

@@ -86,7 +86,7 @@ class BlockDraft(Objective):
         weight = _gather(weights, starts)
         first = Slots(*(_gather(field, starts) for field in slots))
         canvases = first._replace(example=jnp.where(weight > 0, first.example, PADDING)).draft_canvases(size)
-        hidden = run_with_canvases(model, jnp.zeros((rows, 0), jnp.int32), canvases, base.cache).hidden
+        hidden = run_with_canvases(model, jnp.zeros((rows, 0), jnp.int32), canvases, base.cache, size).hidden
 
         # A mask stands in for a token. Like the base's output at that token, it predicts the next one.
         ahead = following_slots(slots, starts, size + 1)  # [b, n, k + 1]

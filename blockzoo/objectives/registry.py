@@ -10,9 +10,10 @@ from blockzoo.objectives.base import Objective
 from blockzoo.objectives.block_diffusion import BlockDiffusion
 from blockzoo.objectives.causal import CausalLM
 from blockzoo.objectives.draft import BlockDraft
+from blockzoo.objectives.joint import Joint
 from blockzoo.options.keywords import flag, refuse_unsupported_mode
 
-OBJECTIVES: dict[str, type[Objective]] = {kind.name: kind for kind in (CausalLM, BlockDiffusion, BlockDraft)}
+OBJECTIVES: dict[str, type[Objective]] = {kind.name: kind for kind in (CausalLM, Joint, BlockDiffusion, BlockDraft)}
 
 
 def get_objective(name: str) -> type[Objective]:
@@ -34,9 +35,7 @@ def choose_objective(metadata: CheckpointMetadata, options: Mapping[str, Any]) -
         }
         for other, kind in OBJECTIVES.items()
     }
-    for other, values in given.items():
-        if foreign := sorted(values.keys() - given[name].keys()):
-            raise BlockzooError(
-                f"{flag(foreign[0])} does not apply to {name}. Add --objective {other}, or leave it out."
-            )
+    if foreign := sorted(set().union(*given.values()) - given[name].keys()):
+        owners = " or ".join(sorted(other for other, values in given.items() if foreign[0] in values))
+        raise BlockzooError(f"{flag(foreign[0])} does not apply to {name}. Add --objective {owners}, or leave it out.")
     return chosen(**given[name])

@@ -1,7 +1,6 @@
 """Options of `generate` and `chat`."""
 
 import json
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,13 +11,9 @@ from pydantic_core import PydanticCustomError
 
 from blockzoo.errors import BlockzooError
 from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions
-from blockzoo.options.types import Count, Fraction, Natural, NonNegative, Positive, Schedule, Seed
+from blockzoo.options.types import Count, Fraction, Natural, NonNegative, PathText, Positive, Schedule, Seed
 
 DEFAULT_NEW_TOKENS = 256
-
-
-def _path_as_text(source: Any) -> Any:
-    return os.fspath(source) if isinstance(source, os.PathLike) else source
 
 
 def _template_variables(given: Any) -> dict[str, Any] | None:
@@ -71,14 +66,10 @@ class SamplingOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class DraftOptions:
-    draft: Annotated[str | None, BeforeValidator(_path_as_text)] = None
+    draft: PathText = None
     """The folder or Hub id of a draft head that was trained for this model."""
     schedule: Schedule | None = None
-    """Draft and verify in separate narrow passes, or fused in a wide one. Default: separate on the CPU, else fused."""
-
-    def __post_init__(self) -> None:
-        if self.schedule and self.draft is None:
-            raise BlockzooError("--schedule is for decoding with a draft head. Add --draft, or leave it out.")
+    """How a joint model or a draft head drafts; plain switches it off. Default: whatever is measured to be fastest."""
 
 
 GENERATION_GROUPS = (HubOptions, SamplingOptions, DiffusionOptions, DraftOptions, MeshOptions)

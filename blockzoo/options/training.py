@@ -1,5 +1,6 @@
 """Options of `train` and `eval`."""
 
+import re
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -9,7 +10,7 @@ from blockzoo.errors import BlockzooError
 from blockzoo.options.data import BATCH_GROUPS, DataOptions, SourceOptions
 from blockzoo.options.generation import DraftOptions
 from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions
-from blockzoo.options.types import Count, Dtype, Natural, NonNegative, Positive, Seed
+from blockzoo.options.types import MAX_DRAFT_SLOTS, Count, Dtype, Natural, NonNegative, PathText, Positive, Seed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +56,7 @@ class ExecutionOptions:
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
     objective: str | None = None
-    """causal_lm, block_diffusion, or block_draft for a draft head. Default: block_diffusion for a diffusion model."""
+    """causal_lm, joint, block_diffusion, or block_draft for a draft head. Default: the model's own kind."""
     max_steps: Count | None = None
     """Optimizer steps. The data repeats as needed."""
     epochs: Positive | None = None
@@ -68,8 +69,10 @@ class RunOptions:
     """Train only low-rank adapters and the mask token's row, and export them merged. A draft head's default: 32."""
     lora_alpha: Positive | None = None
     """Adapters are scaled by this over the rank. Default: twice the rank."""
-    draft_slots: Annotated[int, Field(ge=1, le=15)] | None = None
-    """Tokens that a draft head drafts at once. Default: 3."""
+    draft_slots: Annotated[int, Field(ge=1, le=MAX_DRAFT_SLOTS)] | None = None
+    """Tokens that a joint model or a draft head drafts at once. Default: the checkpoint's, else 3."""
+    draft_weight: NonNegative | None = None
+    """The weight of a joint model's draft loss, beside its next-token loss. Default: 0.3."""
     from_scratch: bool = False
     """Start from random weights. --model then needs only a config and a tokenizer."""
     tokenizer: str | None = None
@@ -97,21 +100,39 @@ class EvalOptions:
     samples: Annotated[int, Field(ge=2)] = 2
     """Mask patterns drawn for each block. More give a smaller standard error."""
     seed: Seed = 0
-    """The random seed for the masks, and with --draft for sampled answers."""
+    """The random seed for the masks, and for sampled answers."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class AnswerOptions:
-    """How `eval --draft` answers the questions in its data."""
+    """How `eval` answers the questions in its data, with --generate or --draft."""
 
     raw: bool | None = None
-    """With --draft: continue prompts as they are, without the chat template."""
+    """Continue prompts as they are, without the chat template."""
     max_new_tokens: Count | None = None
-    """With --draft: the most tokens in an answer. Default: 256."""
+    """The most tokens in an answer. Default: 256."""
     temperature: NonNegative | None = None
-    """With --draft: sample the answers. Default: 0, which is greedy."""
+    """Sample the answers. Default: 0, which is greedy."""
+    threshold: NonNegative | None = None
+    """Block decoding keeps each token with at least this probability. Default: 0.9."""
     batch_size: Count | None = None
-    """With --draft: prompts decoded together. Default: 8."""
+    """Prompts decoded together. Default: 8."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringOptions:
+    generate: bool = False
+    """Also answer the last question of each row, and compare the answer with the row's own."""
+    answer_pattern: str | None = None
+    """Compare only the last match of this regular expression, or its first group, as in '#### (-?[0-9,]+)'."""
+    output: PathText = None
+    """Write each answer beside its reference here, as JSON Lines."""
+
+    def __post_init__(self) -> None:
+        try:
+            re.compile(self.answer_pattern or "")
+        except (re.error, RecursionError, OverflowError) as error:
+            raise BlockzooError(f"--answer-pattern is no regular expression ({error}). Mend it.") from None
 
 
 TRAINING_GROUPS = (
@@ -130,6 +151,7 @@ EVALUATION_GROUPS = (
     EvalOptions,
     DiffusionOptions,
     DraftOptions,
+    ScoringOptions,
     AnswerOptions,
     MeshOptions,
 )

@@ -1,8 +1,11 @@
 """Value types with their allowed ranges, which flags and config files share."""
 
+import os
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
+
+MAX_DRAFT_SLOTS = 15
 
 Count = Annotated[int, Field(ge=1)]
 Natural = Annotated[int, Field(ge=0)]
@@ -10,9 +13,10 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
+PathText = Annotated[str | None, BeforeValidator(lambda x: os.fspath(x) if isinstance(x, os.PathLike) else x)]
 
 Context = Literal["clean", "noisy"]
 Scope = Literal["completion", "all"]
 Weighting = Literal["uniform", "elbo"]
-Schedule = Literal["separate", "fused"]
+Schedule = Literal["plain", "separate", "tail", "fused"]
 Dtype = Literal["float32", "bfloat16", "float16"]

@@ -31,14 +31,15 @@ _DEFAULT_MAX_LENGTH = 1024
 
 
 def batches(model: Model, data: Data, *, epochs: float | None = 1, **options: Any) -> Iterator[Batch]:
-    """The batches that `train` would use for this model, as dicts of NumPy arrays. `epochs=None` never ends.
+    """The batches that `train` would use, less a joint model's canvases, as dicts of NumPy arrays.
 
-    The options are those of `train` for sources, data and batches. All data is read first, even if it is streamed.
+    `epochs=None` never ends. The options are those of `train` for sources, data and batches. All data is read first,
+    even if it is streamed.
     """
     keywords = Keywords(options, *BATCH_GROUPS)
     if epochs is not None and not (isinstance(epochs, Real) and 0 < float(epochs) < math.inf):
         raise BlockzooError(f"epochs cannot be {epochs!r}. Use a positive number, or None for no end.")
-    metadata = open_checkpoint(model, DiffusionOptions())
+    metadata = open_checkpoint(model, DiffusionOptions()).with_self_draft(None)  # `loss` scores no draft canvas
     builder = choose_objective(metadata, keywords.flat).row_builder(metadata, keywords[DataOptions].scope)
     return (batch for batch, _ in open_loader(metadata, data, builder, keywords).batches(epochs=epochs))
 

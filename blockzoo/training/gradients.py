@@ -33,6 +33,7 @@ def batch_gradient(
     balance_weight: float = 0,
 ) -> Gradient:
     """Every microbatch is divided by the weight of the whole batch, so their sum is the batch's mean."""
+    batch = objective.weighted(batch)
     weight = objective.weight(batch)
     real_slots = jnp.sum(batch["validity_mask"])
     load = None

@@ -5,6 +5,7 @@ import logging
 
 from blockzoo.checkpoints.diffusion import pick_from_tokenizer
 from blockzoo.checkpoints.metadata import CheckpointMetadata
+from blockzoo.contracts.settings import DiffusionSettings
 from blockzoo.data.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError
 from blockzoo.training.run_record import MaskToken, RunRecord
@@ -13,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def mask_token_of(metadata: CheckpointMetadata) -> MaskToken | None:
-    settings = metadata.diffusion
+    settings = metadata.masking
     return MaskToken(id=settings.mask_token_id, fresh=settings.fresh_mask_token) if settings else None
 
 
@@ -32,7 +33,7 @@ def recorded_mask_token(record: RunRecord, metadata: CheckpointMetadata) -> Mask
 
 def with_mask_token(metadata: CheckpointMetadata, token: MaskToken | None) -> CheckpointMetadata:
     """The metadata as if this token had been picked. Only a token just past the stored vocabulary adds a row."""
-    if metadata.diffusion is None or token is None or token == mask_token_of(metadata):
+    if metadata.masking is None or token is None or token == mask_token_of(metadata):
         return metadata
     stored_rows = metadata.config.vocab_size - metadata.new_rows
     if token.id > stored_rows:
@@ -41,8 +42,10 @@ def with_mask_token(metadata: CheckpointMetadata, token: MaskToken | None) -> Ch
             "Give the model that the run started from, or choose another --output-dir."
         )
     log.info("This run was started with the mask token %d, and keeps it.", token.id)
-    new_rows = int(token.id == stored_rows)
-    resized = dataclasses.replace(metadata.with_config(vocab_size=stored_rows + new_rows), new_rows=new_rows)
-    return resized.with_diffusion(
-        dataclasses.replace(metadata.diffusion, mask_token_id=token.id, fresh_mask_token=token.fresh)
+    settings = dataclasses.replace(metadata.masking, mask_token_id=token.id, fresh_mask_token=token.fresh)
+    resized = metadata.with_row_for(token.id)
+    return (
+        resized.with_diffusion(settings)
+        if isinstance(settings, DiffusionSettings)
+        else resized.with_self_draft(settings)
     )

@@ -18,11 +18,12 @@ from blockzoo.options.keywords import Keywords, given
 from blockzoo.options.model import DiffusionOptions
 from blockzoo.verification.probe import Probe
 from blockzoo.verification.properties import CACHE_PROPERTIES, PROPERTIES
+from blockzoo.verification.self_draft import self_draft_errors
 
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    contract: str  # or "causal"
+    contract: str  # or "causal", or "joint"
     name: str
     passed: bool
     error: float  # relative to the largest logit
@@ -48,7 +49,8 @@ class CheckReport:
 def check(model: Model | Source, *, revision: str | None = None, **options: Any) -> CheckReport:
     """Check a diffusion model under its contract, or a causal one as it is and under each contract that it declares.
 
-    The options `contract`, `block_size`, `mask_token_id` and `context` choose other settings. The model is not changed.
+    A joint model's drafting is checked too. The options `contract`, `block_size`, `mask_token_id` and `context` choose
+    other settings. The model is not changed.
     """
     asked = Keywords(options, DiffusionOptions)[DiffusionOptions]
     metadata = CheckpointMetadata.of(model, revision)
@@ -61,6 +63,8 @@ def check(model: Model | Source, *, revision: str | None = None, **options: Any)
     with jax.default_matmul_precision("highest"):
         for settings in variants:
             findings += _findings(loaded.with_diffusion(settings))
+        if metadata.self_draft and not given(asked) and isinstance(loaded, LanguageModel):
+            findings += (_finding("joint", *result) for result in self_draft_errors(loaded, metadata.self_draft))
     return CheckReport(findings)
 
 
@@ -84,6 +88,9 @@ def _findings(model: Model) -> Iterator[Finding]:
     properties = PROPERTIES + (CACHE_PROPERTIES if isinstance(model, LanguageModel) else ())
     for name, fault, tolerance, measure, needs_clean_context in properties:
         error = measure(as_sampled if needs_clean_context else probe)
-        passed = error <= tolerance
-        contract = settings.contract if settings else "causal"
-        yield Finding(contract=contract, name=name, passed=passed, error=error, fault=None if passed else fault)
+        yield _finding(settings.contract if settings else "causal", name, fault, tolerance, error)
+
+
+def _finding(contract: str, name: str, fault: str, tolerance: float, error: float) -> Finding:
+    passed = error <= tolerance
+    return Finding(contract=contract, name=name, passed=passed, error=error, fault=None if passed else fault)

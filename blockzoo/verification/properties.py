@@ -13,7 +13,7 @@ from blockzoo.contracts.slots import CLEAN
 from blockzoo.verification.probe import Probe
 
 # Tolerances. Changing a hidden token must change no bit, while summing in another order changes the last few.
-_HIDDEN, _REORDERED = 1e-6, 2e-4
+HIDDEN, REORDERED = 1e-6, 2e-4
 
 
 class Property(NamedTuple):
@@ -35,7 +35,7 @@ def _targets(probe: Probe) -> float:
         position = segment["position"][slot]
         if all(position != end - 1 for _, end in probe.answers):
             is_changed = np.arange(len(probe.token_ids)) == position
-            errors.append(_relative_error(before[slot], _logits(probe, is_changed)[slot]))
+            errors.append(relative_error(before[slot], _logits(probe, is_changed)[slot]))
     return max(errors, default=0.0)
 
 
@@ -46,7 +46,7 @@ def _later_blocks(probe: Probe) -> float:
     for block in _evenly_spaced(np.unique(probe.segment["block"][scored])[:-1]):
         earlier = scored[probe.segment["block"][scored] <= block]
         is_later = np.arange(len(probe.token_ids)) // size > block
-        errors.append(_relative_error(before[earlier], _logits(probe, is_later)[earlier]))
+        errors.append(relative_error(before[earlier], _logits(probe, is_later)[earlier]))
     return max(errors)
 
 
@@ -54,7 +54,7 @@ def _next_turn(probe: Probe) -> float:
     """Changing the tokens after the first answer must not change its predictions, even within its last block."""
     end = probe.answers[0][1]
     first_answer = [slot for slot in _scored_slots(probe) if probe.segment["position"][slot] < end]
-    return _relative_error(
+    return relative_error(
         _logits(probe)[first_answer], _logits(probe, np.arange(len(probe.token_ids)) >= end)[first_answer]
     )
 
@@ -63,7 +63,7 @@ def _other_examples(probe: Probe) -> float:
     """Packing another example into the row must change nothing."""
     scored, ahead = _scored_slots(probe), len(probe.neighbour["token_ids"])
     packed = probe.training_logits(probe.batch(probe.neighbour, probe.segment))
-    return _relative_error(_logits(probe)[scored], packed[ahead + scored])
+    return relative_error(_logits(probe)[scored], packed[ahead + scored])
 
 
 def _padding(probe: Probe) -> float:
@@ -72,7 +72,7 @@ def _padding(probe: Probe) -> float:
     batch["token_ids"] = probe.changed(batch["token_ids"], ~batch["validity_mask"])
     batch["example"][:] = 0  # the validity mask alone must be enough
     scored = _scored_slots(probe)
-    return _relative_error(_logits(probe)[scored], probe.training_logits(batch)[scored])
+    return relative_error(_logits(probe)[scored], probe.training_logits(batch)[scored])
 
 
 def _slot_order(probe: Probe) -> float:
@@ -80,7 +80,7 @@ def _slot_order(probe: Probe) -> float:
     order = np.random.default_rng(0).permutation(probe.row_length)
     shuffled = {name: field[:, order] for name, field in probe.batch(probe.segment).items()}
     scored = _scored_slots(probe)
-    return _relative_error(_logits(probe)[scored], probe.training_logits(shuffled)[np.argsort(order)[scored]])
+    return relative_error(_logits(probe)[scored], probe.training_logits(shuffled)[np.argsort(order)[scored]])
 
 
 def _own_context(probe: Probe) -> float:
@@ -90,7 +90,7 @@ def _own_context(probe: Probe) -> float:
     before = probe.plain_logits(probe.token_ids)[last_block]
     for position in (0, last_block + size - 1):
         changed = probe.changed(probe.token_ids, np.arange(len(probe.token_ids)) == position)
-        if not _relative_error(before, probe.plain_logits(changed)[last_block]) > 0:
+        if not relative_error(before, probe.plain_logits(changed)[last_block]) > 0:
             return 1.0
     return 0.0
 
@@ -107,7 +107,7 @@ def _training_and_sampling(probe: Probe) -> float:
 
 def _cache(probe: Probe) -> float:
     """Decoding block by block through the KV cache must give the logits of a single forward pass."""
-    return _relative_error(probe.plain_logits(probe.token_ids), probe.sampling_logits(probe.token_ids))
+    return relative_error(probe.plain_logits(probe.token_ids), probe.sampling_logits(probe.token_ids))
 
 
 def _canvas_errors(probe: Probe, forward: Callable[[np.ndarray], np.ndarray]) -> Iterator[float]:
@@ -119,7 +119,7 @@ def _canvas_errors(probe: Probe, forward: Callable[[np.ndarray], np.ndarray]) ->
             own = segment["canvas"] == canvas
             tokens = np.append(tokens[: segment["position"][own][0]], segment["token_ids"][own])
         slots = scored[segment["canvas"][scored] == canvas]
-        yield _relative_error(trained[slots], forward(tokens)[segment["position"][slots] - probe.model.grid.offset])
+        yield relative_error(trained[slots], forward(tokens)[segment["position"][slots] - probe.model.grid.offset])
 
 
 def _logits(probe: Probe, is_changed: np.ndarray | bool = False) -> np.ndarray:
@@ -135,26 +135,22 @@ def _evenly_spaced(items: np.ndarray, most: int = 12) -> np.ndarray:
     return items[np.linspace(0, len(items) - 1, min(len(items), most)).round().astype(int)]
 
 
-def _relative_error(expected: np.ndarray, found: np.ndarray) -> float:
+def relative_error(expected: np.ndarray, found: np.ndarray) -> float:
     error = np.abs(expected - found).max() / max(np.abs(expected).max(), 1e-30)
     return float(error) if np.isfinite(error) else 1.0
 
 
 PROPERTIES = (
-    Property("targets", "The mask leaks: a scored token changes its own prediction.", _HIDDEN, _targets),
-    Property("later blocks", "The mask leaks: a later block changes an earlier one.", _HIDDEN, _later_blocks),
-    Property("next turn", "The mask leaks: an answer sees the turn after it.", _HIDDEN, _next_turn, True),
-    Property("other examples", "The mask leaks: packed examples affect each other.", _REORDERED, _other_examples),
-    Property("padding", "Padding changes the logits of real tokens.", _REORDERED, _padding),
+    Property("targets", "The mask leaks: a scored token changes its own prediction.", HIDDEN, _targets),
+    Property("later blocks", "The mask leaks: a later block changes an earlier one.", HIDDEN, _later_blocks),
+    Property("next turn", "The mask leaks: an answer sees the turn after it.", HIDDEN, _next_turn, True),
+    Property("other examples", "The mask leaks: packed examples affect each other.", REORDERED, _other_examples),
+    Property("padding", "Padding changes the logits of real tokens.", REORDERED, _padding),
     Property("context", "The mask is too narrow: a token misses its block or its history.", 0, _own_context),
-    Property("slot order", "Alignment or attention goes by array index, not by position.", _REORDERED, _slot_order),
-    Property(
-        "alignment", "Wrong alignment: a token is not read where its contract says.", _REORDERED, _alignment, True
-    ),
+    Property("slot order", "Alignment or attention goes by array index, not by position.", REORDERED, _slot_order),
+    Property("alignment", "Wrong alignment: a token is not read where its contract says.", REORDERED, _alignment, True),
 )
 CACHE_PROPERTIES = (
-    Property(
-        "training = sampling", "Training and sampling see other logits.", _REORDERED, _training_and_sampling, True
-    ),
-    Property("cached = uncached", "Decoding through the cache gives other logits.", _REORDERED, _cache),
+    Property("training = sampling", "Training and sampling see other logits.", REORDERED, _training_and_sampling, True),
+    Property("cached = uncached", "Decoding through the cache gives other logits.", REORDERED, _cache),
 )

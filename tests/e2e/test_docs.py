@@ -91,4 +91,5 @@ def test_links_lead_somewhere():
 def test_the_demo_reports_its_figures(llama, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["demo", f"--model={llama}", f"--folder={tmp_path}", "--steps=2"])
     runpy.run_path(str(ROOT / "examples/demo.py"), run_name="__main__")
-    assert re.search(r"bound +\d\.\d+ before.*\nExact match +0 of 32.*\nTokens per pass +\d", capsys.readouterr().out)
+    figures = r"loss +\d\.\d+ before.*\nExact match +0 of 32.*32 equal.*\nTokens per pass +\d.*\nTokens a second +\d"
+    assert re.search(figures, capsys.readouterr().out)

@@ -5,6 +5,7 @@ from counting import count_calls
 from decoding import KINDS, PROMPTS, load, written
 
 import blockzoo
+from blockzoo import BlockzooError
 
 
 @pytest.mark.parametrize("contract", tiny.CONTRACTS)
@@ -57,3 +58,11 @@ def test_a_stream_adds_up_to_the_whole_answer(llama, contract):
     assert "".join(update.text for update in updates) == whole.text
     assert (updates[-1].result.token_ids, len(updates)) == (whole.token_ids, whole.forwards + 1)
     assert contract is None or any(None in update.canvas for update in updates)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_logits_that_are_not_finite_give_an_error_and_no_text(llama, temperature):
+    model = blockzoo.load(llama)
+    model.model.norm.weight[...] *= float("nan")
+    with pytest.raises(BlockzooError, match="logits are not finite"):
+        written(model, temperature=temperature)

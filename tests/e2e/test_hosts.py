@@ -55,3 +55,13 @@ def test_a_refusal_on_the_leader_stops_both(llama, chats, tmp_path):
     leader, follower = on_two_hosts("train", model=llama, data=chats, output_dir=tmp_path)  # it holds the chats
     assert (leader[2], follower[2]) == (2, 2)
     assert "holds files" in leader[1] and "Process 0 stopped" in follower[1]
+
+
+def test_hosts_agree_on_a_draft_plan_and_the_leader_writes_the_answers(chats, tmp_path):
+    base = tiny.write(tmp_path / "base", "llama", intermediate_size=8192)  # so large that its passes are timed
+    joint = tiny.edited(base, tmp_path / "joint", self_draft={"format": 1, "slots": 3, "mask_token_id": tiny.MASK})
+    options = {"generate": True, "max_new_tokens": 12, "batch_size": 1}
+    leader, follower = on_two_hosts("eval", model=joint, data=chats, output=tmp_path / "two.jsonl", **options)
+    assert (leader[2], follower[2]) == (0, 0), leader[1] + follower[1]
+    blockzoo.evaluate(joint, chats, schedule="plain", output=tmp_path / "one.jsonl", **options)
+    assert tiny.read_rows(tmp_path / "two.jsonl") == tiny.read_rows(tmp_path / "one.jsonl")

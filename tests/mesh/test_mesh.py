@@ -139,3 +139,18 @@ def test_a_mesh_that_cannot_be_is_refused(llama):
         with pytest.raises(BlockzooError, match=message):
             blockzoo.load(llama, mesh=mesh)
     assert blockzoo.load(llama, mesh="tensor=2,fsdp=-1").unembedding.sharding.shard_shape((8, 8)) == (4, 4)
+
+
+@pytest.mark.parametrize(("case", "mesh"), [("llama", "fsdp=2,tensor=2"), ("deepseek", "context=2,expert=2")])
+def test_a_joint_model_trains_and_plans_its_drafts_on_a_mesh(checkpoint, case, mesh, tmp_path, monkeypatch):
+    def run(name, mesh):
+        options = {"objective": "joint", "batch_size": 2, "max_steps": 2, "mesh": mesh}
+        result = blockzoo.train(checkpoint(case), tiny.CHATS, tmp_path / name, **options)
+        return [(line["loss"], line["draft_loss"], line["grad_norm"]) for line in result.metrics]
+
+    np.testing.assert_allclose(run("many", mesh), run("one", "data=1"), rtol=1e-4)
+    monkeypatch.setattr("blockzoo.generation.planner.FEWEST_PARAMETERS", 0 if case == "llama" else np.inf)
+    prompts, options = ["Hi", "Tea, please"], {"max_new_tokens": 9}
+    plain = blockzoo.generate(blockzoo.load(tmp_path / "one"), prompts, schedule="plain", **options)
+    drafted = blockzoo.generate(tmp_path / "one", prompts, mesh=mesh, **options)
+    assert [answer.token_ids for answer in drafted] == [answer.token_ids for answer in plain]

@@ -8,9 +8,9 @@ use for that position. A draft that equals the choice lets the pass commit the n
 Shapes: b rows, k drafts.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -24,10 +24,23 @@ from blockzoo.models.language_model import LanguageModel
 from blockzoo.options.types import Schedule
 
 
+class Pass(NamedTuple):
+    """What one pass holds besides the newest token."""
+
+    verifies: bool  # the drafts
+    canvases: Literal["none", "last", "each"]  # after which of its clean tokens a canvas stands
+
+
+PLAIN, DRAFT, VERIFY = Pass(False, "none"), Pass(False, "last"), Pass(True, "none")
+TAIL, FUSED = Pass(True, "last"), Pass(True, "each")
+_WIDEST: dict[Schedule, Pass] = {"plain": PLAIN, "separate": VERIFY, "tail": TAIL, "fused": FUSED}
+
+
 class Speculation(NamedTuple):
-    """The decoder's own state."""
+    """The decoder's own state. It is the same under every schedule and count, so those can change between steps."""
 
     drafts: Array  # [b, k]: guesses for the positions after `start`
+    ready: Array  # [b]: how many of them are guesses for the present `start`
     drafter: Any  # the drafter's own state
     offered: Array  # [b, k]: how often a draft in each slot was up for verification
     accepted: Array  # [b, k]: and how often it was kept
@@ -37,57 +50,83 @@ class Speculation(NamedTuple):
 class SpeculativeDecoder:
     drafter: Drafter
     schedule: Schedule
+    limit: int | None = None  # on the drafts of a round, below the drafter's own count
+
+    @property
+    def draft_count(self) -> int:
+        return self.limit or self.drafter.draft_count
+
+    def slots_in(self, kind: Pass) -> int:
+        clean = 1 + self.draft_count * kind.verifies
+        return clean + self._drafter.canvas_size * {"none": 0, "last": 1, "each": clean}[kind.canvases]
 
     def room_after_end(self, model: LanguageModel) -> int:
-        widest_pass = (1 + self.drafter.draft_count) * (1 + self.drafter.canvas_size)
-        return 1 + self.drafter.draft_count + widest_pass
+        return 1 + self.draft_count + self.slots_in(_WIDEST[self.schedule])
 
     def prefill(self, model: LanguageModel, sequences: Sequences, params: SamplingParams) -> DecodeState:
         state = BlockDecoder().prefill(model, sequences, params)
         zeros = jnp.zeros((len(sequences.start), self.drafter.draft_count), jnp.int32)
-        return state._replace(own=Speculation(zeros, self.drafter.initial_state(state.sequences), zeros, zeros))
+        own = Speculation(zeros, zeros[:, 0], self.drafter.initial_state(state.sequences), zeros, zeros)
+        return state._replace(own=own)
 
     def step(self, model: LanguageModel, state: DecodeState, params: SamplingParams) -> DecodeState:
-        """One fused pass, or else a pass that commits one token and drafts, and then one that verifies."""
+        """One pass that verifies. Under `separate`, and `tail` without drafts, a narrow pass drafts first."""
         one_pass = partial(self._one_pass, model, params)
-        if self.schedule == "fused":
-            return one_pass(state, verifies=True, drafts=True)
-        state, verify = one_pass(state, verifies=False, drafts=True), partial(one_pass, verifies=True, drafts=False)
+        if self.schedule in ("plain", "fused"):
+            return one_pass(_WIDEST[self.schedule], state)
+        if self.schedule == "separate":
+            state = one_pass(DRAFT, state)
+        else:
+            has_drafts = (state.sequences.unfinished & (state.own.ready > 0)).any()
+            state = repeat_while(lambda _: ~has_drafts, partial(one_pass, DRAFT), state, at_most=1)
+        verify = partial(one_pass, _WIDEST[self.schedule])
         return repeat_while(lambda state: state.sequences.unfinished.any(), verify, state, at_most=1)
 
     def counters(self, state: DecodeState) -> dict[str, Array]:
         return {"offered": state.own.offered, "accepted": state.own.accepted}
 
-    def _one_pass(
-        self, model: LanguageModel, params: SamplingParams, state: DecodeState, *, verifies: bool, drafts: bool
-    ) -> DecodeState:
-        """Run the newest token, the drafts if the pass `verifies`, and a canvas after each of those if it `drafts`."""
-        before, own, canvas_size = state.sequences, state.own, self.drafter.canvas_size
-        width = 1 + self.drafter.draft_count * verifies  # the clean slots
-        token_ids = jnp.concatenate([window(before.tokens, before.start, 1), own.drafts], axis=1)[:, :width]
+    @property
+    def _drafter(self) -> Drafter:
+        return replace(self.drafter, draft_count=self.draft_count)
+
+    def _one_pass(self, model: LanguageModel, params: SamplingParams, kind: Pass, state: DecodeState) -> DecodeState:
+        before, own, drafter = state.sequences, state.own, self._drafter
+        count, canvas_size = drafter.draft_count * kind.verifies, drafter.canvas_size
+        width, ready = 1 + count, jnp.minimum(own.ready, count)  # the clean slots, and the real drafts among them
+        token_ids = jnp.concatenate([window(before.tokens, before.start, 1), own.drafts[:, :count]], axis=1)
         slots = Slots.at(before.start[:, None] + jnp.arange(width), block_size=1)
         following = slots.position + 1
         with_drafts = before.tokens.at[jnp.arange(len(token_ids))[:, None], slots.position].set(token_ids)
-        if drafts and canvas_size:
-            slots = slots.joined(Slots.at(following, block_size=1).draft_canvases(canvas_size))
-        output = self.drafter.run(model, token_ids, slots, state.cache.trim(before.start))
+        if kind.canvases != "none" and canvas_size:
+            first = following if kind.canvases == "each" else (before.start + ready + 1)[:, None]
+            slots = slots.joined(Slots.at(first, block_size=1).draft_canvases(canvas_size))
+        output = drafter.run(model, token_ids, slots, state.cache.trim(before.start))
 
-        # A pass that does not verify has one canvas, whose logits come from the same matmul as the clean token's.
-        logits = model.logits(output.hidden[:, : width if verifies else None])
+        # A single canvas gets its logits from the same matmul as the clean tokens.
+        logits = model.logits(output.hidden[:, : width if kind.canvases == "each" else None])
         choices = sample_from(before.start + 1, logits[:, :width], before._replace(tokens=with_drafts), params)
-        is_accepted = jnp.cumsum(token_ids[:, 1:] != choices[:, :-1], axis=1) == 0
+        is_draft = jnp.arange(count) < ready[:, None]
+        is_accepted = is_draft & (jnp.cumsum(token_ids[:, 1:] != choices[:, :-1], axis=1) == 0)
         accepted = is_accepted.sum(axis=1)
         is_kept = (jnp.arange(width) <= accepted[:, None]) & before.unfinished[:, None]
         after = before.after_pass().commit(following, choices, is_kept)
         after = after._replace(start=before.start + is_kept.sum(axis=1))
 
-        if verifies:
-            # A draft is offered unless the answer ends before it. The first pass has no drafts yet.
-            is_offered = (following[:, :-1] < after.end[:, None]) & (before.unfinished & (before.forwards > 0))[:, None]
-            own = own._replace(offered=own.offered + is_offered, accepted=own.accepted + (is_offered & is_accepted))
-        if drafts:
-            canvas = window(output.hidden, width + accepted * canvas_size, canvas_size)  # after the last accepted draft
-            canvas_logits = model.logits(canvas) if verifies else logits[:, 1:]
-            guesses, drafter_state = self.drafter.draft(own.drafter, after, canvas_logits, params)
-            own = own._replace(drafts=guesses, drafter=drafter_state)
+        # A draft is offered unless the answer ends before it.
+        is_offered = is_draft & (following[:, :-1] < after.end[:, None]) & before.unfinished[:, None]
+        own = own._replace(
+            ready=jnp.zeros_like(ready),
+            offered=own.offered.at[:, :count].add(is_offered),
+            accepted=own.accepted.at[:, :count].add(is_offered & is_accepted),
+        )
+        if kind.canvases == "none":
+            return DecodeState(after, output.cache, own)
+        if kind.canvases == "each":  # take the canvas after the last accepted draft
+            canvas_logits = model.logits(window(output.hidden, width + accepted * canvas_size, canvas_size))
+            fits = jnp.ones_like(ready, bool)
+        else:  # the canvas stands after all the drafts, so it is of use only if all are accepted
+            canvas_logits, fits = logits[:, width:], accepted == ready
+        guesses, drafter_state = drafter.draft(own.drafter, after, canvas_logits, params)
+        drafts = own.drafts.at[:, : drafter.draft_count].set(guesses)
+        own = own._replace(drafts=drafts, ready=own.ready + fits * drafter.draft_count, drafter=drafter_state)
         return DecodeState(after, output.cache, own)

@@ -1,6 +1,6 @@
 """Prompt lookup: favour the tokens that followed the same n-gram earlier in the row.
 
-A draft head predicts all slots of a canvas at once, so no slot knows the token before it. Text repeats its names,
+All slots of a canvas are predicted at once, so no slot knows the token before it. Text repeats its names,
 numbers and phrases, so once that token is picked, whatever followed it earlier is likely to follow again.
 """
 

@@ -1,4 +1,4 @@
-"""Drafts from a draft head, whose canvases are part of the model's own pass."""
+"""Drafts from canvases that are part of the model's own pass: those of a draft head, or of a joint model."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -20,15 +20,10 @@ from blockzoo.models.language_model import LanguageModel
 
 
 @dataclass(frozen=True)
-class HeadDrafter(Drafter):
-    """It decodes with a model that has the head attached."""
-
+class CanvasDrafter(Drafter):
     @property
     def canvas_size(self) -> int:
         return self.draft_count
-
-    def run(self, model: LanguageModel, token_ids: Array, slots: Slots, cache: KVCache) -> ModelOutput:
-        return run_with_canvases(model, token_ids, slots, cache)
 
     def draft(
         self, state: Any, sequences: Sequences, canvas_logits: Array, params: SamplingParams
@@ -44,3 +39,22 @@ class HeadDrafter(Drafter):
 
         tokens = jax.lax.fori_loop(0, self.draft_count, add_draft, sequences.tokens)
         return window(tokens, first, self.draft_count), state
+
+
+@dataclass(frozen=True)
+class HeadDrafter(CanvasDrafter):
+    """It decodes with a model that has the head attached."""
+
+    def run(self, model: LanguageModel, token_ids: Array, slots: Slots, cache: KVCache) -> ModelOutput:
+        return run_with_canvases(model, token_ids, slots, cache, self.canvas_size)
+
+
+@dataclass(frozen=True)
+class SelfDrafter(CanvasDrafter):
+    """A joint model's own weights fill in canvases of its mask token."""
+
+    mask_token_id: int
+
+    def run(self, model: LanguageModel, token_ids: Array, slots: Slots, cache: KVCache) -> ModelOutput:
+        masks = slots.position.shape[1] - token_ids.shape[1]
+        return model.run(jnp.pad(token_ids, [(0, 0), (0, masks)], constant_values=self.mask_token_id), slots, cache)
