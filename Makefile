@@ -4,6 +4,7 @@ PYTHON_NEWEST ?= python3.12
 SEED ?= 0
 
 SOURCES := pyproject.toml $(shell find blockzoo -name '*.py' -o -name '*.pyi')
+KERNELS := hatch_build.py $(wildcard blockzoo/ops/cpu/*.cc blockzoo/ops/cpu/*.h)
 PYTEST := pytest -n 2 --dist worksteal
 # The tests of a file share fixtures and compiled programs, so a file stays on one worker. In their own order, the
 # short files come last and even out the workers.
@@ -14,10 +15,15 @@ PYTEST_BY_FILE := pytest -n 2 --dist loadfile --no-loadscope-reorder
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py --seed $(SEED)
 
-# BENCH takes the scripts' flags, as in BENCH="--chats gsm8k.jsonl --text book.txt".
+# BENCH takes the scripts' flags, as in BENCH="--chats gsm8k.jsonl --text book.txt". LLAMA_CPP is a built checkout.
 bench: .venv-test/installed
 	.venv-test/bin/python benchmarks/training_speed.py $(BENCH)
 	.venv-test/bin/python benchmarks/decoding_speed.py $(BENCH)
+	.venv-test/bin/python benchmarks/pass_widths.py
+ifdef LLAMA_CPP
+	.venv-test/bin/pip install --quiet sentencepiece
+	.venv-test/bin/python benchmarks/llama_cpp_speed.py $(LLAMA_CPP)
+endif
 
 # Side by side, so that no core waits for the end of either.
 test: .venv-test/installed
@@ -51,26 +57,26 @@ test-newest: .venv-newest/installed
 test-tunix: .venv-tunix/installed
 	.venv-tunix/bin/pytest tests/e2e/test_tunix.py tests/e2e/test_docs.py -k tunix
 
-.venv-demo/installed: pyproject.toml
+.venv-demo/installed: pyproject.toml $(KERNELS)
 	$(PYTHON) -m venv .venv-demo
 	.venv-demo/bin/pip install --quiet --editable .
 	touch $@
 
 # The tests compare against transformers, on one known version of torch. Of trl they read only its chat templates.
-.venv-test/installed: pyproject.toml
+.venv-test/installed: pyproject.toml $(KERNELS)
 	$(PYTHON) -m venv .venv-test
 	.venv-test/bin/pip install --quiet torch==2.13.0 --editable ".[parity,tensorboard,dev]"
 	.venv-test/bin/pip install --quiet --no-deps trl==1.20.0
 	touch $@
 
 # As a user gets it: a built wheel, no torch, and whatever versions are newest.
-.venv-newest/installed: $(SOURCES)
+.venv-newest/installed: $(SOURCES) $(KERNELS)
 	$(PYTHON_NEWEST) -m venv .venv-newest
 	.venv-newest/bin/pip install --quiet ".[tensorboard]" hypothesis pytest pytest-xdist
 	touch $@
 
 # Tunix pins older versions of JAX and safetensors.
-.venv-tunix/installed: pyproject.toml
+.venv-tunix/installed: pyproject.toml $(KERNELS)
 	$(PYTHON_NEWEST) -m venv .venv-tunix
 	.venv-tunix/bin/pip install --quiet --no-compile --editable ".[tunix]" hypothesis pytest
 	.venv-tunix/bin/python -c "import tunix.sft.diffusion"

@@ -74,7 +74,7 @@ def main() -> None:
         *("blockzoo", "train", "--model", args.model, "--output-dir", model),
         *("--data", folder / "train.jsonl", "--eval-data", folder / "eval.jsonl"),
         *("--objective", "joint", "--draft-slots", 7, "--max-steps", args.steps, "--seed", args.seed),
-        *("--batch-size", 1, "--row-length", 512, "--learning-rate", "1e-4"),
+        *("--batch-size", 1, "--row-length", 512, "--learning-rate", "1e-4", "--dtype", "bfloat16"),
     ]
     print("$", *command, flush=True)
     if status := subprocess.call([sys.executable, "-m", *map(str, command)]):

@@ -9,10 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array
 
 from blockzoo.adapters.draft_head import add_draft_head, draft_slots_of
 from blockzoo.adapters.lora import Adapter
@@ -22,7 +20,9 @@ from blockzoo.checkpoints.model_card import draft_head_card
 from blockzoo.checkpoints.output_folder import CARD, staged_export
 from blockzoo.errors import BlockzooError, some, validated
 from blockzoo.files import check_format_version, parse_json_object
+from blockzoo.layers.narrow import as_stored
 from blockzoo.models.language_model import LanguageModel
+from blockzoo.ops.weights import checksum_of
 from blockzoo.options.types import Count, Positive
 from blockzoo.sharding.mesh import mesh_of
 from blockzoo.sharding.parameters import Placement, named_variables
@@ -127,17 +127,8 @@ def require_causal(base: CheckpointMetadata) -> None:
 
 def checksum(model: LanguageModel) -> str:
     """A hash of every weight of the base. They are rounded to bfloat16, so a float32 copy gives the same hash."""
-    sums = {name: _sum(variable[...]) for name, variable in named_variables(model, nnx.Not(Adapter)).items()}
+    sums = {name: checksum_of(as_stored(x)) for name, x in named_variables(model, nnx.Not(Adapter)).items()}
     return hashlib.sha256("".join(f"{name}={int(sums[name])};" for name in sorted(sums)).encode()).hexdigest()
-
-
-@jax.jit
-def _sum(tensor: Array) -> Array:
-    """The sum of each value's bits times an odd number given by its index, modulo 2 ** 32. Any mesh gives the same."""
-    bits = jax.lax.bitcast_convert_type(tensor.astype(jnp.bfloat16), jnp.uint16).astype(jnp.uint32)
-    for axis in range(tensor.ndim):
-        bits *= jax.lax.broadcasted_iota(jnp.uint32, tensor.shape, axis) * (2 * 40503 ** (axis % 2) + 4 * axis) + 1
-    return bits.sum(dtype=jnp.uint32)
 
 
 def _read_record(folder: Path, source: str) -> DraftHeadRecord:

@@ -5,6 +5,7 @@ from functools import cache
 from itertools import groupby
 from typing import Any, TypeVar, get_args
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
@@ -14,12 +15,13 @@ from blockzoo.checkpoints.tensors import EMBEDDING, OUTPUT_MATRIX, Tensor, descr
 from blockzoo.checkpoints.weight_reader import WeightReader
 from blockzoo.errors import BlockzooError
 from blockzoo.models.base import Model
-from blockzoo.models.decoding_weights import staying_in_bfloat16
+from blockzoo.models.decoding_weights import quantized, read_by_kernels, staying_in_bfloat16
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.ops.backend import Backend, choose_backend
+from blockzoo.ops.weights import to_int8
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.model import DiffusionOptions, MeshOptions
-from blockzoo.options.types import Dtype
+from blockzoo.options.types import Dtype, Quantization
 from blockzoo.sharding.mesh import make_mesh
 from blockzoo.sharding.parameters import Placement
 
@@ -45,20 +47,27 @@ def load_weights(
     backend: Backend | None = None,
     *,
     only_decodes: bool = False,
+    quantize: Quantization | None = None,
 ) -> LanguageModel:
     """Build the model and fill its tensors. By default it gets this device's backend for inference.
 
     If it `only_decodes`, the matrices that decoding can read in bfloat16 are left so, whatever `dtype` says.
+    With `quantize`, each matrix is rounded as soon as it is read, so the wide model is never in memory.
     """
     config = reader.metadata.config
     output_dtype = dtype or reader.natural_dtype(EMBEDDING if config.tie_word_embeddings else OUTPUT_MATRIX)
     model = reader.metadata.build(backend or choose_backend().for_weights_in(output_dtype))
-    as_stored = staying_in_bfloat16(model, reader.bfloat16_names, mesh) if only_decodes else {}
-    placement = Placement(mesh, config.sharding_rules)
-    for path, group in groupby(describe(model), key=lambda tensor: tensor.path):
-        tensors = list(group)
+    placement, rounded = Placement(mesh, config.sharding_rules), read_by_kernels(model) if quantize else {}
+    groups = {path: list(tensors) for path, tensors in groupby(describe(model), key=lambda tensor: tensor.path)}
+    in_bfloat16 = {path for path, tensors in groups.items() if all(x.name in reader.bfloat16_names for x in tensors)}
+    as_stored = rounded or (staying_in_bfloat16(model, in_bfloat16, mesh) if only_decodes else {})
+    for path, tensors in groups.items():
         variable, part = tensors[0].variable, _slicer(reader, tensors, None if path in as_stored else dtype)
-        variable.set_value(placement.allocate(path, variable.shape, part))
+        weight = placement.allocate(path, variable.shape, part)
+        if path in rounded:
+            rounded[path].store_narrow(jax.block_until_ready(to_int8(weight)))
+        else:
+            variable.set_value(weight)
     return model
 
 
@@ -77,15 +86,16 @@ def for_inference(
     default_axis: str | None,
     *,
     only_decodes: bool = False,
+    quantize: Quantization | None = None,
 ) -> M | LanguageModel:
     """A loaded model as it is, or else its checkpoint, loaded in the type that this device computes in."""
     if isinstance(model, Model):
         if mesh:
             raise BlockzooError("A loaded model stays where it is. Pass the mesh to blockzoo.load instead.")
-        return model
+        return quantized(model) if quantize else model
     devices = make_mesh(mesh, default_axis)
     dtype = "float32" if choose_backend().widens_weights else None
-    return load_weights(WeightReader(metadata), dtype, devices, only_decodes=only_decodes)
+    return load_weights(WeightReader(metadata), dtype, devices, only_decodes=only_decodes, quantize=quantize)
 
 
 def dtype_name(dtype: Any) -> str | None:

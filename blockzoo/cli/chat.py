@@ -13,7 +13,7 @@ from blockzoo.cli.generate import describe
 from blockzoo.errors import BlockzooError
 from blockzoo.options.generation import GENERATION_GROUPS, DraftOptions, SamplingOptions
 from blockzoo.options.keywords import Keywords, flatten
-from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
 
 if TYPE_CHECKING:
     from blockzoo.generation.generator import Update
@@ -28,10 +28,11 @@ def chat(
     sampling: flags.Sampling = SamplingOptions(),
     drafting: flags.Drafting = DraftOptions(),
     diffusion: flags.Diffusion = DiffusionOptions(),
+    weights: flags.Weights = WeightOptions(),
     devices: flags.Devices = MeshOptions(),
 ) -> None:
     """Talk to a model, and watch each block fill in."""
-    keywords = Keywords(flatten(hub, sampling, drafting, diffusion, devices), *GENERATION_GROUPS)
+    keywords = Keywords(flatten(hub, sampling, drafting, diffusion, weights, devices), *GENERATION_GROUPS)
     from blockzoo.generation.generator import GenerationSetup
 
     setup = GenerationSetup(model, keywords)

@@ -6,7 +6,7 @@ from blockzoo.cli.progress import Bar
 from blockzoo.options.data import DataOptions, SourceOptions
 from blockzoo.options.generation import DraftOptions
 from blockzoo.options.keywords import Keywords, flatten
-from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
 from blockzoo.options.training import EVALUATION_GROUPS, AnswerOptions, EvalOptions, ScoringOptions
 
 
@@ -23,11 +23,12 @@ def evaluate(
     drafting: flags.Drafting = DraftOptions(),
     answers: flags.Answers = AnswerOptions(),
     diffusion: flags.Diffusion = DiffusionOptions(),
+    weights: flags.Weights = WeightOptions(),
     devices: flags.Devices = MeshOptions(),
     hosts: flags.Hosts = HostFlags(),
 ) -> None:
     """Measure the held-out loss, or a diffusion model's bound on it. With --generate, judge its answers too."""
-    values = flatten(hub, source, reading, bound, scoring, drafting, answers, diffusion, devices)
+    values = flatten(hub, source, reading, bound, scoring, drafting, answers, diffusion, weights, devices)
     keywords = Keywords(values, *EVALUATION_GROUPS)
     reports = join(hosts)
     from blockzoo.training.evaluate import AnswerEvaluation, DraftEvaluation, run_evaluation

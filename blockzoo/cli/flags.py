@@ -7,7 +7,7 @@ from cyclopts import Group, Parameter
 from blockzoo.cli.hosts import HostFlags
 from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.generation import DraftOptions, SamplingOptions
-from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
 from blockzoo.options.training import (
     AnswerOptions,
     EvalOptions,
@@ -43,6 +43,7 @@ Execution = Annotated[ExecutionOptions, _group("Execution (may change when a run
 Devices = Annotated[MeshOptions, _group("Devices")]
 Hosts = Annotated[HostFlags, _group("Several hosts")]
 Bound = Annotated[EvalOptions, _group("Bound")]
+Weights = Annotated[WeightOptions, _group("Weights")]
 Drafting = Annotated[DraftOptions, _group("Drafting")]
 Scoring = Annotated[ScoringOptions, _group("Judging by answers")]
 Answers = Annotated[AnswerOptions, _group("Answers, with --generate or --draft")]

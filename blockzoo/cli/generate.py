@@ -11,7 +11,7 @@ from blockzoo.files import output_path
 from blockzoo.options.data import SourceOptions
 from blockzoo.options.generation import GENERATION_GROUPS, DraftOptions, SamplingOptions
 from blockzoo.options.keywords import Keywords, flatten
-from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
 
 if TYPE_CHECKING:
     from blockzoo.generation.generator import Generation
@@ -37,13 +37,14 @@ def generate(
     drafting: flags.Drafting = DraftOptions(),
     source: flags.Source = SourceOptions(),
     diffusion: flags.Diffusion = DiffusionOptions(),
+    weights: flags.Weights = WeightOptions(),
     devices: flags.Devices = MeshOptions(),
 ) -> None:
     """Answer a prompt, or a file of prompts."""
     if bool(prompt) == bool(data):
         raise BlockzooError("Give either --prompt or --data.")
     keywords = Keywords(
-        flatten(hub, sampling, drafting, source, diffusion, devices),
+        flatten(hub, sampling, drafting, source, diffusion, weights, devices),
         *GENERATION_GROUPS,
         SourceOptions,
     )

@@ -20,7 +20,7 @@ def generate(model: LanguageModel | Source, prompts: str | Sequence[Prompt], **o
     """Answer one string, or a list of prompts: each a string, a list of messages, or a list of token ids.
 
     Options: `raw`, `chat_template_kwargs`, `generation_config`, `max_new_tokens`, `threshold`, `repetition_penalty`,
-    `temperature`, `top_k`, `top_p`, `seed`, `batch_size`, `draft`, `schedule`, and what `load` takes.
+    `temperature`, `top_k`, `top_p`, `seed`, `batch_size`, `draft`, `schedule`, `quantize`, and what `load` takes.
     """
     listed = list_prompts(prompts)
     setup = GenerationSetup(model, Keywords(options, *GENERATION_GROUPS))

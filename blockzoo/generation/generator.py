@@ -26,7 +26,7 @@ from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.options.generation import DraftOptions, SamplingOptions
 from blockzoo.options.keywords import Keywords
-from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,8 +64,8 @@ class GenerationSetup:
         self.requests = RequestBuilder(self.metadata, keywords[SamplingOptions])
 
     def load_model(self) -> LanguageModel:
-        mesh = self._keywords[MeshOptions].mesh
-        model = for_inference(self._model, self.metadata, mesh, default_axis="tensor", only_decodes=True)
+        mesh, quantize = self._keywords[MeshOptions].mesh, self._keywords[WeightOptions].quantize
+        model = for_inference(self._model, self.metadata, mesh, "tensor", only_decodes=True, quantize=quantize)
         if not isinstance(model, LanguageModel):
             raise BlockzooError("This model has no KV cache, so it cannot generate. Load it with blockzoo.load.")
         return model

@@ -14,6 +14,7 @@ from flax import nnx
 from jax import Array
 
 from blockzoo.contracts.slots import Slots
+from blockzoo.generation.sampling import argmax
 from blockzoo.layers.cache import KVLayer, States
 from blockzoo.layers.decoder import apply_layer
 from blockzoo.models.language_model import LanguageModel
@@ -79,7 +80,7 @@ def _programs(backend: Backend) -> tuple[Callable[..., tuple[Array, States]], Ca
         return x, states
 
     def logits(graph: nnx.GraphDef, weights: nnx.State, x: Array, most: int) -> Array:
-        return nnx.merge(graph, weights).logits(x[:, :most]).argmax(-1)
+        return argmax(nnx.merge(graph, weights).logits(x[:, :most]))
 
     options = dict(backend.decoding_compiler_options)
     return (

@@ -5,7 +5,6 @@ Shapes: b rows, n slots, v vocabulary, t tokens of a row.
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -16,6 +15,7 @@ from jax import Array
 from blockzoo.options.generation import SamplingOptions
 
 _SHORTLIST = 256
+_GROUP = 128
 NO_TOKEN = -1
 
 
@@ -83,10 +83,20 @@ def sample(params: SamplingParams, logits: Array, draw: Array) -> Array:
         scaled = (logits - logits.max(-1, keepdims=True)) / jnp.where(is_sampled, params.temperature[:, None, None], 1)
         noise = jax.vmap(noise_for if draw.ndim == 1 else jax.vmap(noise_for, (None, 0)))(params.key, draw)
         # The largest sum of a logit and Gumbel noise is a sample of the softmax.
-        return jnp.where(scaled >= _cutoff(scaled, params), scaled + noise * is_sampled, -jnp.inf).argmax(-1)
+        return argmax(jnp.where(scaled < _cutoff(scaled, params), -jnp.inf, scaled + noise * is_sampled))
 
-    tokens = jax.lax.cond((params.temperature > 0).any(), at_random, lambda: logits.argmax(-1))
+    tokens = jax.lax.cond((params.temperature > 0).any(), at_random, lambda: argmax(logits))
     return jnp.where(jnp.isfinite(jnp.take_along_axis(logits, tokens[..., None], axis=-1)[..., 0]), tokens, NO_TOKEN)
+
+
+def argmax(logits: Array) -> Array:
+    """Over the last axis. XLA's CPU code vectorises a maximum and not an argmax, so the best group is found first."""
+    *lead, size = logits.shape
+    logits = jnp.where(jnp.isnan(logits), jnp.inf, logits)  # a vectorised maximum may skip NaN, and hide a fault
+    padded = jnp.pad(logits, [(0, 0)] * len(lead) + [(0, -size % _GROUP)], constant_values=-jnp.inf)
+    groups = padded.reshape(*lead, -1, _GROUP)
+    best = groups.max(-1).argmax(-1)
+    return best * _GROUP + jnp.take_along_axis(groups, best[..., None, None], axis=-2)[..., 0, :].argmax(-1)
 
 
 def probability_of(tokens: Array, logits: Array) -> Array:
@@ -99,19 +109,45 @@ def _cutoff(logits: Array, params: SamplingParams) -> Array:
     top_k, top_p = params.top_k[:, None, None], params.top_p[:, None, None]
     truncates = (top_k > 0) | (top_p < 1)
 
-    def among_best(count: int) -> Array:
-        ranked = jax.lax.top_k(logits, min(count, logits.shape[-1]))[0]
-        is_kept = (top_k == 0) | (jnp.arange(ranked.shape[-1]) < top_k)
-        probability = jax.nn.softmax(ranked, where=is_kept)
-        likelier = probability.cumsum(-1) - probability  # the mass of the tokens before each
-        is_kept &= (top_p == 1) | (likelier < top_p) | (likelier == 0)
-        return jnp.where(truncates, jnp.where(is_kept, ranked, jnp.inf).min(-1, keepdims=True), -jnp.inf)
+    def mass_of(values: Array) -> Array:
+        return jnp.exp(values - logits.max(-1, keepdims=True))
 
-    # `lax.top_k` compiles its count in. So a shortlist serves every small k, and only other rows need a full sort.
-    needs_all = (truncates & ((top_k == 0) | (top_k > _SHORTLIST))).any()
-    branches = (
-        lambda: jnp.full_like(logits[..., :1], -jnp.inf),
-        partial(among_best, _SHORTLIST),
-        partial(among_best, logits.shape[-1]),
-    )
-    return jax.lax.switch(jnp.where(needs_all, 2, truncates.any()), branches)
+    def among_all() -> Array:
+        count = jnp.where(top_k > 0, jnp.minimum(top_k, logits.shape[-1]), logits.shape[-1])
+        by_count = _highest_cutoff(logits, jnp.ones_like(logits, jnp.int32), count)
+        is_kept = logits >= by_count
+        mass, ties = jnp.where(is_kept, mass_of(logits), 0), is_kept.sum(-1, keepdims=True) - count
+        total = mass.sum(-1, keepdims=True) - ties * mass_of(by_count)  # of just k tokens
+        return jnp.where(top_p < 1, jnp.maximum(_highest_cutoff(logits, mass, top_p * total), by_count), by_count)
+
+    def among_best() -> Array:
+        """`lax.top_k` compiles its count in, so one shortlist serves every small k, and most values of p."""
+        ranked = jax.lax.top_k(logits, min(_SHORTLIST, logits.shape[-1]))[0]
+        is_kept = (top_k == 0) | (jnp.arange(ranked.shape[-1]) < top_k)
+        mass = jnp.where(is_kept, mass_of(ranked), 0)
+        total = jnp.where(top_k > 0, mass.sum(-1, keepdims=True), mass_of(logits).sum(-1, keepdims=True))
+        likelier = (mass.cumsum(-1) - mass) / total  # the probability of the tokens before each
+        is_kept &= (top_p == 1) | (likelier < top_p) | (likelier == 0)
+        is_too_short = truncates & jnp.where(top_k > 0, top_k > _SHORTLIST, is_kept[..., -1:])
+        cutoff = jnp.where(truncates, jnp.where(is_kept, ranked, jnp.inf).min(-1, keepdims=True), -jnp.inf)
+        return jax.lax.cond(is_too_short.any(), lambda: jnp.where(is_too_short, among_all(), cutoff), lambda: cutoff)
+
+    return jax.lax.cond(truncates.any(), among_best, lambda: jnp.full_like(logits[..., :1], -jnp.inf))
+
+
+def _highest_cutoff(logits: Array, weights: Array, goal: Array) -> Array:
+    """[b, n, 1]: the highest logit from which on the weights come to `goal`, or else the lowest logit.
+
+    Bisection finds it without sorting the vocabulary. The bits of positive floats are in the order of their values.
+    """
+    distances = jax.lax.bitcast_convert_type(logits.max(-1, keepdims=True) - logits, jnp.int32)
+
+    def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bounds
+        middle = low + (high - low) // 2
+        reaches = jnp.sum(weights, -1, where=distances <= middle, keepdims=True) >= goal
+        return jnp.where(reaches, low, jnp.minimum(middle + 1, high)), jnp.where(reaches, middle, high)
+
+    zeros = jnp.zeros_like(distances[..., :1])
+    distance = jax.lax.fori_loop(0, 31, halve, (zeros, zeros + np.float32(np.inf).view(np.int32)))[1]
+    return jnp.where(distances <= distance, logits, jnp.inf).min(-1, keepdims=True)

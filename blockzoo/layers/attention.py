@@ -15,7 +15,6 @@ from blockzoo.layers.cache import NO_CACHE, KVLayer, LayerCache, NoCache
 from blockzoo.layers.linear import Linear
 from blockzoo.layers.rope import Rope
 from blockzoo.ops.attention import choose_kernel
-from blockzoo.ops.attention.dense import dense
 from blockzoo.ops.backend import PORTABLE, Backend
 from blockzoo.sharding.mesh import HEADS, ROWS, SLOTS, WHOLE
 from blockzoo.sharding.specs import dividing_axes, on_each_device, spec
@@ -43,8 +42,8 @@ class View:
 def attend(query: Array, key: Array, value: Array, view: View, scale: float) -> Array:
     """Block-causal attention of query [b, h * g, q, d] on key [b, h, k, d] and value [b, h, k, e]."""
     grouped = rearrange(query * scale, "b (h g) q d -> b h g q d", h=key.shape[1])
-    if isinstance(view.cache, KVLayer):  # decoding has few queries, so all scores fit at once
-        mixed = dense(grouped, key, value, view.queries, view.keys)
+    if isinstance(view.cache, KVLayer):
+        mixed = view.backend.cached_attention(grouped, key, value, view.queries, view.keys)
     else:
         kernel = choose_kernel(view.backend.attention_kernel, key.shape[2], view.backend.attention_tile)
         # On a mesh, each device takes some rows, heads and queries, and all the keys of those rows and heads.

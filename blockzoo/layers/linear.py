@@ -5,14 +5,15 @@ from flax import nnx
 from jax import Array
 
 from blockzoo.layers.base import BackendLayer, parameter
-from blockzoo.layers.bfloat16 import Bfloat16Param, as_stored
+from blockzoo.layers.narrow import NarrowParam, as_stored
+from blockzoo.ops.weights import Int8Weight
 from blockzoo.sharding.mesh import HEADS
 from blockzoo.sharding.specs import constrain
 
 
 class Matrix(BackendLayer):
     weight: nnx.Param
-    can_stay_bfloat16 = True  # while decoding, since the matmul kernel casts the weight as it reads it
+    narrow_weights: tuple[str, ...] = ("weight",)  # while decoding, since the matmul kernel casts as it reads
 
     @property
     def matrix(self) -> Array:
@@ -33,7 +34,7 @@ class Linear(Matrix):
 class AbsorbedLinear(Linear):
     """A layer whose `matrix` is folded into attention when there is a cache. It then acts on cached slots too."""
 
-    can_stay_bfloat16 = False
+    narrow_weights = ()
 
 
 class Embedding(Matrix):
@@ -41,8 +42,14 @@ class Embedding(Matrix):
         self.weight = parameter(rows, size)
 
     def __call__(self, token_ids: Array) -> Array:
-        table = constrain(as_stored(self.weight), HEADS)
-        if isinstance(self.weight, Bfloat16Param):  # or XLA would cast the whole table before the decoding loop
+        table = as_stored(self.weight)
+        if isinstance(self.weight, NarrowParam):  # or XLA would cast the whole table before the decoding loop
             table, token_ids = jax.lax.optimization_barrier((table, token_ids))
-        # Under jit an id cannot be checked. One outside the table gives NaN, not another token's row.
-        return table.at[token_ids].get(mode="fill", wrap_negative_indices=False)
+        if isinstance(table, Int8Weight):
+            return _rows(table.values, token_ids) * _rows(table.scales, token_ids)[..., None]
+        return _rows(table, token_ids)
+
+
+def _rows(table: Array, token_ids: Array) -> Array:
+    """Under jit an id cannot be checked. One outside the table gives NaN, not another token's row."""
+    return constrain(table, HEADS).at[token_ids].get(mode="fill", wrap_negative_indices=False)

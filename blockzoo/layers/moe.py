@@ -9,6 +9,7 @@ from jax import Array
 
 from blockzoo.layers.base import BackendLayer, parameter
 from blockzoo.layers.mlp import GatedMLP
+from blockzoo.layers.narrow import as_stored
 from blockzoo.ops.experts import mix_experts
 
 
@@ -47,13 +48,15 @@ class Router(BackendLayer):
 class Experts(BackendLayer):
     """Each weight holds all experts. In a file it is a tensor for each: `experts.7.gate_proj.weight`."""
 
+    narrow_weights = ("gate_proj", "up_proj", "down_proj")
+
     def __init__(self, count: int, size: int, inner_size: int) -> None:
         self.gate_proj = parameter(count, inner_size, size, stacked=True)
         self.up_proj = parameter(count, inner_size, size, stacked=True)
         self.down_proj = parameter(count, size, inner_size, stacked=True)
 
     def __call__(self, x: Array, gates: Array, chosen: Array) -> Array:
-        weights = (self.gate_proj[...], self.up_proj[...], self.down_proj[...])
+        weights = (as_stored(self.gate_proj), as_stored(self.up_proj), as_stored(self.down_proj))
         return mix_experts(x, gates, chosen, weights, self.backend)
 
 

@@ -1,41 +1,83 @@
-"""Which type each weight has while a model decodes."""
+"""Which type each weight has while a model decodes, and which kernels read it."""
 
+from collections import defaultdict
 from collections.abc import Set
-from dataclasses import replace
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 
-from blockzoo.layers.bfloat16 import Bfloat16Param
+from blockzoo.errors import BlockzooError
 from blockzoo.layers.linear import Matrix
+from blockzoo.layers.moe import Experts
+from blockzoo.layers.narrow import NarrowParam
+from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
+from blockzoo.ops.weights import Stored, to_int8
 from blockzoo.sharding.mesh import mesh_of
-from blockzoo.sharding.parameters import name_of, named_variables
+from blockzoo.sharding.parameters import named_variables
+
+M = TypeVar("M", bound=Model)
 
 
-def staying_in_bfloat16(model: LanguageModel, bfloat16_names: Set[str], mesh: Mesh | None) -> dict[str, Matrix]:
-    """Those of the named weights that the backend can decode from as they are, each with its layer."""
-    layers = {
-        name: module
-        for path, module in nnx.iter_modules(model)
-        if isinstance(module, Matrix) and module.can_stay_bfloat16
-        if (name := name_of((*path, "weight"))) in bfloat16_names
+class Holder(NamedTuple):
+    """A weight, and where a model keeps it. A family may tie it to several layers."""
+
+    variable: nnx.Variable
+    places: list[tuple[nnx.Module, str]]  # each layer, and the name of its attribute
+
+    def store_narrow(self, weight: Stored) -> None:
+        narrow = NarrowParam(weight, **self.variable.get_metadata())
+        for layer, attribute in self.places:
+            setattr(layer, attribute, narrow)
+
+
+def read_by_kernels(model: Model) -> dict[str, Holder]:
+    """By name, the weights that only the matmul kernel reads, and which can therefore be narrow."""
+    places = defaultdict(list)
+    for _, layer in nnx.iter_modules(model):
+        for attribute, value in vars(layer).items():
+            places[id(value)].append((layer, attribute))
+    return {
+        name: Holder(variable, places[id(variable)])
+        for name, variable in named_variables(model).items()
+        if any(
+            isinstance(layer, Matrix | Experts) and attribute in layer.narrow_weights
+            for layer, attribute in places[id(variable)]
+        )
     }
-    return layers if layers and mesh is None and model.backend.reads_bfloat16() else {}
+
+
+def staying_in_bfloat16(model: LanguageModel, bfloat16_names: Set[str], mesh: Mesh | None) -> dict[str, Holder]:
+    """Those of the named weights that the backend can decode from as they are."""
+    holders = {name: holder for name, holder in read_by_kernels(model).items() if name in bfloat16_names}
+    if not holders or mesh is not None or not model.backend.reads_bfloat16():
+        return {}
+    if model.backend.native_kernels():
+        return holders
+    # XLA would cast all experts to read one.
+    return {name: holder for name, holder in holders.items() if len(holder.variable.shape) == 2}
+
+
+def quantized(model: M) -> M:
+    """A copy with its matrices in int8. Norms, biases, routers and adapters stay as they are."""
+    model = nnx.clone(model)
+    if not (holders := read_by_kernels(model)):
+        raise BlockzooError("--quantize rounds the layers of blockzoo's own models, and this has none. Leave it out.")
+    for holder in holders.values():
+        holder.store_narrow(to_int8(holder.variable[...]))
+    return model
 
 
 def for_decoding(model: LanguageModel) -> LanguageModel:
-    """A copy in which no pass has to cast a weight: each is in the compute type, or is read as bfloat16."""
-    backend = model.backend
-    bfloat16_names = {name for name, variable in named_variables(model).items() if variable.dtype == jnp.bfloat16}
-    model = model.without_origin()
-    staying = staying_in_bfloat16(model, bfloat16_names, mesh_of(model))
-    for name, variable in named_variables(model).items():
+    """A copy in which no pass has to cast a weight: each is in the compute type, or a kernel reads it narrow."""
+    model, mesh = model.without_origin(), mesh_of(model)
+    variables = named_variables(model, nnx.Not(NarrowParam))
+    staying = staying_in_bfloat16(model, {name for name, x in variables.items() if x.dtype == jnp.bfloat16}, mesh)
+    for name, variable in variables.items():
         if name in staying:
-            staying[name].weight = Bfloat16Param(variable[...])
+            staying[name].store_narrow(variable[...])
         else:
-            variable.set_value(variable[...].astype(jnp.promote_types(variable.dtype, backend.compute_dtype)))
-    if staying and backend.bfloat16_matmul:
-        return model.with_backend(replace(backend, matmul=backend.bfloat16_matmul))
-    return model
+            variable.set_value(variable[...].astype(jnp.promote_types(variable.dtype, model.backend.compute_dtype)))
+    return model.with_backend(model.backend.for_decoding()) if mesh is None else model

@@ -10,10 +10,10 @@ from jax import Array
 
 from blockzoo.contracts.settings import DiffusionSettings
 from blockzoo.contracts.slots import Slots
-from blockzoo.layers.bfloat16 import Bfloat16Param, as_stored
 from blockzoo.layers.cache import NO_CACHE, Cache, KVCache, PrefixCache
 from blockzoo.layers.decoder import DecoderLayer, LayerStack, ModelOutput
 from blockzoo.layers.linear import Linear
+from blockzoo.layers.narrow import NarrowParam, as_stored
 from blockzoo.models.base import Model
 from blockzoo.models.config import DecoderConfig
 from blockzoo.ops.backend import Backend
@@ -38,8 +38,13 @@ class LanguageModel(Model):
     @property
     def unembedding(self) -> Array:
         """A tied output matrix is the embedding itself, so training cannot untie it."""
-        layer = self.lm_head or self.model.embed_tokens
-        return as_stored(layer.weight) if isinstance(layer.weight, Bfloat16Param) else layer.matrix
+        return (self.lm_head or self.model.embed_tokens).matrix
+
+    def logits(self, hidden: Array) -> Array:
+        weight = (self.lm_head or self.model.embed_tokens).weight
+        if isinstance(weight, NarrowParam):
+            return self.backend.matmul(hidden, as_stored(weight)).astype(jnp.float32)
+        return super().logits(hidden)
 
     def allocate_cache(self, batch_size: int, capacity: int) -> KVCache:
         """An empty KV cache. A traced pass shows what each layer stores, so no family has to declare it."""

@@ -113,4 +113,7 @@ class Objective:
 
     def export(self, model: LanguageModel, folder: Path, options: Keywords) -> None:
         """Write the result into the run's folder. Every process calls it."""
-        export(model, folder, options[RunOptions].dtype, is_run_folder=True)
+        dtype = options[RunOptions].dtype
+        export(model, folder, dtype, is_run_folder=True)
+        if dtype == "float32":
+            log.info("The export is in float32. For faster decoding, copy it with `blockzoo convert --dtype bfloat16`.")

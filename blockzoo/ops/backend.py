@@ -15,7 +15,9 @@ from jax import Array
 from jax.experimental import multihost_utils
 
 from blockzoo.errors import BlockzooError
-from blockzoo.ops.attention import FUSED_KERNELS
+from blockzoo.ops.attention import FUSED_KERNELS, Kernel
+from blockzoo.ops.attention.dense import dense
+from blockzoo.ops.cpu import native
 from blockzoo.ops.matmul import Matmul, cpu_bfloat16_matmul, cpu_matmul, plain_matmul
 from blockzoo.options.training import ExecutionOptions
 from blockzoo.options.types import Schedule
@@ -38,6 +40,8 @@ class Backend:
     # Kernels
     matmul: Matmul = plain_matmul
     bfloat16_matmul: Matmul | None = None  # for decoding: float32 arithmetic on weights that stay in bfloat16
+    has_native_kernels: bool = False  # for decoding, if they were compiled on installing
+    cached_attention: Kernel = dense  # decoding has few queries, so all scores fit at once
     attention_kernel: str = "xla"
     remat: bool = False  # compute each layer again in the backward pass, instead of storing its activations
     remat_needs_branch: bool = False  # the compiler ignores the barrier that `jax.checkpoint` relies on
@@ -61,6 +65,18 @@ class Backend:
         dtype = options.compute_dtype or self.training_dtype
         return replace(self, compute_dtype=dtype, attention_kernel=options.attention, remat=options.remat)
 
+    def for_decoding(self) -> Self:
+        """With the kernels for passes on one device that need no gradient."""
+        if kernels := self.native_kernels():
+            return replace(
+                self,
+                matmul=kernels.matmul,
+                cached_attention=kernels.attend,
+                prefill_chunk=16,  # they are as efficient on 16 tokens as on more, so this only saves padding
+                decoding_compiler_options=(*self.decoding_compiler_options, _ONE_THREAD),
+            )
+        return replace(self, matmul=self.bfloat16_matmul) if self.bfloat16_matmul and self.reads_bfloat16() else self
+
     def for_weights_in(self, dtype: str) -> Self:
         """For inference: compute in the type of the weights, unless this device prefers float32."""
         return replace(self, compute_dtype="float32" if self.widens_weights else dtype)
@@ -80,8 +96,13 @@ class Backend:
     def compile_decoding(self, program: jax.stages.Lowered) -> jax.stages.Compiled:
         return program.compile(dict(self.decoding_compiler_options) or None)
 
+    def native_kernels(self) -> native.NativeKernels | None:
+        return native.choose_kernels() if self.has_native_kernels else None
+
     def reads_bfloat16(self) -> bool:
-        """Whether decoding may use `bfloat16_matmul`."""
+        """Whether the matmul of `for_decoding` takes a bfloat16 weight without copying it."""
+        if self.native_kernels():
+            return True
         return self.bfloat16_matmul is not None and _is_one_kernel(self.bfloat16_matmul, self.decoding_compiler_options)
 
     def to_host(self, array: Array) -> np.ndarray:
@@ -98,6 +119,8 @@ PORTABLE = Backend()
 _LOW_MEMORY_SCHEDULER = ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")
 # YNNPACK's kernels are faster on a few tokens, and slower on hundreds.
 _NO_YNNPACK = ("xla_cpu_experimental_ynn_fusion_type", "")
+# What is left to XLA between native kernels is small, and its threads would compete with theirs.
+_ONE_THREAD = ("xla_disable_hlo_passes", "cpu-parallel-task-assigner")
 
 CPU = Backend(
     platform="cpu",
@@ -106,6 +129,7 @@ CPU = Backend(
     has_float64=True,
     matmul=cpu_matmul,
     bfloat16_matmul=cpu_bfloat16_matmul,
+    has_native_kernels=True,
     remat_needs_branch=True,
     draft_schedule="separate",  # a CPU pays for every slot of a wide pass, while an accelerator mostly waits on memory
     attention_tile=128,

@@ -6,6 +6,7 @@ JAX cannot differentiate a loop of varying length, so a second loop takes the gr
 Shapes: b rows, n tokens, k choices a token, e experts, d hidden size, t assignments in a tile.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,10 +16,11 @@ from jax import Array
 
 from blockzoo.ops.backend import Backend
 from blockzoo.ops.matmul import Matmul
+from blockzoo.ops.weights import Int8Weight, OneOf, Stored, Weight
 from blockzoo.sharding.mesh import EXPERTS, HEADS, ROWS, SLOTS, WHOLE
 from blockzoo.sharding.specs import dividing_axes, fit_spec, on_each_device, spec
 
-Weights = tuple[Array, Array, Array]  # gate, up and down, each [e, out, in]
+Weights = tuple[Stored, Stored, Stored]  # gate, up and down, each [e, out, in]
 
 
 class _Tiles(NamedTuple):
@@ -33,19 +35,23 @@ def mix_experts(x: Array, gates: Array, chosen: Array, weights: Weights, backend
     A choice of e, one past the last expert, is skipped.
     """
     # Each device holds a slice of some experts, and runs it on its group's tokens. The group sums the results.
-    experts, inner = dividing_axes(EXPERTS, len(weights[0])), dividing_axes(HEADS, weights[0].shape[1])
+    experts, inner = dividing_axes(EXPERTS, weights[0].shape[0]), dividing_axes(HEADS, weights[0].shape[1])
     tokens = fit_spec((tuple(axis for axis in ROWS if axis not in experts), SLOTS), x.shape)
 
     def on_device(x: Array, gates: Array, chosen: Array, weights: Weights) -> Array:
-        held = len(weights[0])
+        held, flat = weights[0].shape[0], x.reshape(-1, x.shape[-1])
         own = chosen.ravel() - (jax.lax.axis_index(experts) * held if experts else 0)
-        tiles = _tiles(jnp.where((own >= 0) & (own < held), own, held), held, backend.expert_tile)
-        y = _mix(backend.matmul, x.reshape(-1, x.shape[-1]), gates.ravel().astype(x.dtype), weights, tiles).reshape(
-            x.shape
-        )
+        largest = min(backend.expert_tile, len(flat))  # a token picks an expert once at most
+        tiles = _tiles(jnp.where((own >= 0) & (own < held), own, held), held, largest)
+        y = _mix(backend.matmul, flat, gates.ravel().astype(x.dtype), weights, tiles).reshape(x.shape)
         return jax.lax.psum(y, experts + inner) if experts or inner else y
 
-    split = (spec(experts, inner), spec(experts, inner), spec(experts, WHOLE, inner))
+    def split_of(weight: Stored, outputs: tuple[str, ...], inputs: tuple[str, ...]) -> Any:
+        of_values = spec(experts, outputs, inputs)
+        specs: tuple[Any, ...] = (of_values, spec(experts, outputs), spec())
+        return Int8Weight(*specs) if isinstance(weight, Int8Weight) else of_values
+
+    split = tuple(map(split_of, weights, (inner, inner, WHOLE), (WHOLE, WHOLE, inner)))
     return on_each_device(on_device, (tokens, tokens, tokens, split), tokens)(x, gates, chosen, weights)
 
 
@@ -64,11 +70,10 @@ def _tiles(chosen: Array, experts: int, largest: int) -> _Tiles:
     return _Tiles(tile_ends[-1], expert, assignment)
 
 
-def _inputs(x: Array, gates: Array, weights: Weights, tiles: _Tiles, index: Array) -> tuple[tuple, tuple]:
-    """A tile's share of (x, gates, weights), and the indices that it was taken from. Empty places read as zero."""
-    assignment, expert = tiles.assignment[index], tiles.expert[index]
-    places = (assignment // (len(gates) // len(x)), assignment, (expert,) * 3)
-    return jax.tree.map(_take, (x, gates, weights), places), places
+def _places(x: Array, gates: Array, tiles: _Tiles, index: Array) -> tuple[Array, Array, tuple[Array, ...]]:
+    """A tile's indices into x, gates and each weight. Those of empty places are past the end, and read as zero."""
+    assignment = tiles.assignment[index]
+    return assignment // (len(gates) // len(x)), assignment, (tiles.expert[index],) * 3
 
 
 def _take(whole: Array, index: Array) -> Array:
@@ -81,7 +86,7 @@ def _add(whole: Array, index: Array, part: Array) -> Array:
     return jax.lax.dynamic_update_index_in_dim(whole, whole[index] + part, index, 0)
 
 
-def _expert(matmul: Matmul, x: Array, gates: Array, weights: Weights) -> Array:
+def _expert(matmul: Matmul, x: Array, gates: Array, weights: Sequence[Weight]) -> Array:
     gate, up, down = weights
     return matmul(jax.nn.silu(matmul(x, gate)) * matmul(x, up), down) * gates[:, None]
 
@@ -89,8 +94,9 @@ def _expert(matmul: Matmul, x: Array, gates: Array, weights: Weights) -> Array:
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _mix(matmul: Matmul, x: Array, gates: Array, weights: Weights, tiles: _Tiles) -> Array:
     def add_tile(index: Array, y: Array) -> Array:
-        inputs, places = _inputs(x, gates, weights, tiles, index)
-        return _add(y, places[0], _expert(matmul, *inputs))
+        tokens, assignment, (expert, *_) = _places(x, gates, tiles, index)
+        own = [OneOf(weight, expert) for weight in weights]
+        return _add(y, tokens, _expert(matmul, _take(x, tokens), _take(gates, assignment), own))
 
     return jax.lax.fori_loop(0, tiles.used, add_tile, jnp.zeros_like(x))
 
@@ -99,8 +105,8 @@ def _backward(matmul: Matmul, saved: tuple[Array, Array, Weights, _Tiles], cotan
     x, gates, weights, tiles = saved
 
     def add_tile(index: Array, gradients: Any) -> Any:
-        inputs, places = _inputs(x, gates, weights, tiles, index)
-        pull_back = jax.vjp(partial(_expert, matmul), *inputs)[1]
+        places = _places(x, gates, tiles, index)
+        pull_back = jax.vjp(partial(_expert, matmul), *jax.tree.map(_take, (x, gates, weights), places))[1]
         return jax.tree.map(_add, gradients, places, pull_back(_take(cotangent, places[0])))
 
     return *jax.lax.fori_loop(0, tiles.used, add_tile, jax.tree.map(jnp.zeros_like, (x, gates, weights))), None

@@ -11,34 +11,41 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import optimization_barrier
 
+from blockzoo.ops.weights import Int8Weight, Weight
 from blockzoo.sharding.mesh import current_mesh
 
-Matmul = Callable[[Array, Array], Array]
+Matmul = Callable[[Array, Weight], Array]
 
 _FEW_TOKENS = 128  # the most for which the weight goes on the left
 
 
-def plain_matmul(x: Array, weight: Array) -> Array:
-    return jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype))
+def plain_matmul(x: Array, weight: Weight) -> Array:
+    return jnp.einsum("...i,oi->...o", *_in_type_of(x, weight))
 
 
-def cpu_matmul(x: Array, weight: Array) -> Array:
+def cpu_matmul(x: Array, weight: Weight) -> Array:
     if current_mesh() is not None:  # flattening would merge axes that the mesh splits
         return plain_matmul(x, weight)
-    return _on_flat_tokens(_dot, x, weight.astype(x.dtype))
+    return _on_flat_tokens(_dot, *_in_type_of(x, weight))
 
 
-def cpu_bfloat16_matmul(x: Array, weight: Array) -> Array:
+def cpu_bfloat16_matmul(x: Array, weight: Weight) -> Array:
     """Float32 arithmetic that reads a bfloat16 weight as it is stored, which halves the memory traffic.
 
     It needs YNNPACK, so it is for programs that are compiled for decoding.
     """
-    if (weight.dtype, x.dtype) != (jnp.bfloat16, jnp.float32):
+    if not isinstance(weight, Array) or (weight.dtype, x.dtype) != (jnp.bfloat16, jnp.float32):
         return cpu_matmul(x, weight)
     return _on_flat_tokens(_sum_of_products, x, weight)
 
 
-def _on_flat_tokens(kernel: Matmul, x: Array, weight: Array) -> Array:
+def _in_type_of(x: Array, weight: Weight) -> tuple[Array, Array]:
+    if isinstance(weight, Int8Weight):  # or XLA might widen it once, and keep that copy for the whole decoding loop
+        x, weight = optimization_barrier((x, weight))
+    return x, weight.astype(x.dtype)
+
+
+def _on_flat_tokens(kernel: Callable[[Array, Array], Array], x: Array, weight: Array) -> Array:
     """Call a kernel on [tokens, in]. With more axes, the weight's gradient would need a slow transpose."""
     y = kernel(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), weight)
     return y.reshape(*x.shape[:-1], len(weight))

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator
 from pydantic_core import PydanticCustomError
 
 from blockzoo.errors import BlockzooError
-from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
 from blockzoo.options.types import Count, Fraction, Natural, NonNegative, PathText, Positive, Schedule, Seed
 
 DEFAULT_NEW_TOKENS = 256
@@ -72,4 +72,4 @@ class DraftOptions:
     """How a joint model or a draft head drafts; plain switches it off. Default: whatever is measured to be fastest."""
 
 
-GENERATION_GROUPS = (HubOptions, SamplingOptions, DiffusionOptions, DraftOptions, MeshOptions)
+GENERATION_GROUPS = (HubOptions, SamplingOptions, DiffusionOptions, DraftOptions, WeightOptions, MeshOptions)

@@ -1,9 +1,9 @@
-"""Options that say how a model is opened: its revision, its diffusion settings and its mesh."""
+"""Options that say how a model is opened: its revision, its diffusion settings, its weights' type and its mesh."""
 
 from dataclasses import dataclass
 
 from blockzoo.errors import BlockzooError, suggestion
-from blockzoo.options.types import Context, Count, Natural
+from blockzoo.options.types import Context, Count, Natural, Quantization
 
 MESH_AXES = ("data", "fsdp", "expert", "context", "tensor")  # ordered from the least communication to the most
 
@@ -24,6 +24,12 @@ class DiffusionOptions:
     """The token that replaces a masked one. Default: the checkpoint's, else an unused one."""
     context: Context | None = None
     """What earlier blocks look like in training. Default: the checkpoint's, else clean."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightOptions:
+    quantize: Quantization | None = None
+    """Round the matrices to 8 bits while loading: less memory, faster decoding on a CPU, a slightly higher loss."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from pydantic import Field
 from blockzoo.errors import BlockzooError
 from blockzoo.options.data import BATCH_GROUPS, DataOptions, SourceOptions
 from blockzoo.options.generation import DraftOptions
-from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
 from blockzoo.options.types import MAX_DRAFT_SLOTS, Count, Dtype, Natural, NonNegative, PathText, Positive, Seed
 
 
@@ -151,6 +151,7 @@ EVALUATION_GROUPS = (
     EvalOptions,
     DiffusionOptions,
     DraftOptions,
+    WeightOptions,
     ScoringOptions,
     AnswerOptions,
     MeshOptions,

@@ -18,5 +18,6 @@ PathText = Annotated[str | None, BeforeValidator(lambda x: os.fspath(x) if isins
 Context = Literal["clean", "noisy"]
 Scope = Literal["completion", "all"]
 Weighting = Literal["uniform", "elbo"]
+Quantization = Literal["int8"]
 Schedule = Literal["plain", "separate", "tail", "fused"]
 Dtype = Literal["float32", "bfloat16", "float16"]

@@ -23,7 +23,7 @@ from blockzoo.objectives.registry import choose_objective
 from blockzoo.options.data import DataOptions, SourceOptions
 from blockzoo.options.generation import GENERATION_GROUPS, DraftOptions
 from blockzoo.options.keywords import Keywords, flag, flatten, given
-from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
 from blockzoo.options.training import EVALUATION_GROUPS, AnswerOptions, EvalOptions, ScoringOptions
 from blockzoo.options.types import Schedule
 from blockzoo.sharding.hosts import is_leader, together
@@ -68,7 +68,8 @@ def run_evaluation(
         raise BlockzooError(f"{flag(name)} is for evaluating answers. Add --draft or --generate, or leave it out.")
     metadata = open_checkpoint(model, options[DiffusionOptions], options[HubOptions].revision)
     evaluator = _evaluator(metadata, data, options)
-    return evaluator(for_inference(model, metadata, options[MeshOptions].mesh, default_axis="fsdp"), progress)
+    mesh, quantize = options[MeshOptions].mesh, options[WeightOptions].quantize
+    return evaluator(for_inference(model, metadata, mesh, default_axis="fsdp", quantize=quantize), progress)
 
 
 def _evaluate_answers(
@@ -78,7 +79,7 @@ def _evaluate_answers(
     write: Callable[[dict[str, Any]], None] | None,
     progress: Progress | None,
 ) -> AnswerEvaluation:
-    shared = flatten(options[HubOptions], options[DiffusionOptions], options[DraftOptions], options[MeshOptions])
+    shared = flatten(*(options[group] for group in GENERATION_GROUPS if group in EVALUATION_GROUPS))
     # `eval` has no --generation-config, and False leaves out the note that would offer it.
     sampling = given(options[AnswerOptions]) | {"seed": options[EvalOptions].seed, "generation_config": False}
     setup = GenerationSetup(model, Keywords(shared | sampling, *GENERATION_GROUPS))

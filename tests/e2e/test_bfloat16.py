@@ -11,7 +11,7 @@ from oracle import Oracle
 
 import blockzoo
 from blockzoo.generation.generator import GenerationSetup
-from blockzoo.layers.bfloat16 import Bfloat16Param
+from blockzoo.layers.narrow import NarrowParam
 from blockzoo.models import GatedMLP
 from blockzoo.models.decoding_weights import for_decoding
 from blockzoo.ops.backend import Backend, choose_backend
@@ -37,6 +37,12 @@ def large(tmp_path_factory):
     return stored_as("bfloat16", wide, root / "narrow")
 
 
+@pytest.fixture(params=["native", "xla"])
+def kernels(request, monkeypatch):
+    if request.param == "xla":
+        monkeypatch.setenv("BLOCKZOO_CPU_KERNELS", "xla")
+
+
 def written(model, **options):
     return [answer.token_ids for answer in blockzoo.generate(model, PROMPTS, max_new_tokens=8, **options)]
 
@@ -46,7 +52,7 @@ def narrow_names(model):
 
 
 @pytest.mark.parametrize("case", tiny.ONE_OF_EACH)
-def test_a_bfloat16_checkpoint_writes_what_transformers_does_in_float32(checkpoint, case, tmp_path):
+def test_a_bfloat16_checkpoint_writes_what_transformers_does_in_float32(checkpoint, case, kernels, tmp_path):
     folder = stored_as("bfloat16", checkpoint(case), tmp_path / "base")
     expected = [Oracle(folder, mask_id=None).generate(prompt, 8) for prompt in PROMPTS]
     head = tiny.saved_head(tiny.with_head(folder), tmp_path / "head")
@@ -57,7 +63,7 @@ def test_a_bfloat16_checkpoint_writes_what_transformers_does_in_float32(checkpoi
 @pytest.mark.parametrize(
     ("way", "batch_size"), [("causal", 1), ("causal", 32), ("separate", 1), ("fused", 32), ("blocks", 32)]
 )
-def test_no_program_widens_a_matrix_or_stores_the_terms_of_its_sums(large, way, batch_size, tmp_path):
+def test_no_program_widens_a_matrix_or_stores_the_terms_of_its_sums(large, way, batch_size, kernels, tmp_path):
     assert choose_backend().reads_bfloat16()
     model, options = large, {}
     if way == "blocks":
@@ -87,7 +93,7 @@ def test_a_layer_of_the_users_own_sees_float32_and_keeps_the_fast_path(llama, tm
     object.__setattr__(model.model.layers[0].mlp, "__class__", OwnMLP)
     assert written(model) == expected
     if choose_backend().reads_bfloat16():
-        assert isinstance(for_decoding(model).model.layers[0].mlp.up_proj.weight, Bfloat16Param)
+        assert isinstance(for_decoding(model).model.layers[0].mlp.up_proj.weight, NarrowParam)
 
 
 def test_other_types_and_other_compilers_get_float32(llama, tmp_path, monkeypatch):

@@ -85,6 +85,11 @@ def test_check_tells_a_sound_linen_model_from_a_plain_causal_one(model):
     )
 
 
+def test_a_linen_model_is_not_quantized_in_silence(model):
+    with pytest.raises(blockzoo.BlockzooError, match="--quantize rounds"):
+        blockzoo.evaluate(from_linen(LinenQwen(), to_linen(model)[1], like=model), tiny.CHATS, quantize="int8")
+
+
 def test_our_models_work_inside_a_linen_module(checkpoint):
     model = blockzoo.load(checkpoint("deepseek"))
     inner, variables = to_linen(model)

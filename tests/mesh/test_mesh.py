@@ -105,6 +105,13 @@ def test_generation_on_a_mesh(checkpoint, case, mesh):
     assert [answer.token_ids for answer in found] == [answer.token_ids for answer in expected]
 
 
+@pytest.mark.parametrize(("case", "mesh"), [("llama", "tensor=4"), ("deepseek", "expert=2,tensor=2")])
+def test_int8_weights_on_a_mesh(checkpoint, case, mesh):
+    options = {"quantize": "int8", "max_new_tokens": 9}
+    one, many = (blockzoo.generate(checkpoint(case), "Tea?", mesh=spec, **options) for spec in ("data=1", mesh))
+    assert many.token_ids == one.token_ids
+
+
 def test_a_run_uses_all_devices_and_resumes_on_another_mesh(llama, tmp_path):
     def run(name, steps, **options):
         options |= {"objective": "block_diffusion", "warmup_steps": 9, "learning_rate": 0.01, "lora_rank": 4}

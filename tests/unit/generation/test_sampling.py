@@ -21,6 +21,7 @@ DISTRIBUTIONS = [
     ({"top_k": 10**30}, CHANCES),
     ({"top_p": 1e-300}, [0, 1, 0, 0]),
 ]
+TOP_PS = [0.05, 0.33, 0.77, 0.95, 0.99, 1.0]
 cutoff = jax.jit(sampling._cutoff)
 
 
@@ -43,10 +44,11 @@ def test_samples_have_the_stated_distribution(samples, row):
     np.testing.assert_allclose(confidence, CHANCES[tokens], rtol=1e-5)
 
 
-@given(st.integers(0, 999), st.integers(0, 320), st.sampled_from([0.05, 0.33, 0.77, 0.95, 1.0]))
-def test_truncation_keeps_the_tokens_that_a_sort_keeps(seed, top_k, top_p):
+@pytest.mark.parametrize("spread", [0.2, 3])
+@given(st.integers(0, 999), st.just(0) | st.integers(250, 320) | st.integers(1, 320), st.sampled_from(TOP_PS))
+def test_truncation_keeps_the_tokens_that_a_sort_keeps(spread, seed, top_k, top_p):
     """The vocabulary is longer than the shortlist, and the row beside it is not truncated."""
-    logits = np.random.default_rng(seed).normal(0, 3, 300).round(1).astype("f")  # rounded, so that there are ties
+    logits = np.random.default_rng(seed).normal(0, spread, 300).round(1).astype("f")  # rounded, so that there are ties
     logits[seed % 300] = -np.inf
     ranked = np.sort(logits)[::-1][: top_k or None].astype(float)
     if top_p < 1:
@@ -75,3 +77,17 @@ def test_an_extreme_penalty_keeps_logits_finite(penalty):
     logits = np.tile(np.linspace(-30, 30, 7, dtype="f"), (2, 3, 1))
     tokens, is_seen = np.tile(np.arange(9) % 7, (2, 1)), np.ones((2, 3, 9), bool)
     assert np.isfinite(penalise(params_of({"repetition_penalty": penalty}, {}), logits, tokens, is_seen)).all()
+
+
+@pytest.mark.parametrize("size", [1, 128, 300, 49152])
+def test_argmax_is_that_of_numpy_with_ties_and_values_that_are_not_finite(size):
+    logits = np.random.default_rng(0).integers(0, 60, (4, 3, size)).astype("f")
+    logits[0, 0], logits[1, 0, -1], logits[2, 0, size // 2] = -np.inf, np.nan, np.inf
+    np.testing.assert_array_equal(jax.jit(sampling.argmax)(logits), logits.argmax(-1))
+
+
+def test_one_nan_in_a_large_vocabulary_gives_no_token():
+    logits = np.random.default_rng(0).normal(size=(3, 1, 49152)).astype("f")
+    logits[..., 100] = np.nan
+    for rows in ([{"temperature": 0}] * 3, [{"temperature": 0}, {}, {"top_p": 0.9}]):
+        assert sample(params_of(*rows), logits, np.zeros(3, int)).ravel().tolist() == [sampling.NO_TOKEN] * 3

@@ -1,0 +1,79 @@
+"""Decoding at batch 1 beside llama.cpp, prefill included. The contenders take turns, and figures are medians.
+
+llama-bench feeds in random tokens and samples none, so llama.cpp is spared the work of picking tokens.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+from statistics import mean, median
+
+import loky
+from huggingface_hub import snapshot_download
+from measuring import MASK_ID, MODEL, print_row, read_chats
+
+import blockzoo
+
+GGUF_TYPES = ("f16", "bf16", "q8_0")
+
+
+def convert(llama_cpp, model, kind, folder):
+    source = model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])
+    file = folder / f"{kind}.gguf"
+    command = [sys.executable, llama_cpp / "convert_hf_to_gguf.py", source, "--outtype", kind, "--outfile", file]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    return sys.exit(done.stderr) if done.returncode else file
+
+
+def theirs(llama_cpp, file, prompt_length, count):
+    """The prefill writes the first token, so `count` tokens take one pass less."""
+    sizes = ["-p", 0, "-n", 0, "-pg", f"{prompt_length},{count - 1}", "-t", loky.cpu_count(only_physical_cores=True)]
+    command = [llama_cpp / "build/bin/llama-bench", "-m", file, *map(str, sizes), "-r", "1", "-o", "json"]
+    (result,) = json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+    return count / (result["avg_ns"] / 1e9)
+
+
+def ours(model, prompts, **options):
+    answers = blockzoo.generate(model, prompts, batch_size=1, **options)
+    return sum(len(answer.token_ids) for answer in answers) / sum(answer.seconds for answer in answers)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("llama_cpp", type=Path, help="a checkout of llama.cpp, with llama-bench built in build/bin")
+    parser.add_argument("--model", default=MODEL, help="with bfloat16 weights")
+    parser.add_argument("--chats", type=Path, help="answer eight of these, so that a joint model can draft")
+    parser.add_argument("--new-tokens", type=int, default=128)
+    parser.add_argument("--runs", type=int, default=5)
+    args = parser.parse_args()
+
+    model, prompts = blockzoo.load(args.model), [list(range(1000, 1096))]
+    if args.chats:
+        prompts = [chat[:-1] for chat in read_chats(args.chats)[:8]]
+    else:
+        model.origin.tokenizer.stop_ids = (MASK_ID,)  # never written, so the answer has its full length
+    answers = blockzoo.generate(model, prompts, max_new_tokens=args.new_tokens, batch_size=1)
+    prompt_length = round(mean(len(answer.prompt_token_ids) for answer in answers))
+    count = round(mean(len(answer.token_ids) for answer in answers))
+
+    with tempfile.TemporaryDirectory() as folder:
+        files = {kind: convert(args.llama_cpp, args.model, kind, Path(folder)) for kind in GGUF_TYPES}
+        contenders = {kind: partial(theirs, args.llama_cpp, files[kind], prompt_length, count) for kind in files}
+        decode = partial(ours, model, prompts, max_new_tokens=args.new_tokens)
+        contenders |= {"bfloat16": decode, "int8": partial(decode, quantize="int8")}
+        runs = [{name: contender() for name, contender in contenders.items()} for _ in range(args.runs)]
+
+    print(f"{prompt_length} tokens of prompt and {count} new ones")
+    print_row("Weights", "llama.cpp, tokens/s", "blockzoo, tokens/s", "Ratio")
+    for name, peers in (("bfloat16", ("f16", "bf16")), ("int8", ("q8_0",))):
+        peer = max(peers, key=lambda kind: median(run[kind] for run in runs))
+        ratios = [run[name] / run[peer] for run in runs]
+        speeds = (f"{median(run[key] for run in runs):.1f}" for key in (peer, name))
+        print_row(f"{name}, to {peer}", *speeds, f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
+
+
+main()

@@ -1,0 +1,47 @@
+"""What a decoding pass over several slots costs, with logits for each, in passes over one. The widths take turns."""
+
+import argparse
+import time
+from statistics import median
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from measuring import MODEL, print_row
+
+import blockzoo
+from blockzoo.generation.decoders.block import run_window
+from blockzoo.generation.sampling import argmax
+from blockzoo.models.decoding_weights import for_decoding, quantized
+
+WIDTHS, CACHED, CAPACITY = (1, 4, 8, 16), 160, 256
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--model", default=MODEL)
+parser.add_argument("--quantize", choices=["int8"])
+parser.add_argument("--runs", type=int, default=30)
+args = parser.parse_args()
+
+model = blockzoo.load(args.model)
+model = for_decoding(quantized(model) if args.quantize else model)
+(graph, weights), cache = nnx.split(model), model.allocate_cache(1, CAPACITY)
+
+
+def one_pass(width, weights, cache):
+    model = nnx.merge(graph, weights)
+    output = run_window(model, jnp.arange(CAPACITY)[None], cache, jnp.array([CACHED]), width)
+    return argmax(model.logits(output.hidden)), output.cache
+
+
+lower = jax.jit(one_pass, static_argnums=0, donate_argnums=2).lower
+programs = {width: model.backend.compile_decoding(lower(width, weights, cache)) for width in WIDTHS}
+seconds = {width: [] for width in WIDTHS}
+for _ in range(args.runs):
+    for width, program in programs.items():
+        started = time.perf_counter()
+        _, cache = jax.block_until_ready(program(weights, cache))
+        seconds[width].append(time.perf_counter() - started)
+
+print_row("Slots", "Milliseconds", "Plain passes")
+for width in WIDTHS:
+    print_row(width, f"{1000 * median(seconds[width]):.1f}", f"{median(seconds[width]) / median(seconds[1]):.2f}")

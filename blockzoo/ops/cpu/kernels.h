@@ -1,0 +1,41 @@
+// What the XLA handlers ask of the arithmetic. Arrays are dense and row-major.
+#pragma once
+
+#include <stdint.h>
+
+struct Bfloat16 {
+  uint16_t bits;
+};
+
+// y [tokens, outputs] = x [tokens, inputs] times the transpose of weight [outputs, inputs].
+template <class Weight>
+struct Matmul {
+  const float* x;
+  const Weight* weight;
+  float* y;
+  int64_t tokens, inputs, outputs;
+};
+
+// One key-value head of one row of the batch. Its queries are those of each query head in turn.
+struct Attention {
+  const float* query;   // [queries, key_size], scaled
+  const float* key;     // [key_size, capacity]
+  const float* value;   // [capacity, value_size]
+  const bool* visible;  // [slots, capacity]; query i stands in slot i % slots
+  float* mixed;         // [queries, value_size]
+  int64_t queries, slots, capacity, key_size, value_size;
+};
+
+constexpr int kQueryTile = 4;
+constexpr int kMostLanes = 16;
+
+// The kernels for one instruction set. Each `matmul` computes the outputs from `first` to before `last`.
+struct Kernels {
+  void (*matmul_float32)(const Matmul<float>&, int64_t first, int64_t last);
+  void (*matmul_bfloat16)(const Matmul<Bfloat16>&, int64_t first, int64_t last);
+  void (*matmul_int8)(const Matmul<int8_t>&, int64_t first, int64_t last);
+  // A tile of queries from `first` on. `scratch` holds kQueryTile * (capacity + kMostLanes) floats.
+  void (*attend)(const Attention&, int64_t first, float* scratch);
+};
+
+extern const Kernels portable, avx2, avx512;

@@ -1,0 +1,91 @@
+"""Load the compiled kernels, and call them from JAX. They have no gradients, and do not run on a mesh."""
+
+import ctypes
+import importlib.util
+import logging
+import os
+from dataclasses import dataclass
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+import loky
+import numpy as np
+from einops import rearrange
+from jax import Array
+
+from blockzoo.contracts.slots import Slots
+from blockzoo.errors import BlockzooError
+from blockzoo.ops.attention.dense import dense
+from blockzoo.ops.matmul import cpu_matmul
+from blockzoo.ops.weights import Int8Weight, OneOf, Weight
+
+log = logging.getLogger(__name__)
+
+INSTRUCTION_SETS = ("portable", "avx2", "avx512")  # in the order of `usable_kernels` in threaded.h
+_SWITCH = "BLOCKZOO_CPU_KERNELS"
+_WEIGHT_TYPES = (jnp.float32, jnp.bfloat16, jnp.int8)
+
+
+@dataclass(frozen=True)
+class NativeKernels:
+    instructions: str
+    threads: int
+
+    def matmul(self, x: Array, weight: Weight) -> Array:
+        stack, index = (weight.stack, weight.index) if isinstance(weight, OneOf) else (weight, 0)
+        values = stack.values if isinstance(stack, Int8Weight) else stack
+        if x.dtype != jnp.float32 or values.dtype not in _WEIGHT_TYPES or not x.size:
+            return cpu_matmul(x, weight)
+        outputs, inputs = values.shape[-2:]
+        flat = x.reshape(-1, inputs)
+        y = self._call("matmul", (len(flat), outputs), flat, values.reshape(-1, outputs, inputs), jnp.int32(index))
+        if isinstance(stack, Int8Weight):
+            y *= stack.scales.reshape(-1, outputs)[index]
+        return y.reshape(*x.shape[:-1], outputs)
+
+    def attend(self, query: Array, key: Array, value: Array, queries: Slots, keys: Slots) -> Array:
+        """As `dense`, but it reads a KV cache only as far as that is filled."""
+        if any(x.dtype != jnp.float32 for x in (query, key, value)):
+            return dense(query, key, value, queries, keys)
+        folded = rearrange(query, "b h g q d -> b h (g q) d")
+        mixed = self._call("attention", (*folded.shape[:3], value.shape[3]), folded, key.mT, value, queries.sees(keys))
+        return rearrange(mixed, "b h (g q) e -> b h g q e", g=query.shape[2])
+
+    def _call(self, name: str, shape: tuple[int, ...], *arrays: Array) -> Array:
+        call = jax.ffi.ffi_call(f"blockzoo_{name}", jax.ShapeDtypeStruct(shape, jnp.float32), vmap_method="sequential")
+        instructions = INSTRUCTION_SETS.index(self.instructions)
+        return call(*arrays, instructions=np.int32(instructions), threads=np.int32(self.threads))
+
+
+def choose_kernels() -> NativeKernels | None:
+    """Those for the widest instructions that this CPU has. None means that XLA's kernels serve."""
+    wanted = os.environ.get(_SWITCH)
+    usable = () if wanted == "xla" else usable_instruction_sets()
+    if wanted and wanted not in (*usable, "xla"):
+        raise BlockzooError(f"{_SWITCH} cannot be {wanted!r} here. Choose from: {', '.join((*usable, 'xla'))}.")
+    return _kernels(wanted or usable[-1]) if usable else None
+
+
+@cache
+def usable_instruction_sets() -> tuple[str, ...]:
+    """The first call registers the kernels with JAX. If it cannot, it says so, and there are none."""
+    if (found := importlib.util.find_spec("_blockzoo_kernels")) is None:
+        log.warning(
+            "blockzoo was installed without its native CPU kernels, so it decodes more slowly. "
+            "To get them, install a C++ compiler (g++ or clang++), and then blockzoo again."
+        )
+        return ()
+    try:
+        library = ctypes.CDLL(found.origin)
+        for name in ("blockzoo_matmul", "blockzoo_attention"):
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
+    except (OSError, AttributeError, RuntimeError) as error:
+        log.warning("The native CPU kernels do not load (%s), so decoding is slower. Install blockzoo again.", error)
+        return ()
+    return INSTRUCTION_SETS[: library.blockzoo_instruction_sets()]
+
+
+@cache  # bound methods are equal only if they are of one object, and compiled programs are looked up by them
+def _kernels(instructions: str) -> NativeKernels:
+    return NativeKernels(instructions, threads=loky.cpu_count(only_physical_cores=True))

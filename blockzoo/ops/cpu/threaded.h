@@ -1,0 +1,55 @@
+// Pick an instruction set, and split a kernel's work among threads.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+#include <vector>
+
+#include "kernels.h"
+#include "pool.h"
+
+// The portable kernels, then AVX2's and AVX-512's, as far as this CPU runs them.
+inline std::vector<const Kernels*> usable_kernels() {
+  std::vector<const Kernels*> usable{&portable};
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back(&avx2);
+  if (usable.size() == 2 && __builtin_cpu_supports("avx512f")) usable.push_back(&avx512);
+#endif
+  return usable;
+}
+
+// Call job(first, last) on ranges that cover `count` items, which take `work` multiplications in all.
+template <class Job>
+void in_ranges(int64_t count, int64_t work, int threads, const Job& job) {
+  constexpr int64_t kLeastWork = 16 << 10;  // for a thread; less is done sooner than it is handed over
+  const int parts = std::max<int64_t>(std::min<int64_t>({work / kLeastWork, count, threads}), 1);
+  Pool::run(parts, [&](int part) { job(count * part / parts, count * (part + 1) / parts); });
+}
+
+template <class Weight>
+void matmul(const Kernels& kernels, int threads, const Matmul<Weight>& m) {
+  in_ranges(m.outputs, m.tokens * m.inputs * m.outputs, threads, [&](int64_t first, int64_t last) {
+    if constexpr (std::is_same_v<Weight, float>) kernels.matmul_float32(m, first, last);
+    if constexpr (std::is_same_v<Weight, Bfloat16>) kernels.matmul_bfloat16(m, first, last);
+    if constexpr (std::is_same_v<Weight, int8_t>) kernels.matmul_int8(m, first, last);
+  });
+}
+
+// `all` is the first head of the first row. The others follow it in each array, and a row's heads share `visible`.
+inline void attend(const Kernels& kernels, int threads, const Attention& all, int64_t rows, int64_t heads) {
+  const int64_t tiles = (all.queries + kQueryTile - 1) / kQueryTile, count = rows * heads * tiles;
+  const int64_t work = count * kQueryTile * all.capacity * (all.key_size + all.value_size);
+  in_ranges(count, work, threads, [&](int64_t first, int64_t last) {
+    std::vector<float> scratch(kQueryTile * (all.capacity + kMostLanes));
+    for (int64_t tile = first; tile < last; ++tile) {
+      const int64_t head = tile / tiles;
+      Attention one = all;
+      one.query += head * all.queries * all.key_size;
+      one.key += head * all.key_size * all.capacity;
+      one.value += head * all.capacity * all.value_size;
+      one.visible += head / heads * all.slots * all.capacity;
+      one.mixed += head * all.queries * all.value_size;
+      kernels.attend(one, tile % tiles * kQueryTile, scratch.data());
+    }
+  });
+}

@@ -1,0 +1,90 @@
+// A vector of floats, as wide as the compiler's flags allow. Only this file knows the instruction set.
+#pragma once
+
+#include <string.h>
+
+#include "kernels.h"
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+namespace {  // Nothing here may be shared by the linker, since each instruction set compiles its own copy.
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+
+template <class To, class From>
+To read_as(const From* source) {
+  To result;
+  memcpy(&result, source, sizeof result);
+  return result;
+}
+
+Floats load(const float* source) { return read_as<Floats>(source); }
+void store(float* target, Floats values) { memcpy(target, &values, sizeof values); }
+
+// A bfloat16 is the upper half of a float32.
+#if defined(__AVX512F__)
+Floats load(const Bfloat16* p) { return (Floats)_mm512_slli_epi32(_mm512_cvtepu16_epi32(read_as<__m256i>(p)), 16); }
+Floats load(const int8_t* p) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read_as<__m128i>(p))); }
+float sum(Floats v) { return _mm512_reduce_add_ps(v); }
+#elif defined(__AVX2__)
+Floats load(const Bfloat16* p) { return (Floats)_mm256_slli_epi32(_mm256_cvtepu16_epi32(read_as<__m128i>(p)), 16); }
+Floats load(const int8_t* p) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(p))); }
+float sum(Floats v) {
+  __m128 half = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
+  half += _mm_movehl_ps(half, half);
+  return half[0] + half[1];
+}
+#else
+Floats load(const Bfloat16* p) {
+  typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+  typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+  return (Floats)(__builtin_convertvector(read_as<Halves>(p), Words) << 16);
+}
+Floats load(const int8_t* p) {
+  typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(__builtin_convertvector(read_as<Bytes>(p), Ints), Floats);
+}
+float sum(Floats v) { return (v[0] + v[2]) + (v[1] + v[3]); }
+#endif
+
+// Or GCC would load the values again for each use, and the loads would take longer than the arithmetic.
+Floats in_register(Floats values) {
+#ifdef __AVX2__
+  asm("" : "+v"(values));
+#endif
+  return values;
+}
+
+// The first `count` values, and then zeros. It reads nothing past them.
+template <class T>
+Floats load(const T* source, int64_t count) {
+  T padded[kLanes] = {};
+  memcpy(padded, source, count * sizeof(T));
+  return load(padded);
+}
+
+// e^x for x <= 0, to a few units in the last place. It is 0 below the normal floats, and NaN for NaN.
+Floats exp_of_negative(Floats x) {
+  const Ints underflows = x < -87.0f;
+  x = (Floats)((Ints)x & ~underflows);
+  // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to a whole number, which the low bits then hold.
+  const Floats shifted = x * 1.44269504f + 12582912.0f, n = shifted - 12582912.0f;
+  const Floats r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // ln 2 in two parts, so that the first is exact
+  Floats series = Floats{} + 1.0f;
+  for (int degree = 7; degree > 0; --degree) series = 1.0f + series * r * (1.0f / degree);
+  const Ints power_of_two = (((Ints)shifted + 127) & 255) << 23;
+  return (Floats)((Ints)(series * (Floats)power_of_two) & ~underflows);
+}
+
+}  // namespace

@@ -1,0 +1,72 @@
+// Runs the kernels without XLA, so that the sanitizers can watch: odd shapes, concurrent callers, idling and fork.
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <ctime>
+#include <memory>
+
+#include "threaded.h"
+
+void require(bool holds, const char* what) {
+  if (!holds) fprintf(stderr, "failed: %s\n", what), _exit(1);
+}
+
+// Arrays have their exact size, so a read or write past an end is caught.
+template <class Weight>
+void check_matmul(const Kernels& kernels, Weight two, int64_t tokens, int64_t inputs, int64_t outputs) {
+  std::vector<float> x(tokens * inputs, 3), y(tokens * outputs);
+  std::vector<Weight> weight(outputs * inputs, two);
+  matmul(kernels, 3, Matmul<Weight>{x.data(), weight.data(), y.data(), tokens, inputs, outputs});
+  for (float sum : y) require(sum == 6 * inputs, "matmul");
+}
+
+void check_attention(const Kernels& kernels, int64_t slots, int64_t capacity, int64_t size) {
+  const int64_t rows = 2, heads = 2, queries = 3 * slots;
+  std::vector<float> query(rows * heads * queries * size, 1), mixed(query.size());
+  std::vector<float> states(rows * heads * capacity * size, 2);
+  auto visible = std::make_unique<bool[]>(rows * slots * capacity);
+  for (int64_t slot = 0; slot < rows * slots; ++slot) {
+    std::fill_n(&visible[slot * capacity], std::max<int64_t>(capacity / (slot + 1), 1), true);
+  }
+  const Attention all{query.data(), states.data(), states.data(), visible.get(), mixed.data(),
+                      queries, slots, capacity, size, size};
+  attend(kernels, 3, all, rows, heads);
+  for (float mean : mixed) require(std::abs(mean - 2) < 1e-4, "attention");
+}
+
+void check_all() {
+  for (const Kernels* kernels : usable_kernels()) {
+    for (int64_t tokens : {1, 3, 9}) {
+      for (int64_t size : {1, 15, 33, 200}) {
+        for (int64_t count : {1, 7, 65, 131}) {
+          check_matmul(*kernels, 2.0f, tokens, size, count);
+          check_matmul(*kernels, Bfloat16{0x4000}, tokens, size, count);
+          check_matmul(*kernels, int8_t{2}, tokens, size, count);
+          if (size < 200) check_attention(*kernels, tokens, count, size);
+        }
+      }
+    }
+  }
+}
+
+int main(int count, char**) {
+  std::thread other(check_all);
+  check_all();
+  other.join();
+
+  std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  const clock_t before = clock();
+  std::this_thread::sleep_for(std::chrono::milliseconds(300));
+  require(clock() - before < CLOCKS_PER_SEC / 50, "idle workers sleep");
+
+  if (count > 1) {  // ThreadSanitizer allows no new thread after a fork, so that is asked for with an argument
+    if (fork() == 0) check_all(), _exit(0);
+    int status;
+    wait(&status);
+    require(status == 0, "a forked child");
+  }
+  puts("right");
+}
