@@ -31,7 +31,7 @@ _DEFAULT_MAX_LENGTH = 1024
 
 
 def batches(model: Model, data: Data, *, epochs: float | None = 1, **options: Any) -> Iterator[Batch]:
-    """The batches that `train` would use, less a joint model's canvases, as dicts of NumPy arrays.
+    """The batches that `train` would use, less the canvases of self-drafting, as dicts of NumPy arrays.
 
     `epochs=None` never ends. The options are those of `train` for sources, data and batches. All data is read first,
     even if it is streamed.
