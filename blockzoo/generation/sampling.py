@@ -79,8 +79,9 @@ def sample(params: SamplingParams, logits: Array, draw: Array) -> Array:
         return jax.random.gumbel(jax.random.fold_in(key, draw), shape)
 
     def at_random() -> Array:
-        is_sampled = params.temperature[:, None, None] > 0
-        scaled = (logits - logits.max(-1, keepdims=True)) / jnp.where(is_sampled, params.temperature[:, None, None], 1)
+        temperature = params.temperature[:, None, None]
+        is_sampled = temperature > 0
+        scaled = (logits - _nan_on_top(logits).max(-1, keepdims=True)) / jnp.where(is_sampled, temperature, 1)
         noise = jax.vmap(noise_for if draw.ndim == 1 else jax.vmap(noise_for, (None, 0)))(params.key, draw)
         # The largest sum of a logit and Gumbel noise is a sample of the softmax.
         return argmax(jnp.where(scaled < _cutoff(scaled, params), -jnp.inf, scaled + noise * is_sampled))
@@ -92,8 +93,7 @@ def sample(params: SamplingParams, logits: Array, draw: Array) -> Array:
 def argmax(logits: Array) -> Array:
     """Over the last axis. XLA's CPU code vectorises a maximum and not an argmax, so the best group is found first."""
     *lead, size = logits.shape
-    logits = jnp.where(jnp.isnan(logits), jnp.inf, logits)  # a vectorised maximum may skip NaN, and hide a fault
-    padded = jnp.pad(logits, [(0, 0)] * len(lead) + [(0, -size % _GROUP)], constant_values=-jnp.inf)
+    padded = jnp.pad(_nan_on_top(logits), [(0, 0)] * len(lead) + [(0, -size % _GROUP)], constant_values=-jnp.inf)
     groups = padded.reshape(*lead, -1, _GROUP)
     best = groups.max(-1).argmax(-1)
     return best * _GROUP + jnp.take_along_axis(groups, best[..., None, None], axis=-2)[..., 0, :].argmax(-1)
@@ -102,6 +102,11 @@ def argmax(logits: Array) -> Array:
 def probability_of(tokens: Array, logits: Array) -> Array:
     """[b, n]: each token's probability, before temperature and truncation."""
     return 1 / jnp.exp(logits - jnp.take_along_axis(logits, tokens[..., None], axis=-1)).sum(-1)
+
+
+def _nan_on_top(logits: Array) -> Array:
+    """XLA's maximum skips NaN in some versions and spreads it in others. Either way, a finite token would be picked."""
+    return jnp.where(jnp.isnan(logits), jnp.inf, logits)
 
 
 def _cutoff(logits: Array, params: SamplingParams) -> Array:
