@@ -18,6 +18,7 @@ SOURCES = Path(__file__).parent / "blockzoo" / "ops" / "cpu"
 LIBRARY = "_blockzoo_kernels.so"
 FLAGS = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fPIC", "-pthread", "-fvisibility=hidden", "-w"]
 X86_FLAGS = {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mfma"]}
+AMX_FLAGS = [*X86_FLAGS["avx512"], "-mavx512bw", "-mamx-tile", "-mamx-bf16"]
 
 
 def compile_with_kernels(main: Path, output: Path, *flags: str) -> None:
@@ -29,6 +30,12 @@ def compile_with_kernels(main: Path, output: Path, *flags: str) -> None:
     for (name, own_flags), file in zip(targets.items(), objects, strict=True):
         command = [*compiler, *own_flags, f"-DKERNELS={name}", "-c", SOURCES / "kernels.cc", "-o", file]
         subprocess.run(command, check=True)
+    if "avx512" in targets and sys.platform == "linux":
+        file = output.with_name("amx.o")
+        command = [*compiler, *AMX_FLAGS, "-c", SOURCES / "amx.cc", "-o", file]
+        # GCC before 11 and Clang before 12 lack AMX, and still build the rest.
+        if subprocess.run(command, check=False).returncode == 0:
+            compiler, objects = [*compiler, "-DWITH_AMX"], [*objects, file]
     subprocess.run([*compiler, main, *objects, "-o", output], check=True)
 
 

@@ -39,13 +39,13 @@ void check_attention(const Kernels& kernels, int64_t slots, int64_t capacity, in
 
 void check_all() {
   for (const Kernels* kernels : usable_kernels()) {
-    for (int64_t tokens : {1, 3, 9}) {
-      for (int64_t size : {1, 15, 33, 200}) {
+    for (int64_t tokens : {1, 3, 9, 35}) {
+      for (int64_t size : {1, 15, 33, 64, 200}) {
         for (int64_t count : {1, 7, 65, 131}) {
           check_matmul(*kernels, 2.0f, tokens, size, count);
           check_matmul(*kernels, Bfloat16{0x4000}, tokens, size, count);
           check_matmul(*kernels, int8_t{2}, tokens, size, count);
-          if (size < 200) check_attention(*kernels, tokens, count, size);
+          if (tokens < 35 && size < 64) check_attention(*kernels, tokens, count, size);
         }
       }
     }

@@ -7,11 +7,7 @@
 
 #include "vectors.h"
 
-#define UNROLLED _Pragma("GCC unroll 8")  // early enough for an array of vectors to stay in registers
-
 namespace {
-
-int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 // A tile's sums, one vector of each of its rows and one of x fit in the registers.
 constexpr int kRowTile = 3, kTokenTile = kRegisters / 4;
@@ -80,7 +76,10 @@ void combine_rows(const float* const* left, const float* right, int64_t depth, i
       const Floats low = load(right + k * stride + column), high = load(right + k * stride + column + kLanes);
       for (int i = 0; i < kQueryTile; ++i) sums[i][0] += left[i][k] * low, sums[i][1] += left[i][k] * high;
     }
-    for (int i = 0; i < kQueryTile; ++i) store(out[i] + column, sums[i][0]), store(out[i] + column + kLanes, sums[i][1]);
+    for (int i = 0; i < kQueryTile; ++i) {
+      store(out[i] + column, sums[i][0]);
+      store(out[i] + column + kLanes, sums[i][1]);
+    }
   }
   for (; column < columns; ++column) {
     float sums[kQueryTile] = {};

@@ -39,3 +39,4 @@ struct Kernels {
 };
 
 extern const Kernels portable, avx2, avx512;
+void amx_matmul(const Matmul<Bfloat16>&, int64_t first, int64_t last);

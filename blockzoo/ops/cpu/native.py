@@ -22,7 +22,7 @@ from blockzoo.ops.weights import Int8Weight, OneOf, Weight
 
 log = logging.getLogger(__name__)
 
-INSTRUCTION_SETS = ("portable", "avx2", "avx512")  # in the order of `usable_kernels` in threaded.h
+INSTRUCTION_SETS = ("portable", "avx2", "avx512", "amx")  # in the order of `usable_kernels` in threaded.h
 _SWITCH = "BLOCKZOO_CPU_KERNELS"
 _WEIGHT_TYPES = (jnp.float32, jnp.bfloat16, jnp.int8)
 

@@ -8,12 +8,30 @@
 #include "kernels.h"
 #include "pool.h"
 
-// The portable kernels, then AVX2's and AVX-512's, as far as this CPU runs them.
+#ifdef WITH_AMX
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+// Linux lets a process use the tile registers once it has asked for them.
+inline bool may_use_amx() {
+  constexpr int kBfloat16Bit = 22, kRequestPermission = 0x1023, kTileData = 18;
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d >> kBfloat16Bit & 1) && __builtin_cpu_supports("avx512bw") &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
+
+// The portable kernels, then AVX2's, AVX-512's and AMX's, as far as this CPU runs them.
 inline std::vector<const Kernels*> usable_kernels() {
   std::vector<const Kernels*> usable{&portable};
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back(&avx2);
   if (usable.size() == 2 && __builtin_cpu_supports("avx512f")) usable.push_back(&avx512);
+#endif
+#ifdef WITH_AMX
+  static const Kernels amx{avx512.matmul_float32, amx_matmul, avx512.matmul_int8, avx512.attend};
+  if (usable.size() == 3 && may_use_amx()) usable.push_back(&amx);
 #endif
   return usable;
 }

@@ -1,4 +1,4 @@
-// A vector of floats, as wide as the compiler's flags allow. Only this file knows the instruction set.
+// A vector of floats, as wide as the compiler's flags allow.
 #pragma once
 
 #include <string.h>
@@ -9,7 +9,11 @@
 #include <immintrin.h>
 #endif
 
+#define UNROLLED _Pragma("GCC unroll 16")  // early enough for an array of vectors to stay in registers
+
 namespace {  // Nothing here may be shared by the linker, since each instruction set compiles its own copy.
+
+int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 #if defined(__AVX512F__)
 constexpr int kLanes = 16, kRegisters = 32;

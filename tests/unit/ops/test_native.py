@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from blockzoo.contracts.slots import PADDING, Slots
@@ -33,7 +33,8 @@ def normal(*shape, seed=0):
 
 @pytest.mark.parametrize("kind", STORED)
 @settings(max_examples=8)
-@given(tokens=st.integers(1, 20), inputs=st.sampled_from([1, 7, 16, 37, 577]), outputs=st.integers(1, 200))
+@given(tokens=st.integers(1, 20), inputs=st.sampled_from([1, 7, 16, 37, 96, 577]), outputs=st.integers(1, 200))
+@example(tokens=37, inputs=576, outputs=70)
 def test_products_of_any_shape(kind, tokens, inputs, outputs):
     x, stack = normal(1, tokens, inputs), STORED[kind](normal(3, outputs, inputs, seed=1))
     expected = x.astype(float) @ np.asarray(stack.astype(jnp.float32), float)[2].T
@@ -46,8 +47,19 @@ def test_products_of_any_shape(kind, tokens, inputs, outputs):
         np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
-def test_a_tokens_product_has_the_same_bits_in_any_company():
-    x, weight = normal(19, 333), jnp.asarray(normal(301, 333), jnp.bfloat16)
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 32, 32), (6, 96, 33), (16, 576, 200), (75, 64, 95)])
+def test_bfloat16_weights_keep_every_bit_of_x(tokens, inputs, outputs):
+    """These shapes reach AMX, which splits x. Each output picks one input, so no sum rounds."""
+    x = normal(tokens, inputs) * np.logspace(-20, 20, inputs, dtype="f")
+    picked = np.random.default_rng(1).integers(inputs, size=outputs)
+    weight = jnp.asarray(-2 * np.eye(inputs)[picked], jnp.bfloat16)
+    for kernels in every_kernel():
+        np.testing.assert_array_equal(kernels.matmul(x, weight), -2 * x[:, picked])
+
+
+@pytest.mark.parametrize("inputs", [333, 320])
+def test_a_tokens_product_has_the_same_bits_in_any_company(inputs):
+    x, weight = normal(19, inputs), jnp.asarray(normal(301, inputs), jnp.bfloat16)
     for name in native.usable_instruction_sets():
         alone, together = native.NativeKernels(name, 1).matmul(x[5], weight), native.NativeKernels(name, 4).matmul
         np.testing.assert_array_equal(together(x, weight)[5], alone)
