@@ -14,7 +14,7 @@ void require(bool holds, const char* what) {
   if (!holds) fprintf(stderr, "failed: %s\n", what), _exit(1);
 }
 
-// Arrays have their exact size, so a read or write past an end is caught.
+// Arrays have their exact size, so a read or write past an end is caught, unless it is an AMX tile's.
 template <class Weight>
 void check_matmul(const Kernels& kernels, Weight two, int64_t tokens, int64_t inputs, int64_t outputs) {
   std::vector<float> x(tokens * inputs, 3), y(tokens * outputs);

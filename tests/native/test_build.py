@@ -1,6 +1,7 @@
 """The C++ code under the sanitizers, and a build without a compiler."""
 
 import os
+import platform
 import runpy
 import subprocess
 import sys
@@ -18,6 +19,7 @@ def test_the_sanitizers_find_nothing(sanitizers, arguments, tmp_path):
     flags = ["-O1", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
     build = runpy.run_path(str(ROOT / "hatch_build.py"))["compile_with_kernels"]
     build(Path(__file__).with_name("driver.cc"), tmp_path / "driver", *flags)
+    assert (tmp_path / "amx.o").exists() == (platform.machine() == "x86_64")  # a build goes on without it
     done = subprocess.run([tmp_path / "driver", *arguments], capture_output=True, text=True, timeout=300, check=False)
     assert (done.returncode, done.stdout, done.stderr) == (0, "right\n", "")
 

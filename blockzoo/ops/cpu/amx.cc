@@ -1,8 +1,8 @@
 // Products with bfloat16 weights on Intel's matrix unit (AMX), whose arithmetic is several times AVX-512's.
 //
 // The unit multiplies bfloat16 values exactly, and sums in float32. A float32 is the exact sum of three bfloat16
-// parts. So each token goes in as three columns, whose results are added, and x loses none of its bits. As in
-// kernels.cc, a result does not depend on the other tokens or the count of threads.
+// parts. So each token goes in as three columns, whose results are added, and only subnormal parts are lost.
+// As in kernels.cc, a result does not depend on the other tokens or the count of threads.
 
 #include "vectors.h"
 
