@@ -77,6 +77,7 @@ def notes() -> Iterator[None]:
     for name in ("absl", "asyncio"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     sys.unraisablehook = _report_unless_from_failed_save
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited")  # a write that had not started yet
     # The same full disk stops JAX from caching its programs, which costs only time.
     warnings.filterwarnings("ignore", "Error (writing|reading) persistent compilation cache")
     logger, handler = logging.getLogger("blockzoo"), _LogHandler()

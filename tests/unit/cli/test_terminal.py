@@ -25,3 +25,14 @@ def test_a_failed_write_that_nobody_awaits_logs_no_traceback(caplog):
     with terminal.notes():
         asyncio.run(save())
     assert not caplog.records
+
+
+def test_a_write_that_a_failed_save_never_started_gives_no_warning(recwarn):
+    async def write():
+        return None
+
+    write()
+    assert "never awaited" in str(recwarn.pop(RuntimeWarning).message)
+    with terminal.notes():
+        write()
+    assert not recwarn
