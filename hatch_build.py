@@ -18,7 +18,7 @@ SOURCES = Path(__file__).parent / "blockzoo" / "ops" / "cpu"
 LIBRARY = "_blockzoo_kernels.so"
 FLAGS = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fPIC", "-pthread", "-fvisibility=hidden", "-w"]
 X86_FLAGS = {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mfma"]}
-AMX_FLAGS = [*X86_FLAGS["avx512"], "-mavx512bw", "-mamx-tile", "-mamx-bf16"]
+AMX_FLAGS = [*X86_FLAGS["avx512"], "-mavx512bw", "-mamx-tile", "-mamx-bf16", "-mamx-int8"]
 
 
 def compile_with_kernels(main: Path, output: Path, *flags: str) -> None:

@@ -1,18 +1,20 @@
-// Products with bfloat16 weights on Intel's matrix unit (AMX), whose arithmetic is several times AVX-512's.
+// Products with bfloat16 or int8 weights on Intel's matrix unit (AMX), whose arithmetic is several times AVX-512's.
 //
-// The unit multiplies bfloat16 values exactly, and sums in float32. A float32 is the exact sum of three bfloat16
-// parts. So each token goes in as three columns, whose results are added, and only subnormal parts are lost.
-// As in kernels.cc, a result does not depend on the other tokens or the count of threads.
+// The unit multiplies two values of one type. So each token goes in as three columns of the weights' type, which add
+// up to its floats, and their results are added in turn. As in kernels.cc, a result does not depend on the other
+// tokens or the count of threads.
 
 #include "vectors.h"
 
 namespace {
 
-constexpr int kSide = 16;   // a tile has 16 rows, of 16 floats or 16 pairs of bfloat16
-constexpr int kDepth = 32;  // inputs in a tile
-constexpr int kRows = 32;   // outputs that are summed together, in two tiles
+constexpr int kSide = 16;  // a tile has 16 rows of 16 words. A word is a sum, two bfloat16 or four int8.
+constexpr int kRows = 32;  // outputs that are summed together, in two tiles
 constexpr int kParts = 3;
 constexpr int kSweep = 32;  // tokens that share one reading of the weights
+
+template <class Weight>
+constexpr int kDepth = 64 / sizeof(Weight);  // inputs in a tile
 
 struct Tile {
   __m512i rows[kSide];
@@ -41,39 +43,95 @@ void transpose(Tile& tile) {
   }
 }
 
-// The leading 8 significant bits of 32 floats, as bfloat16. The floats keep the rest.
-__m512i take_part(Floats& low, Floats& high) {
-  const __m512i odd = _mm512_set_epi16(63, 61, 59, 57, 55, 53, 51, 49, 47, 45, 43, 41, 39, 37, 35, 33,  //
-                                       31, 29, 27, 25, 23, 21, 19, 17, 15, 13, 11, 9, 7, 5, 3, 1);
-  const __m512i part = _mm512_permutex2var_epi16((__m512i)low, odd, (__m512i)high);
-  low -= (Floats)((Ints)low & ~0xffff);
-  high -= (Floats)((Ints)high & ~0xffff);
-  return part;
-}
+// How one token is cut into parts for this type of weight, and how the sums of those parts are put together.
+template <class Weight>
+struct Parts;
+
+// A float32 is the exact sum of three bfloat16 values. Only subnormal ones are lost.
+template <>
+struct Parts<Bfloat16> {
+  void fit(const float*, int64_t) {}
+
+  void cut(const float* x, __m512i parts[kParts]) const {
+    const __m512i odd = _mm512_set_epi16(63, 61, 59, 57, 55, 53, 51, 49, 47, 45, 43, 41, 39, 37, 35, 33,  //
+                                         31, 29, 27, 25, 23, 21, 19, 17, 15, 13, 11, 9, 7, 5, 3, 1);
+    Floats low = load(x), high = load(x + kLanes);
+    for (int part = 0; part < kParts; ++part) {
+      parts[part] = _mm512_permutex2var_epi16((__m512i)low, odd, (__m512i)high);
+      low -= (Floats)((Ints)low & ~0xffff);
+      high -= (Floats)((Ints)high & ~0xffff);
+    }
+  }
+
+  Floats join(__m512i first, __m512i second, __m512i third) const {
+    return (Floats)first + (Floats)second + (Floats)third;
+  }
+};
+
+// Three signed digits in base 256. An input is rounded to within 2^-22 of the token's largest one.
+template <>
+struct Parts<int8_t> {
+  float step;  // the value of a last digit. NaN or infinity in x shows here, and so reaches every output.
+
+  void fit(const float* x, int64_t inputs) {
+    __m512i bits = (__m512i)(Floats{} + 1e-30f);  // as integers, magnitudes keep their order, and NaN is on top
+    for (int64_t at = 0; at < inputs; at += kLanes) bits = _mm512_max_epi32(bits, (__m512i)_mm512_abs_ps(load(x + at)));
+    const int32_t largest = _mm512_reduce_max_epi32(bits);
+    // The least power of two at which the largest input's first digit is under 127.
+    const float bound = read_as<float>(&largest) / (127 << 15);
+    const int32_t exponent = read_as<int32_t>(&bound) & 0x7f800000;
+    step = read_as<float>(&exponent);
+  }
+
+  void cut(const float* x, __m512i parts[kParts]) const {
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      const __m512i steps = _mm512_cvtps_epi32(load(x + quarter * kLanes) * (1 / step));
+      // Adding 128 to the two low digits makes them plain bytes, and flipping their top bits takes it off again.
+      const __m512i digits = _mm512_add_epi32(steps, _mm512_set1_epi32(0x8080)) ^ _mm512_set1_epi32(0x8080);
+      for (int part = 0; part < kParts; ++part) {
+        const __m128i bytes = _mm512_cvtepi32_epi8(_mm512_srli_epi32(digits, 8 * part));
+        parts[part] = _mm512_mask_broadcast_i32x4(parts[part], 15 << 4 * quarter, bytes);
+      }
+    }
+  }
+
+  Floats join(__m512i low, __m512i middle, __m512i high) const {
+    return (_mm512_cvtepi32_ps(low) + 256 * _mm512_cvtepi32_ps(middle) + 65536 * _mm512_cvtepi32_ps(high)) * step;
+  }
+};
 
 // The count of tiles that the columns of these tokens take.
 constexpr int64_t tiles_across(int64_t tokens) { return (tokens * kParts + kSide - 1) / kSide; }
 
-// x [tokens, inputs] as tiles [inputs / 32, across]. A tile's rows are pairs of inputs, and its columns are parts.
-void split(const float* x, int64_t tokens, int64_t inputs, Tile* tiles) {
+// x [tokens, inputs] as tiles [inputs / depth, across]. A tile's rows are words of inputs, and its columns are parts.
+template <class Weight>
+void split(const float* x, const Parts<Weight>* parts, int64_t tokens, int64_t inputs, Tile* tiles) {
   const int64_t across = tiles_across(tokens);
-  for (int64_t at = 0; at < inputs; at += kDepth, tiles += across) {
+  for (int64_t at = 0; at < inputs; at += kDepth<Weight>, tiles += across) {
     tiles[across - 1] = {};
     for (int64_t token = 0; token < tokens; ++token) {
-      Floats low = load(x + token * inputs + at), high = load(x + token * inputs + at + kLanes);
-      for (int64_t column = token * kParts; column < (token + 1) * kParts; ++column) {
-        tiles[column / kSide].rows[column % kSide] = take_part(low, high);
+      __m512i own[kParts] = {};
+      parts[token].cut(x + token * inputs + at, own);
+      for (int64_t part = 0, column = token * kParts; part < kParts; ++part, ++column) {
+        tiles[column / kSide].rows[column % kSide] = own[part];
       }
     }
     for (int64_t tile = 0; tile < across; ++tile) transpose(tiles[tile]);
   }
 }
 
+// A macro, since the numbers of the registers are pasted into the instruction.
+#define ADD_PRODUCT(sums, weights, columns) \
+  if constexpr (sizeof(Weight) == 1) {      \
+    _tile_dpbssd(sums, weights, columns);   \
+  } else {                                  \
+    _tile_dpbf16ps(sums, weights, columns); \
+  }
+
 // 32 rows of weights, by `Count` of the tiles across from `first` on. Each gives two tiles of sums, a column to a row.
 // Registers 0 to 3 hold the sums, 4 and 5 the weights, and 6 and 7 the columns.
-template <int Count>
-void multiply(const Bfloat16* weight, int64_t inputs, const Tile* tiles, int64_t first, int64_t across,
-              Tile sums[][2]) {
+template <int Count, class Weight>
+void multiply(const Weight* weight, int64_t inputs, const Tile* tiles, int64_t first, int64_t across, Tile sums[][2]) {
   // The next 32 rows are fetched meanwhile, an equal share for each tile. That may pass the end, which is harmless.
   const int64_t stride = inputs * sizeof *weight, lines = (kSide * Count + across - 1) / across;
   uintptr_t ahead = reinterpret_cast<uintptr_t>(weight) + kRows * stride * (across + first) / across;
@@ -85,17 +143,17 @@ void multiply(const Bfloat16* weight, int64_t inputs, const Tile* tiles, int64_t
   _tile_zero(1);
   _tile_zero(2);
   _tile_zero(3);
-  for (int64_t at = 0; at < inputs; at += kDepth, tiles += across) {
+  for (int64_t at = 0; at < inputs; at += kDepth<Weight>, tiles += across) {
     _tile_loadd(4, weight + at, stride);
     _tile_loadd(6, tiles + first, 64);
-    _tile_dpbf16ps(0, 4, 6);
+    ADD_PRODUCT(0, 4, 6);
     fetch();
     _tile_loadd(5, weight + kSide * inputs + at, stride);
-    _tile_dpbf16ps(1, 5, 6);
+    ADD_PRODUCT(1, 5, 6);
     if constexpr (Count == 2) {
       _tile_loadd(7, tiles + first + 1, 64);
-      _tile_dpbf16ps(2, 4, 7);
-      _tile_dpbf16ps(3, 5, 7);
+      ADD_PRODUCT(2, 4, 7);
+      ADD_PRODUCT(3, 5, 7);
     }
     fetch();
   }
@@ -110,37 +168,55 @@ void multiply(const Bfloat16* weight, int64_t inputs, const Tile* tiles, int64_t
 }
 
 // Add up each token's columns, and store those of its 32 outputs whose bit is set in `wanted`.
-void join(const Tile sums[][2], int64_t tokens, uint32_t wanted, float* y, int64_t outputs) {
+template <class Weight>
+void join(const Tile sums[][2], const Parts<Weight>* parts, int64_t tokens, uint32_t wanted, float* y,
+          int64_t outputs) {
   for (int64_t token = 0; token < tokens; ++token) {
     for (int half = 0; half < 2; ++half) {
-      Floats total = {};
-      for (int64_t column = token * kParts; column < (token + 1) * kParts; ++column) {
-        total += (Floats)sums[column / kSide][half].rows[column % kSide];
-      }
+      const auto sums_of = [&](int64_t column) { return sums[column / kSide][half].rows[column % kSide]; };
+      const int64_t column = token * kParts;
+      const Floats total = parts[token].join(sums_of(column), sums_of(column + 1), sums_of(column + 2));
       _mm512_mask_storeu_ps(y + token * outputs + half * kSide, wanted >> half * kSide, total);
     }
   }
 }
 
-}  // namespace
+template <class Weight>
+bool fits_tiles(const Matmul<Weight>& m) {
+  constexpr int64_t kMostInputs = INT32_MAX / (128 * 128);  // before a sum of integers could overflow
+  return m.inputs % kDepth<Weight> == 0 && m.inputs <= kMostInputs && m.outputs >= kRows;
+}
 
-void amx_matmul(const Matmul<Bfloat16>& m, int64_t first, int64_t last) {
-  if (m.inputs % kDepth || m.outputs < kRows) return avx512.matmul_bfloat16(m, first, last);
-  Tile* tiles = new Tile[m.inputs / kDepth * tiles_across(least(m.tokens, kSweep))];
+template <class Weight>
+void matmul(const Matmul<Weight>& m, int64_t first, int64_t last) {
+  Tile* tiles = new Tile[m.inputs / kDepth<Weight> * tiles_across(least(m.tokens, kSweep))];
   _tile_loadconfig(&kEightTiles);
   for (int64_t token = 0; token < m.tokens; token += kSweep) {
     const int64_t tokens = least(kSweep, m.tokens - token), across = tiles_across(tokens);
-    split(m.x + token * m.inputs, tokens, m.inputs, tiles);
+    Parts<Weight> parts[kSweep];
+    for (int64_t own = 0; own < tokens; ++own) parts[own].fit(m.x + (token + own) * m.inputs, m.inputs);
+    split(m.x + token * m.inputs, parts, tokens, m.inputs, tiles);
     for (int64_t row = first; row < last; row += kRows) {
       const int64_t top = least(row, m.outputs - kRows);  // the last rows move up, to stay inside the matrix
+      const Weight* weight = m.weight + top * m.inputs;
       Tile sums[tiles_across(kSweep)][2];
       for (int64_t tile = 0; tile < across; tile += 2) {
-        (tile + 1 < across ? multiply<2> : multiply<1>)(m.weight + top * m.inputs, m.inputs, tiles, tile, across, sums);
+        (tile + 1 < across ? multiply<2, Weight> : multiply<1, Weight>)(weight, m.inputs, tiles, tile, across, sums);
       }
       const uint32_t wanted = (1ull << least(last - top, kRows)) - (1ull << (row - top));
-      join(sums, tokens, wanted, m.y + token * m.outputs + top, m.outputs);
+      join(sums, parts, tokens, wanted, m.y + token * m.outputs + top, m.outputs);
     }
   }
   _tile_release();
   delete[] tiles;
+}
+
+}  // namespace
+
+void amx_matmul(const Matmul<Bfloat16>& m, int64_t first, int64_t last) {
+  (fits_tiles(m) ? matmul<Bfloat16> : avx512.matmul_bfloat16)(m, first, last);
+}
+
+void amx_matmul(const Matmul<int8_t>& m, int64_t first, int64_t last) {
+  (fits_tiles(m) ? matmul<int8_t> : avx512.matmul_int8)(m, first, last);
 }

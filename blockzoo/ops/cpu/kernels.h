@@ -40,3 +40,4 @@ struct Kernels {
 
 extern const Kernels portable, avx2, avx512;
 void amx_matmul(const Matmul<Bfloat16>&, int64_t first, int64_t last);
+void amx_matmul(const Matmul<int8_t>&, int64_t first, int64_t last);

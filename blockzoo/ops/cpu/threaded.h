@@ -15,9 +15,10 @@
 
 // Linux lets a process use the tile registers once it has asked for them.
 inline bool may_use_amx() {
-  constexpr int kBfloat16Bit = 22, kRequestPermission = 0x1023, kTileData = 18;
+  constexpr unsigned kTypes = 1 << 22 | 1 << 25;  // bfloat16 and int8
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
   unsigned a, b, c, d;
-  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d >> kBfloat16Bit & 1) && __builtin_cpu_supports("avx512bw") &&
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & kTypes) == kTypes && __builtin_cpu_supports("avx512bw") &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 #endif
@@ -30,7 +31,7 @@ inline std::vector<const Kernels*> usable_kernels() {
   if (usable.size() == 2 && __builtin_cpu_supports("avx512f")) usable.push_back(&avx512);
 #endif
 #ifdef WITH_AMX
-  static const Kernels amx{avx512.matmul_float32, amx_matmul, avx512.matmul_int8, avx512.attend};
+  static const Kernels amx{avx512.matmul_float32, amx_matmul, amx_matmul, avx512.attend};
   if (usable.size() == 3 && may_use_amx()) usable.push_back(&amx);
 #endif
   return usable;

@@ -16,7 +16,7 @@ from blockzoo.errors import BlockzooError
 from blockzoo.ops.attention.dense import dense
 from blockzoo.ops.cpu import native
 from blockzoo.ops.matmul import cpu_matmul
-from blockzoo.ops.weights import OneOf, to_int8
+from blockzoo.ops.weights import Int8Weight, OneOf, to_int8
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="they are for CPUs")
 STORED = {"float32": jnp.asarray, "bfloat16": lambda weight: jnp.asarray(weight, jnp.bfloat16), "int8": to_int8}
@@ -57,9 +57,34 @@ def test_bfloat16_weights_keep_every_bit_of_x(tokens, inputs, outputs):
         np.testing.assert_array_equal(kernels.matmul(x, weight), -2 * x[:, picked])
 
 
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 64, 32), (6, 192, 33), (75, 128, 95)])
+def test_int8_weights_keep_22_bits_of_a_tokens_largest_input(tokens, inputs, outputs):
+    """These shapes reach AMX, which turns x into integers. Each output picks one input."""
+    x = (
+        normal(tokens, inputs)
+        * np.logspace(-3, 3, inputs, dtype="f")
+        * np.logspace(-20, 20, tokens, dtype="f")[:, None]
+    )
+    picked = np.arange(inputs - outputs, inputs)
+    weight = Int8Weight(jnp.asarray(-np.eye(inputs)[picked], jnp.int8), jnp.ones(outputs), jnp.uint32(0))
+    for kernels in every_kernel():
+        error = np.abs(kernels.matmul(x, weight) + x[:, picked])
+        assert (error <= 2**-22 * np.abs(x).max(axis=1, keepdims=True)).all()
+
+
+@pytest.mark.parametrize("kind", STORED)
+def test_a_value_that_is_not_finite_spoils_its_own_token_only(kind):
+    x, weight = np.zeros((4, 64), "f"), STORED[kind](normal(32, 64))
+    x[1, 5], x[2, 63] = np.nan, -np.inf
+    for kernels in every_kernel():
+        y = np.asarray(kernels.matmul(x, weight))
+        assert not y[[0, 3]].any() and not np.isfinite(y[1:3]).any()
+
+
+@pytest.mark.parametrize("kind", STORED)
 @pytest.mark.parametrize("inputs", [333, 320])
-def test_a_tokens_product_has_the_same_bits_in_any_company(inputs):
-    x, weight = normal(19, inputs), jnp.asarray(normal(301, inputs), jnp.bfloat16)
+def test_a_tokens_product_has_the_same_bits_in_any_company(kind, inputs):
+    x, weight = normal(19, inputs), STORED[kind](normal(301, inputs))
     for name in native.usable_instruction_sets():
         alone, together = native.NativeKernels(name, 1).matmul(x[5], weight), native.NativeKernels(name, 4).matmul
         np.testing.assert_array_equal(together(x, weight)[5], alone)
