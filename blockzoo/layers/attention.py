@@ -14,7 +14,6 @@ from blockzoo.contracts.slots import Slots
 from blockzoo.layers.cache import NO_CACHE, KVLayer, LayerCache, NoCache
 from blockzoo.layers.linear import Linear
 from blockzoo.layers.rope import Rope
-from blockzoo.ops.attention import choose_kernel
 from blockzoo.ops.backend import PORTABLE, Backend
 from blockzoo.sharding.mesh import HEADS, ROWS, SLOTS, WHOLE
 from blockzoo.sharding.specs import dividing_axes, on_each_device, spec
@@ -45,7 +44,7 @@ def attend(query: Array, key: Array, value: Array, view: View, scale: float) -> 
     if isinstance(view.cache, KVLayer):
         mixed = view.backend.cached_attention(grouped, key, value, view.queries, view.keys)
     else:
-        kernel = choose_kernel(view.backend.attention_kernel, key.shape[2], view.backend.attention_tile)
+        kernel = view.backend.row_attention(key.shape[2])
         # On a mesh, each device takes some rows, heads and queries, and all the keys of those rows and heads.
         rows, heads = dividing_axes(ROWS, len(key)), dividing_axes(HEADS, key.shape[1])
         slots = dividing_axes(SLOTS, query.shape[2])

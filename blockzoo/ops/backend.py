@@ -13,10 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
+from jax.sharding import Mesh
 
 from blockzoo.errors import BlockzooError
-from blockzoo.ops.attention import FUSED_KERNELS, Kernel
+from blockzoo.ops.attention import FUSED_KERNELS, Kernel, choose_kernel
 from blockzoo.ops.attention.dense import dense
+from blockzoo.ops.attention.native import NativeAttention
 from blockzoo.ops.cpu import native
 from blockzoo.ops.matmul import Matmul, cpu_bfloat16_matmul, cpu_matmul, plain_matmul
 from blockzoo.options.training import ExecutionOptions
@@ -40,9 +42,10 @@ class Backend:
     # Kernels
     matmul: Matmul = plain_matmul
     bfloat16_matmul: Matmul | None = None  # for decoding: float32 arithmetic on weights that stay in bfloat16
-    has_native_kernels: bool = False  # for decoding, if they were compiled on installing
+    has_native_kernels: bool = False  # if they were compiled on installing
     cached_attention: Kernel = dense  # decoding has few queries, so all scores fit at once
     attention_kernel: str = "xla"
+    native_attention: Kernel | None = None  # for whole rows, in the place of XLA's
     remat: bool = False  # compute each layer again in the backward pass, instead of storing its activations
     remat_needs_branch: bool = False  # the compiler ignores the barrier that `jax.checkpoint` relies on
     draft_schedule: Schedule = "fused"
@@ -61,9 +64,16 @@ class Backend:
     decoding_compiler_options: CompilerOptions = ()
     uses_host_memory: bool = False
 
-    def for_training(self, options: ExecutionOptions) -> Self:
+    def for_training(self, options: ExecutionOptions, mesh: Mesh | None) -> Self:
         dtype = options.compute_dtype or self.training_dtype
-        return replace(self, compute_dtype=dtype, attention_kernel=options.attention, remat=options.remat)
+        kernels = self.native_kernels() if mesh is None and dtype == "float32" else None
+        return replace(
+            self,
+            compute_dtype=dtype,
+            attention_kernel=options.attention,
+            native_attention=NativeAttention(kernels) if kernels else None,
+            remat=options.remat,
+        )
 
     def for_decoding(self) -> Self:
         """With the kernels for passes on one device that need no gradient."""
@@ -80,6 +90,9 @@ class Backend:
     def for_weights_in(self, dtype: str) -> Self:
         """For inference: compute in the type of the weights, unless this device prefers float32."""
         return replace(self, compute_dtype="float32" if self.widens_weights else dtype)
+
+    def row_attention(self, key_count: int) -> Kernel:
+        return self.native_attention or choose_kernel(self.attention_kernel, key_count, self.attention_tile)
 
     def check_attention_kernel(self) -> None:
         if (kernel := FUSED_KERNELS.get(self.attention_kernel)) is None:

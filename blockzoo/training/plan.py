@@ -53,7 +53,7 @@ def plan_memory(source: Source, options: Keywords) -> MemoryPlan:
         objective.prepare_model(model, options)
         return model
 
-    model = nnx.eval_shape(prepared, metadata.build(choose_backend().for_training(options[ExecutionOptions])))
+    model = nnx.eval_shape(prepared, metadata.build(choose_backend().for_training(options[ExecutionOptions], mesh)))
     Placement(mesh, model.config.sharding_rules).move(model)
     step = StepProgram(model, objective, options, mesh, (batches.rows, row_length))
     working = step.compile().memory_analysis().temp_size_in_bytes + _bytes(step.placer.abstract)  # type: ignore[union-attr]

@@ -23,9 +23,9 @@ class ModelSetup:
 
     def __init__(self, task: Task) -> None:
         self._task, options = task, task.options
-        self._backend = choose_backend().for_training(options[ExecutionOptions])
-        self._backend.check_attention_kernel()
         self._mesh = make_mesh(options[MeshOptions].mesh, default_axis="fsdp")
+        self._backend = choose_backend().for_training(options[ExecutionOptions], self._mesh)
+        self._backend.check_attention_kernel()
         self._reader = None if options[RunOptions].from_scratch else WeightReader(task.metadata)
 
     @cached_property

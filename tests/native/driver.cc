@@ -37,6 +37,21 @@ void check_attention(const Kernels& kernels, int64_t slots, int64_t capacity, in
   for (float mean : mixed) require(std::abs(mean - 2) < 1e-4, "attention");
 }
 
+// All queries see every other key. The values are equal, so the scores have no gradient.
+void check_row_attention(const Kernels& kernels, int64_t queries, int64_t keys, int64_t size) {
+  const int64_t rows = 2, groups = 3, tiles = (queries + kMaskBits - 1) / kMaskBits;
+  std::vector<float> ones(rows * groups * queries * size, 1), mixed(ones.size()), by_query(ones.size());
+  std::vector<float> states(rows * keys * size, 2), by_key(groups * states.size()), by_value(by_key.size());
+  std::vector<uint32_t> mask(rows * tiles * keys);
+  for (size_t at = 0; at < mask.size(); ++at) mask[at] = at % keys % 2 ? 0 : ~0u;
+  const Rows all{{ones.data(), states.data(), states.data(), mask.data(), queries, keys, size, size}, rows, 1, groups};
+  attend_rows(kernels, 3, all, mixed.data());
+  attention_gradients(kernels, 3, all, {ones.data(), by_query.data(), by_key.data(), by_value.data()});
+  for (float mean : mixed) require(std::abs(mean - 2) < 1e-4, "row attention");
+  for (float gradient : by_query) require(std::abs(gradient) < 1e-3, "the gradient by the queries");
+  require(std::abs(by_value[0] * ((keys + 1) / 2) - queries) < 1e-3, "the gradient by the values");
+}
+
 void check_all() {
   for (const Kernels* kernels : usable_kernels()) {
     for (int64_t tokens : {1, 3, 9, 35}) {
@@ -46,6 +61,7 @@ void check_all() {
           check_matmul(*kernels, Bfloat16{0x4000}, tokens, size, count);
           check_matmul(*kernels, int8_t{2}, tokens, size, count);
           if (tokens < 35 && size < 64) check_attention(*kernels, tokens, count, size);
+          if (tokens % 3 && size < 64 && count < 100) check_row_attention(*kernels, tokens, count, size);
         }
       }
     }

@@ -1,4 +1,4 @@
-// The kernels as XLA custom calls. `native.py` registers and calls them, and gives them arrays of fitting shapes.
+// The kernels as XLA custom calls. `native.py` registers them, and Python gives them arrays of fitting shapes.
 
 #include "threaded.h"
 #include "xla/ffi/api/ffi.h"
@@ -51,27 +51,63 @@ ffi::Error run_attention(ffi::BufferR4<ffi::F32> query, ffi::BufferR4<ffi::F32> 
   return ffi::Error::Success();
 }
 
+using ByQueryHead = ffi::Buffer<ffi::F32, 5>;  // [rows, heads, groups, slots, size]
+using ByHead = ffi::BufferR4<ffi::F32>;        // [rows, heads, slots, size]
+
+template <class Job>
+ffi::Error with_rows(ByQueryHead query, ByHead key, ByHead value, ffi::BufferR3<ffi::U32> mask, const Job& job) {
+  const auto q = query.dimensions(), k = key.dimensions(), v = value.dimensions(), m = mask.dimensions();
+  const bool same_rows = k[0] == q[0] && v[0] == q[0] && m[0] == q[0], same_heads = k[1] == q[1] && v[1] == q[1];
+  const bool same_slots = v[2] == k[2] && m[2] == k[2] && m[1] == (q[3] + kMaskBits - 1) / kMaskBits;
+  if (!same_rows || !same_heads || !same_slots || k[3] != q[4]) {
+    return ffi::Error::InvalidArgument("The queries, keys, values and mask do not fit each other.");
+  }
+  job(Rows{{query.typed_data(), key.typed_data(), value.typed_data(), mask.typed_data(), q[3], k[2], k[3], v[3]},
+           q[0], q[1], q[2]});
+  return ffi::Error::Success();
+}
+
+ffi::Error run_row_attention(ByQueryHead query, ByHead key, ByHead value, ffi::BufferR3<ffi::U32> mask,
+                             ffi::Result<ByQueryHead> mixed, int32_t instructions, int32_t threads) {
+  return with_rows(query, key, value, mask, [&](const Rows& rows) {
+    attend_rows(kernels_for(instructions), threads, rows, mixed->typed_data());
+  });
+}
+
+ffi::Error run_attention_gradients(ByQueryHead query, ByHead key, ByHead value, ffi::BufferR3<ffi::U32> mask,
+                                   ByQueryHead by_mixed, ffi::Result<ByQueryHead> by_query,
+                                   ffi::Result<ByQueryHead> by_key, ffi::Result<ByQueryHead> by_value,
+                                   int32_t instructions, int32_t threads) {
+  return with_rows(query, key, value, mask, [&](const Rows& rows) {
+    attention_gradients(kernels_for(instructions), threads, rows,
+                        {by_mixed.typed_data(), by_query->typed_data(), by_key->typed_data(), by_value->typed_data()});
+  });
+}
+
+// Every call ends in these two attributes.
+template <class Binding>
+auto with_kernels(Binding binding) {
+  return std::move(binding).template Attr<int32_t>("instructions").template Attr<int32_t>("threads");
+}
+
+auto bind_rows() {
+  return ffi::Ffi::Bind().Arg<ByQueryHead>().Arg<ByHead>().Arg<ByHead>().Arg<ffi::BufferR3<ffi::U32>>();
+}
+
 }  // namespace
 
 EXPORTED int blockzoo_instruction_sets() { return usable.size(); }
 
-EXPORTED XLA_FFI_Error* blockzoo_matmul(XLA_FFI_CallFrame*);
-XLA_FFI_DEFINE_HANDLER_SYMBOL(blockzoo_matmul, run_matmul,
-                              ffi::Ffi::Bind()
-                                  .Arg<ffi::BufferR2<ffi::F32>>()
-                                  .Arg<ffi::AnyBuffer>()
-                                  .Arg<ffi::BufferR0<ffi::S32>>()
-                                  .Ret<ffi::BufferR2<ffi::F32>>()
-                                  .Attr<int32_t>("instructions")
-                                  .Attr<int32_t>("threads"));
+#define HANDLER(name, binding)                                 \
+  EXPORTED XLA_FFI_Error* blockzoo_##name(XLA_FFI_CallFrame*); \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(blockzoo_##name, run_##name, with_kernels(binding))
 
-EXPORTED XLA_FFI_Error* blockzoo_attention(XLA_FFI_CallFrame*);
-XLA_FFI_DEFINE_HANDLER_SYMBOL(blockzoo_attention, run_attention,
-                              ffi::Ffi::Bind()
-                                  .Arg<ffi::BufferR4<ffi::F32>>()
-                                  .Arg<ffi::BufferR4<ffi::F32>>()
-                                  .Arg<ffi::BufferR4<ffi::F32>>()
-                                  .Arg<ffi::BufferR3<ffi::PRED>>()
-                                  .Ret<ffi::BufferR4<ffi::F32>>()
-                                  .Attr<int32_t>("instructions")
-                                  .Attr<int32_t>("threads"));
+HANDLER(matmul, ffi::Ffi::Bind()
+                    .Arg<ffi::BufferR2<ffi::F32>>()
+                    .Arg<ffi::AnyBuffer>()
+                    .Arg<ffi::BufferR0<ffi::S32>>()
+                    .Ret<ffi::BufferR2<ffi::F32>>());
+HANDLER(attention,
+        ffi::Ffi::Bind().Arg<ByHead>().Arg<ByHead>().Arg<ByHead>().Arg<ffi::BufferR3<ffi::PRED>>().Ret<ByHead>());
+HANDLER(row_attention, bind_rows().Ret<ByQueryHead>());
+HANDLER(attention_gradients, bind_rows().Arg<ByQueryHead>().Ret<ByQueryHead>().Ret<ByQueryHead>().Ret<ByQueryHead>());

@@ -1,10 +1,12 @@
-// The arithmetic of a decoding pass. This file is compiled once for each instruction set, which KERNELS names.
+// The arithmetic of a decoding pass. This file is compiled once for each instruction set, which KERNELS names, and
+// training's attention with it.
 //
 // Each result is summed in one order, whatever the count of tokens or threads. So a token's logits do not depend on
 // the drafts or the rows that share its pass.
 
 #include <math.h>
 
+#include "row_attention.h"
 #include "vectors.h"
 
 namespace {
@@ -132,4 +134,4 @@ void attend(const Attention& a, int64_t first, float* scratch) {
 
 }  // namespace
 
-const Kernels KERNELS = {matmul<float>, matmul<Bfloat16>, matmul<int8_t>, attend};
+const Kernels KERNELS = {matmul<float>, matmul<Bfloat16>, matmul<int8_t>, attend, attend_row, attention_gradients};

@@ -26,6 +26,23 @@ struct Attention {
   int64_t queries, slots, capacity, key_size, value_size;
 };
 
+constexpr int kMaskBits = 32;
+
+// One query head of one whole row, as training attends.
+struct RowAttention {
+  const float* query;    // [queries, key_size], scaled
+  const float* key;      // [keys, key_size]
+  const float* value;    // [keys, value_size]
+  const uint32_t* mask;  // [tiles of kMaskBits queries, keys]; bit i says that the tile's query i sees the key
+  int64_t queries, keys, key_size, value_size;
+};
+
+// Each has the shape of what it is the gradient by. The first is given.
+struct AttentionGradients {
+  const float* by_mixed;
+  float *by_query, *by_key, *by_value;
+};
+
 constexpr int kQueryTile = 4;
 constexpr int kMostLanes = 16;
 
@@ -36,6 +53,9 @@ struct Kernels {
   void (*matmul_int8)(const Matmul<int8_t>&, int64_t first, int64_t last);
   // A tile of queries from `first` on. `scratch` holds kQueryTile * (capacity + kMostLanes) floats.
   void (*attend)(const Attention&, int64_t first, float* scratch);
+
+  void (*attend_row)(const RowAttention&, float* mixed);  // [queries, value_size]
+  void (*attention_gradients)(const RowAttention&, const AttentionGradients&);
 };
 
 extern const Kernels portable, avx2, avx512;

@@ -1,9 +1,10 @@
-"""Load the compiled kernels, and call them from JAX. They have no gradients, and do not run on a mesh."""
+"""Load the compiled kernels, and call those for decoding, which have no gradients. None runs on a mesh."""
 
 import ctypes
 import importlib.util
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -23,6 +24,7 @@ from blockzoo.ops.weights import Int8Weight, OneOf, Weight
 log = logging.getLogger(__name__)
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512", "amx")  # in the order of `usable_kernels` in threaded.h
+_HANDLERS = ("matmul", "attention", "row_attention", "attention_gradients")
 _SWITCH = "BLOCKZOO_CPU_KERNELS"
 _WEIGHT_TYPES = (jnp.float32, jnp.bfloat16, jnp.int8)
 
@@ -39,7 +41,7 @@ class NativeKernels:
             return cpu_matmul(x, weight)
         outputs, inputs = values.shape[-2:]
         flat = x.reshape(-1, inputs)
-        y = self._call("matmul", (len(flat), outputs), flat, values.reshape(-1, outputs, inputs), jnp.int32(index))
+        y = self.call("matmul", [(len(flat), outputs)], flat, values.reshape(-1, outputs, inputs), jnp.int32(index))[0]
         if isinstance(stack, Int8Weight):
             y *= stack.scales.reshape(-1, outputs)[index]
         return y.reshape(*x.shape[:-1], outputs)
@@ -49,11 +51,14 @@ class NativeKernels:
         if any(x.dtype != jnp.float32 for x in (query, key, value)):
             return dense(query, key, value, queries, keys)
         folded = rearrange(query, "b h g q d -> b h (g q) d")
-        mixed = self._call("attention", (*folded.shape[:3], value.shape[3]), folded, key.mT, value, queries.sees(keys))
+        shape = *folded.shape[:3], value.shape[3]
+        (mixed,) = self.call("attention", [shape], folded, key.mT, value, queries.sees(keys))
         return rearrange(mixed, "b h (g q) e -> b h g q e", g=query.shape[2])
 
-    def _call(self, name: str, shape: tuple[int, ...], *arrays: Array) -> Array:
-        call = jax.ffi.ffi_call(f"blockzoo_{name}", jax.ShapeDtypeStruct(shape, jnp.float32), vmap_method="sequential")
+    def call(self, name: str, shapes: Sequence[tuple[int, ...]], *arrays: Array) -> Sequence[Array]:
+        """Run a handler of handlers.cc, whose results are float32 arrays of these shapes."""
+        results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+        call = jax.ffi.ffi_call(f"blockzoo_{name}", results, vmap_method="sequential")
         instructions = INSTRUCTION_SETS.index(self.instructions)
         return call(*arrays, instructions=np.int32(instructions), threads=np.int32(self.threads))
 
@@ -72,16 +77,16 @@ def usable_instruction_sets() -> tuple[str, ...]:
     """The first call registers the kernels with JAX. If it cannot, it says so, and there are none."""
     if (found := importlib.util.find_spec("_blockzoo_kernels")) is None:
         log.warning(
-            "blockzoo was installed without its native CPU kernels, so it decodes more slowly. "
+            "blockzoo was installed without its native CPU kernels, so it is slower. "
             "To get them, install a C++ compiler (g++ or clang++), and then blockzoo again."
         )
         return ()
     try:
         library = ctypes.CDLL(found.origin)
-        for name in ("blockzoo_matmul", "blockzoo_attention"):
+        for name in (f"blockzoo_{handler}" for handler in _HANDLERS):
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
     except (OSError, AttributeError, RuntimeError) as error:
-        log.warning("The native CPU kernels do not load (%s), so decoding is slower. Install blockzoo again.", error)
+        log.warning("The native CPU kernels do not load (%s), so blockzoo is slower. Install blockzoo again.", error)
         return ()
     return INSTRUCTION_SETS[: library.blockzoo_instruction_sets()]
 

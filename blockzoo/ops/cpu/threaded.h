@@ -31,7 +31,12 @@ inline std::vector<const Kernels*> usable_kernels() {
   if (usable.size() == 2 && __builtin_cpu_supports("avx512f")) usable.push_back(&avx512);
 #endif
 #ifdef WITH_AMX
-  static const Kernels amx{avx512.matmul_float32, amx_matmul, amx_matmul, avx512.attend};
+  static const Kernels amx = [] {
+    Kernels kernels = avx512;
+    kernels.matmul_bfloat16 = amx_matmul;
+    kernels.matmul_int8 = amx_matmul;
+    return kernels;
+  }();
   if (usable.size() == 3 && may_use_amx()) usable.push_back(&amx);
 #endif
   return usable;
@@ -70,5 +75,42 @@ inline void attend(const Kernels& kernels, int threads, const Attention& all, in
       one.mixed += head * all.queries * all.value_size;
       kernels.attend(one, tile % tiles * kQueryTile, scratch.data());
     }
+  });
+}
+
+// `first` is the first query head of the first row. `groups` query heads share a key-value head.
+struct Rows {
+  RowAttention first;
+  int64_t rows, heads, groups;
+
+  // Call job(attention, index) for each query head of each row.
+  template <class Job>
+  void for_each_head(int threads, const Job& job) const {
+    const int64_t count = rows * heads * groups, tiles = (first.queries + kMaskBits - 1) / kMaskBits;
+    in_ranges(count, count * first.queries * first.keys * first.key_size, threads, [&](int64_t index, int64_t last) {
+      for (; index < last; ++index) {
+        RowAttention one = first;
+        one.query += index * one.queries * one.key_size;
+        one.key += index / groups * one.keys * one.key_size;
+        one.value += index / groups * one.keys * one.value_size;
+        one.mask += index / groups / heads * tiles * one.keys;
+        job(one, index);
+      }
+    });
+  }
+};
+
+inline void attend_rows(const Kernels& kernels, int threads, const Rows& rows, float* mixed) {
+  rows.for_each_head(threads, [&](const RowAttention& a, int64_t index) {
+    kernels.attend_row(a, mixed + index * a.queries * a.value_size);
+  });
+}
+
+// Each query head has gradients of its own by the keys and values, so no two threads write to one place.
+inline void attention_gradients(const Kernels& kernels, int threads, const Rows& rows, const AttentionGradients& all) {
+  rows.for_each_head(threads, [&](const RowAttention& a, int64_t index) {
+    const int64_t query = index * a.queries, key = index * a.keys;
+    kernels.attention_gradients(a, {all.by_mixed + query * a.value_size, all.by_query + query * a.key_size,
+                                    all.by_key + key * a.key_size, all.by_value + key * a.value_size});
   });
 }
