@@ -1,9 +1,7 @@
-"""A draft head on disk: its adapters, and a config that says which base they belong to."""
+"""An adapter head on disk: its adapters, and a config that says which base they belong to."""
 
 import dataclasses
-import hashlib
 import json
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,69 +12,58 @@ from flax import nnx
 
 from blockzoo.adapters.draft_head import add_draft_head, draft_slots_of
 from blockzoo.adapters.lora import Adapter
-from blockzoo.checkpoints import finite, head_fit, hub, shards
+from blockzoo.checkpoints import finite, shards
+from blockzoo.checkpoints.head_fit import BaseRecord, checksum, require_causal
 from blockzoo.checkpoints.metadata import CONFIG, DRAFT_HEAD_KEY, CheckpointMetadata
 from blockzoo.checkpoints.model_card import draft_head_card
 from blockzoo.checkpoints.output_folder import CARD, staged_export
 from blockzoo.errors import BlockzooError, some, validated
-from blockzoo.files import check_format_version, parse_json_object
-from blockzoo.layers.narrow import as_stored
+from blockzoo.files import check_format_version
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.ops.weights import checksum_of
 from blockzoo.options.types import Count, Positive
-from blockzoo.sharding.mesh import mesh_of
+from blockzoo.sharding.mesh import is_planned, mesh_of
 from blockzoo.sharding.parameters import Placement, named_variables
-
-log = logging.getLogger(__name__)
 
 FORMAT = 1
 _OUTLINE = ("vocab_size", "hidden_size", "num_hidden_layers")
 
 
 @dataclass(frozen=True, kw_only=True)
-class DraftHeadRecord:
+class DraftHeadRecord(BaseRecord):
     slots: Count
     rank: Count
     alpha: Positive
-    base: str | None  # its Hub id, for messages
     base_outline: dict[str, Any]  # shows a wrong base before any weight is read
-    base_checksum: str
-    # Older heads lack these two, and older releases ignore them.
-    base_rope: dict[str, Any] | None = None
-    base_tokenizer: str | None = None  # a digest
 
 
 class DraftHead:
     """A stored head. Opening it checks all that can be checked without the base's weights."""
 
-    def __init__(self, source: str, base: CheckpointMetadata) -> None:
-        self._source, self._base = source, base
-        folder = hub.fetch(source, [CONFIG, *shards.PATTERNS], what="draft head")
-        self._record = _read_record(folder, source)
+    def __init__(self, source: str, folder: Path, config: dict[str, Any], base: CheckpointMetadata) -> None:
+        self._source, self._base, where = source, base, f"{source}/{CONFIG}"
+        check_format_version(config[DRAFT_HEAD_KEY], FORMAT, where)
+        self.record = validated(DraftHeadRecord, config[DRAFT_HEAD_KEY], lambda key: f"{key!r} in {where}")
         require_causal(base)
-        self._require(self._record.base_outline == _outline(base), "architecture or size")
+        self._require(self.record.base_outline == _outline(base), "architecture or size")
         self._stored = {tensor.name: tensor for tensor in shards.list_tensors(folder, source)}
         longest = max((length for tensor in self._stored.values() for length in tensor.shape), default=0)
-        if max(self._record.slots, self._record.rank) > longest:  # before adapters of that size are allocated
+        if max(self.record.slots, self.record.rank) > longest:  # before adapters of that size are allocated
             raise BlockzooError(f"The tensors of the head {source} do not fit its slots and rank. Copy it again.")
 
     @property
-    def slots(self) -> int:
-        return self._record.slots
+    def training_options(self) -> dict[str, Any]:
+        return {"head_type": "adapter", "draft_slots": self.record.slots}
 
     def attached(self, base: LanguageModel) -> LanguageModel:
         """A model with this head, which shares the base's weights. The base itself is left as it is."""
-        record, placement = self._record, Placement(mesh_of(base), base.config.sharding_rules)
-        self._require(record.base_checksum == checksum(base), "weights")
-        if differences := head_fit.differences(self._base, record.base_rope, record.base_tokenizer):
-            log.warning(
-                "%s has %s than the base that the head %s was trained for. The output is still the model's own, "
-                "but fewer drafts may be accepted.",
-                self._base.source,
-                " and ".join(differences),
-                self._source,
-            )
         model = nnx.clone(base)
+        self.add_to(model)
+        return model
+
+    def add_to(self, model: LanguageModel) -> None:
+        record, placement = self.record, Placement(mesh_of(model), model.config.sharding_rules)
+        self._require(is_planned(model) or record.base_checksum == checksum(model), "weights")
+        record.warn_of_differences(self._base, self._source)
         add_draft_head(model, slots=record.slots, rank=record.rank, alpha=record.alpha, seed=0)
         variables = named_variables(model, Adapter)
         expected, found = ({(name, x.shape) for name, x in group.items()} for group in (variables, self._stored))
@@ -87,13 +74,12 @@ class DraftHead:
         for name, variable in variables.items():
             values = self._stored[name].read().astype(np.float32)
             variable.set_value(placement.allocate(name, values.shape, values.__getitem__))
-        return model
 
     def _require(self, matches: bool, what: str) -> None:
         if not matches:
             raise BlockzooError(
                 f"The head {self._source} was trained for another base: {self._base.source} differs in its {what}. "
-                f"Pass {self._record.base or 'its own base'} as --model, or train a head for this one."
+                f"Pass {self.record.base or 'its own base'} as --model, or train a head for this one."
             )
 
 
@@ -101,14 +87,7 @@ def export_draft_head(model: LanguageModel, folder: Path, dtype: str, *, rank: i
     """Write the model's head into the folder of its run. Every process must call it."""
     base = CheckpointMetadata.of(model)
     record = DraftHeadRecord(
-        slots=draft_slots_of(model),
-        rank=rank,
-        alpha=alpha,
-        base=base.hub_id,
-        base_outline=_outline(base),
-        base_checksum=checksum(model),
-        base_rope=head_fit.rope_settings(base),
-        base_tokenizer=head_fit.tokenizer_digest(base),
+        slots=draft_slots_of(model), rank=rank, alpha=alpha, base_outline=_outline(base), **vars(BaseRecord.of(model))
     )
     adapters = named_variables(model, Adapter)
     tensors = {name: finite.for_export(name, model.backend.to_host(x[...])) for name, x in adapters.items()}
@@ -118,28 +97,6 @@ def export_draft_head(model: LanguageModel, folder: Path, dtype: str, *, rank: i
             (staging / CARD).write_text(draft_head_card(base), encoding="utf-8")
             config = {DRAFT_HEAD_KEY: {"format": FORMAT, **dataclasses.asdict(record)}}
             (staging / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
-
-
-def require_causal(base: CheckpointMetadata) -> None:
-    if base.is_diffusion:
-        raise BlockzooError(f"{base.source} is a block-diffusion model, and a draft head needs a causal base. Use one.")
-
-
-def checksum(model: LanguageModel) -> str:
-    """A hash of every weight of the base. They are rounded to bfloat16, so a float32 copy gives the same hash."""
-    sums = {name: checksum_of(as_stored(x)) for name, x in named_variables(model, nnx.Not(Adapter)).items()}
-    return hashlib.sha256("".join(f"{name}={int(sums[name])};" for name in sorted(sums)).encode()).hexdigest()
-
-
-def _read_record(folder: Path, source: str) -> DraftHeadRecord:
-    where = f"{source}/{CONFIG}"
-    config = parse_json_object((folder / CONFIG).read_bytes(), where) if (folder / CONFIG).is_file() else {}
-    if not isinstance(record := config.get(DRAFT_HEAD_KEY), dict):
-        raise BlockzooError(
-            f"{source} holds no draft head. Pass the --output-dir of a finished `train --objective block_draft`."
-        )
-    check_format_version(record, FORMAT, where)
-    return validated(DraftHeadRecord, record, lambda key: f"{key!r} in {where}")
 
 
 def _outline(base: CheckpointMetadata) -> dict[str, Any]:

@@ -1,14 +1,68 @@
-"""What a draft head notes of its base besides the weights. If these differ, it still works, but drafts worse."""
+"""What a draft head notes of its base, to know it again."""
 
 import dataclasses
 import hashlib
 import json
+import logging
+from dataclasses import dataclass
 from typing import Any
 
+from flax import nnx
+
+from blockzoo.adapters.dflash import Frozen
+from blockzoo.adapters.lora import Adapter
 from blockzoo.checkpoints.metadata import CheckpointMetadata
+from blockzoo.errors import BlockzooError
+from blockzoo.layers.narrow import as_stored
+from blockzoo.models.language_model import LanguageModel
+from blockzoo.ops.weights import checksum_of
+from blockzoo.sharding.parameters import named_variables
+
+log = logging.getLogger(__name__)
 
 # Stored digests depend on this text, so it must never change.
 _SAMPLE = "The quick brown fox didn't jump.\n\n    def f(x):\treturn 12345 + x  # Größe, ﬁne, cafe\u0301, 咖啡!"
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaseRecord:
+    base: str | None  # its Hub id, for messages
+    base_checksum: str
+    # Older heads lack these two, and older releases ignore them.
+    base_rope: dict[str, Any] | None = None
+    base_tokenizer: str | None = None  # a digest
+
+    @staticmethod
+    def of(model: LanguageModel) -> "BaseRecord":
+        base = CheckpointMetadata.of(model)
+        return BaseRecord(
+            base=base.hub_id,
+            base_checksum=checksum(model),
+            base_rope=rope_settings(base),
+            base_tokenizer=tokenizer_digest(base),
+        )
+
+    def warn_of_differences(self, base: CheckpointMetadata, head: str, *, has_same_weights: bool = True) -> None:
+        """A head still works on such a base, but drafts worse."""
+        found = ["other weights"] * (not has_same_weights) + differences(base, self.base_rope, self.base_tokenizer)
+        if found:
+            log.warning(
+                "%s has %s than the base that the head %s was trained for. The output is still the model's own, "
+                "but fewer drafts may be accepted.",
+                *(base.source, " and ".join(found), head),
+            )
+
+
+def require_causal(base: CheckpointMetadata) -> None:
+    if base.is_diffusion:
+        raise BlockzooError(f"{base.source} is a block-diffusion model, and a draft head needs a causal base. Use one.")
+
+
+def checksum(model: LanguageModel) -> str:
+    """A hash of every weight of the base. They are rounded to bfloat16, so a float32 copy gives the same hash."""
+    weights = named_variables(model, nnx.Not((Adapter, Frozen)))
+    sums = {name: checksum_of(as_stored(x)) for name, x in weights.items()}
+    return hashlib.sha256("".join(f"{name}={int(sums[name])};" for name in sorted(sums)).encode()).hexdigest()
 
 
 def rope_settings(base: CheckpointMetadata) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from blockzoo.checkpoints import hub, peft
+from blockzoo.checkpoints.dflash_config import is_dflash
 from blockzoo.checkpoints.hf_config import normalise
 from blockzoo.checkpoints.third_party import THIRD_PARTY, ThirdPartyFamily
 from blockzoo.contracts.self_draft import SELF_DRAFT_KEY, SelfDraftSettings
@@ -68,7 +69,7 @@ class CheckpointMetadata:
         if not (folder / CONFIG).is_file():
             raise BlockzooError(f"{source} holds no {CONFIG}. Pass the folder of a whole Hugging Face model.")
         config = parse_json_object((folder / CONFIG).read_bytes(), f"{source}/{CONFIG}")
-        if DRAFT_HEAD_KEY in config:
+        if DRAFT_HEAD_KEY in config or is_dflash(config):
             raise BlockzooError(f"{source} is a draft head, not a model. Pass it as --draft, and its base as --model.")
         for key, modality in _OTHER_MODALITIES.items():
             if key in config:

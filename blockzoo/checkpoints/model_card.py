@@ -1,9 +1,51 @@
 """The text of the model card (README.md) for an exported model or draft head."""
 
+from blockzoo.adapters.dflash import DFlashConfig
 from blockzoo.checkpoints.metadata import CheckpointMetadata
+from blockzoo.checkpoints.third_party import THIRD_PARTY
+from blockzoo.contracts.settings import DiffusionSettings
+
+_IN_TRANSFORMERS = """\
+In `transformers`, `trust_remote_code=True` lets `custom_generate/generate.py` decode, with the same greedy tokens:
+
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(".", trust_remote_code=True)
+model = AutoModelForCausalLM.from_pretrained(".", trust_remote_code=True, dtype="float32")
+chat = [{"role": "user", "content": "Hello"}]
+inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")
+print(tokenizer.decode(model.generate(**inputs, max_new_tokens=64, threshold=0.9)[0]))
+```
+"""
+STOCK_ENGINES = f"""{_IN_TRANSFORMERS}
+**Other engines decode it wrongly, without a warning.** vLLM, SGLang, llama.cpp, and `transformers` without
+`trust_remote_code`, all take it for a causal model.
+"""
 
 
-def model_card(metadata: CheckpointMetadata) -> str:
+def sdar_engines(settings: DiffusionSettings) -> str:
+    size, assumed = settings.block_size, THIRD_PARTY["sdar"].mask_token_id
+    text = f"""{_IN_TRANSFORMERS}
+It has SDAR's layout, for SGLang and LMDeploy. blockzoo's authors have run neither.
+
+```sh
+echo "block_size: {size}" > blocks.yaml
+python -m sglang.launch_server --model-path . --trust-remote-code \\
+    --dllm-algorithm LowConfidence --dllm-algorithm-config blocks.yaml
+lmdeploy serve api_server . --backend pytorch --dllm-block-length {size}
+```
+
+Without `--dllm-algorithm` or with another block size, they decode it wrongly, as do engines that do not know SDAR.
+"""
+    if settings.mask_token_id != assumed:
+        text += (
+            f"\n**Both take {assumed} as the mask token, which is wrong for this model.** Change it in their code.\n"
+        )
+    return text
+
+
+def model_card(metadata: CheckpointMetadata, other_engines: str) -> str:
     base = metadata.hub_id
     tags = "[blockzoo, block-diffusion]" if metadata.diffusion else "[blockzoo]"
     lines = [
@@ -21,8 +63,7 @@ def model_card(metadata: CheckpointMetadata) -> str:
     if settings := metadata.diffusion:
         lines += [
             f"It writes blocks of {settings.block_size} tokens under the contract `{settings.contract}`, with the mask "
-            f"token {settings.mask_token_id}. `transformers` loads the weights, but its `generate` decodes causally, "
-            "which is not how this model is meant to be run.",
+            f"token {settings.mask_token_id}.",
             "",
         ]
     if metadata.self_draft:
@@ -31,7 +72,10 @@ def model_card(metadata: CheckpointMetadata) -> str:
             "tokens at once for itself and verifies them, which gives the same text in fewer passes.",
             "",
         ]
-    return "\n".join([*lines, "```sh", 'blockzoo generate --model . --prompt "Hello"', "```", ""])
+    return (
+        "\n".join([*lines, "```sh", 'blockzoo generate --model . --prompt "Hello"', "```", "", other_engines]).rstrip()
+        + "\n"
+    )
 
 
 def draft_head_card(base: CheckpointMetadata) -> str:
@@ -41,3 +85,31 @@ def draft_head_card(base: CheckpointMetadata) -> str:
     revision = f" --revision {base.revision}" if base.revision else ""
     command = f'blockzoo generate --model {base.hub_id or "BASE"}{revision} --draft . --prompt "Hello"'
     return "\n".join([*lines, "```sh", command, "```", ""])
+
+
+def dflash_card(base: CheckpointMetadata, config: DFlashConfig) -> str:
+    kind, name = ("dspark", "DSpark") if config.markov_rank else ("dflash", "DFlash")
+    model, count = base.hub_id or "BASE", config.draft_count
+    return f"""{draft_head_card(base)}
+It is a {name} head of {config.num_hidden_layers} layers that drafts {count} tokens, in the layout of {name}'s authors.
+
+## llama.cpp
+
+blockzoo's authors have run these commands, with a head for SmolLM2-135M-Instruct. BASE is the base's folder.
+
+```sh
+python convert_hf_to_gguf.py BASE --outtype f16 --outfile base.gguf
+python convert_hf_to_gguf.py . --target-model-dir BASE --outtype f16 --outfile head.gguf
+llama-speculative-simple -m base.gguf -md head.gguf --spec-type draft-{kind} --spec-draft-n-max {count} -f prompt.txt
+```
+
+## vLLM and SGLang
+
+These follow the engines' own documentation, and have **not been run**.
+
+```sh
+vllm serve {model} --speculative-config '{{"method": "{kind}", "model": ".", "num_speculative_tokens": {count}}}'
+python -m sglang.launch_server --model-path {model} --speculative-algorithm {kind.upper()} \\
+    --speculative-draft-model-path .
+```
+"""

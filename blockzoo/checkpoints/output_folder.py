@@ -7,13 +7,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from blockzoo.checkpoints import shards
+from blockzoo.checkpoints.layouts import CODE_FILES, SAMPLER
 from blockzoo.checkpoints.metadata import CONFIG, COPIED_FILES, NAMED_TEMPLATES, find_files
 from blockzoo.errors import BlockzooError, some
 from blockzoo.files import flush_to_disk
 
 CARD = "README.md"
 _STAGING = ".blockzoo-staging"
-_TEMPLATES = Path(NAMED_TEMPLATES).parent  # the one subfolder of an export
+_SUBFOLDERS = (Path(NAMED_TEMPLATES).parent, Path(SAMPLER).parent)
 
 
 def check_destination(folder: Path) -> None:
@@ -67,20 +68,22 @@ def _replace_files(staging: Path, folder: Path) -> None:
         (staging / name).replace(folder / name)
     for name in stale:
         (folder / name).unlink()
-    with suppress(OSError):  # it is removed only if it is empty
-        (folder / _TEMPLATES).rmdir()
+    for subfolder in _SUBFOLDERS:
+        with suppress(OSError):  # it is removed only if it is empty
+            (folder / subfolder).rmdir()
     (staging / CONFIG).replace(folder / CONFIG)
 
 
 def _entries(folder: Path) -> set[str]:
-    """The relative names of what a folder holds, with the named templates listed one by one."""
-    paths, templates = set(folder.iterdir()), folder / _TEMPLATES
-    if templates.is_dir() and not templates.is_symlink():
-        paths = (paths - {templates}) | set(templates.iterdir())
+    """The relative names of what a folder holds, with the files of an export's subfolders listed one by one."""
+    paths = set(folder.iterdir())
+    for subfolder in (folder / name for name in _SUBFOLDERS):
+        if subfolder.is_dir() and not subfolder.is_symlink():
+            paths = (paths - {subfolder}) | set(subfolder.iterdir())
     return {path.relative_to(folder).as_posix() for path in paths}
 
 
 def _exported_files(folder: Path) -> set[str]:
     weights = {file.name for file in folder.glob(shards.PATTERNS[0]) if shards.written_by_blockzoo(file)}
-    rest = _entries(folder).intersection(find_files(folder, (CONFIG, CARD, shards.INDEX, *COPIED_FILES)))
+    rest = _entries(folder).intersection(find_files(folder, (CONFIG, CARD, shards.INDEX, *COPIED_FILES, *CODE_FILES)))
     return weights | rest if weights else set()

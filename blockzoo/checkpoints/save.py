@@ -14,6 +14,7 @@ from flax import nnx
 
 from blockzoo.checkpoints import finite, shards
 from blockzoo.checkpoints.diffusion import resolve_diffusion
+from blockzoo.checkpoints.layouts import LAYOUTS, Layout, stock_layout
 from blockzoo.checkpoints.load import dtype_name
 from blockzoo.checkpoints.metadata import CONFIG, CheckpointMetadata, Source, kind_of
 from blockzoo.checkpoints.model_card import model_card
@@ -28,6 +29,7 @@ from blockzoo.layers.linear import Matrix
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.options.keywords import given
 from blockzoo.options.model import DiffusionOptions
+from blockzoo.options.types import ExportFormat
 from blockzoo.sharding.parameters import name_of
 
 # These describe the source's code and storage, not the export's.
@@ -60,25 +62,31 @@ def export(model: LanguageModel, folder: Path, dtype: str | None, *, is_run_fold
 
     plan = _plan(model, lambda tensor: tensor.dtype_for(dtype) or tensor.variable.dtype)
     if jax.process_index() == 0:
-        _write(model, plan, values_of, folder, is_run_folder=is_run_folder)
+        _write(model, plan, values_of, folder, stock_layout(CheckpointMetadata.of(model)), is_run_folder=is_run_folder)
     else:  # the other processes only send their parts, in the order in which the first one writes them
         for tensor in chain.from_iterable(plan.values()):
             on_host(tensor.path)
 
 
 def convert(
-    source: Source, folder: Path, dtype: str | None, options: DiffusionOptions, revision: str | None = None
+    source: Source,
+    folder: Path,
+    dtype: str | None,
+    options: DiffusionOptions,
+    revision: str | None = None,
+    export_format: ExportFormat = "hf",
 ) -> CheckpointMetadata:
     """Check a checkpoint and write it again, a tensor at a time. Any diffusion option makes it a diffusion one."""
     metadata = CheckpointMetadata.read(source, revision)
     if metadata.is_diffusion or given(options):
         metadata = resolve_diffusion(metadata, options)
+    layout = LAYOUTS[export_format](metadata)
     check_apart(metadata, folder)
     check_destination(folder)
     reader = WeightReader(metadata)
     model = reader.metadata.build()
     plan = _plan(model, lambda tensor: tensor.dtype_for(dtype) or reader.natural_dtype(tensor.name))
-    _write(model, plan, partial(reader.read, dtype=dtype), folder)
+    _write(model, plan, partial(reader.read, dtype=dtype), folder, layout)
     return reader.metadata
 
 
@@ -99,6 +107,7 @@ def _write(
     plan: dict[str, list[Tensor]],
     values_of: Callable[[Tensor], np.ndarray],
     folder: Path,
+    layout: Layout,
     *,
     is_run_folder: bool = False,
 ) -> None:
@@ -113,12 +122,11 @@ def _write(
 
     with staged_export(folder, is_run_folder=is_run_folder) as staging:
         shards.write_shards({file: [tensor.name for tensor in group] for file, group in plan.items()}, read, staging)
-        for name, content in metadata.files:
+        for name, content in [*metadata.files, *((name, code.encode()) for name, code in layout.code.items())]:
             (staging / name).parent.mkdir(exist_ok=True)
             (staging / name).write_bytes(content)
-        (staging / CARD).write_text(model_card(metadata), encoding="utf-8")
-        config = {key: value for key, value in metadata.json.items() if key not in _DROPPED_KEYS}
-        config["architectures"] = [metadata.architecture.class_name]
+        (staging / CARD).write_text(model_card(metadata, layout.card), encoding="utf-8")
+        config = {key: value for key, value in metadata.json.items() if key not in _DROPPED_KEYS} | layout.config
         # transformers rounds every tensor to the recorded type, so a mixture is recorded as the one that holds all.
         config["torch_dtype"] = dtypes.pop() if len(dtypes) == 1 else "float32"
         if metadata.diffusion:

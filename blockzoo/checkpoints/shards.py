@@ -29,6 +29,7 @@ SHARD_BYTES = 2**30  # a shard is held in memory while it is written
 # transformers wants "format". The other key versions our exports, and tells them from folders we must not replace.
 _METADATA = {"format": "pt", "blockzoo_format": "1"}
 DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "F8_E4M3": ml_dtypes.float8_e4m3fn}
+_INTEGERS = {"I32": np.int32, "I64": np.int64}
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,11 @@ class StoredTensor:
             raise BlockzooError(f"{self.name} is stored as {self.stored_type}. Use weights in {', '.join(DTYPES)}.")
         values = self._bytes(self.size).view(DTYPES[self.stored_type]).reshape(self.shape)
         return require_finite(f"{self.name} in {self.file}", values, "Download it again, or use another checkpoint.")
+
+    def read_integers(self) -> np.ndarray:
+        if self.stored_type not in _INTEGERS:
+            raise BlockzooError(f"{self.name} is stored as {self.stored_type}, not as integers. Download it again.")
+        return self._bytes(self.size).view(_INTEGERS[self.stored_type]).reshape(self.shape)
 
     def first_bytes(self) -> bytes:
         return self._bytes(min(self.size, 4096)).tobytes()

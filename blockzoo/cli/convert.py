@@ -6,7 +6,7 @@ from blockzoo.cli import flags, terminal
 from blockzoo.files import output_path
 from blockzoo.options.keywords import Keywords, flatten
 from blockzoo.options.model import DiffusionOptions, HubOptions
-from blockzoo.options.types import Dtype
+from blockzoo.options.types import Dtype, ExportFormat
 
 
 def convert(
@@ -14,6 +14,9 @@ def convert(
     model: flags.Model,
     output_dir: flags.OutputDir,
     dtype: Annotated[Dtype | None, Parameter(group=flags.MAIN, help="Default: as stored.")] = None,
+    format: Annotated[
+        ExportFormat, Parameter(group=flags.MAIN, help="sdar is the layout that SGLang and LMDeploy serve.")
+    ] = "hf",
     hub: flags.Hub = HubOptions(),
     json: flags.Json = False,
     diffusion: flags.Diffusion = DiffusionOptions(),
@@ -25,7 +28,8 @@ def convert(
     asked = Keywords(flatten(diffusion), DiffusionOptions)[DiffusionOptions]
     from blockzoo.checkpoints import save
 
-    settings = save.convert(model, output_path(output_dir, "--output-dir"), dtype, asked, hub.revision).diffusion
+    folder = output_path(output_dir, "--output-dir")
+    settings = save.convert(model, folder, dtype, asked, hub.revision, format).diffusion
     if json:
         terminal.emit({"output_dir": output_dir, "block_diffusion": settings and settings.to_record()})
     else:

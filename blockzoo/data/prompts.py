@@ -8,7 +8,7 @@ import numpy as np
 
 from blockzoo.data.answer_spans import is_answer, is_scored
 from blockzoo.data.formats import Chat, Completion, Document, Record
-from blockzoo.data.messages import read_messages
+from blockzoo.data.messages import Message, read_messages
 from blockzoo.data.omissions import lost_parts
 from blockzoo.data.rendering import render_chat
 from blockzoo.data.tokenizer import Tokenizer
@@ -83,8 +83,11 @@ def answered_row(question: str | Chat, answer: str) -> dict[str, Any]:
     """A row of training data with a generated answer. Earlier answers are not the model's, so they get weight 0."""
     if isinstance(question, str):
         return {"prompt": question, "completion": answer}
-    variables = dict(question.variables)
-    extras = {"tools": variables.pop("tools", None), "chat_template_kwargs": variables}
     history = ({**message, "weight": 0} if is_answer(message) else message for message in question.messages)
-    messages = [*history, {"role": "assistant", "content": answer}]
+    return chat_row([*history, {"role": "assistant", "content": answer}], question.variables)
+
+
+def chat_row(messages: list[Message], variables: Mapping[str, Any]) -> dict[str, Any]:
+    others = dict(variables)
+    extras = {"tools": others.pop("tools", None), "chat_template_kwargs": others}
     return {"messages": messages} | {key: value for key, value in extras.items() if value}

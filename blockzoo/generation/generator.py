@@ -7,7 +7,7 @@ from functools import partial
 from itertools import islice
 
 from blockzoo.checkpoints.diffusion import open_checkpoint
-from blockzoo.checkpoints.draft_head import DraftHead
+from blockzoo.checkpoints.heads import open_head
 from blockzoo.checkpoints.load import for_inference
 from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
 from blockzoo.checkpoints.tensors import count_parameters
@@ -17,8 +17,7 @@ from blockzoo.errors import BlockzooError
 from blockzoo.generation import planner
 from blockzoo.generation.decoders.block import BlockDecoder
 from blockzoo.generation.decoders.speculative import SpeculativeDecoder
-from blockzoo.generation.drafters.base import Drafter
-from blockzoo.generation.drafters.canvas import HeadDrafter, SelfDrafter
+from blockzoo.generation.drafters.choice import choose_drafter
 from blockzoo.generation.pass_costs import PassCosts
 from blockzoo.generation.request import Request, RequestBuilder
 from blockzoo.generation.runner import Runner, Snapshot
@@ -53,9 +52,10 @@ class GenerationSetup:
         self._model, self._keywords = model, keywords
         self.metadata = open_checkpoint(model, keywords[DiffusionOptions], keywords[HubOptions].revision)
         draft = keywords[DraftOptions].draft
-        self._head = None if draft is None else DraftHead(draft, self.metadata)
+        self._head = None if draft is None else open_head(draft, self.metadata)
         self._schedule = keywords[DraftOptions].schedule
-        self.can_draft = self._drafter() is not None
+        self._drafter = choose_drafter(self.metadata, self._head)
+        self.can_draft = self._drafter is not None
         if self._schedule not in (None, "plain") and not self.can_draft:
             raise BlockzooError(
                 "--schedule is for a model that drafts: one trained with --objective joint, or one with a draft head. "
@@ -75,7 +75,7 @@ class GenerationSetup:
 
         Without a --schedule, it `plans` the drafting by the clock, or else takes the backend's schedule.
         """
-        drafter, stop_ids = self._drafter(), self.metadata.tokenizer.stop_ids
+        drafter, stop_ids = self._drafter, self.metadata.tokenizer.stop_ids
         drafting_model = self._head.attached(model) if self._head else model  # this refuses a wrong base
         if drafter is None or self._schedule == "plain":
             runner = Runner(model, BlockDecoder(), stop_ids)
@@ -86,12 +86,6 @@ class GenerationSetup:
                 costs_for = partial(PassCosts, runner.model, most_logits=1 + 2 * drafter.draft_count)
                 runner.planner = planner.Planner(decoder, costs_for)
         return Generator(runner, self.metadata, self._keywords[SamplingOptions].batch_size)
-
-    def _drafter(self) -> Drafter | None:
-        if self._head:
-            return HeadDrafter(self._head.slots)
-        settings = self.metadata.self_draft
-        return SelfDrafter(settings.slots, settings.mask_token_id) if settings else None
 
 
 class Generator:

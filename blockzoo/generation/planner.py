@@ -11,6 +11,8 @@ from typing import Protocol
 import numpy as np
 
 from blockzoo.generation.decoders.speculative import DRAFT, FUSED, TAIL, VERIFY, SpeculativeDecoder
+from blockzoo.generation.drafters.base import SeparateDrafter
+from blockzoo.options.types import Schedule
 
 # Under this many parameters, a pass is too short for the clock to tell schedules apart.
 FEWEST_PARAMETERS = 2**20
@@ -51,7 +53,7 @@ class Planner:
         for plan in filter(fits, self._plans):
             chances = reach[: plan.draft_count]
             passes = _passes(plan, chances[-1], batch_size)
-            tokens = chances.sum() + 1 + {"separate": 1, "tail": 1 - chances[-1], "fused": 0}[plan.schedule]
+            tokens = chances.sum() + 1 + _drafting_passes(plan, chances[-1])
             handicap = (_MARGIN if batch_size == 1 else _BATCH_MARGIN) / tokens
             handicap *= 1 if self._current in (plan, None) else _SWITCH_MARGIN
             # Plans come by width, so the narrower ones often rule a wide pass out before it is timed.
@@ -77,13 +79,25 @@ class Planner:
 def _plans(decoder: SpeculativeDecoder) -> Iterator[SpeculativeDecoder]:
     """With the newest token, these counts make passes of 2, 4, 8 or 16 slots, which suit the kernels."""
     most = decoder.drafter.draft_count
+    schedules: list[Schedule] = (
+        ["separate"] if isinstance(decoder.drafter, SeparateDrafter) else ["separate", "tail", "fused"]
+    )
     for count in sorted({min(count, most) for count in (1, 3, 7, most)}):
-        for schedule in ("separate", "tail", "fused"):
+        for schedule in schedules:
             yield replace(decoder, schedule=schedule, limit=count)
+
+
+def _drafting_passes(plan: SpeculativeDecoder, all_accepted: float) -> float:
+    """The mean count of the model's passes that only draft, for each round. Each writes a token too."""
+    if isinstance(plan.drafter, SeparateDrafter):
+        return 0
+    return {"separate": 1, "tail": 1 - all_accepted, "fused": 0}[plan.schedule]
 
 
 def _passes(plan: SpeculativeDecoder, all_accepted: float, batch_size: int) -> dict[int, float]:
     """By width, the mean count of passes for each round of drafts that a row has verified."""
+    if isinstance(plan.drafter, SeparateDrafter):
+        return {plan.slots_in(VERIFY): 1 + plan.drafter.cost}
     counts = {
         "separate": [(DRAFT, 1.0), (VERIFY, 1.0)],
         # In a batch, a row without drafts gets them in the wide pass of the others.

@@ -36,6 +36,7 @@ class ModelOutput(NamedTuple):
     hidden: Array  # [batch, length, hidden_size], after the final norm
     cache: Any  # of the kind that the pass was given, with the pass's slots in it
     routing: dict[int, Routing]  # by layer, for those with experts
+    tapped: tuple[Array, ...] = ()  # the outputs of the layers that were asked for
 
 
 class DecoderLayer(nnx.Module):
@@ -62,16 +63,17 @@ class LayerStack(BackendLayer):
         self.layers = nnx.List(layers)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
 
-    def __call__(self, token_ids: Array, slots: Slots, cache: Cache) -> ModelOutput:
+    def __call__(self, token_ids: Array, slots: Slots, cache: Cache, taps: tuple[int, ...] = ()) -> ModelOutput:
         x = constrain(self.embed_tokens(token_ids).astype(self.backend.compute_dtype), ROWS, SLOTS)
         apply = _apply_layer_with_remat if self.backend.remat else apply_layer
-        keys, states, routing = cache.keys(slots), [], {}
+        keys, states, outputs, routing = cache.keys(slots), [], [], {}
         for index, layer in enumerate(self.layers):
             x, routed, stored = apply(self.backend, *nnx.split(layer), x, slots, keys, cache.layer(index))
             states.append(stored)
+            outputs.append(x)
             if routed is not None:
                 routing[index] = routed
-        return ModelOutput(self.norm(x), cache.after(slots, tuple(states)), routing)
+        return ModelOutput(self.norm(x), cache.after(slots, tuple(states)), routing, tuple(outputs[i] for i in taps))
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -78,6 +78,6 @@ def for_decoding(model: LanguageModel) -> LanguageModel:
     for name, variable in variables.items():
         if name in staying:
             staying[name].store_narrow(variable[...])
-        else:
+        elif jnp.issubdtype(variable.dtype, jnp.floating):
             variable.set_value(variable[...].astype(jnp.promote_types(variable.dtype, model.backend.compute_dtype)))
     return model.with_backend(model.backend.for_decoding()) if mesh is None else model

@@ -52,6 +52,12 @@ class Objective:
     product: ClassVar[str] = "model"  # what a run exports, for messages
     held_out_is_bound: ClassVar[bool] = False  # its held-out loss is an upper bound, and not the loss itself
     needs_mask_token: ClassVar[bool] = False
+    imitates_base: ClassVar[bool] = False  # it learns what the base would write, so --regenerate suits it
+
+    @classmethod
+    def create(cls, metadata: CheckpointMetadata, given: dict[str, Any]) -> "Objective":
+        """From those of its options that the user gave."""
+        return cls(**given)
 
     @classmethod
     def is_default_for(cls, metadata: CheckpointMetadata) -> bool:

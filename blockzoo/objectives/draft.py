@@ -1,12 +1,12 @@
-"""Train a draft head: distil the frozen base's next-token distributions into the slots of an all-mask canvas.
+"""What all draft heads train on: the frozen base's next-token distributions, distilled into the slots of canvases.
 
 A batch is a causal one in which only some tokens have a loss weight. A canvas starts at each of those.
-Shapes: b rows, n canvases in a row, k slots in a canvas.
+Shapes: b rows, n canvases in a row, k drafts of a canvas.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,38 +14,68 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from blockzoo.adapters.draft_head import add_draft_head, run_with_canvases
-from blockzoo.adapters.lora import LowRankFactor
+from blockzoo.adapters.lora import Adapter
 from blockzoo.checkpoints.diffusion import refuse_diffusion_options
-from blockzoo.checkpoints.draft_head import export_draft_head, require_causal
+from blockzoo.checkpoints.head_fit import require_causal
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.contracts.slots import PADDING, Slots, following_slots
 from blockzoo.data.batch import Batch, Segment, slots_of, weights_of
 from blockzoo.data.example import Example
 from blockzoo.data.row_builder import RowBuilder
 from blockzoo.errors import BlockzooError
-from blockzoo.layers.cache import PrefixCache
 from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.objectives.base import Loss, Objective, OptimizerName
-from blockzoo.options.data import BatchOptions
+from blockzoo.objectives.base import Loss, Objective
+from blockzoo.ops.cross_entropy import Scores
 from blockzoo.options.keywords import Keywords, flag, given
 from blockzoo.options.model import DiffusionOptions
 from blockzoo.options.training import OptimizerOptions, RunOptions
-from blockzoo.options.types import Scope
+from blockzoo.options.types import HeadType, Scope
 
 TOKENS_PER_CANVAS = 3  # an example gets one canvas for this many of its tokens, which bounds the canvases of a row
 TEACHER_TEMPERATURE = 0.5  # a greedy draft is accepted for being the likeliest token, so the target is sharpened
 SLOT_DECAY = 0.6  # a slot's draft counts only if all before it are accepted, so later slots weigh less
-DEFAULT_RANK = 32
+
+
+class Canvases(NamedTuple):
+    starts: Array  # [b, n]: the index in its row of the clean slot at which each starts
+    first: Slots  # [b, n]: those slots, or padding where a row has fewer canvases
+    previous: Array  # [b, n * k]: for each draft, the index of the clean slot before the token that it guesses
+    weights: Array  # [b, n * k]
+
+    def teacher(self, hidden: Array) -> Array:
+        """Of the base's outputs, those that predict the same tokens as the drafts."""
+        return gather(hidden, self.previous) / TEACHER_TEMPERATURE
 
 
 @dataclass(frozen=True, kw_only=True)
 class BlockDraft(Objective):
+    """A subclass is one kind of head, and `head_types.py` lists them."""
+
     name = "block_draft"
     product = "draft head"
+    imitates_base = True
 
-    draft_slots: int = 3
+    head_type: HeadType = "adapter"
+    head_layers: int | None = None
+    draft_slots: int | None = None
+    draft: str | None = None  # a stored head to go on from
+
+    def sized_for(self, metadata: CheckpointMetadata) -> Self:
+        """With the sizes that were not given filled in."""
+        raise NotImplementedError
+
+    @property
+    def slots(self) -> int:
+        return self.draft_slots or 3
+
+    @property
+    def tokens_per_canvas(self) -> int:
+        return TOKENS_PER_CANVAS
+
+    @property
+    def slot_decay(self) -> float:
+        return SLOT_DECAY
 
     def defaults(self, metadata: CheckpointMetadata, options: Keywords) -> dict[str, Any]:
         run, frozen_base = options[RunOptions], {"balance_loss_weight": 0.0, "router_bias_rate": 0.0}
@@ -54,7 +84,7 @@ class BlockDraft(Objective):
         if asked := [name for name in frozen_base if getattr(options[OptimizerOptions], name)]:
             raise BlockzooError(f"{flag(asked[0])} trains experts, and a draft head's base is frozen. Leave it out.")
         epochs = None if run.max_steps else 2.0
-        return {"lora_rank": DEFAULT_RANK, "learning_rate": 2e-3, "batch_size": 1, "epochs": epochs, **frozen_base}
+        return {"batch_size": 1, "epochs": epochs, **frozen_base}
 
     def prepare_checkpoint(self, metadata: CheckpointMetadata, options: DiffusionOptions) -> CheckpointMetadata:
         require_causal(metadata)
@@ -62,49 +92,47 @@ class BlockDraft(Objective):
         return metadata
 
     def row_builder(self, metadata: CheckpointMetadata, scope: Scope) -> RowBuilder:
-        return DraftRows(scope=scope)
-
-    def prepare_model(self, model: LanguageModel, options: Keywords) -> None:
-        add_draft_head(model, slots=self.draft_slots, seed=options[BatchOptions].seed, **_adapter_sizes(options))
+        return DraftRows(scope=scope, tokens_per_canvas=self.tokens_per_canvas)
 
     def needs_trained_output_rows(self, options: Keywords) -> bool:
         return False  # a head learns what its base would write, and not what the data holds
 
-    def optimizer_for(self, variable: nnx.Variable) -> OptimizerName:
-        """All canvases start from the same few masks, so a few directions may dominate an adapter's gradient."""
-        return "muon" if isinstance(variable, LowRankFactor) else "adamw"
+    def trained_variables(self, options: Keywords) -> nnx.filterlib.Filter:
+        return Adapter
 
     def loss(self, model: Model, batch: Batch) -> Loss:
         """A canvas's loss is the weighted mean of its slots' KL divergences. `per_slot` has it where it starts."""
         assert isinstance(model, LanguageModel)
-        slots, weights, size = slots_of(batch), weights_of(batch), self.draft_slots
+        slots, weights = slots_of(batch), weights_of(batch)
         rows, length = weights.shape
-        # No adapter acts on clean tokens, so they need no backward pass.
-        base = jax.lax.stop_gradient(model.run(batch["token_ids"], slots, PrefixCache()))
+        starts = jnp.argsort(weights == 0, axis=1, stable=True)[:, : max(length // self.tokens_per_canvas, 1)]
+        weight, first = gather(weights, starts), Slots(*(gather(field, starts) for field in slots))
 
-        starts = jnp.argsort(weights == 0, axis=1, stable=True)[:, : max(length // TOKENS_PER_CANVAS, 1)]  # [b, n]
-        weight = _gather(weights, starts)
-        first = Slots(*(_gather(field, starts) for field in slots))
-        canvases = first._replace(example=jnp.where(weight > 0, first.example, PADDING)).draft_canvases(size)
-        hidden = run_with_canvases(model, jnp.zeros((rows, 0), jnp.int32), canvases, base.cache, size).hidden
-
-        # A mask stands in for a token. Like the base's output at that token, it predicts the next one.
-        ahead = following_slots(slots, starts, size + 1)  # [b, n, k + 1]
-        in_answer = _gather(batch["completion_mask"], ahead) & (ahead >= 0)
-        decay = SLOT_DECAY ** np.arange(size, dtype=np.float32)
+        ahead = following_slots(slots, starts, self.slots + 1)  # [b, n, k + 1]
+        in_answer = gather(batch["completion_mask"], ahead) & (ahead >= 0)
+        decay = self.slot_decay ** np.arange(self.slots, dtype=np.float32)
         shares = (jnp.cumsum(~in_answer, axis=-1) == 0)[..., 1:] * (decay / decay.sum())  # [b, n, k]
-        teacher = _gather(base.hidden, ahead[..., :-1].reshape(rows, -1)) / TEACHER_TEMPERATURE
-        total, per_slot = model.score(hidden, teacher, (shares * weight[..., None]).reshape(rows, -1))
+        canvases = Canvases(
+            starts,
+            first._replace(example=jnp.where(weight > 0, first.example, PADDING)),
+            previous=ahead[..., :-1].reshape(rows, -1),
+            weights=(shares * weight[..., None]).reshape(rows, -1),
+        )
+        total, per_slot = self.scores(model, batch, slots, canvases)
         per_canvas = (per_slot.reshape(shares.shape) * shares).sum(-1)
         at_starts = jnp.zeros_like(weights).at[np.arange(rows)[:, None], starts].set(per_canvas)
         return Loss(total, at_starts, metrics={}, routing={})
 
-    def export(self, model: LanguageModel, folder: Path, options: Keywords) -> None:
-        export_draft_head(model, folder, options[RunOptions].dtype, **_adapter_sizes(options))
+    def scores(self, model: LanguageModel, batch: Batch, slots: Slots, canvases: Canvases) -> Scores:
+        """Run the base and the head, and compare their predictions [b, n * k]."""
+        raise NotImplementedError
 
 
+@dataclass(frozen=True, kw_only=True)
 class DraftRows(RowBuilder):
     """Clean tokens, with a loss weight of 1 at the random answer positions where a canvas starts."""
+
+    tokens_per_canvas: int = TOKENS_PER_CANVAS
 
     @property
     def examples_per_row(self) -> int:
@@ -112,7 +140,7 @@ class DraftRows(RowBuilder):
 
     def scored_count(self, example: Example) -> int:
         """The count of canvases."""
-        return min(len(self._possible_starts(example)), len(example.token_ids) // TOKENS_PER_CANVAS)
+        return min(len(self._possible_starts(example)), len(example.token_ids) // self.tokens_per_canvas)
 
     def lay_out(self, example: Example, rng: np.random.Generator) -> Segment:
         weights = np.zeros(len(example.token_ids))
@@ -124,10 +152,14 @@ class DraftRows(RowBuilder):
         return np.concatenate([np.arange(max(start, 1), end - 1) for start, end in self.spans(example)])
 
 
-def _adapter_sizes(options: Keywords) -> dict[str, Any]:
-    return {"rank": options[RunOptions].lora_rank, "alpha": options[RunOptions].adapter_alpha}
+def require_as_stored(asked: Mapping[str, Any], stored: dict[str, Any], source: str) -> dict[str, Any]:
+    """The options that a stored head fixes. Others for them are refused."""
+    for name, value in stored.items():
+        if asked.get(name) not in (None, value):
+            raise BlockzooError(f"The head {source} has {flag(name)} {value}, which cannot change. Leave the flag out.")
+    return stored
 
 
-def _gather(field: Array, slots: Array) -> Array:
+def gather(field: Array, slots: Array) -> Array:
     """Of each row of the field, the entries at that row's `slots`."""
     return jax.vmap(lambda row, index: row[index])(field, slots)

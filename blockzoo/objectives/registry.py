@@ -9,11 +9,11 @@ from blockzoo.errors import BlockzooError, suggestion
 from blockzoo.objectives.base import Objective
 from blockzoo.objectives.block_diffusion import BlockDiffusion
 from blockzoo.objectives.causal import CausalLM
-from blockzoo.objectives.draft import BlockDraft
+from blockzoo.objectives.head_types import AnyHead
 from blockzoo.objectives.joint import Joint
 from blockzoo.options.keywords import flag, refuse_unsupported_mode
 
-OBJECTIVES: dict[str, type[Objective]] = {kind.name: kind for kind in (CausalLM, Joint, BlockDiffusion, BlockDraft)}
+OBJECTIVES: dict[str, type[Objective]] = {kind.name: kind for kind in (CausalLM, Joint, BlockDiffusion, AnyHead)}
 
 
 def get_objective(name: str) -> type[Objective]:
@@ -38,4 +38,4 @@ def choose_objective(metadata: CheckpointMetadata, options: Mapping[str, Any]) -
     if foreign := sorted(set().union(*given.values()) - given[name].keys()):
         owners = " or ".join(sorted(other for other, values in given.items() if foreign[0] in values))
         raise BlockzooError(f"{flag(foreign[0])} does not apply to {name}. Add --objective {owners}, or leave it out.")
-    return chosen(**given[name])
+    return chosen.create(metadata, given[name])

@@ -10,13 +10,23 @@ from blockzoo.errors import BlockzooError
 from blockzoo.options.data import BATCH_GROUPS, DataOptions, SourceOptions
 from blockzoo.options.generation import DraftOptions
 from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
-from blockzoo.options.types import MAX_DRAFT_SLOTS, Count, Dtype, Natural, NonNegative, PathText, Positive, Seed
+from blockzoo.options.types import (
+    MAX_DRAFT_SLOTS,
+    Count,
+    Dtype,
+    HeadType,
+    Natural,
+    NonNegative,
+    PathText,
+    Positive,
+    Seed,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerOptions:
     learning_rate: Positive | None = None
-    """The peak; it decays to a tenth. Default: 5e-5; LoRA 2e-4; from scratch 6e-4; a draft head 2e-3."""
+    """The peak; it decays to a tenth. Default: 5e-5; LoRA 2e-4; from scratch 6e-4; a draft head 2e-3 or less."""
     warmup_steps: Natural | None = None
     """Steps of linear warm-up. Default: a tenth of the run, and 100 at most."""
     weight_decay: NonNegative = 0.01
@@ -66,13 +76,23 @@ class RunOptions:
     eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Hold out this share of --data, in place of --eval-data. Default, with --eval-every: 5%, or 200 examples."""
     lora_rank: Count | None = None
-    """Train only low-rank adapters and the mask token's row, and export them merged. A draft head's default: 32."""
+    """Train only low-rank adapters and the mask token's row, and export them merged. An adapter head's default: 32."""
     lora_alpha: Positive | None = None
     """Adapters are scaled by this over the rank. Default: twice the rank."""
     draft_slots: Annotated[int, Field(ge=1, le=MAX_DRAFT_SLOTS)] | None = None
-    """Tokens that a joint model or a draft head drafts at once. Default: the checkpoint's, else 3."""
+    """Tokens that a joint model or a draft head drafts at once. Default: the checkpoint's, else 3 or more."""
     draft_weight: NonNegative | None = None
     """The weight of a joint model's draft loss, beside its next-token loss. Default: 0.3."""
+    head_type: HeadType | None = None
+    """The kind of draft head. Other engines run dflash and dspark. Default: adapter."""
+    head_layers: Annotated[int, Field(ge=1, le=64)] | None = None
+    """The layers of a dflash or dspark head. Default: 2 to 5, by the base's size."""
+    draft: PathText = None
+    """The folder or Hub id of a draft head to go on training. Default: a new one."""
+    regenerate: bool = False
+    """For a draft head: first let the base write the data's answers itself, turn by turn."""
+    max_new_tokens: Count | None = None
+    """With --regenerate: the most tokens in an answer. Default: 256."""
     from_scratch: bool = False
     """Start from random weights. --model then needs only a config and a tokenizer."""
     tokenizer: str | None = None
@@ -83,6 +103,8 @@ class RunOptions:
     def __post_init__(self) -> None:
         if self.lora_rank and self.from_scratch:
             raise BlockzooError("--lora-rank would freeze the random weights of --from-scratch. Give one of them.")
+        if self.max_new_tokens and not self.regenerate:
+            raise BlockzooError("--max-new-tokens is for the answers of --regenerate. Add that, or leave it out.")
         if self.tokenizer and not self.from_scratch:
             raise BlockzooError(
                 "Trained weights need their own tokenizer. Leave --tokenizer out, or add --from-scratch."

@@ -45,6 +45,11 @@ def mesh_of(model: nnx.Module) -> Mesh | None:
     return mesh if isinstance(mesh, Mesh) and mesh.axis_names == MESH_AXES else None
 
 
+def is_planned(model: nnx.Module) -> bool:
+    """Whether its weights are only traced shapes, as in `plan`, so that nothing can be read from them."""
+    return isinstance(jax.tree.leaves(nnx.state(model))[0], jax.core.Tracer)
+
+
 def use_mesh(mesh: Mesh | None) -> AbstractContextManager:
     """A context manager that makes `mesh` the current one, so that code traced inside it is sharded."""
     return nullcontext() if mesh is None else jax.set_mesh(mesh)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from os import PathLike
@@ -25,6 +25,8 @@ from blockzoo.training import batching
 from blockzoo.training.run_record import RunRecord
 
 log = logging.getLogger(__name__)
+
+Regenerate = Callable[[Data, SourceOptions], Path]  # gives a file of the same rows, with the base's own answers
 
 
 class Task(NamedTuple):
@@ -55,6 +57,7 @@ class RunConfig:
 
 
 def resolve_task(source: Source, options: Keywords) -> Task:
+    options = options.replace(draft=_named(options[RunOptions].draft))
     run, asked = options[RunOptions], options.flat
     if run.objective is not None:
         get_objective(run.objective)  # a wrong name is refused before anything is downloaded
@@ -62,6 +65,8 @@ def resolve_task(source: Source, options: Keywords) -> Task:
     if run.tokenizer:
         metadata = metadata.with_tokenizer(run.tokenizer)
     objective = choose_objective(metadata, asked)
+    if run.regenerate and not objective.imitates_base:
+        raise BlockzooError("--regenerate is for a draft head. Add --objective block_draft, or leave it out.")
     defaults = {
         "objective": objective.name,
         "learning_rate": 6e-4 if run.from_scratch else 2e-4 if run.lora_rank else 5e-5,
@@ -94,10 +99,12 @@ def fixed_options(task: Task, earlier: RunRecord | None) -> Keywords:
     return options.replace(**resolved)
 
 
-def resolve_run(task: Task, data: Data, eval_data: Data | None, earlier: RunRecord | None) -> RunConfig:
+def resolve_run(
+    task: Task, data: Data, eval_data: Data | None, earlier: RunRecord | None, regenerate: Regenerate | None
+) -> RunConfig:
     """Read the data, and fill in the defaults that depend on it."""
     run, options = task.options[RunOptions], fixed_options(task, earlier)
-    loader, held_out = _read_data(task, data, eval_data, earlier.row_length if earlier else None)
+    loader, held_out = _read_data(task, data, eval_data, earlier.row_length if earlier else None, regenerate)
     if run.max_steps and run.epochs:
         log.warning("--max-steps is given, so --epochs is ignored.")
     steps = run.max_steps or _steps_for(run.epochs or 1.0, loader, earlier)
@@ -115,7 +122,7 @@ def _steps_for(epochs: float, loader: Loader, earlier: RunRecord | None) -> int:
 
 
 def _read_data(
-    task: Task, data: Data, eval_data: Data | None, earlier_row_length: int | None
+    task: Task, data: Data, eval_data: Data | None, earlier_row_length: int | None, regenerate: Regenerate | None
 ) -> tuple[Loader, ExampleStore | None]:
     """The training batches, and the held-out examples if there are any."""
     metadata, options, builder = task.metadata, task.options, task.row_builder
@@ -137,6 +144,8 @@ def _read_data(
     if streams and earlier_row_length and not options[BatchOptions].row_length:
         options = options.replace(row_length=earlier_row_length)  # reading further must not change the rows
 
+    if regenerate:
+        data, options = regenerate(data, options[SourceOptions]), options.replace(**asdict(SourceOptions()))
     batches = options[BatchOptions]
     with closing(batching.read_examples(metadata, data, builder, options)) as examples:
         if splits:

@@ -9,7 +9,7 @@ from blockzoo.errors import BlockzooError
 from blockzoo.options.data import SourceOptions
 from blockzoo.options.keywords import flag
 from blockzoo.options.training import ExecutionOptions
-from blockzoo.training.config import RunConfig, Task, fixed_options, resolve_run
+from blockzoo.training.config import Regenerate, RunConfig, Task, fixed_options, resolve_run
 from blockzoo.training.mask_token import mask_token_of, recorded_mask_token, with_mask_token
 from blockzoo.training.run_folder import CONFIG, ELSEWHERE, RunFolder
 from blockzoo.training.run_record import ENCODING_VERSION, RunRecord, Stage
@@ -47,9 +47,9 @@ class StoredRun:
             _warn_if_taken(mask_token.id, metadata)
         return task, setup
 
-    def read_data(self, task: Task, data: Data, eval_data: Data | None) -> RunConfig:
+    def read_data(self, task: Task, data: Data, eval_data: Data | None, regenerate: Regenerate | None) -> RunConfig:
         try:
-            return resolve_run(task, data, eval_data, self._record)
+            return resolve_run(task, data, eval_data, self._record, regenerate)
         except BlockzooError as refusal:
             is_ours = self._record.encoding_version == ENCODING_VERSION
             cause = "" if is_ours else " Another release started this run, and may have read the data differently."

@@ -34,6 +34,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.state = path, path / STATE
         self._record_file = self.state / "run.json"
+        self.answers, self.answers_record = path / "answers.jsonl", self.state / "answers.json"  # of --regenerate
         self._writes = hosts.is_leader()  # the other processes of a run only read
         self.store = StateStore(self.state)
         self.newest_step = 0  # when the folder was claimed, be it sound or damaged
@@ -60,7 +61,7 @@ class RunFolder:
             yield
             return
         lock_file = self.state / "lock"
-        if not lock_file.exists() and not self._record_file.exists():
+        if not lock_file.exists() and not self._record_file.exists() and not self.answers_record.exists():
             check_destination(self.path)
             if self.path.exists() and any(self.path.iterdir()):
                 raise BlockzooError(f"{self.path} holds a model, and no run to resume. Remove it, {ELSEWHERE}")

@@ -13,7 +13,7 @@ from blockzoo.data.readers import Data
 from blockzoo.errors import BlockzooError
 from blockzoo.files import output_path
 from blockzoo.options.keywords import Keywords
-from blockzoo.options.training import TRAINING_GROUPS, ExecutionOptions
+from blockzoo.options.training import TRAINING_GROUPS, ExecutionOptions, RunOptions
 from blockzoo.sharding import hosts
 from blockzoo.training import charts
 from blockzoo.training.config import RunConfig, Task, fixed_options, resolve_run, resolve_task
@@ -21,6 +21,7 @@ from blockzoo.training.loop import OnStep, Run, export_saved
 from blockzoo.training.mask_token import mask_token_of
 from blockzoo.training.memory import explaining_memory_errors
 from blockzoo.training.metrics import TrainResult
+from blockzoo.training.regeneration import Regeneration
 from blockzoo.training.resuming import StoredRun
 from blockzoo.training.run_folder import RunFolder
 from blockzoo.training.run_record import ENCODING_VERSION, FORMAT, Digests, RunRecord, Settings
@@ -81,16 +82,20 @@ def _train(
     *,
     accept_changed_data: bool,
 ) -> TrainResult:
+    def regeneration(task: Task, setup: ModelSetup) -> Regeneration | None:
+        is_asked = task.options[RunOptions].regenerate
+        return Regeneration(task, folder, setup.digest, data_may_change=accept_changed_data) if is_asked else None
+
     with hosts.together():
         if folder.record:
             stored = StoredRun(folder, folder.record, data_may_change=accept_changed_data)
             task, setup = stored.reopen(task)
-            config = stored.read_data(task, data, eval_data)
+            config = stored.read_data(task, data, eval_data, regeneration(task, setup))
             record = stored.continued_as(_new_record(task, setup, config), config)
         else:
             task = task._replace(metadata=task.metadata.with_date(datetime.now()))
             setup = ModelSetup(task)
-            config = resolve_run(task, data, eval_data, None)
+            config = resolve_run(task, data, eval_data, None, regeneration(task, setup))
             record = _new_record(task, setup, config)
     hosts.require_agreement((folder.newest_step, config.options.flat, record.digests))
     return Run(config, folder, setup).train_to_end(record, on_step)

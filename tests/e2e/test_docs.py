@@ -14,7 +14,7 @@ import tiny
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NEEDS = {"tunix": "tunix", "blockzoo parity": "torch"}
+NEEDS = {"tunix": "tunix", "blockzoo parity": "torch", "from transformers": "torch"}
 
 
 def blocks(page, language):

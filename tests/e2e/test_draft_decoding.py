@@ -13,7 +13,8 @@ from heads import LEARNING
 
 import blockzoo
 from blockzoo.adapters.lora import Adapter
-from blockzoo.checkpoints.draft_head import DraftHead, export_draft_head
+from blockzoo.checkpoints.draft_head import export_draft_head
+from blockzoo.checkpoints.heads import open_head
 from blockzoo.generation.generator import GenerationSetup
 from blockzoo.models.registry import ARCHITECTURES
 from blockzoo.options.generation import GENERATION_GROUPS
@@ -63,7 +64,7 @@ def test_greedy_output_is_the_bases_with_trained_and_random_heads(parrot, case, 
     prompts = ALL_PROMPTS
     plain = blockzoo.generate(base, prompts, max_new_tokens=24)
     model = blockzoo.load(base)
-    untrained = DraftHead(str(trained), model.origin).attached(model)
+    untrained = open_head(str(trained), model.origin).attached(model)
     rng = np.random.default_rng(0)
     for _, variable in nnx.to_flat_state(nnx.state(untrained, Adapter)):
         variable[...] = jax.numpy.asarray(rng.normal(0, 0.2, variable.shape), "float32")

@@ -137,6 +137,22 @@ def test_a_draft_head_trains_and_decodes_on_a_mesh(checkpoint, case, mesh, tmp_p
     assert [answer.token_ids for answer in drafted] == [answer.token_ids for answer in plain]
 
 
+@pytest.mark.parametrize(
+    ("case", "kind", "mesh"), [("llama", "dspark", "fsdp=2,tensor=2"), ("deepseek", "dflash", "expert=2,context=2")]
+)
+def test_a_dflash_head_trains_and_decodes_on_a_mesh(checkpoint, case, kind, mesh, tmp_path):
+    def run(name, mesh):
+        options = {"objective": "block_draft", "head_type": kind, "batch_size": 2, "max_steps": 2, "mesh": mesh}
+        result = blockzoo.train(checkpoint(case), tiny.CHATS, tmp_path / name, **options)
+        return [(line["loss"], line["grad_norm"]) for line in result.metrics]
+
+    np.testing.assert_allclose(run("many", mesh), run("one", "data=1"), rtol=1e-4)
+    prompts, options = ["Hi", "Tea, please"], {"max_new_tokens": 9}
+    plain = blockzoo.generate(blockzoo.load(checkpoint(case)), prompts, **options)
+    drafted = blockzoo.generate(checkpoint(case), prompts, draft=tmp_path / "many", mesh=mesh, **options)
+    assert [answer.token_ids for answer in drafted] == [answer.token_ids for answer in plain]
+
+
 def test_a_mesh_that_cannot_be_is_refused(llama):
     for mesh, message in [
         ("fsdp=8", "takes 8 devices, and there are 4"),

@@ -8,7 +8,8 @@ from oracle import Oracle
 from blockzoo.adapters.draft_head import draft_slots_of
 from blockzoo.data.batch import collate
 from blockzoo.data.example import Example
-from blockzoo.objectives.draft import BlockDraft, DraftRows
+from blockzoo.objectives.adapter_head import AdapterDraft
+from blockzoo.objectives.draft import DraftRows
 
 
 def slow_draft_logits(folder, model, history):
@@ -48,5 +49,5 @@ def test_the_loss_equals_a_slow_spelling_for_packed_and_shuffled_slots(checkpoin
             canvases += 1
     order = rng.permutation(90)
     batch = {name: field[:, order] for name, field in collate([segments], 2, 90).items()}
-    total, weight = nnx.jit(BlockDraft().loss)(model, batch).total, BlockDraft().weight(batch)
+    total, weight = nnx.jit(AdapterDraft().loss)(model, batch).total, AdapterDraft().weight(batch)
     assert canvases > 10 and (float(total), weight) == (pytest.approx(expected, rel=1e-4), canvases)

@@ -18,7 +18,7 @@ from jax import Array
 from blockzoo.contracts.slots import Slots
 from blockzoo.generation.decoders.base import DecodeState, Sequences, repeat_while, window
 from blockzoo.generation.decoders.block import BlockDecoder
-from blockzoo.generation.drafters.base import Drafter, sample_from
+from blockzoo.generation.drafters.base import Drafter, SeparateDrafter, sample_from
 from blockzoo.generation.sampling import SamplingParams
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.options.types import Schedule
@@ -61,7 +61,8 @@ class SpeculativeDecoder:
         return clean + self._drafter.canvas_size * {"none": 0, "last": 1, "each": clean}[kind.canvases]
 
     def room_after_end(self, model: LanguageModel) -> int:
-        return 1 + self.draft_count + self.slots_in(_WIDEST[self.schedule])
+        own_block = self.drafter.block_size if isinstance(self.drafter, SeparateDrafter) else 0
+        return 1 + self.draft_count + max(self.slots_in(_WIDEST[self.schedule]), own_block)
 
     def prefill(self, model: LanguageModel, sequences: Sequences, params: SamplingParams) -> DecodeState:
         state = BlockDecoder().prefill(model, sequences, params)
@@ -72,6 +73,10 @@ class SpeculativeDecoder:
     def step(self, model: LanguageModel, state: DecodeState, params: SamplingParams) -> DecodeState:
         """One pass that verifies. Under `separate`, and `tail` without drafts, a narrow pass drafts first."""
         one_pass = partial(self._one_pass, model, params)
+        if self.schedule != "plain" and isinstance(drafter := self._drafter, SeparateDrafter):
+            guesses, cache = drafter.draft_ahead(model, state.sequences, state.cache, params)
+            drafts, ready = state.own.drafts.at[:, : self.draft_count].set(guesses), state.own.ready + self.draft_count
+            return one_pass(VERIFY, DecodeState(state.sequences, cache, state.own._replace(drafts=drafts, ready=ready)))
         if self.schedule in ("plain", "fused"):
             return one_pass(_WIDEST[self.schedule], state)
         if self.schedule == "separate":

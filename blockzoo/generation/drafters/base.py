@@ -1,14 +1,16 @@
 """What the speculative decoder needs of a drafter. Shapes: b rows, k drafts, v vocabulary."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from blockzoo.contracts.slots import Slots
-from blockzoo.generation.decoders.base import Sequences
+from blockzoo.generation.decoders.base import Sequences, window
 from blockzoo.generation.sampling import SamplingParams, penalise, sample
 from blockzoo.layers.cache import KVCache
 from blockzoo.layers.decoder import ModelOutput
@@ -42,6 +44,38 @@ class Drafter(ABC):
 
         `canvas_logits` is [b, canvas_size, v].
         """
+
+
+@dataclass(frozen=True)
+class SeparateDrafter(Drafter):
+    """It has layers of its own, which draft before each pass of the model. So every pass verifies, in any schedule."""
+
+    block_size: int  # the slots that its layers run on, from the newest token on
+    cost: float = 0.0  # of those layers, as a share of the model's pass, for the planner
+
+    @abstractmethod
+    def draft_ahead(
+        self, model: LanguageModel, sequences: Sequences, cache: KVCache, params: SamplingParams
+    ) -> tuple[Array, KVCache]:
+        """Drafts [b, k] for the positions after each row's `start`, and the cache."""
+
+    def draft(
+        self, state: Any, sequences: Sequences, canvas_logits: Array, params: SamplingParams
+    ) -> tuple[Array, Any]:
+        raise TypeError("It drafts from no canvas of the model's.")
+
+
+def pick_in_turn(
+    logits_for: Callable[[Array, Array], Array], count: int, sequences: Sequences, params: SamplingParams
+) -> Array:
+    """Drafts [b, count], from left to right. `logits_for(slot, tokens)` gives [b, v], and sees the earlier drafts."""
+    first, rows = sequences.start + 1, jnp.arange(len(sequences.start))
+
+    def add_draft(slot: Array, tokens: Array) -> Array:
+        draft = sample_from(first + slot, logits_for(slot, tokens)[:, None], sequences._replace(tokens=tokens), params)
+        return tokens.at[rows, first + slot].set(jnp.maximum(draft[:, 0], 0))  # any token serves for a failed draft
+
+    return window(jax.lax.fori_loop(0, count, add_draft, sequences.tokens), first, count)
 
 
 def sample_from(first: Array, logits: Array, sequences: Sequences, params: SamplingParams) -> Array:

@@ -10,8 +10,8 @@ from jax import Array
 
 from blockzoo.adapters.draft_head import run_with_canvases
 from blockzoo.contracts.slots import Slots
-from blockzoo.generation.decoders.base import Sequences, window
-from blockzoo.generation.drafters.base import Drafter, sample_from
+from blockzoo.generation.decoders.base import Sequences
+from blockzoo.generation.drafters.base import Drafter, pick_in_turn
 from blockzoo.generation.drafters.ngram import ngram_bonus
 from blockzoo.generation.sampling import SamplingParams
 from blockzoo.layers.cache import KVCache
@@ -28,17 +28,11 @@ class CanvasDrafter(Drafter):
     def draft(
         self, state: Any, sequences: Sequences, canvas_logits: Array, params: SamplingParams
     ) -> tuple[Array, Any]:
-        """Drafts are picked from left to right, so that prompt lookup and the penalty see those before each."""
-        first, rows = sequences.start + 1, jnp.arange(len(sequences.start))
+        def with_prompt_lookup(slot: Array, tokens: Array) -> Array:
+            bonus = partial(ngram_bonus, vocab_size=canvas_logits.shape[-1])
+            return canvas_logits[:, slot] + jax.vmap(bonus)(tokens, sequences.start + 1 + slot)
 
-        def add_draft(slot: Array, tokens: Array) -> Array:
-            bonus = jax.vmap(partial(ngram_bonus, vocab_size=canvas_logits.shape[-1]))(tokens, first + slot)
-            logits = (canvas_logits[:, slot] + bonus)[:, None]
-            draft = sample_from(first + slot, logits, sequences._replace(tokens=tokens), params)
-            return tokens.at[rows, first + slot].set(draft[:, 0])
-
-        tokens = jax.lax.fori_loop(0, self.draft_count, add_draft, sequences.tokens)
-        return window(tokens, first, self.draft_count), state
+        return pick_in_turn(with_prompt_lookup, self.draft_count, sequences, params), state
 
 
 @dataclass(frozen=True)

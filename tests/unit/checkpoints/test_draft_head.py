@@ -10,7 +10,8 @@ from heads import with_random_head
 
 import blockzoo
 from blockzoo import BlockzooError
-from blockzoo.checkpoints.draft_head import DraftHead, checksum
+from blockzoo.checkpoints.head_fit import checksum
+from blockzoo.checkpoints.heads import open_head
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 
 
@@ -70,7 +71,7 @@ def warning(caplog):
 
     def attach(head, base):
         caplog.clear()
-        DraftHead(str(head), CheckpointMetadata.read(base)).attached(blockzoo.load(base))
+        open_head(str(head), CheckpointMetadata.read(base)).attached(blockzoo.load(base))
         return caplog.text
 
     return attach

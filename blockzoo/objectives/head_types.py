@@ -1,0 +1,24 @@
+"""The kinds of draft head, by the value of --head-type."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from blockzoo.checkpoints.heads import open_head
+from blockzoo.checkpoints.metadata import CheckpointMetadata
+from blockzoo.objectives.adapter_head import AdapterDraft
+from blockzoo.objectives.dflash import DFlashDraft, DSparkDraft
+from blockzoo.objectives.draft import BlockDraft, require_as_stored
+from blockzoo.options.types import HeadType
+
+HEAD_TYPES: dict[HeadType, type[BlockDraft]] = {"adapter": AdapterDraft, "dflash": DFlashDraft, "dspark": DSparkDraft}
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnyHead(BlockDraft):
+    """What --objective block_draft names. It hands over to the kind that is asked for, or that --draft holds."""
+
+    @classmethod
+    def create(cls, metadata: CheckpointMetadata, given: dict[str, Any]) -> BlockDraft:
+        if source := given.get("draft"):
+            given = given | require_as_stored(given, open_head(source, metadata).training_options, source)
+        return HEAD_TYPES[given.get("head_type", cls.head_type)](**given).sized_for(metadata)

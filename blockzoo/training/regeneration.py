@@ -1,0 +1,151 @@
+"""--regenerate: the base answers the data's prompts, into a file of the run's folder. It resumes where that ends."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterator, Sized
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from blockzoo.data.formats import Chat, recognise
+from blockzoo.data.prompts import encode_prompt
+from blockzoo.data.readers import Data, is_named, read_rows
+from blockzoo.data.regeneration import Dialogue, dialogue_of
+from blockzoo.errors import BlockzooError, located
+from blockzoo.files import atomic_write, check_format_version, flush_to_disk, parse_json_object
+from blockzoo.generation.generator import GenerationSetup, Generator
+from blockzoo.generation.request import Request
+from blockzoo.options.data import DataOptions, SourceOptions
+from blockzoo.options.generation import DEFAULT_NEW_TOKENS, GENERATION_GROUPS
+from blockzoo.options.keywords import Keywords, flatten
+from blockzoo.options.model import HubOptions, MeshOptions
+from blockzoo.options.training import RunOptions
+from blockzoo.training.batching import max_length
+from blockzoo.training.config import Task
+from blockzoo.training.run_folder import ELSEWHERE, RunFolder
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+_BATCH_SIZE = 32
+_ROWS_AT_ONCE = 4 * _BATCH_SIZE  # so that later turns, which fewer rows have, still fill batches
+_CLOSING_TOKENS = 4  # room for what the chat template puts after an answer
+
+
+class Regeneration:
+    def __init__(self, task: Task, folder: RunFolder, model_digest: str, *, data_may_change: bool) -> None:
+        self._task, self._folder, self._data_may_change = task, folder, data_may_change
+        metadata, _, options = task
+        self._new_tokens = options[RunOptions].max_new_tokens or DEFAULT_NEW_TOKENS
+        longest = min(max_length(metadata, options[DataOptions]), metadata.config.max_position_embeddings)
+        self._room = longest - _CLOSING_TOKENS
+        self._settings = [model_digest, self._new_tokens, longest]
+        decoding = {"batch_size": _BATCH_SIZE, "schedule": "plain", "generation_config": False}
+        keywords = Keywords(flatten(options[HubOptions], options[MeshOptions]) | decoding, *GENERATION_GROUPS)
+        self._setup = GenerationSetup(metadata.source, keywords)
+
+    def __call__(self, data: Data, source: SourceOptions) -> Path:
+        """The file of answered rows. All rows are checked before the first is answered."""
+        if source.streaming or not (is_named(data) or isinstance(data, Sized)):
+            raise BlockzooError("--regenerate reads the data twice, so it takes no stream. Give files, or a list.")
+        if jax.process_count() > 1:
+            raise BlockzooError(
+                "--regenerate runs in one process. Write the answers with `blockzoo generate --data --output` first, "
+                "and train on those without the flag."
+            )
+        count, digest = self._check(data, source)
+        done, file = self._rows_done(digest), self._folder.answers
+        waiting = islice(self._dialogues(data, source), done, None)
+        while dialogues := list(islice(waiting, _ROWS_AT_ONCE)):
+            log.info("The base is writing its own answers: %s of %s rows are done.", f"{done:,}", f"{count:,}")
+            rows = self._answered(dialogues)
+            with file.open("a", encoding="utf-8") as stream:
+                stream.writelines(json.dumps(row, default=str) + "\n" for row in rows)
+            flush_to_disk(file)
+            done += len(rows)
+        vars(self).pop("_generator", None)  # training loads its own copy of the weights
+        return file
+
+    def _dialogues(self, data: Data, source: SourceOptions) -> Iterator[tuple[str, Dialogue]]:
+        for place, row in read_rows(data, source):
+            with located(place):
+                record = recognise(row, source.column_names, needs_answer=False)
+            yield place, dialogue_of(record, raw=self._setup.requests.raw)
+
+    def _check(self, data: Data, source: SourceOptions) -> tuple[int, str]:
+        """The count of rows, and a hash of all that the answers depend on."""
+        digest, count = hashlib.sha256(json.dumps(self._settings).encode()), 0
+        for place, dialogue in self._dialogues(data, source):
+            with located(place):
+                while not isinstance(step := _advance(dialogue, None), dict):
+                    self._request(step)
+            digest.update(json.dumps(step, default=str).encode())
+            count += 1
+        if not count:
+            raise BlockzooError("The data holds no prompt. Give a file with at least one row.")
+        return count, digest.hexdigest()
+
+    def _rows_done(self, digest: str) -> int:
+        """How many rows the file holds already. A row that was cut off is removed."""
+        file, record_file = self._folder.answers, self._folder.answers_record
+        if record_file.exists() and file.exists():
+            record = parse_json_object(record_file.read_bytes(), str(record_file))
+            check_format_version(record, FORMAT, str(record_file))
+            if record.get("digest") == digest:
+                with file.open("r+b") as stream:
+                    lengths = [len(line) for line in stream if line.endswith(b"\n")]
+                    stream.truncate(sum(lengths))
+                return len(lengths)
+            if not self._data_may_change:
+                raise BlockzooError(
+                    f"{file} answers other data, or is of another model or length. "
+                    f"Add --accept-changed-data to write it anew, {ELSEWHERE}"
+                )
+        file.unlink(missing_ok=True)
+        with atomic_write(record_file, partial=self._folder.state / "writing") as stream:
+            stream.write(json.dumps({"format": FORMAT, "digest": digest}).encode())
+        return 0
+
+    def _answered(self, dialogues: list[tuple[str, Dialogue]]) -> list[dict[str, Any]]:
+        """Each round answers the next turn of every row that has one."""
+        rows: dict[int, dict[str, Any]] = {}
+        answers: dict[int, str | None] = dict.fromkeys(range(len(dialogues)))
+        while answers:
+            requests = {}
+            for index, answer in list(answers.items()):
+                place, dialogue = dialogues[index]
+                with located(place):
+                    if isinstance(step := _advance(dialogue, answer), dict):
+                        rows[index] = step
+                        del answers[index]
+                    elif request := self._request(step):
+                        requests[index] = request
+            answers = dict.fromkeys(answers)
+            if requests:
+                results = self._generator.answer(requests.values())
+                answers |= {index: result.text for index, result in zip(requests, results, strict=True)}
+        return [rows[index] for index in sorted(rows)]
+
+    def _request(self, question: str | Chat) -> Request | None:
+        """None if no answer would fit in an example. Reading the data then reports the row as too long."""
+        requests = self._setup.requests
+        prompt = encode_prompt(self._task.metadata.tokenizer, question, raw=requests.raw)
+        if not 0 < len(prompt) < self._room:
+            return None
+        return requests.build(prompt, 0)._replace(new_tokens=min(self._new_tokens, self._room - len(prompt)))
+
+    @cached_property
+    def _generator(self) -> Generator:
+        return self._setup.generator(self._setup.load_model())
+
+
+def _advance(dialogue: Dialogue, answer: str | None) -> str | Chat | dict[str, Any]:
+    """The next question, or else the finished row."""
+    try:
+        return dialogue.send(answer)
+    except StopIteration as end:
+        return end.value

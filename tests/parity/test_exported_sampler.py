@@ -1,0 +1,66 @@
+"""`transformers`, with the sampler that an export carries, against blockzoo's own decoding."""
+
+import pytest
+import tiny
+
+import blockzoo
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+PROMPTS = [[9], [*range(30, 38)], [*range(50, 61)]]
+
+
+@pytest.fixture(autouse=True)
+def own_modules_cache(tmp_path_factory, monkeypatch):
+    """transformers copies a folder's code there."""
+    folder = tmp_path_factory.getbasetemp() / "modules"
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(folder))
+    monkeypatch.syspath_prepend(folder)
+
+
+def their_answers(folder, **options):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+    padded = torch.tensor([[-1] * (11 - len(prompt)) + prompt for prompt in PROMPTS])
+    output = model.generate(input_ids=padded.clamp(min=0), attention_mask=padded >= 0, pad_token_id=-1, **options)
+    return [[token for token in row if token >= 0] for row in output[:, 11:].tolist()]
+
+
+def our_answers(folder, **options):
+    return [answer.token_ids for answer in blockzoo.generate(folder, PROMPTS, **options)]
+
+
+@pytest.mark.parametrize("contract", tiny.CONTRACTS)
+@pytest.mark.parametrize("case", ["llama", "deepseek"])
+def test_it_gives_our_tokens(checkpoint, case, contract, cli, tmp_path):
+    assert cli("convert", model=checkpoint(case), output_dir=tmp_path / "first", contract=contract).status == 0
+    stop = our_answers(tmp_path / "first", max_new_tokens=22)[1][13]
+    tiny.edit_json(tmp_path / "first/generation_config.json", eos_token_id=stop)
+    assert cli("convert", model=tmp_path / "first", output_dir=tmp_path / "out").status == 0
+    seen = set()
+    for options in ({}, {"threshold": 0.09}, {"threshold": 0.0}, {"repetition_penalty": 1.5}):
+        expected = our_answers(tmp_path / "out", max_new_tokens=22, **options)
+        assert their_answers(tmp_path / "out", max_new_tokens=22, **options) == expected
+        seen.add(str(expected))
+        assert options or expected[1][-1] == stop
+    assert len(seen) > 2
+
+
+def test_it_samples_when_asked_and_refuses_what_it_cannot_do(llama, tmp_path):
+    blockzoo.save(blockzoo.to_block_diffusion(blockzoo.load(llama)), out := tmp_path / "out")
+    torch.manual_seed(0)
+    greedy = their_answers(out, max_new_tokens=8)
+    assert their_answers(out, max_new_tokens=8, do_sample=True, top_k=1) == greedy
+    assert their_answers(out, max_new_tokens=8, do_sample=True, temperature=2.0) != greedy
+    with pytest.raises(ValueError, match="does not take num_beams"):
+        their_answers(out, num_beams=2)
+
+
+@pytest.mark.parametrize("case", ["qwen3", "qwen3-moe"])
+def test_the_sdar_layout_runs_in_transformers_and_in_blockzoo(checkpoint, case, cli, tmp_path):
+    settings = {"model": checkpoint(case), "contract": tiny.SAME_POSITION}
+    assert cli("convert", output_dir=tmp_path / "stock", **settings).status == 0
+    assert cli("convert", output_dir=tmp_path / "sdar", format="sdar", **settings).status == 0
+    expected = our_answers(tmp_path / "stock", max_new_tokens=9)
+    assert our_answers(tmp_path / "sdar", max_new_tokens=9) == expected
+    assert their_answers(tmp_path / "sdar", max_new_tokens=9) == expected
