@@ -6,12 +6,13 @@ Shapes: b rows, n blocks in a row, k drafts of a block, d hidden size, v the dra
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from pydantic import Field
 
 from blockzoo.adapters.lora import Adapter
 from blockzoo.contracts.slots import Slots
@@ -38,7 +39,8 @@ class Frozen(nnx.Variable):
 
 @dataclass(frozen=True, kw_only=True)
 class DFlashConfig(Qwen3Config):
-    target_layer_ids: tuple[Natural, ...]  # the base's layers whose outputs are the features
+    target_layer_ids: Annotated[tuple[Natural, ...], Field(min_length=1)]  # whose outputs are the features
+    num_target_layers: Count | None = None  # the base's count of layers
     block_size: Count
     mask_token_id: Natural
     sample_from_anchor: bool = False  # each slot predicts the next position, so the newest token's slot drafts too

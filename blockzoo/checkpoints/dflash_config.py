@@ -69,7 +69,7 @@ def written_config(config: DFlashConfig, base_layers: int) -> dict[str, Any]:
 
 def _from_authors(config: dict[str, Any]) -> dict[str, Any]:
     if (names := config.get("architectures")) not in ([DFLASH], [DSPARK], None):
-        raise _unsupported(f"its architecture is {names}, and not {DFLASH} or {DSPARK}")
+        raise _unsupported(f"'architectures' is {names!r}, and not {[DFLASH]} or {[DSPARK]}")
     flat = {"sample_from_anchor": names == [DSPARK], "block_size": 16} | config | _object(config, "dflash_config")
     layers, base_layers = flat.get("num_hidden_layers"), flat.get("num_target_layers")
     if "target_layer_ids" not in flat and isinstance(layers, int) and isinstance(base_layers, int) and layers < 1000:

@@ -43,7 +43,7 @@ class StoredDFlashHead:
             self.config = read_config(config)
         self._record = _read_record(config, source)
         require_causal(base)
-        self._check_sizes(config.get("num_target_layers"))
+        self._check_sizes()
         stored = {tensor.name: tensor for tensor in shards.list_tensors(folder, source)}
         if any(name.startswith("confidence_head.") for name in stored):
             log.info("The head's confidence layer is left out: the count of drafts follows the measured acceptance.")
@@ -88,13 +88,14 @@ class StoredDFlashHead:
             raise BlockzooError(f"d2t of the head {self._source} does not map to distinct tokens. Download it again.")
         return offsets.astype(np.int32)
 
-    def _check_sizes(self, base_layers: object) -> None:
+    def _check_sizes(self) -> None:
         head, base = self.config, self._base.config
-        deepest = max(head.target_layer_ids, default=base.num_hidden_layers)
+        deepest = max(head.target_layer_ids)
         fits = {
             "hidden size": head.hidden_size == base.hidden_size,
             "vocabulary": head.vocab_size == base.vocab_size and head.mask_token_id < base.vocab_size,
-            "count of layers": base_layers in (None, base.num_hidden_layers) and deepest < base.num_hidden_layers,
+            "count of layers": head.num_target_layers in (None, base.num_hidden_layers)
+            and deepest < base.num_hidden_layers,
         }
         if wrong := [what for what, is_same in fits.items() if not is_same]:
             raise BlockzooError(

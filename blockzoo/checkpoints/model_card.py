@@ -95,7 +95,8 @@ It is a {name} head of {config.num_hidden_layers} layers that drafts {count} tok
 
 ## llama.cpp
 
-blockzoo's authors have run these commands, with a head for SmolLM2-135M-Instruct. BASE is the base's folder.
+blockzoo's authors have run these commands, with a head for SmolLM2-135M-Instruct. BASE is the base's folder, and
+`prompt.txt` holds a prompt that has been through the chat template.
 
 ```sh
 python convert_hf_to_gguf.py BASE --outtype f16 --outfile base.gguf
@@ -105,7 +106,7 @@ llama-speculative-simple -m base.gguf -md head.gguf --spec-type draft-{kind} --s
 
 ## vLLM and SGLang
 
-These follow the engines' own documentation, and have **not been run**.
+These have **not been run**.
 
 ```sh
 vllm serve {model} --speculative-config '{{"method": "{kind}", "model": ".", "num_speculative_tokens": {count}}}'

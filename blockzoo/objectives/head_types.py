@@ -5,10 +5,11 @@ from typing import Any
 
 from blockzoo.checkpoints.heads import open_head
 from blockzoo.checkpoints.metadata import CheckpointMetadata
+from blockzoo.errors import BlockzooError
 from blockzoo.objectives.adapter_head import AdapterDraft
 from blockzoo.objectives.dflash import DFlashDraft, DSparkDraft
 from blockzoo.objectives.draft import BlockDraft, require_as_stored
-from blockzoo.options.types import HeadType
+from blockzoo.options.types import MAX_DRAFT_SLOTS, HeadType
 
 HEAD_TYPES: dict[HeadType, type[BlockDraft]] = {"adapter": AdapterDraft, "dflash": DFlashDraft, "dspark": DSparkDraft}
 
@@ -19,6 +20,11 @@ class AnyHead(BlockDraft):
 
     @classmethod
     def create(cls, metadata: CheckpointMetadata, given: dict[str, Any]) -> BlockDraft:
-        if source := given.get("draft"):
+        if (source := given.get("draft")) is not None:
             given = given | require_as_stored(given, open_head(source, metadata).training_options, source)
+            if given["draft_slots"] > MAX_DRAFT_SLOTS:
+                raise BlockzooError(
+                    f"The head {source} drafts {given['draft_slots']} tokens, and training takes {MAX_DRAFT_SLOTS} at "
+                    "most. Lower block_size in a copy of its config.json."
+                )
         return HEAD_TYPES[given.get("head_type", cls.head_type)](**given).sized_for(metadata)

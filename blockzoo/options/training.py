@@ -80,7 +80,7 @@ class RunOptions:
     lora_alpha: Positive | None = None
     """Adapters are scaled by this over the rank. Default: twice the rank."""
     draft_slots: Annotated[int, Field(ge=1, le=MAX_DRAFT_SLOTS)] | None = None
-    """Tokens that a joint model or a draft head drafts at once. Default: the checkpoint's, else 3 or more."""
+    """Tokens drafted at once. Default: 3, or what is stored; for dflash and dspark 3 to 15, by the base's size."""
     draft_weight: NonNegative | None = None
     """The weight of a joint model's draft loss, beside its next-token loss. Default: 0.3."""
     head_type: HeadType | None = None

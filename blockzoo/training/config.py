@@ -57,7 +57,8 @@ class RunConfig:
 
 
 def resolve_task(source: Source, options: Keywords) -> Task:
-    options = options.replace(draft=_named(options[RunOptions].draft))
+    if options[RunOptions].draft:
+        options = options.replace(draft=_named(options[RunOptions].draft))
     run, asked = options[RunOptions], options.flat
     if run.objective is not None:
         get_objective(run.objective)  # a wrong name is refused before anything is downloaded

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterator, Sized
 from functools import cached_property
 from itertools import islice
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from blockzoo.errors import BlockzooError, located
 from blockzoo.files import atomic_write, check_format_version, flush_to_disk, parse_json_object
 from blockzoo.generation.generator import GenerationSetup, Generator
 from blockzoo.generation.request import Request
-from blockzoo.options.data import DataOptions, SourceOptions
+from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.generation import DEFAULT_NEW_TOKENS, GENERATION_GROUPS
 from blockzoo.options.keywords import Keywords, flatten
 from blockzoo.options.model import HubOptions, MeshOptions
@@ -42,20 +43,30 @@ class Regeneration:
         metadata, _, options = task
         self._new_tokens = options[RunOptions].max_new_tokens or DEFAULT_NEW_TOKENS
         longest = min(max_length(metadata, options[DataOptions]), metadata.config.max_position_embeddings)
-        self._room = longest - _CLOSING_TOKENS
+        longest = min(longest, options[BatchOptions].row_length or longest)
+        self._room, self._cut = longest - _CLOSING_TOKENS, 0
         self._settings = [model_digest, self._new_tokens, longest]
         decoding = {"batch_size": _BATCH_SIZE, "schedule": "plain", "generation_config": False}
         keywords = Keywords(flatten(options[HubOptions], options[MeshOptions]) | decoding, *GENERATION_GROUPS)
         self._setup = GenerationSetup(metadata.source, keywords)
 
     def __call__(self, data: Data, source: SourceOptions) -> Path:
-        """The file of answered rows. All rows are checked before the first is answered."""
+        """The file of answered rows. All prompts are checked before the first is answered."""
         if source.streaming or not (is_named(data) or isinstance(data, Sized)):
             raise BlockzooError("--regenerate reads the data twice, so it takes no stream. Give files, or a list.")
         if jax.process_count() > 1:
             raise BlockzooError(
                 "--regenerate runs in one process. Write the answers with `blockzoo generate --data --output` first, "
                 "and train on those without the flag."
+            )
+        names = ([data] if isinstance(data, str | PathLike) else data) if is_named(data) else []
+        if {Path(str(name)).resolve() for name in names} & {
+            self._folder.answers.resolve(),
+            self._folder.path.resolve(),
+        }:
+            raise BlockzooError(
+                f"--regenerate would write over its own data, {self._folder.answers}. "
+                f"Give the prompts as --data, {ELSEWHERE}"
             )
         count, digest = self._check(data, source)
         done, file = self._rows_done(digest), self._folder.answers
@@ -67,6 +78,12 @@ class Regeneration:
                 stream.writelines(json.dumps(row, default=str) + "\n" for row in rows)
             flush_to_disk(file)
             done += len(rows)
+        if self._cut:
+            log.warning(
+                "%s answers were cut at --max-new-tokens or --max-length, so the head will not see how they end. "
+                "A base that reasons first needs higher limits.",
+                f"{self._cut:,}",
+            )
         vars(self).pop("_generator", None)  # training loads its own copy of the weights
         return file
 
@@ -105,7 +122,8 @@ class Regeneration:
                     f"{file} answers other data, or is of another model or length. "
                     f"Add --accept-changed-data to write it anew, {ELSEWHERE}"
                 )
-        file.unlink(missing_ok=True)
+        if file.exists():
+            log.info("Moved the earlier answers to %s.", file.replace(file.with_name(f"{file.name}.old")))
         with atomic_write(record_file, partial=self._folder.state / "writing") as stream:
             stream.write(json.dumps({"format": FORMAT, "digest": digest}).encode())
         return 0
@@ -126,7 +144,8 @@ class Regeneration:
                         requests[index] = request
             answers = dict.fromkeys(answers)
             if requests:
-                results = self._generator.answer(requests.values())
+                results = list(self._generator.answer(requests.values()))
+                self._cut += sum(not result.stopped for result in results)
                 answers |= {index: result.text for index, result in zip(requests, results, strict=True)}
         return [rows[index] for index in sorted(rows)]
 

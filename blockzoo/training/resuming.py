@@ -8,7 +8,7 @@ from blockzoo.data.readers import Data
 from blockzoo.errors import BlockzooError
 from blockzoo.options.data import SourceOptions
 from blockzoo.options.keywords import flag
-from blockzoo.options.training import ExecutionOptions
+from blockzoo.options.training import ExecutionOptions, RunOptions
 from blockzoo.training.config import Regenerate, RunConfig, Task, fixed_options, resolve_run
 from blockzoo.training.mask_token import mask_token_of, recorded_mask_token, with_mask_token
 from blockzoo.training.run_folder import CONFIG, ELSEWHERE, RunFolder
@@ -75,6 +75,8 @@ class StoredRun:
 
     def _check_settings(self, task: Task) -> None:
         earlier, free = self._record.settings, _FREE_TO_CHANGE | (_OF_THE_DATA if self._data_may_change else set())
+        if earlier.get("draft") and task.options[RunOptions].draft:  # it may move; the checkpoint replaces its values
+            free |= {"draft"}
         if changes := [
             f"{flag(name)} was {_shown(earlier[name])} and is now {_shown(value)}"
             for name, value in fixed_options(task, self._record).flat.items()

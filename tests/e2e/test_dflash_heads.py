@@ -55,6 +55,8 @@ def test_a_run_resumes_and_another_goes_on_from_its_head(base, trained, tmp_path
     assert tiny.read_json(tmp_path / "more/config.json") == tiny.read_json(whole / "config.json")
     for name, tensor in tiny.read_tensors(tmp_path / "more").items():
         np.testing.assert_allclose(tensor, tiny.read_tensors(whole)[name], atol=1e-6)
+    moved = tiny.edited(whole, tmp_path / "moved")
+    assert len(blockzoo.train(base, ROWS, tmp_path / "more", draft=moved, **gently | {"max_steps": 2}).metrics) == 2
     with pytest.raises(BlockzooError, match="has --draft-slots 3, which cannot change"):
         blockzoo.train(base, ROWS, tmp_path / "other", draft=whole, draft_slots=7, **OPTIONS)
 
@@ -91,7 +93,7 @@ def test_every_layout_of_a_head_drafts_the_same(base, trained, tmp_path, caplog)
         (dflash_heads.dflash_config(num_target_layers=9), "count of layers"),
         (dflash_heads.dflash_config(intermediate_size=8), "do not fit its config.json: layers.0.mlp"),
         (dflash_heads.dflash_config(block_size=1), "drafts 0 tokens"),
-        (dflash_heads.dflash_config(architectures=["DFlash2DraftModel"]), "its architecture is"),
+        (dflash_heads.dflash_config(architectures=["DFlash2DraftModel"]), "'architectures' is"),
         (dflash_heads.dflash_config(layer_types=["sliding_attention"] * 2), "sliding window"),
         (dflash_heads.dflash_config(final_logit_softcapping=30.0), "final_logit_softcapping is 30"),
         (dflash_heads.dspark_config(markov_head_type="rnn"), "markov_head_type is 'rnn'"),

@@ -54,13 +54,16 @@ def test_it_resumes_after_the_last_whole_row(regenerate, tmp_path, monkeypatch):
 
     with pytest.raises(BlockzooError, match="answers other data"):
         regenerate(tiny.CHATS)
+    with pytest.raises(BlockzooError, match="write over its own data"):
+        regenerate(file, accept_changed_data=True)
     assert len(regenerate(tiny.CHATS, accept_changed_data=True)) == len(tiny.CHATS)
+    assert tiny.read_rows(tmp_path / "out/answers.jsonl.old") == whole
 
 
 def test_a_prompt_that_leaves_no_room_is_reported(regenerate, caplog):
     rows = regenerate([tiny.chat("?" * 50, "Long."), tiny.chat("Hi", "Short.")], max_length=30)
     assert [row["messages"][1]["content"] in ("Long.", "Short.") for row in rows] == [True, False]
-    assert "skipped as too long" in caplog.text
+    assert "skipped as too long" in caplog.text and "1 answers were cut" in caplog.text
 
 
 @pytest.mark.parametrize(

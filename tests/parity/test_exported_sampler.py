@@ -52,8 +52,17 @@ def test_it_samples_when_asked_and_refuses_what_it_cannot_do(llama, tmp_path):
     greedy = their_answers(out, max_new_tokens=8)
     assert their_answers(out, max_new_tokens=8, do_sample=True, top_k=1) == greedy
     assert their_answers(out, max_new_tokens=8, do_sample=True, temperature=2.0) != greedy
-    with pytest.raises(ValueError, match="does not take num_beams"):
-        their_answers(out, num_beams=2)
+    at_once = their_answers(out, generation_config=transformers.GenerationConfig(max_new_tokens=8, threshold=0.0))
+    assert at_once == their_answers(out, max_new_tokens=8, threshold=0.0, num_beams=1) != greedy
+    for options in ({"num_beams": 2}, {"generation_config": transformers.GenerationConfig(num_beams=2)}):
+        with pytest.raises(ValueError, match="does not take num_beams"):
+            their_answers(out, **options)
+    with pytest.raises(ValueError, match="no room"):
+        their_answers(out, max_length=3)
+
+    pipeline = transformers.pipeline("text-generation", str(out), trust_remote_code=True)
+    (piped,) = pipeline("Hi", do_sample=False, max_new_tokens=8, return_tensors=True)
+    assert piped["generated_token_ids"][2:] == blockzoo.generate(out, "Hi", raw=True, max_new_tokens=8).token_ids
 
 
 @pytest.mark.parametrize("case", ["qwen3", "qwen3-moe"])

@@ -14,8 +14,30 @@ import transformers
 OFFSET = 0  # the token at p is predicted at p - OFFSET
 STOP_IDS: list[int] = []
 
-_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
-_OPTIONS = (*_SAMPLING, "max_new_tokens", "max_length", "eos_token_id", "pad_token_id", "use_cache")
+_DEFAULTS = {
+    "threshold": 0.9,  # a slot is kept once its token is this likely
+    "max_new_tokens": None,
+    "max_length": None,
+    "do_sample": False,
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "repetition_penalty": 1.0,
+    "eos_token_id": STOP_IDS,
+    "pad_token_id": None,
+}
+_NEUTRAL = dict.fromkeys(  # any other setting is off at 0
+    [
+        "num_beams",
+        "num_beam_groups",
+        "num_return_sequences",
+        "length_penalty",
+        "typical_p",
+        "encoder_repetition_penalty",
+    ],
+    1,
+)
+_WITHOUT_EFFECT = {"use_cache", "bos_token_id", "token_type_ids", "custom_generate", "trust_remote_code"}
 
 
 @torch.no_grad()
@@ -26,40 +48,50 @@ def generate(
     input_ids: torch.Tensor | None = None,
     attention_mask: torch.Tensor | None = None,
     generation_config: Any = None,
-    threshold: float = 0.9,
-    **options: Any,
+    **given: Any,
 ) -> torch.Tensor:
-    """The prompts [batch, length], each followed by its answer and by padding. Rows are decoded one at a time.
-
-    A slot is kept if its token has a probability of `threshold`. Decoding is greedy unless the call asks otherwise.
-    """
-    options = {name: value for name, value in options.items() if value is not None and name != "token_type_ids"}
-    if unknown := sorted(options.keys() - _OPTIONS):
-        raise ValueError(f"Block diffusion does not take {', '.join(unknown)}. It takes threshold, and {_OPTIONS}.")
-    given = {name: getattr(generation_config, name, None) for name in _OPTIONS}
-    options = {name: value for name, value in given.items() if value is not None} | options
+    """The prompts [batch, length], each followed by its answer and by padding. Rows are decoded one at a time."""
+    options = _checked((generation_config.to_diff_dict() if generation_config else {}), given)
+    if not hasattr(model.config, "block_diffusion"):
+        raise ValueError("This sampler is for a block-diffusion model that blockzoo exported, and this is another.")
     if (prompts := input_ids if inputs is None else inputs) is None:
         raise ValueError("Block diffusion needs a prompt. Pass input_ids.")
-    count = options.get("max_new_tokens") or options.get("max_length", prompts.shape[1] + 256) - prompts.shape[1]
-    stop_ids = torch.tensor(options.get("eos_token_id", STOP_IDS), dtype=torch.long).reshape(-1).tolist()
+    if (count := options["max_new_tokens"]) is None:
+        count = 256 if options["max_length"] is None else options["max_length"] - prompts.shape[1]
+    if count < 1:
+        raise ValueError("There is no room for an answer. Raise max_new_tokens or max_length.")
+    stop_ids = torch.tensor(options["eos_token_id"], dtype=torch.long).reshape(-1).tolist()
     is_real = torch.ones_like(prompts).bool() if attention_mask is None else attention_mask.bool()
-    decoder = _Decoder(model, threshold, stop_ids, options)
+    decoder = _Decoder(model, stop_ids, options)
     answers = [decoder.answer(row[real], count) for row, real in zip(prompts, is_real, strict=True)]
-    padding = options.get("pad_token_id", next(iter(stop_ids), 0))
+    padding = next(iter(stop_ids), 0) if options["pad_token_id"] is None else options["pad_token_id"]
     return torch.cat([prompts, torch.nn.utils.rnn.pad_sequence(answers, True, padding)], dim=1)
 
 
+def _checked(*sources: dict[str, Any]) -> dict[str, Any]:
+    """All options, with later sources over earlier ones. One that would be ignored is refused."""
+    options = {name: value for source in sources for name, value in source.items() if value is not None}
+    for name in sorted(options.keys() - _DEFAULTS.keys() - _WITHOUT_EFFECT):
+        is_neutral = isinstance(options[name], int | float) and options[name] == _NEUTRAL.get(name, 0)
+        if not (
+            is_neutral or name.startswith(("_", "transformers_", "assistant_", "num_assistant_", "target_lookbehind"))
+        ):
+            raise ValueError(f"Block diffusion does not take {name}. It takes {', '.join(_DEFAULTS)}.")
+    return _DEFAULTS | options
+
+
 class _Decoder:
-    def __init__(self, model: Any, threshold: float, stop_ids: list[int], options: dict[str, Any]) -> None:
+    def __init__(self, model: Any, stop_ids: list[int], options: dict[str, Any]) -> None:
         settings = model.config.block_diffusion
         self.model, self.size, self.mask_id = model, settings["block_size"], settings["mask_token_id"]
-        self.threshold, self.stop_ids = threshold, torch.tensor(stop_ids, dtype=torch.long, device=model.device)
-        self.penalty = transformers.RepetitionPenaltyLogitsProcessor(float(options.get("repetition_penalty", 1)))
+        self.threshold = options["threshold"]
+        self.stop_ids = torch.tensor(stop_ids, dtype=torch.long, device=model.device)
+        self.penalty = transformers.RepetitionPenaltyLogitsProcessor(float(options["repetition_penalty"]))
         self.warpers = None
-        if options.get("do_sample"):
-            self.warpers = [transformers.TemperatureLogitsWarper(float(options.get("temperature", 1)))]
-            self.warpers += [transformers.TopKLogitsWarper(options["top_k"])] if options.get("top_k") else []
-            self.warpers += [transformers.TopPLogitsWarper(options.get("top_p", 1.0))]
+        if options["do_sample"]:
+            self.warpers = [transformers.TemperatureLogitsWarper(float(options["temperature"]))]
+            self.warpers += [transformers.TopKLogitsWarper(options["top_k"])] if options["top_k"] else []
+            self.warpers += [transformers.TopPLogitsWarper(options["top_p"])]
 
     def answer(self, prompt: torch.Tensor, count: int) -> torch.Tensor:
         if len(prompt) < max(OFFSET, 1):
