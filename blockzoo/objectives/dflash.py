@@ -35,6 +35,7 @@ from blockzoo.sharding.parameters import named_variables
 _DEFAULT_SIZES = {0: (2, 3), 1024: (3, 7), 2560: (5, 15)}
 _TARGET_LAYERS = 4
 _SAMPLE_LENGTH = 128
+_FIRST_LOGITS = 2.0  # their standard deviation, before training
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,8 +131,9 @@ def _initial_tensors(model: LanguageModel, head: DFlashHead, seed: int) -> dict[
             deviation * rng.standard_normal(variable.shape) if variable.init == "normal" else np.ones(variable.shape)
         )
         tensors[name] = jnp.asarray(values.astype(np.float32))
-    # The head's output meets the base's output matrix, which expects the scales of the base's last norm.
-    tensors["norm.weight"] = jnp.array(model.model.norm.weight[...], jnp.float32)
+    # The base's own last norm is tuned to its outputs, and would make the head's first logits far too large.
+    row_norm = jnp.sqrt(jnp.mean(jnp.sum(model.unembedding.astype(jnp.float32) ** 2, axis=1)))
+    tensors["norm.weight"] = tensors["norm.weight"] * _FIRST_LOGITS / row_norm
     return tensors | {"feature_scales": _feature_scales(model, head.config.target_layer_ids)}
 
 
