@@ -21,10 +21,13 @@ import blockzoo
 GGUF_TYPES = ("f16", "bf16", "q8_0")
 
 
-def convert(llama_cpp, model, kind, folder):
-    source = model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])
-    file = folder / f"{kind}.gguf"
-    command = [sys.executable, llama_cpp / "convert_hf_to_gguf.py", source, "--outtype", kind, "--outfile", file]
+def folder_of(model):
+    return model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])
+
+
+def convert(llama_cpp, model, kind, folder, *flags):
+    file, script = folder / f"{Path(model).name}-{kind}.gguf", llama_cpp / "convert_hf_to_gguf.py"
+    command = [sys.executable, script, folder_of(model), "--outtype", kind, "--outfile", file, *flags]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     return sys.exit(done.stderr) if done.returncode else file
 
@@ -76,4 +79,5 @@ def main():
         print_row(f"{name}, to {peer}", *speeds, f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
 
 
-main()
+if __name__ == "__main__":
+    main()
