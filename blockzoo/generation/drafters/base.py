@@ -1,6 +1,5 @@
 """What the speculative decoder needs of a drafter. Shapes: b rows, k drafts, v vocabulary."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +17,7 @@ from blockzoo.models.language_model import LanguageModel
 
 
 @dataclass(frozen=True)
-class Drafter(ABC):
+class Drafter:
     """A source of guesses. Whatever it guesses, the output stays the model's own. By default it needs no pass."""
 
     draft_count: int
@@ -36,7 +35,6 @@ class Drafter(ABC):
         """The model's pass. Any slots after those of `token_ids` are whole canvases, whose inputs the drafter adds."""
         return model.run(token_ids, slots, cache)
 
-    @abstractmethod
     def draft(
         self, state: Any, sequences: Sequences, canvas_logits: Array, params: SamplingParams
     ) -> tuple[Array, Any]:
@@ -44,6 +42,7 @@ class Drafter(ABC):
 
         `canvas_logits` is [b, canvas_size, v].
         """
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -53,16 +52,11 @@ class SeparateDrafter(Drafter):
     block_size: int  # the slots that its layers run on, from the newest token on
     cost: float = 0.0  # of those layers, as a share of the model's pass, for the planner
 
-    @abstractmethod
     def draft_ahead(
         self, model: LanguageModel, sequences: Sequences, cache: KVCache, params: SamplingParams
     ) -> tuple[Array, KVCache]:
-        """Drafts [b, k] for the positions after each row's `start`, and the cache."""
-
-    def draft(
-        self, state: Any, sequences: Sequences, canvas_logits: Array, params: SamplingParams
-    ) -> tuple[Array, Any]:
-        raise TypeError("It drafts from no canvas of the model's.")
+        """Drafts [b, k] for the positions after each row's `start`, and the cache. It replaces `draft`."""
+        raise NotImplementedError
 
 
 def pick_in_turn(
