@@ -1,5 +1,6 @@
 """DFlash and DSpark heads beside plain decoding, in blockzoo and in llama.cpp. Greedy, at batch 1, prefill included.
 
+A named schedule runs a head alone, and the default adds prompt lookup.
 The contenders take turns on every few chats. llama.cpp's plain speed is that of llama-bench, at their mean lengths.
 """
 

@@ -80,9 +80,11 @@ class GenerationSetup:
         if drafter is None or self._schedule == "plain":
             runner = Runner(model, BlockDecoder(), stop_ids)
         else:
-            decoder = SpeculativeDecoder(drafter, self._schedule or model.backend.draft_schedule)
+            plans = plans and not self._schedule and count_parameters(model) >= planner.FEWEST_PARAMETERS
+            schedule = self._schedule or model.backend.draft_schedule
+            decoder = SpeculativeDecoder(drafter.fastest() if plans else drafter, schedule)
             runner = Runner(drafting_model, decoder, stop_ids)
-            if plans and not self._schedule and count_parameters(model) >= planner.FEWEST_PARAMETERS:
+            if plans:
                 costs_for = partial(PassCosts, runner.model, most_logits=1 + 2 * drafter.draft_count)
                 runner.planner = planner.Planner(decoder, costs_for)
         return Generator(runner, self.metadata, self._keywords[SamplingOptions].batch_size)

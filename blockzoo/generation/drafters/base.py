@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,10 @@ class Drafter:
     def canvas_size(self) -> int:
         """The slots of a canvas that the model's own pass computes for it, if it drafts that way."""
         return 0
+
+    def fastest(self) -> Self:
+        """With any aid that it leaves out when a schedule is named, or when its own acceptance is measured."""
+        return self
 
     def initial_state(self, sequences: Sequences) -> Any:
         """A pytree that is handed from one call of `draft` to the next."""

@@ -1,10 +1,8 @@
 """Drafts from canvases that are part of the model's own pass: those of a draft head, or of a joint model."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -12,7 +10,7 @@ from blockzoo.adapters.draft_head import run_with_canvases
 from blockzoo.contracts.slots import Slots
 from blockzoo.generation.decoders.base import Sequences
 from blockzoo.generation.drafters.base import Drafter, pick_in_turn
-from blockzoo.generation.drafters.ngram import ngram_bonus
+from blockzoo.generation.drafters.ngram import with_prompt_lookup
 from blockzoo.generation.sampling import SamplingParams
 from blockzoo.layers.cache import KVCache
 from blockzoo.layers.decoder import ModelOutput
@@ -28,11 +26,10 @@ class CanvasDrafter(Drafter):
     def draft(
         self, state: Any, sequences: Sequences, canvas_logits: Array, params: SamplingParams
     ) -> tuple[Array, Any]:
-        def with_prompt_lookup(slot: Array, tokens: Array) -> Array:
-            bonus = partial(ngram_bonus, vocab_size=canvas_logits.shape[-1])
-            return canvas_logits[:, slot] + jax.vmap(bonus)(tokens, sequences.start + 1 + slot)
+        def logits_for(slot: Array, tokens: Array) -> Array:
+            return with_prompt_lookup(canvas_logits[:, slot], tokens, sequences.start + 1 + slot)
 
-        return pick_in_turn(with_prompt_lookup, self.draft_count, sequences, params), state
+        return pick_in_turn(logits_for, self.draft_count, sequences, params), state
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Drafts from a DFlash or DSpark head, whose own layers run before each pass of the base."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -9,6 +10,7 @@ from blockzoo.adapters.dflash import DFlashConfig, stack_of
 from blockzoo.contracts.slots import Slots
 from blockzoo.generation.decoders.base import Sequences, window
 from blockzoo.generation.drafters.base import SeparateDrafter, pick_in_turn
+from blockzoo.generation.drafters.ngram import with_prompt_lookup
 from blockzoo.generation.sampling import SamplingParams
 from blockzoo.layers.cache import KVCache
 from blockzoo.models.config import DecoderConfig
@@ -17,7 +19,9 @@ from blockzoo.models.language_model import LanguageModel
 
 @dataclass(frozen=True)
 class DFlashDrafter(SeparateDrafter):
-    """It decodes with a model that has the head attached. As in other engines, it adds no prompt lookup."""
+    """It decodes with a model that has the head attached."""
+
+    looks_up_prompt: bool = False  # without it, the drafts are those of other engines
 
     @staticmethod
     def for_head(head: DFlashConfig, base: DecoderConfig) -> "DFlashDrafter":
@@ -27,6 +31,9 @@ class DFlashDrafter(SeparateDrafter):
         return DFlashDrafter(
             head.draft_count, head.block_size, own / (base.num_hidden_layers * layer + base.vocab_size)
         )
+
+    def fastest(self) -> Self:
+        return replace(self, looks_up_prompt=True)
 
     def draft_ahead(
         self, model: LanguageModel, sequences: Sequences, cache: KVCache, params: SamplingParams
@@ -41,8 +48,8 @@ class DFlashDrafter(SeparateDrafter):
             if markov := head.markov_head:
                 previous = markov.markov_w1(window(tokens, start + slot, 1)[:, 0])
                 own += markov.markov_w2(previous.astype(hidden.dtype))
-            if (ids := head.draft_ids) is None:
-                return own
-            return jnp.full((len(own), model.config.vocab_size), -jnp.inf).at[:, ids].set(own, unique_indices=True)
+            if (ids := head.draft_ids) is not None:
+                own = jnp.full((len(own), model.config.vocab_size), -jnp.inf).at[:, ids].set(own, unique_indices=True)
+            return with_prompt_lookup(own, tokens, start + 1 + slot) if self.looks_up_prompt else own
 
         return pick_in_turn(logits_for, self.draft_count, sequences, params), cache

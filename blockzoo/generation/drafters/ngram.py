@@ -4,12 +4,18 @@ All slots of a canvas are predicted at once, so no slot knows the token before i
 numbers and phrases, so once that token is picked, whatever followed it earlier is likely to follow again.
 """
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 # Tuned on SmolLM2's answers to GSM8K training questions. Matches of 2 to 8 at 1.5 to 3 each all did about as well.
 LONGEST_MATCH = 3
 BONUS = 2.0  # to the logit, for each token matched
+
+
+def with_prompt_lookup(logits: Array, tokens: Array, position: Array) -> Array:
+    """Logits [b, vocab] for each row's `position` [b], with the bonus added."""
+    return logits + jax.vmap(ngram_bonus, (0, 0, None))(tokens, position, logits.shape[-1])
 
 
 def ngram_bonus(tokens: Array, position: Array, vocab_size: int) -> Array:
