@@ -38,4 +38,7 @@ def choose_objective(metadata: CheckpointMetadata, options: Mapping[str, Any]) -
     if foreign := sorted(set().union(*given.values()) - given[name].keys()):
         owners = " or ".join(sorted(other for other, values in given.items() if foreign[0] in values))
         raise BlockzooError(f"{flag(foreign[0])} does not apply to {name}. Add --objective {owners}, or leave it out.")
+    if options.get("regenerate") and not chosen.imitates_base:
+        owners = " or ".join(other for other, kind in OBJECTIVES.items() if kind.imitates_base)
+        raise BlockzooError(f"--regenerate is for a draft head. Add --objective {owners}, or leave it out.")
     return chosen.create(metadata, given[name])

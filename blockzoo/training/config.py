@@ -66,8 +66,6 @@ def resolve_task(source: Source, options: Keywords) -> Task:
     if run.tokenizer:
         metadata = metadata.with_tokenizer(run.tokenizer)
     objective = choose_objective(metadata, asked)
-    if run.regenerate and not objective.imitates_base:
-        raise BlockzooError("--regenerate is for a draft head. Add --objective block_draft, or leave it out.")
     defaults = {
         "objective": objective.name,
         "learning_rate": 6e-4 if run.from_scratch else 2e-4 if run.lora_rank else 5e-5,
