@@ -11,5 +11,7 @@ from .training.batching import batches as batches
 from .training.evaluate import evaluate as evaluate
 from .training.train import train as train
 from .verification.conformance import check as check
+from .verification.parity import parity as parity
+from .verification.suite import assert_conformance as assert_conformance
 
 __version__: str

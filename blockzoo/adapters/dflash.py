@@ -106,13 +106,8 @@ class StackWithHead(LayerStack):
     """The base's layers. A pass gives their own outputs, and also caches what the head will attend to."""
 
     def __init__(self, base: LayerStack, head: DFlashHead) -> None:
-        self.embed_tokens, self.layers, self.norm, self.backend = (
-            base.embed_tokens,
-            base.layers,
-            base.norm,
-            base.backend,
-        )
-        self.head = head
+        super().__init__(base.embed_tokens, list(base.layers), base.norm, base.windows)
+        self.backend, self.head = base.backend, head
 
     def __call__(self, token_ids: Array, slots: Slots, cache: Cache, taps: tuple[int, ...] = ()) -> ModelOutput:
         if isinstance(cache, NoCache):
@@ -134,7 +129,7 @@ class StackWithHead(LayerStack):
         slots = anchors.draft_canvases(config.block_size)
         keys, layers = cache.keys(slots), list(cache.layers)
         for index, layer in enumerate(head.layers, first):
-            x, _, layers[index] = apply_layer(self.backend, *nnx.split(layer), x, slots, keys, cache.layer(index))
+            x, _, layers[index] = apply_layer(self.backend, None, *nnx.split(layer), x, slots, keys, cache.layer(index))
         blocks = head.norm(x).reshape(*newest.shape, config.block_size, -1)
         return blocks[:, :, -config.draft_count :], cache._replace(layers=tuple(layers))
 

@@ -9,7 +9,7 @@ from blockzoo.adapters.lora import Adapter, LowRank, linear_layers
 from blockzoo.contracts.slots import Slots
 from blockzoo.layers.cache import Cache
 from blockzoo.layers.decoder import ModelOutput
-from blockzoo.layers.linear import AbsorbedLinear, Embedding, Linear
+from blockzoo.layers.linear import AbsorbedLinear, Embedding, Linear, extend
 from blockzoo.models.language_model import LanguageModel
 
 
@@ -30,9 +30,7 @@ class CanvasLinear(Linear):
 class CanvasEmbedding(Embedding):
     """A frozen embedding with a trained mask for each slot of a canvas. Their ids follow those of the vocabulary."""
 
-    def __init__(self, base: Embedding, slots: int) -> None:
-        self.weight = base.weight
-        self.masks = Adapter(jnp.tile(jnp.mean(base.weight[...], axis=0, dtype=jnp.float32), (slots, 1)))
+    masks: Adapter
 
     def __call__(self, token_ids: Array) -> Array:
         slot = token_ids - self.weight.shape[0]
@@ -44,7 +42,8 @@ def add_draft_head(model: LanguageModel, *, slots: int, rank: int, alpha: float,
     for parent, name, linear in linear_layers(model):
         if not isinstance(linear, AbsorbedLinear):  # its adapter would also act on the cached clean tokens
             setattr(parent, name, CanvasLinear(linear, LowRank(linear, rank, alpha, rng)))
-    model.model.embed_tokens = CanvasEmbedding(model.model.embed_tokens, slots)
+    embedding = extend(model.model.embed_tokens, CanvasEmbedding)
+    embedding.masks = Adapter(jnp.tile(jnp.mean(embedding.weight[...], axis=0, dtype=jnp.float32), (slots, 1)))
 
 
 def draft_slots_of(model: LanguageModel) -> int:

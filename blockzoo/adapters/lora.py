@@ -6,7 +6,7 @@ from flax import nnx
 from jax import Array
 
 from blockzoo.layers.base import BackendLayer
-from blockzoo.layers.linear import Embedding, Linear
+from blockzoo.layers.linear import Embedding, Linear, extend
 from blockzoo.models.language_model import LanguageModel
 
 
@@ -47,9 +47,8 @@ class AdaptedLinear(Linear):
 class AdaptedEmbedding(Embedding):
     """A frozen table with one row that is trained: the mask token's."""
 
-    def __init__(self, base: Embedding, token_id: int) -> None:
-        self.weight, self.token_id = base.weight, token_id
-        self.row = Adapter(base.weight[token_id].astype(jnp.float32))
+    token_id: int
+    row: Adapter
 
     def __call__(self, token_ids: Array) -> Array:
         return jnp.where((token_ids == self.token_id)[..., None], self.row[...], super().__call__(token_ids))
@@ -66,7 +65,8 @@ def add_lora(model: LanguageModel, *, rank: int, alpha: float, seed: int) -> Non
 
 
 def adapt_token(model: LanguageModel, token_id: int) -> None:
-    model.model.embed_tokens = AdaptedEmbedding(model.model.embed_tokens, token_id)
+    embedding = extend(model.model.embed_tokens, AdaptedEmbedding)
+    embedding.token_id, embedding.row = token_id, Adapter(embedding.weight[token_id].astype(jnp.float32))
 
 
 def linear_layers(model: LanguageModel) -> list[tuple[nnx.Module, str, Linear]]:

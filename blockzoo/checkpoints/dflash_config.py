@@ -43,7 +43,10 @@ def read_config(config: dict[str, Any]) -> DFlashConfig:
         raise _unsupported("some layers have a sliding window")
     if flat.get("draft_vocab_size") == flat.get("vocab_size"):
         flat.pop("draft_vocab_size", None)
-    return DFlashConfig.from_json(normalise(flat, DFlashConfig))
+    head = DFlashConfig.from_json(normalise(flat, DFlashConfig))
+    if any(map(head.window_of, range(head.num_hidden_layers))):
+        raise _unsupported("some layers have a sliding window")
+    return head
 
 
 def written_config(config: DFlashConfig, base_layers: int) -> dict[str, Any]:

@@ -67,8 +67,9 @@ def checksum(model: LanguageModel) -> str:
 
 def rope_settings(base: CheckpointMetadata) -> dict[str, Any]:
     """However config.json spells them, and with a family's own, such as `rope_interleave`."""
-    settings = dataclasses.asdict(rope := base.config.rope)
-    del settings["partial_rotary_factor"]  # None and 1 mean the same
+    settings = json.loads(json.dumps(dataclasses.asdict(rope := base.config.rope)))  # with lists, as a record has
+    if settings["partial_rotary_factor"] in (None, 1):
+        del settings["partial_rotary_factor"]
     if rope.rope_type in ("default", "linear"):  # it follows the context length, and these types do not use it
         del settings["original_max_position_embeddings"]
     own = {name: x for name, x in vars(base.config).items() if name.startswith("rope_") and isinstance(x, int | float)}

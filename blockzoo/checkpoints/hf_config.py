@@ -6,7 +6,6 @@ Both are read. The older form is the one that is kept and exported, since every 
 import dataclasses
 from typing import Any
 
-from blockzoo.errors import BlockzooError
 from blockzoo.models.config import RENAMED_FIELDS, DecoderConfig
 
 
@@ -17,16 +16,7 @@ def normalise(config: dict[str, Any], family: type[DecoderConfig]) -> dict[str, 
     for new, old in {"dtype": "torch_dtype", **renamed}.items():
         if (value := config.pop(new, None)) is not None:
             config[old] = value
-    # As in transformers, rope_scaling wins over rope_parameters, and a theta inside either wins over the outer one.
-    parameters = config.pop("rope_parameters", None)
-    if rope := config.get("rope_scaling") or parameters:
-        if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
-            raise BlockzooError("The RoPE settings in config.json must be one flat object, the same for all layers.")
-        scaling = dict(rope)
-        if "rope_theta" in scaling:
-            config["rope_theta"] = scaling.pop("rope_theta")
-        config["rope_scaling"] = None if scaling in ({}, {"rope_type": "default"}) else scaling
-    return config
+    return family.read_json(config)
 
 
 def as_digested(config: dict[str, Any]) -> dict[str, Any]:

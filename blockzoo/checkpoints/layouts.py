@@ -90,6 +90,10 @@ def _sampler(metadata: CheckpointMetadata) -> str:
     """A plug-in's contract is unknown to `transformers`, and blockzoo takes stop ids from several files."""
     stop_ids = sorted(map(int, metadata.tokenizer.stop_ids)) if metadata.has_tokenizer else []
     code = _shipped("generate.py").replace("\nOFFSET = 0", f"\nOFFSET = {grid_of(metadata.diffusion).offset:d}")
+    windows = [metadata.config.window_of(index) for index in range(metadata.config.num_hidden_layers)]
+    code = code.replace(
+        "\nWINDOWS: list[Any] = [None]", f"\nWINDOWS: list[Any] = {windows if any(windows) else [None]}"
+    )
     return code.replace("\nSTOP_IDS: list[int] = []", f"\nSTOP_IDS: list[int] = {stop_ids}")
 
 

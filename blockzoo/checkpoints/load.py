@@ -55,7 +55,9 @@ def load_weights(
     With `quantize`, each matrix is rounded as soon as it is read, so the wide model is never in memory.
     """
     config = reader.metadata.config
-    output_dtype = dtype or reader.natural_dtype(EMBEDDING if config.tie_word_embeddings else OUTPUT_MATRIX)
+    output_dtype = dtype or reader.natural_dtype(
+        config.tensor_name(EMBEDDING if config.tie_word_embeddings else OUTPUT_MATRIX)
+    )
     model = reader.metadata.build(backend or choose_backend().for_weights_in(output_dtype))
     placement, rounded = Placement(mesh, config.sharding_rules), read_by_kernels(model) if quantize else {}
     groups = {path: list(tensors) for path, tensors in groupby(describe(model), key=lambda tensor: tensor.path)}
@@ -73,7 +75,7 @@ def load_weights(
 
 def _slicer(reader: WeightReader, tensors: list[Tensor], dtype: str | None) -> Callable[[tuple], np.ndarray]:
     """A function from an index to that slice of one variable. A host reads only the experts that its devices hold."""
-    read = cache(lambda number: reader.read(tensors[number], dtype))
+    read = cache(lambda number: tensors[number].swapped(reader.read(tensors[number], dtype)))
     if tensors[0].expert is None:
         return lambda index: read(0)[index]
     return lambda index: np.stack([read(number)[index[1:]] for number in range(len(tensors))[index[0]]])

@@ -23,7 +23,7 @@ from blockzoo.models import limits
 from blockzoo.models.base import Model
 from blockzoo.models.config import DecoderConfig
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.models.registry import Architecture, get_architecture
+from blockzoo.models.registry import Architecture, get_architecture, is_registered
 from blockzoo.ops.backend import PORTABLE, Backend
 
 Source = str | PathLike[str]
@@ -37,7 +37,16 @@ COPIED_FILES = (*_TOKENIZER_PATTERNS, *_LICENCES)  # glob patterns
 # A cached model loads without these. Earlier releases never fetched the named templates, so their caches lack them.
 _OPTIONAL = {
     **dict.fromkeys(
-        (*_LICENCES, "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model", NAMED_TEMPLATES), ""
+        (
+            *_LICENCES,
+            "added_tokens.json",
+            "vocab.json",
+            "merges.txt",
+            "tokenizer.model",
+            "tiktoken.model",
+            NAMED_TEMPLATES,
+        ),
+        "",
     ),
     "additional_chat_templates/tool_use.jinja": "Rows with tools will take the default chat template.",
 }
@@ -71,15 +80,16 @@ class CheckpointMetadata:
         config = parse_json_object((folder / CONFIG).read_bytes(), f"{source}/{CONFIG}")
         if DRAFT_HEAD_KEY in config or is_dflash(config):
             raise BlockzooError(f"{source} is a draft head, not a model. Pass it as --draft, and its base as --model.")
-        for key, modality in _OTHER_MODALITIES.items():
-            if key in config:
-                raise BlockzooError(f"{source} takes {modality}, which blockzoo does not support. Use a text model.")
         record = config.pop(CONFIG_KEY, None)
         diffusion = None if record is None else DiffusionSettings.from_record(record)
         self_draft = SelfDraftSettings.from_record(config.pop(SELF_DRAFT_KEY)) if SELF_DRAFT_KEY in config else None
         if third_party := THIRD_PARTY.get(str(config.get("model_type"))):
             config["model_type"] = third_party.backbone
-        config = normalise(config, get_architecture(config.get("model_type")).config)
+        if is_registered(config.get("model_type")):  # a family may take the text part of a multimodal model
+            config = normalise(config, get_architecture(config["model_type"]).config)
+        for key, modality in _OTHER_MODALITIES.items():
+            if key in config:
+                raise BlockzooError(f"{source} takes {modality}, which blockzoo does not support. Use a text model.")
         files = _read_files(folder, COPIED_FILES)
         metadata = cls(source, folder, json.dumps(config), files, third_party=third_party, revision=revision)
         return metadata.with_self_draft(self_draft).with_diffusion(diffusion)

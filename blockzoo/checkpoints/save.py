@@ -57,7 +57,7 @@ def export(model: LanguageModel, folder: Path, dtype: str | None, *, is_run_fold
         return finite.for_export(path, model.backend.to_host(array))  # here, so that all processes refuse alike
 
     def values_of(tensor: Tensor) -> np.ndarray:
-        values = on_host(tensor.path)[... if tensor.expert is None else tensor.expert]
+        values = tensor.part_of(on_host(tensor.path))
         return finite.cast(tensor.name, values, tensor.dtype_for(dtype))
 
     plan = _plan(model, lambda tensor: tensor.dtype_for(dtype) or tensor.variable.dtype)

@@ -29,7 +29,7 @@ SHARD_BYTES = 2**30  # a shard is held in memory while it is written
 # transformers wants "format". The other key versions our exports, and tells them from folders we must not replace.
 _METADATA = {"format": "pt", "blockzoo_format": "1"}
 DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "F8_E4M3": ml_dtypes.float8_e4m3fn}
-_INTEGERS = {"I32": np.int32, "I64": np.int64}
+_INTEGERS = {"U8": np.uint8, "I32": np.int32, "I64": np.int64}
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ def summarise(source: Source, revision: str | None = None) -> dict[str, Any]:
         "layers": config.num_hidden_layers,
         "hidden_size": config.hidden_size,
         "vocab_size": config.vocab_size,
-        "context_length": config.max_position_embeddings,
+        "context_length": config.longest_input,
         "contracts": list(architecture.contracts),
         "default_contract": metadata.diffusion.contract if metadata.diffusion else architecture.default_contract,
         "mask_token_id": mask_id,

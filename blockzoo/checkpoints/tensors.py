@@ -1,11 +1,13 @@
 """The one description of a model's tensors, which drives import, validation and export.
 
-It is read off the model itself, since a variable's path is its name in a Hugging Face file.
+It is read off the model itself, since a variable's path is its name in a Hugging Face file, but for the
+changes that its family lists.
 """
 
 import math
 from dataclasses import dataclass
 
+import numpy as np
 from flax import nnx
 
 from blockzoo.adapters.lora import Adapter
@@ -27,7 +29,20 @@ class Tensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.variable.shape if self.expert is None else self.variable.shape[1:]
+        shape = self.variable.shape if self.expert is None else self.variable.shape[1:]
+        return (*shape[:-2], shape[-1], shape[-2]) if self._is_transposed else shape
+
+    @property
+    def _is_transposed(self) -> bool:
+        return getattr(self.variable, "transposed", False)
+
+    def part_of(self, whole: np.ndarray) -> np.ndarray:
+        """Its values as a file holds them, from those of the variable."""
+        return self.swapped(whole[... if self.expert is None else self.expert])
+
+    def swapped(self, values: np.ndarray) -> np.ndarray:
+        """From a file's order of axes to the variable's, or back."""
+        return values.mT if self._is_transposed else values
 
     @property
     def is_parameter(self) -> bool:
@@ -40,13 +55,15 @@ class Tensor:
 
 def describe(model: LanguageModel) -> list[Tensor]:
     """All tensors but those of adapters. The experts of one variable are listed one after another, in order."""
-    tensors = []
+    tensors, named = [], model.config.tensor_name
     for name, variable in named_variables(model, nnx.Not(Adapter)).items():
         if getattr(variable, "stacked", False):
             owner, _, projection = name.rpartition(".")
-            tensors += [Tensor(f"{owner}.{i}.{projection}.weight", variable, name, i) for i in range(variable.shape[0])]
+            tensors += [
+                Tensor(named(f"{owner}.{i}.{projection}.weight"), variable, name, i) for i in range(variable.shape[0])
+            ]
         else:
-            tensors.append(Tensor(name, variable, name))
+            tensors.append(Tensor(named(name), variable, name))
     return tensors
 
 

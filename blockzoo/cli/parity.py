@@ -6,6 +6,7 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 from rich.table import Table
 
+import blockzoo
 from blockzoo.cli import flags, terminal
 from blockzoo.options.model import HubOptions
 
@@ -22,14 +23,10 @@ def parity(
     json: flags.Json = False,
 ) -> None:
     """Compare logits with those of transformers, layer by layer. Exits 1 if they differ."""
-    from blockzoo.checkpoints.metadata import CheckpointMetadata
-    from blockzoo.verification import parity
-
-    comparisons = parity.parity(CheckpointMetadata.read(model, hub.revision), tolerance)
-    passed = all(comparison.passed for comparison in comparisons)
+    report = blockzoo.parity(model, revision=hub.revision, tolerance=tolerance)
+    comparisons = report.comparisons
     if json:
-        error = max(comparison.max_abs_error for comparison in comparisons)
-        terminal.emit({"max_abs_error": error, "passed": passed, "comparisons": list(map(asdict, comparisons))})
+        terminal.emit({"max_abs_error": report.max_abs_error, "passed": report.passed, **asdict(report)})
     else:
         departures = {comparison.first_departure for comparison in comparisons}
         table = Table("relative error", *(comparison.attention for comparison in comparisons), box=None)
@@ -38,8 +35,6 @@ def parity(
                 errors = (f"{comparison.errors[name]:.1e}" for comparison in comparisons)
                 table.add_row(name, *errors, style="bold red" if name in departures else None)
         terminal.out.print(table)
-        for comparison in comparisons:
-            verdict = "passed" if comparison.passed else f"FAILED, first departing at {comparison.first_departure}"
-            terminal.say(f"{comparison.attention}: logits differ by at most {comparison.max_abs_error:.1e}: {verdict}")
-    if not passed:
+        terminal.say(repr(report))
+    if not report.passed:
         sys.exit(1)

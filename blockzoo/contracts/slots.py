@@ -27,17 +27,19 @@ class Slots(NamedTuple):
         """The slots of clean tokens at `position` [batch, length], with one example in each row."""
         return cls(jnp.zeros_like(position), position, position // block_size, jnp.full_like(position, CLEAN))
 
-    def sees(self, keys: "Slots") -> Array:
+    def sees(self, keys: "Slots", window: int | None = None) -> Array:
         """The attention mask, [batch, queries, keys], with these slots as the queries.
 
         Within its example, a query sees the clean tokens of earlier blocks, and its own block in its own canvas.
         So every slot sees itself, even padding, and no softmax is taken over zero keys.
+        A `window` hides the keys that lie that many positions back, or more. Later slots of a block stay visible.
         """
         query = Slots(*(field[:, :, None] for field in self))
         key = Slots(*(field[:, None, :] for field in keys))
         history = (key.canvas == CLEAN) & (key.block < query.block)
         own_block = (key.canvas == query.canvas) & (key.block == query.block)
-        return (key.example == query.example) & (history | own_block)
+        visible = (key.example == query.example) & (history | own_block)
+        return visible if window is None else visible & (query.position - key.position < window)
 
     def joined(self, others: "Slots") -> "Slots":
         return Slots(*(jnp.concatenate(pair, axis=1) for pair in zip(self, others, strict=True)))

@@ -28,6 +28,7 @@ TOKENIZER_FILES = (
     "vocab.json",
     "merges.txt",
     "tokenizer.model",
+    "tiktoken.model",
 )
 
 
@@ -45,6 +46,11 @@ class Tokenizer:
 
         Without `adds_tokens`, it knows only the tokens of tokenizer.json.
         """
+        if "tokenizer.json" not in files and "tiktoken.model" in files:
+            raise BlockzooError(
+                f"{source} holds a tiktoken.model and no tokenizer.json, and blockzoo runs no code from a checkpoint. "
+                "Make one with transformers' convert_tiktoken_to_fast, as docs/models.md shows, and add it to the folder."
+            )
         if "tokenizer.json" not in files:
             raise BlockzooError(f"{source} holds no tokenizer.json. Copy the model's tokenizer files into it.")
         try:

@@ -56,7 +56,8 @@ class PassCosts:
         layer_program, logits_program = _programs(model.backend)
         layers, (graph, weights) = list(map(nnx.split, model.model.layers)), nnx.split(model)
         capacity = max(self._capacity, 2 * width)
-        cache = model.allocate_cache(rows, capacity).trim(jnp.full(rows, capacity // 2))  # as halfway through an answer
+        halfway = jnp.full(rows, capacity // 2)
+        cache = model.allocate_cache(rows, capacity, overhang=width).trim(halfway)
         slots = Slots.at(cache.length[:, None] + jnp.arange(width), block_size=1)
         # Tokens differ, so that they go to different experts.
         token_ids = jnp.arange(rows * width).reshape(rows, width) % model.config.vocab_size
@@ -64,8 +65,9 @@ class PassCosts:
         keys, states, seconds = cache.keys(slots), list(cache.layers), []
         for _ in range(_RUNS):
             x, started = jax.block_until_ready(embedded), time.perf_counter()
-            for index, layer in enumerate(layers):
-                x, states[index] = layer_program(*layer, x, slots, keys, states[index], cache.length)
+            for index, (layer, window) in enumerate(zip(layers, model.model.windows, strict=True)):
+                kind = type(cache.layer(index))
+                x, states[index] = layer_program(kind, window, *layer, x, slots, keys, states[index], halfway)
             logits_program(graph, weights, x, self._most_logits).block_until_ready()
             seconds.append(time.perf_counter() - started)
         return min(seconds)
@@ -74,9 +76,17 @@ class PassCosts:
 @cache
 def _programs(backend: Backend) -> tuple[Callable[..., tuple[Array, States]], Callable[..., Array]]:
     def layer(
-        graph: nnx.GraphDef, weights: nnx.State, x: Array, slots: Slots, keys: Slots, states: States, length: Array
+        kind: type[KVLayer],
+        window: int | None,
+        graph: nnx.GraphDef,
+        weights: nnx.State,
+        x: Array,
+        slots: Slots,
+        keys: Slots,
+        states: States,
+        length: Array,
     ) -> tuple[Array, States]:
-        x, _, states = apply_layer(backend, graph, weights, x, slots, keys, KVLayer(states, length))
+        x, _, states = apply_layer(backend, window, graph, weights, x, slots, keys, kind(states, length))
         return x, states
 
     def logits(graph: nnx.GraphDef, weights: nnx.State, x: Array, most: int) -> Array:
@@ -84,6 +94,6 @@ def _programs(backend: Backend) -> tuple[Callable[..., tuple[Array, States]], Ca
 
     options = dict(backend.decoding_compiler_options)
     return (
-        jax.jit(layer, static_argnums=0, donate_argnums=5, compiler_options=options),
+        jax.jit(layer, static_argnums=(0, 1), donate_argnums=7, compiler_options=options),
         jax.jit(logits, static_argnums=(0, 3), compiler_options=options),
     )

@@ -36,10 +36,11 @@ class RequestBuilder:
         ids = encode_prompt(self._metadata.tokenizer, prompt, raw=self.raw, variables=self.variables)
         if len(ids) < (shortest := max(grid_of(self._metadata.diffusion).offset, 1)):
             raise BlockzooError(f"The prompt has {len(ids)} tokens, and this model needs {shortest}. Give more text.")
-        context = self._metadata.config.max_position_embeddings
+        context = self._metadata.config.longest_input
         room = context - len(ids)
         new_tokens = self._asked_tokens or min(self._options.max_new_tokens or DEFAULT_NEW_TOKENS, room)
         if not 0 < new_tokens <= room:
+            self._metadata.config.require_rope_for(len(ids) + max(new_tokens, 1), "The prompt with its answer")
             fix = f"Use --max-new-tokens {room} or less." if room > 0 else "Shorten the prompt."
             raise BlockzooError(f"The prompt takes {len(ids)} of the {context} tokens in the model's context. {fix}")
         return Request(ids, new_tokens, number, self._options)

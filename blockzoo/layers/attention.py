@@ -6,6 +6,7 @@ Shapes: b batch, h key-value heads, g query heads for each of those, q queries, 
 from dataclasses import dataclass
 from typing import Protocol
 
+import jax.numpy as jnp
 from einops import rearrange
 from flax import nnx
 from jax import Array
@@ -27,6 +28,7 @@ class View:
     keys: Slots
     cache: LayerCache = NO_CACHE
     backend: Backend = PORTABLE
+    window: int | None = None  # the layer's, which `attend` applies
 
     @property
     def has_cache(self) -> bool:
@@ -38,19 +40,29 @@ class View:
         return states
 
 
-def attend(query: Array, key: Array, value: Array, view: View, scale: float) -> Array:
-    """Block-causal attention of query [b, h * g, q, d] on key [b, h, k, d] and value [b, h, k, e]."""
+def attend(query: Array, key: Array, value: Array, view: View, scale: float, sinks: Array | None = None) -> Array:
+    """Block-causal attention of query [b, h * g, q, d] on key [b, h, k, d] and value [b, h, k, e].
+
+    `sinks` [h * g] are one more score for each query head, which joins the softmax and has no value.
+    """
     grouped = rearrange(query * scale, "b (h g) q d -> b h g q d", h=key.shape[1])
+    sinks = None if sinks is None else sinks.reshape(grouped.shape[1:3]).astype(jnp.float32)
     if isinstance(view.cache, KVLayer):
-        mixed = view.backend.cached_attention(grouped, key, value, view.queries, view.keys)
+        mixed = view.backend.cached_attention(grouped, key, value, view.queries, view.keys, view.window, sinks)
     else:
         kernel = view.backend.row_attention(key.shape[2])
+
+        def on_device(
+            query: Array, key: Array, value: Array, queries: Slots, keys: Slots, sinks: Array | None
+        ) -> Array:
+            return kernel(query, key, value, queries, keys, view.window, sinks)
+
         # On a mesh, each device takes some rows, heads and queries, and all the keys of those rows and heads.
         rows, heads = dividing_axes(ROWS, len(key)), dividing_axes(HEADS, key.shape[1])
         slots = dividing_axes(SLOTS, query.shape[2])
         own, shared = spec(rows, heads, WHOLE, slots), spec(rows, heads)
-        split = on_each_device(kernel, (own, shared, shared, spec(rows, slots), spec(rows)), own)
-        mixed = split(grouped, key, value, view.queries, view.keys)
+        split = on_each_device(on_device, (own, shared, shared, spec(rows, slots), spec(rows), spec(heads)), own)
+        mixed = split(grouped, key, value, view.queries, view.keys, sinks)
     return rearrange(mixed, "b h g q e -> b (h g) q e")
 
 
@@ -78,6 +90,8 @@ class AttentionConfig(Protocol):
 
 
 class GroupedQueryAttention(nnx.Module):
+    """A family overrides the steps in which it differs: `heads`, `rotate` or `mix`."""
+
     def __init__(self, config: AttentionConfig, *, qkv_bias: bool, output_bias: bool) -> None:
         self.head_size, self.rope = config.head_size, config.rope
         queries, keys = config.num_attention_heads * self.head_size, config.key_value_heads * self.head_size
@@ -89,10 +103,15 @@ class GroupedQueryAttention(nnx.Module):
     def __call__(self, x: Array, view: View) -> Array:
         query, key, value = self.heads(x)
         position = view.queries.position
-        key, value = view.remember(self.rope(key, position), value)
-        mixed = attend(self.rope(query, position), key, value, view, scale=self.head_size**-0.5)
-        return self.o_proj(join_heads(mixed))
+        key, value = view.remember(self.rotate(key, position), value)
+        return self.o_proj(join_heads(self.mix(self.rotate(query, position), key, value, view)))
 
     def heads(self, x: Array) -> tuple[Array, ...]:
         """Queries, keys and values, before RoPE."""
         return tuple(split_heads(linear(x), self.head_size) for linear in (self.q_proj, self.k_proj, self.v_proj))
+
+    def rotate(self, x: Array, position: Array) -> Array:
+        return self.rope(x, position)
+
+    def mix(self, query: Array, key: Array, value: Array, view: View) -> Array:
+        return attend(query, key, value, view, scale=self.head_size**-0.5)

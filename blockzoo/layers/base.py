@@ -12,12 +12,15 @@ from flax import nnx
 from blockzoo.ops.backend import PORTABLE, Backend
 
 
-def parameter(*shape: int, init: Literal["normal", "ones", "zeros"] = "normal", stacked: bool = False) -> nnx.Param:
+def parameter(
+    *shape: int, init: Literal["normal", "ones", "zeros"] = "normal", stacked: bool = False, transposed: bool = False
+) -> nnx.Param:
     """Describe a tensor without allocating it. Loading a checkpoint, or drawing random weights, does that.
 
     `init` is for pre-training. If `stacked`, files hold a tensor for each first index, as they do for experts.
+    If `transposed`, files hold it with the last two axes swapped.
     """
-    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), init=init, stacked=stacked)
+    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), init=init, stacked=stacked, transposed=transposed)
 
 
 class BackendLayer(nnx.Module):

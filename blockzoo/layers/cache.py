@@ -5,6 +5,7 @@ parts again (`after`). A layer's *states* are what its attention stores for each
 usually a key and a value. Caches are immutable pytrees, so they pass through `jit` and loops.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple, Protocol, Self
 
@@ -86,15 +87,36 @@ class KVLayer(NamedTuple):
     states: States  # the first, the key, is stored as [batch, heads, size, capacity], which is how attention reads it
     length: Array
 
-    def update(self, new: States) -> tuple["KVLayer", States]:
+    def update(self, new: States) -> tuple[Self, States]:
         key = self._write(self.states[0], new[0].mT, axis=3)
         others = [self._write(old, part, axis=2) for old, part in zip(self.states[1:], new[1:], strict=True)]
-        return KVLayer((key, *others), self.length), (key.mT, *others)
+        return self._replace(states=(key, *others)), (key.mT, *others)
 
     def _write(self, buffer: Array, new: Array, axis: int) -> Array:
         # An index for each head makes this a scatter. XLA would turn a single update into copies of the whole buffer.
         write = jax.vmap(jax.vmap(partial(jax.lax.dynamic_update_slice_in_dim, axis=axis - 2)))
         return constrain(write(buffer, new, jnp.broadcast_to(self.length[:, None], new.shape[:2])), ROWS, HEADS)
+
+
+class RingLayer(KVLayer):
+    """The buffers of a layer with a window. They are shorter than the cache, and entry i is stored at i modulo that."""
+
+    def held(self, keys: Slots, width: int) -> Slots:
+        """Of the cache's `keys` for a pass over `width` new slots, those that the buffers hold, in their order.
+
+        Where slots that were trimmed have overwritten an entry, it is outside the window, and so stays hidden.
+        """
+        size, last = self.states[0].shape[3], self.length[:, None] + width - 1
+        index = last - (last - jnp.arange(size)) % size
+        held = jax.tree.map(lambda field: jnp.take_along_axis(field, jnp.maximum(index, 0), axis=1), keys)
+        return held._replace(example=jnp.where(index >= 0, held.example, PADDING))
+
+    def _write(self, buffer: Array, new: Array, axis: int) -> Array:
+        def write(buffer: Array, new: Array, length: Array) -> Array:
+            index = (length + jnp.arange(new.shape[axis - 1])) % buffer.shape[axis - 1]
+            return buffer.at[(*[slice(None)] * (axis - 1), index)].set(new, unique_indices=True)
+
+        return constrain(jax.vmap(write)(buffer, new, self.length), ROWS, HEADS)
 
 
 class KVCache(NamedTuple):
@@ -108,15 +130,20 @@ class KVCache(NamedTuple):
     layers: tuple[States, ...]
 
     @classmethod
-    def allocate(cls, like: tuple[States, ...], batch_size: int, capacity: int) -> "KVCache":
-        """An empty cache. `like` gives the heads, sizes and types of each layer's states."""
+    def allocate(cls, like: tuple[States, ...], batch_size: int, capacity: int, sizes: Sequence[int] = ()) -> "KVCache":
+        """An empty cache. `like` gives the heads, sizes and types of each layer's states.
 
-        def buffers(states: States) -> States:
-            key, *others = (jnp.zeros((batch_size, x.shape[1], capacity, x.shape[3]), x.dtype) for x in states)
+        `sizes` limits the entries of the first layers. One that is below the capacity makes a `RingLayer`.
+        """
+
+        def buffers(index: int, states: States) -> States:
+            entries = min([capacity, *sizes[index : index + 1]])
+            key, *others = (jnp.zeros((batch_size, x.shape[1], entries, x.shape[3]), x.dtype) for x in states)
             return key.mT, *others
 
         slots = Slots.at(jnp.zeros((batch_size, capacity), jnp.int32), block_size=1)
-        return cls(slots, jnp.zeros(batch_size, jnp.int32), tuple(buffers(states) if states else () for states in like))
+        layers = tuple(buffers(index, states) if states else () for index, states in enumerate(like))
+        return cls(slots, jnp.zeros(batch_size, jnp.int32), layers)
 
     def trim(self, length: Array) -> "KVCache":
         """Forget each row's entries from `length` [batch] on. No buffer changes: the next pass writes over them."""
@@ -142,7 +169,9 @@ class KVCache(NamedTuple):
         return slots._replace(example=jnp.where(offset < width, slots.example, PADDING))
 
     def layer(self, index: int) -> KVLayer:
-        return KVLayer(self.layers[index], self.length)
+        states = self.layers[index]
+        is_ring = bool(states) and states[0].shape[3] < self.slots.position.shape[1]
+        return (RingLayer if is_ring else KVLayer)(states, self.length)
 
     def after(self, new: Slots, layers: tuple[States, ...]) -> "KVCache":
         return KVCache(self.keys(new), self.length + new.position.shape[1], layers)

@@ -12,7 +12,7 @@ from jax import Array
 from blockzoo.contracts.slots import PADDING, Slots
 from blockzoo.layers.attention import View
 from blockzoo.layers.base import BackendLayer
-from blockzoo.layers.cache import Cache, LayerCache, States
+from blockzoo.layers.cache import Cache, LayerCache, RingLayer, States
 from blockzoo.layers.linear import Embedding
 from blockzoo.layers.moe import MixtureOfExperts, Routing
 from blockzoo.layers.norms import RMSNorm
@@ -24,8 +24,6 @@ from blockzoo.sharding.specs import constrain
 class StackConfig(Protocol):
     """The part of a model's config that the layers around attention read."""
 
-    @property
-    def vocab_size(self) -> int: ...
     @property
     def hidden_size(self) -> int: ...
     @property
@@ -48,27 +46,30 @@ class DecoderLayer(nnx.Module):
 
     def __call__(self, x: Array, view: View) -> tuple[Array, Routing | None]:
         x = constrain(x + self.self_attn(self.input_layernorm(x), view), ROWS, SLOTS)
-        normed = self.post_attention_layernorm(x)
-        if isinstance(self.mlp, MixtureOfExperts):
-            y, routing = self.mlp(normed, view.queries.example != PADDING)
-            return x + y, routing
-        return x + self.mlp(normed), None
+        y, routing = feed_forward(self.mlp, self.post_attention_layernorm(x), view)
+        return x + y, routing
+
+
+def feed_forward(mlp: Any, x: Array, view: View) -> tuple[Array, Routing | None]:
+    """The output of an MLP or of a mixture of experts, and how the latter routed."""
+    return mlp(x, view.queries.example != PADDING) if isinstance(mlp, MixtureOfExperts) else (mlp(x), None)
 
 
 class LayerStack(BackendLayer):
     """The embedding, the decoder layers and the final norm: what Hugging Face stores under `model.`."""
 
-    def __init__(self, config: StackConfig, layers: list[DecoderLayer]) -> None:
-        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
+    def __init__(self, embed_tokens: Embedding, layers: list[Any], norm: Any, windows: tuple[int | None, ...]) -> None:
+        self.embed_tokens = embed_tokens
         self.layers = nnx.List(layers)
-        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.norm = norm
+        self.windows = windows  # by layer
 
     def __call__(self, token_ids: Array, slots: Slots, cache: Cache, taps: tuple[int, ...] = ()) -> ModelOutput:
         x = constrain(self.embed_tokens(token_ids).astype(self.backend.compute_dtype), ROWS, SLOTS)
         apply = _apply_layer_with_remat if self.backend.remat else apply_layer
         keys, states, outputs, routing = cache.keys(slots), [], [], {}
-        for index, layer in enumerate(self.layers):
-            x, routed, stored = apply(self.backend, *nnx.split(layer), x, slots, keys, cache.layer(index))
+        for index, (layer, window) in enumerate(zip(self.layers, self.windows, strict=True)):
+            x, routed, stored = apply(self.backend, window, *nnx.split(layer), x, slots, keys, cache.layer(index))
             states.append(stored)
             outputs.append(x)
             if routed is not None:
@@ -76,21 +77,36 @@ class LayerStack(BackendLayer):
         return ModelOutput(self.norm(x), cache.after(slots, tuple(states)), routing, tuple(outputs[i] for i in taps))
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jax.jit, static_argnums=(0, 1, 2))
 def apply_layer(
-    backend: Backend, graph: nnx.GraphDef, weights: nnx.State, x: Array, queries: Slots, keys: Slots, cache: LayerCache
+    backend: Backend,
+    window: int | None,
+    graph: nnx.GraphDef,
+    weights: nnx.State,
+    x: Array,
+    queries: Slots,
+    keys: Slots,
+    cache: LayerCache,
 ) -> tuple[Array, Routing | None, States]:
     """Under its own `jit`, each kind of layer is traced once, however deep the model is. XLA inlines the calls."""
-    view = View(queries, keys, cache, backend)
-    x, routing = nnx.merge(graph, weights)(x, view)
+    view = View(queries, cache.held(keys, x.shape[1]) if isinstance(cache, RingLayer) else keys, cache, backend, window)
+    result = nnx.merge(graph, weights)(x, view)
+    x, routing = result if isinstance(result, tuple) else (result, None)
     return constrain(x, ROWS, SLOTS), routing, view.cache.states
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jax.jit, static_argnums=(0, 1, 2))
 def _apply_layer_with_remat(
-    backend: Backend, graph: nnx.GraphDef, weights: nnx.State, x: Array, queries: Slots, keys: Slots, cache: LayerCache
+    backend: Backend,
+    window: int | None,
+    graph: nnx.GraphDef,
+    weights: nnx.State,
+    x: Array,
+    queries: Slots,
+    keys: Slots,
+    cache: LayerCache,
 ) -> tuple[Array, Routing | None, States]:
-    layer, inputs = jax.checkpoint(partial(apply_layer, backend, graph)), (weights, x, queries, keys, cache)
+    layer, inputs = jax.checkpoint(partial(apply_layer, backend, window, graph)), (weights, x, queries, keys, cache)
     if not backend.remat_needs_branch:
         return layer(*inputs)
     # The CPU's compiler drops the barrier that delays a layer's recomputation, and then recomputes all layers early,

@@ -1,5 +1,8 @@
 """Layers that are one weight matrix: linear layers and the embedding."""
 
+from functools import cache
+from typing import TypeVar, cast
+
 import jax
 from flax import nnx
 from jax import Array
@@ -38,6 +41,8 @@ class AbsorbedLinear(Linear):
 
 
 class Embedding(Matrix):
+    """A family's subclass acts on what `super().__call__` returns."""
+
     def __init__(self, rows: int, size: int) -> None:
         self.weight = parameter(rows, size)
 
@@ -48,6 +53,20 @@ class Embedding(Matrix):
         if isinstance(table, Int8Weight):
             return _rows(table.values, token_ids) * _rows(table.scales, token_ids)[..., None]
         return _rows(table, token_ids)
+
+
+E = TypeVar("E", bound=Embedding)
+
+
+def extend(embedding: Embedding, kind: type[E]) -> E:
+    """Make it a `kind` too, in place. That then looks the rows up, and a family's subclass still acts on them."""
+    object.__setattr__(embedding, "__class__", _below(type(embedding), kind))
+    return cast(E, embedding)
+
+
+@cache  # `jit` compares classes
+def _below(own: type, kind: type) -> type:
+    return kind if own is Embedding else type(own.__name__, (own, kind), {})
 
 
 def _rows(table: Array, token_ids: Array) -> Array:

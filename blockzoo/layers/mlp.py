@@ -1,22 +1,29 @@
 """Feed-forward layers."""
 
+from collections.abc import Callable
+from functools import partial
+
 import jax
 from flax import nnx
 from jax import Array
 
 from blockzoo.layers.linear import Linear
 
+Activation = Callable[[Array], Array]
+
 
 class GatedMLP(nnx.Module):
-    def __init__(self, size: int, inner_size: int, *, bias: bool = False) -> None:
+    def __init__(self, size: int, inner_size: int, *, bias: bool = False, activation: Activation = jax.nn.silu) -> None:
+        self.gate_activation = activation
         self.gate_proj = Linear(size, inner_size, bias=bias)
         self.up_proj = Linear(size, inner_size, bias=bias)
         self.down_proj = Linear(inner_size, size, bias=bias)
 
     def __call__(self, x: Array) -> Array:
-        return self.down_proj(_gated(self.gate_proj(x), self.up_proj(x)))
+        return self.down_proj(gated(self.gate_activation, self.gate_proj(x), self.up_proj(x)))
 
 
-@jax.checkpoint  # recomputing this in the backward pass is cheaper than storing its intermediate values
-def _gated(gate: Array, up: Array) -> Array:
-    return jax.nn.silu(gate) * up
+# Recomputing this in the backward pass is cheaper than storing its intermediate values.
+@partial(jax.checkpoint, static_argnums=0)
+def gated(activation: Activation, gate: Array, up: Array) -> Array:
+    return activation(gate) * up

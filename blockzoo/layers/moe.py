@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from blockzoo.errors import BlockzooError
 from blockzoo.layers.base import BackendLayer, parameter
 from blockzoo.layers.mlp import GatedMLP
 from blockzoo.layers.narrow import as_stored
@@ -45,10 +46,25 @@ class Router(BackendLayer):
         """Update the router's state after a training step, in which each expert was chosen `load` [experts] times."""
 
 
+class SoftmaxRouter(Router):
+    """It picks the `top` likeliest experts. Their gates are their probabilities, which may be scaled to sum to 1."""
+
+    def __init__(self, size: int, experts: int, top: int, *, normalises: bool = True) -> None:
+        if top > experts:
+            raise BlockzooError("config.json picks more experts a token than there are. Correct num_experts_per_tok.")
+        super().__init__(size, experts)
+        self.top, self.normalises = top, normalises
+
+    def __call__(self, x: Array) -> Choice:
+        scores = jax.nn.softmax(self.logits(x))
+        gates, chosen = jax.lax.top_k(scores, self.top)
+        return Choice(scores, chosen, gates / gates.sum(-1, keepdims=True) if self.normalises else gates)
+
+
 class Experts(BackendLayer):
     """Each weight holds all experts. In a file it is a tensor for each: `experts.7.gate_proj.weight`."""
 
-    narrow_weights = ("gate_proj", "up_proj", "down_proj")
+    narrow_weights: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
 
     def __init__(self, count: int, size: int, inner_size: int) -> None:
         self.gate_proj = parameter(count, inner_size, size, stacked=True)
@@ -61,11 +77,8 @@ class Experts(BackendLayer):
 
 
 class MixtureOfExperts(nnx.Module):
-    def __init__(self, gate: Router, inner_size: int, shared_experts: int = 0) -> None:
-        count, size = gate.weight.shape
-        self.gate = gate
-        self.experts = Experts(count, size, inner_size)
-        self.shared_experts = GatedMLP(size, inner_size * shared_experts) if shared_experts else None
+    def __init__(self, gate: Router, experts: Experts, shared_experts: GatedMLP | None = None) -> None:
+        self.gate, self.experts, self.shared_experts = gate, experts, shared_experts
 
     def __call__(self, x: Array, is_real: Array) -> tuple[Array, Routing]:
         """x is [batch, length, size]. Slots where is_real is false go to no expert and into no statistic."""

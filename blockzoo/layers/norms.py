@@ -14,6 +14,10 @@ class RMSNorm(nnx.Module):
         self.epsilon = epsilon
 
     def __call__(self, x: Array) -> Array:
-        wide = x.astype(jnp.float32)
-        unit = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.epsilon)
-        return (unit * self.weight[...]).astype(x.dtype)
+        return (unit_rms(x, self.epsilon) * self.weight[...]).astype(x.dtype)
+
+
+def unit_rms(x: Array, epsilon: float) -> Array:
+    """In float32, with a root mean square of 1 along the last axis."""
+    wide = x.astype(jnp.float32)
+    return wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + epsilon)

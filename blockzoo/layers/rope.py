@@ -1,13 +1,14 @@
-"""Rotary position embeddings (RoPE), with linear, Llama 3 and YaRN scaling for longer contexts."""
+"""Rotary position embeddings (RoPE), with linear, Llama 3, YaRN and LongRoPE scaling for longer contexts."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from pydantic import Field
 
 from blockzoo.errors import BlockzooError, validated
 from blockzoo.options.types import Count, Positive
@@ -15,9 +16,9 @@ from blockzoo.options.types import Count, Positive
 
 @dataclass(frozen=True, kw_only=True)
 class Rope:
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    rope_type: Literal["default", "linear", "llama3", "yarn", "longrope"] = "default"
     rope_theta: Positive = 10_000.0
-    partial_rotary_factor: Literal[1] | None = None
+    partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] | None = None
     factor: Positive = 1.0
     original_max_position_embeddings: Count = 2048
     # llama3
@@ -30,6 +31,9 @@ class Rope:
     attention_factor: Positive | None = None
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
+    # longrope
+    short_factor: tuple[Positive, ...] | None = None
+    long_factor: tuple[Positive, ...] | None = None
 
     @classmethod
     def from_json(cls, config: Mapping[str, Any]) -> "Rope":
@@ -43,16 +47,38 @@ class Rope:
         }
         values = {key: value for key, value in values.items() if value is not None}
         rope = validated(cls, values, lambda key: f"The RoPE setting {key!r} in config.json")
+        if rope.rope_type == "longrope" and "factor" not in values:
+            stretched = config.get("max_position_embeddings")
+            return replace(
+                rope, factor=stretched / rope.original_max_position_embeddings if isinstance(stretched, int) else 1
+            )
         if rope.rope_type != "default" and "factor" not in values:
             raise BlockzooError(f"config.json asks for {rope.rope_type} RoPE scaling but gives no 'factor'. Add it.")
         return rope
 
     def __call__(self, x: Array, position: Array) -> Array:
-        """Rotate x [batch, heads, length, size] by position [batch, length]. Feature i pairs with i + size / 2."""
-        angle = position[:, None, :, None].astype(jnp.float32) * self.frequencies(x.shape[-1])
+        """Rotate x [batch, heads, length, size] by position [batch, length].
+
+        The first `rotated_size` features turn, each with the one half that many after it.
+        """
+        size = self.rotated_size(x.shape[-1])
+        angle = position[:, None, :, None].astype(jnp.float32) * self.frequencies(size)
         cos, sin = jnp.cos(angle) * self.amplitude, jnp.sin(angle) * self.amplitude
-        first, second = jnp.split(x, 2, axis=-1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+        first, second, rest = x[..., : size // 2], x[..., size // 2 : size], [x[..., size:]] * (size < x.shape[-1])
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, *rest], axis=-1).astype(x.dtype)
+
+    def rotated_size(self, head_size: int) -> int:
+        return int(head_size * (self.partial_rotary_factor or 1))
+
+    @property
+    def longest(self) -> int | None:
+        """The most tokens that it can take, if there is such a limit.
+
+        Past its original context, LongRoPE turns all earlier tokens by other angles too. A token's output would then
+        depend on how many follow, which no KV cache and no packed row can give.
+        """
+        switches = self.rope_type == "longrope" and self.short_factor != self.long_factor
+        return self.original_max_position_embeddings if switches else None
 
     def frequencies(self, size: int) -> np.ndarray:
         """[size / 2]: the angle by which each pair of features turns from one position to the next, in radians.
@@ -61,6 +87,8 @@ class Rope:
         """
         plain = self.rope_theta ** -(np.arange(0, size, 2) / size)
         match self.rope_type:
+            case "longrope":
+                return (plain / np.array(self.short_factor)).astype(np.float32)
             case "default":
                 slowed = np.zeros_like(plain)
             case "linear":
@@ -74,7 +102,10 @@ class Rope:
 
     @property
     def amplitude(self) -> float:
-        """The factor by which YaRN scales queries and keys, to keep attention as sharp over a longer context."""
+        """The factor by which queries and keys are scaled, to keep attention as sharp over a longer context."""
+        if self.rope_type == "longrope":
+            stretch = math.log(max(self.factor, 1), max(self.original_max_position_embeddings, 2))
+            return self.attention_factor or math.sqrt(1 + stretch)
         if self.rope_type != "yarn":
             return 1.0
         if self.mscale and self.mscale_all_dim:

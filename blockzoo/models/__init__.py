@@ -1,22 +1,36 @@
 """The model families. The layers in `__all__` are public, for building new ones."""
 
-from blockzoo.layers.attention import GroupedQueryAttention, View, attend
+from blockzoo.layers.attention import GroupedQueryAttention, View, attend, join_heads, split_heads
 from blockzoo.layers.base import parameter
 from blockzoo.layers.decoder import DecoderLayer
-from blockzoo.layers.linear import Linear
+from blockzoo.layers.linear import Embedding, Linear
 from blockzoo.layers.mlp import GatedMLP
 from blockzoo.layers.norms import RMSNorm
-from blockzoo.models import deepseek3, llama3, qwen2, qwen3  # noqa: F401  (importing a family registers it)
+from blockzoo.models import (  # noqa: F401  (importing a family registers it)
+    deepseek3,
+    gemma3,
+    gpt_oss,
+    llama3,
+    mistral,
+    olmo,
+    phi3,
+    qwen2,
+    qwen3,
+    smollm3,
+)
 from blockzoo.models.config import DecoderConfig
 
 __all__ = [
     "DecoderConfig",
     "DecoderLayer",
+    "Embedding",
     "GatedMLP",
     "GroupedQueryAttention",
     "Linear",
     "RMSNorm",
     "View",
     "attend",
+    "join_heads",
     "parameter",
+    "split_heads",
 ]

@@ -49,11 +49,17 @@ class Model(BackendLayer):
         raise NotImplementedError
 
     def logits(self, hidden: Array) -> Array:
+        return self.config.transform_logits(self.unembed(hidden))
+
+    def unembed(self, hidden: Array) -> Array:
+        """The logits before the family's own transform."""
         return self.backend.matmul(hidden, self.unembedding).astype(jnp.float32)
 
     def score(self, aligned: Array, targets: Array, weights: Array) -> Scores:
         """The weighted cross-entropy of hidden states that stand at the slots whose tokens they predict."""
-        return cross_entropy(aligned, self.unembedding, targets, weights, self.backend.loss_chunk)
+        return cross_entropy(
+            aligned, self.unembedding, targets, weights, self.backend.loss_chunk, self.config.transform_logits
+        )
 
     @property
     def grid(self) -> Grid:
@@ -90,4 +96,5 @@ class Model(BackendLayer):
             raise BlockzooError(f"Token ids must be integers of shape [batch, length], not {ids.dtype} {ids.shape}.")
         if not traced and (ids.min() < 0 or ids.max() >= self.config.vocab_size):
             raise BlockzooError(f"A token id is outside the vocabulary. Use 0 to {self.config.vocab_size - 1}.")
+        self.config.require_rope_for(ids.shape[1], "The input")
         return jnp.asarray(ids)

@@ -1,10 +1,16 @@
 """The settings that every decoder has, under Hugging Face's names."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
+from flax import nnx
+from jax import Array
+
 from blockzoo.errors import BlockzooError, validated
+from blockzoo.layers.linear import Embedding
+from blockzoo.layers.norms import RMSNorm
 from blockzoo.layers.rope import Rope
 from blockzoo.models.limits import check_settings
 from blockzoo.options.types import Count, Positive
@@ -28,6 +34,10 @@ class DecoderConfig:
 
     # For tensors of the family's own. They are tried before the shared rules.
     sharding_rules: ClassVar[ShardingRules] = {}
+    # Patterns and their replacements, applied in turn. They give the name that a tensor is exported under, both from
+    # its path in the model and from any name that files have for it.
+    tensor_names: ClassVar[Mapping[str, str]] = {}
+    has_partial_rope: ClassVar[bool] = False  # transformers ignores partial_rotary_factor for most families
 
     vocab_size: Count
     hidden_size: Count
@@ -55,6 +65,34 @@ class DecoderConfig:
             )
         if self.rotated_size % 2:
             raise BlockzooError(f"config.json gives heads of {self.rotated_size} features. RoPE needs an even number.")
+        self.check_rope(self.rope)
+
+    def check_rope(self, rope: Rope) -> None:
+        if rope.partial_rotary_factor not in (None, 1) and not self.has_partial_rope:
+            raise BlockzooError(
+                f"The RoPE setting 'partial_rotary_factor' in config.json cannot be {rope.partial_rotary_factor}, "
+                "since this family rotates whole heads. Remove it."
+            )
+        pairs = self.rotated_size // 2
+        if rope.rope_type == "longrope" and {len(rope.short_factor or ()), len(rope.long_factor or ())} != {pairs}:
+            raise BlockzooError(f"LongRoPE needs {pairs} numbers in short_factor and long_factor. Correct config.json.")
+
+    @classmethod
+    def read_json(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """config.json in the form that fields are read from and that exports hold: RoPE as transformers 4 spells it."""
+        config = dict(config)
+        # As in transformers, rope_scaling wins over rope_parameters, and a theta inside either wins over the outer one.
+        parameters = config.pop("rope_parameters", None)
+        if rope := config.get("rope_scaling") or parameters:
+            if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
+                raise BlockzooError(
+                    "The RoPE settings in config.json must be one flat object, the same for all layers."
+                )
+            scaling = dict(rope)
+            if "rope_theta" in scaling:
+                config["rope_theta"] = scaling.pop("rope_theta")
+            config["rope_scaling"] = None if scaling in ({}, {"rope_type": "default"}) else scaling
+        return config
 
     @classmethod
     def from_json(cls, config: Mapping[str, Any]) -> Self:
@@ -73,7 +111,38 @@ class DecoderConfig:
     @property
     def rotated_size(self) -> int:
         """The features of a head that RoPE rotates."""
-        return self.head_size
+        return self.rope.rotated_size(self.head_size)
+
+    @property
+    def longest_input(self) -> int:
+        """The context, as far as this model's RoPE can serve it."""
+        return min(self.max_position_embeddings, self.rope.longest or self.max_position_embeddings)
+
+    def require_rope_for(self, length: int, what: str) -> None:
+        if self.rope.longest and length > self.rope.longest:
+            raise BlockzooError(
+                f"{what} is {length:,} tokens, and this model takes {self.rope.longest:,}: past that, LongRoPE changes "
+                "the angles of earlier tokens too. Use fewer, or copy long_factor over short_factor in config.json."
+            )
+
+    def window_of(self, index: int) -> int | None:
+        """The sliding window of a layer's attention, if it has one."""
+        return None
+
+    def make_embedding(self) -> Embedding:
+        return Embedding(self.vocab_size, self.hidden_size)
+
+    def make_final_norm(self) -> nnx.Module:
+        return RMSNorm(self.hidden_size, self.rms_norm_eps)
+
+    def transform_logits(self, logits: Array) -> Array:
+        """Applied to float32 logits of any shape, so it must treat each by itself."""
+        return logits
+
+    def tensor_name(self, name: str) -> str:
+        for pattern, replacement in self.tensor_names.items():
+            name = re.sub(pattern, replacement, name)
+        return name
 
     @property
     def unused_tensors(self) -> UnusedTensors:

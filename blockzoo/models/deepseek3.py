@@ -1,10 +1,11 @@
 """DeepSeek-V3: latent attention, and experts that are picked by group, with a bias that keeps them balanced.
 
+Moonlight and Kimi K2 are built the same way.
 Shapes: b batch, h heads, q slots, r latent size, n key features without RoPE, v value features.
 """
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +13,15 @@ from einops import rearrange
 from flax import nnx
 from jax import Array
 
-from blockzoo.contracts.registry import SAME_POSITION, SHIFTED
 from blockzoo.errors import BlockzooError
 from blockzoo.layers.attention import View, attend, join_heads, split_heads
 from blockzoo.layers.decoder import DecoderLayer
 from blockzoo.layers.linear import AbsorbedLinear, Linear
 from blockzoo.layers.mlp import GatedMLP
-from blockzoo.layers.moe import Choice, MixtureOfExperts, Router, RouterState
+from blockzoo.layers.moe import Choice, Experts, MixtureOfExperts, Router, RouterState
 from blockzoo.layers.norms import RMSNorm
 from blockzoo.models.config import DecoderConfig, UnusedTensors
-from blockzoo.models.registry import register_architecture
+from blockzoo.models.registry import register_built_in
 from blockzoo.options.types import Count, Natural, Positive
 from blockzoo.sharding.parameters import BY_OUTPUT, ShardingRules
 
@@ -63,6 +63,11 @@ class DeepseekV3Config(DecoderConfig):
                 "In config.json, n_routed_experts must split into n_group equal groups of at least two, and "
                 "topk_group of those must hold num_experts_per_tok experts. Correct these four."
             )
+
+    @classmethod
+    def read_json(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """transformers knows Kimi K2 only under this family's name."""
+        return super().read_json(config | ({"model_type": "deepseek_v3"} if config["model_type"] == "kimi_k2" else {}))
 
     @property
     def unused_tensors(self) -> UnusedTensors:
@@ -160,15 +165,11 @@ class GroupedRouter(Router):
 def deepseek3_layer(config: DeepseekV3Config, index: int) -> DecoderLayer:
     mlp: nnx.Module = GatedMLP(config.hidden_size, config.intermediate_size)
     if index >= config.first_k_dense_replace:
-        mlp = MixtureOfExperts(GroupedRouter(config), config.moe_intermediate_size, config.n_shared_experts)
+        size, inner_size = config.hidden_size, config.moe_intermediate_size
+        shared = GatedMLP(size, inner_size * config.n_shared_experts) if config.n_shared_experts else None
+        mlp = MixtureOfExperts(GroupedRouter(config), Experts(config.n_routed_experts, size, inner_size), shared)
     return DecoderLayer(config, self_attn=LatentAttention(config), mlp=mlp)
 
 
-register_architecture(
-    "deepseek_v3",
-    class_name="DeepseekV3ForCausalLM",
-    config=DeepseekV3Config,
-    layer=deepseek3_layer,
-    contracts=[SHIFTED, SAME_POSITION],
-    default_contract=SHIFTED,
-)
+register_built_in("deepseek_v3", "DeepseekV3ForCausalLM", DeepseekV3Config, deepseek3_layer)
+register_built_in("kimi_k2", "DeepseekV3ForCausalLM", DeepseekV3Config, deepseek3_layer)

@@ -6,29 +6,33 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array
 
 from blockzoo.contracts.settings import DiffusionSettings
 from blockzoo.contracts.slots import Slots
 from blockzoo.layers.cache import NO_CACHE, Cache, KVCache, PrefixCache
-from blockzoo.layers.decoder import DecoderLayer, LayerStack, ModelOutput
+from blockzoo.layers.decoder import LayerStack, ModelOutput
 from blockzoo.layers.linear import Linear
 from blockzoo.layers.narrow import NarrowParam, as_stored
 from blockzoo.models.base import Model
 from blockzoo.models.config import DecoderConfig
 from blockzoo.ops.backend import Backend
 
+_RING_MULTIPLE = 32  # the native kernel reads this many keys at once
+
 
 class LanguageModel(Model):
     def __init__(
         self,
         config: DecoderConfig,
-        layers: list[DecoderLayer],
+        layers: list[nnx.Module],
         diffusion: DiffusionSettings | None,
         origin: Hashable,
         backend: Backend,
     ) -> None:
-        self.model = LayerStack(config, layers)
+        windows = tuple(map(config.window_of, range(len(layers))))
+        self.model = LayerStack(config.make_embedding(), layers, config.make_final_norm(), windows)
         self.lm_head = None if config.tie_word_embeddings else Linear(config.hidden_size, config.vocab_size)
         super().__init__(config, diffusion, origin, backend)
 
@@ -40,20 +44,26 @@ class LanguageModel(Model):
         """A tied output matrix is the embedding itself, so training cannot untie it."""
         return (self.lm_head or self.model.embed_tokens).matrix
 
-    def logits(self, hidden: Array) -> Array:
+    def unembed(self, hidden: Array) -> Array:
         weight = (self.lm_head or self.model.embed_tokens).weight
         if isinstance(weight, NarrowParam):
             return self.backend.matmul(hidden, as_stored(weight)).astype(jnp.float32)
-        return super().logits(hidden)
+        return super().unembed(hidden)
 
-    def allocate_cache(self, batch_size: int, capacity: int) -> KVCache:
-        """An empty KV cache. A traced pass shows what each layer stores, so no family has to declare it."""
+    def allocate_cache(self, batch_size: int, capacity: int, overhang: int | None = None) -> KVCache:
+        """An empty KV cache. A traced pass shows what each layer stores, so no family has to declare it.
+
+        `overhang` is the most entries that are ever written from a pass's start on, by it or by an earlier pass.
+        A layer with a window then keeps only that many more than its window.
+        """
 
         def stored_by_a_pass() -> Any:
             first = jnp.zeros((1, 1), jnp.int32)
             return self.model(first, Slots.at(first, block_size=1), PrefixCache()).cache.layers
 
-        return KVCache.allocate(jax.eval_shape(stored_by_a_pass), batch_size, capacity)
+        needed = (window + overhang if window and overhang else capacity for window in self.model.windows)
+        sizes = [size + -size % _RING_MULTIPLE for size in needed]
+        return KVCache.allocate(jax.eval_shape(stored_by_a_pass), batch_size, capacity, sizes)
 
     def convert_to_diffusion(self, config: DecoderConfig, diffusion: DiffusionSettings, origin: Hashable) -> None:
         """Become a diffusion model, in place. This is the only change of a model's settings.

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-from blockzoo.contracts.registry import SAME_POSITION, SHIFTED
 from blockzoo.layers.attention import GroupedQueryAttention
 from blockzoo.layers.decoder import DecoderLayer
 from blockzoo.layers.mlp import GatedMLP
 from blockzoo.models.config import DecoderConfig
-from blockzoo.models.registry import register_architecture
+from blockzoo.models.registry import register_built_in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,11 +22,4 @@ def llama_layer(config: LlamaConfig, index: int) -> DecoderLayer:
     )
 
 
-register_architecture(
-    "llama",
-    class_name="LlamaForCausalLM",
-    config=LlamaConfig,
-    layer=llama_layer,
-    contracts=[SHIFTED, SAME_POSITION],
-    default_contract=SHIFTED,
-)
+register_built_in("llama", "LlamaForCausalLM", LlamaConfig, llama_layer)

@@ -2,38 +2,27 @@
 
 from dataclasses import dataclass
 
-from blockzoo.contracts.registry import SAME_POSITION, SHIFTED
-from blockzoo.errors import BlockzooError
 from blockzoo.layers.attention import GroupedQueryAttention
 from blockzoo.layers.decoder import DecoderLayer
 from blockzoo.layers.mlp import GatedMLP
-from blockzoo.models.config import DecoderConfig
-from blockzoo.models.registry import register_architecture
+from blockzoo.models.registry import register_built_in
+from blockzoo.models.windows import WindowedConfig
 from blockzoo.options.types import Count
 
 
 @dataclass(frozen=True, kw_only=True)
-class Qwen2Config(DecoderConfig):
+class Qwen2Config(WindowedConfig):
     num_key_value_heads: Count | None = 32
     max_position_embeddings: Count = 32768
     use_sliding_window: bool = False
     sliding_window: int | None = 4096
-    max_window_layers: int = 28  # the layers from this one on would slide
-    layer_types: tuple[str, ...] | None = None
+    max_window_layers: int = 28  # the layers from this one on slide
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.use_sliding_window and self.sliding_window is not None and self.has_window_layers:
-            raise BlockzooError(
-                "config.json sets use_sliding_window, and sliding-window attention is not supported. "
-                f"Set it to false if no example is longer than {self.sliding_window} tokens."
-            )
+    def window_of(self, index: int) -> int | None:
+        return super().window_of(index) if self.use_sliding_window else None
 
-    @property
-    def has_window_layers(self) -> bool:
-        if self.layer_types is not None:
-            return "sliding_attention" in self.layer_types
-        return self.max_window_layers < self.num_hidden_layers
+    def slides(self, index: int) -> bool:
+        return index >= self.max_window_layers
 
 
 def qwen2_layer(config: Qwen2Config, index: int) -> DecoderLayer:
@@ -44,11 +33,4 @@ def qwen2_layer(config: Qwen2Config, index: int) -> DecoderLayer:
     )
 
 
-register_architecture(
-    "qwen2",
-    class_name="Qwen2ForCausalLM",
-    config=Qwen2Config,
-    layer=qwen2_layer,
-    contracts=[SHIFTED, SAME_POSITION],
-    default_contract=SHIFTED,
-)
+register_built_in("qwen2", "Qwen2ForCausalLM", Qwen2Config, qwen2_layer)

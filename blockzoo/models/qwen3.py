@@ -2,18 +2,15 @@
 
 from dataclasses import dataclass
 
-import jax
 from jax import Array
 
-from blockzoo.contracts.registry import SAME_POSITION, SHIFTED
-from blockzoo.errors import BlockzooError
 from blockzoo.layers.attention import GroupedQueryAttention
 from blockzoo.layers.decoder import DecoderLayer
 from blockzoo.layers.mlp import GatedMLP
-from blockzoo.layers.moe import Choice, MixtureOfExperts, Router
+from blockzoo.layers.moe import Experts, MixtureOfExperts, SoftmaxRouter
 from blockzoo.layers.norms import RMSNorm
 from blockzoo.models.qwen2 import Qwen2Config
-from blockzoo.models.registry import register_architecture
+from blockzoo.models.registry import register_built_in
 from blockzoo.options.types import Count, Natural, NonNegative
 
 
@@ -33,14 +30,8 @@ class Qwen3MoeConfig(Qwen2Config):
     mlp_only_layers: tuple[int, ...] | None = None
     router_aux_loss_coef: NonNegative = 0.001
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if 0 < self.num_experts < self.num_experts_per_tok:
-            raise BlockzooError("config.json picks more experts a token than there are. Correct num_experts_per_tok.")
-
-    @property
-    def has_window_layers(self) -> bool:
-        return True
+    def window_of(self, index: int) -> int | None:
+        return self.sliding_window if self.use_sliding_window else None
 
     @property
     def balance_loss_weight(self) -> float:
@@ -62,17 +53,6 @@ class Qwen3Attention(GroupedQueryAttention):
         return self.q_norm(query), self.k_norm(key), value
 
 
-class SoftmaxRouter(Router):
-    def __init__(self, config: Qwen3MoeConfig) -> None:
-        super().__init__(config.hidden_size, config.num_experts)
-        self.config = config
-
-    def __call__(self, x: Array) -> Choice:
-        scores = jax.nn.softmax(self.logits(x))
-        gates, chosen = jax.lax.top_k(scores, self.config.num_experts_per_tok)
-        return Choice(scores, chosen, gates / gates.sum(-1, keepdims=True) if self.config.norm_topk_prob else gates)
-
-
 def qwen3_layer(config: Qwen2Config, index: int) -> DecoderLayer:
     mlp = GatedMLP(config.hidden_size, config.intermediate_size)
     return DecoderLayer(config, self_attn=Qwen3Attention(config), mlp=mlp)
@@ -81,23 +61,11 @@ def qwen3_layer(config: Qwen2Config, index: int) -> DecoderLayer:
 def qwen3_moe_layer(config: Qwen3MoeConfig, index: int) -> DecoderLayer:
     if not config.is_sparse(index):
         return qwen3_layer(config, index)
-    mlp = MixtureOfExperts(SoftmaxRouter(config), config.moe_intermediate_size)
+    size, count = config.hidden_size, config.num_experts
+    router = SoftmaxRouter(size, count, config.num_experts_per_tok, normalises=config.norm_topk_prob)
+    mlp = MixtureOfExperts(router, Experts(count, size, config.moe_intermediate_size))
     return DecoderLayer(config, self_attn=Qwen3Attention(config), mlp=mlp)
 
 
-register_architecture(
-    "qwen3",
-    class_name="Qwen3ForCausalLM",
-    config=Qwen3Config,
-    layer=qwen3_layer,
-    contracts=[SHIFTED, SAME_POSITION],
-    default_contract=SHIFTED,
-)
-register_architecture(
-    "qwen3_moe",
-    class_name="Qwen3MoeForCausalLM",
-    config=Qwen3MoeConfig,
-    layer=qwen3_moe_layer,
-    contracts=[SHIFTED, SAME_POSITION],
-    default_contract=SHIFTED,
-)
+register_built_in("qwen3", "Qwen3ForCausalLM", Qwen3Config, qwen3_layer)
+register_built_in("qwen3_moe", "Qwen3MoeForCausalLM", Qwen3MoeConfig, qwen3_moe_layer)

@@ -6,9 +6,18 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from blockzoo.contracts.registry import Alignment, CanvasPolicy, Contract, add_contract, get_contract
+from flax import nnx
+
+from blockzoo.contracts.registry import (
+    SAME_POSITION,
+    SHIFTED,
+    Alignment,
+    CanvasPolicy,
+    Contract,
+    add_contract,
+    get_contract,
+)
 from blockzoo.errors import BlockzooError
-from blockzoo.layers.decoder import DecoderLayer
 from blockzoo.models.config import DecoderConfig
 from blockzoo.plugins import load_plugins
 
@@ -18,9 +27,10 @@ class Architecture:
     model_type: str
     class_name: str
     config: type[DecoderConfig]
-    layer: Callable[[Any, int], DecoderLayer]
+    layer: Callable[[Any, int], nnx.Module]
     contracts: tuple[str, ...]
     default_contract: str
+    is_built_in: bool = False
 
 
 ARCHITECTURES: dict[str, Architecture] = {}
@@ -31,19 +41,19 @@ def register_architecture(
     *,
     class_name: str,
     config: type[DecoderConfig],
-    layer: Callable[[Any, int], DecoderLayer],
+    layer: Callable[[Any, int], nnx.Module],
     contracts: Sequence[str],
     default_contract: str,
 ) -> None:
     """Teach blockzoo a `model_type`.
 
     `class_name` is the class in `transformers`, `layer(config, index)` builds one decoder layer, and `contracts` are
-    the names of those that the architecture supports.
+    the names of those that the architecture supports. It replaces a built-in architecture of the same `model_type`.
     """
     if not (isinstance(config, type) and issubclass(config, DecoderConfig) and callable(layer)):
         raise BlockzooError("config must be a subclass of DecoderConfig, and layer a function of (config, index).")
     _require_names(contracts, "contracts")
-    if model_type in ARCHITECTURES:
+    if model_type in ARCHITECTURES and not ARCHITECTURES[model_type].is_built_in:
         raise BlockzooError(f"The architecture {model_type!r} is registered already. Choose another model_type.")
     names = tuple(get_contract(name).name for name in contracts)
     if default_contract not in names:
@@ -51,6 +61,21 @@ def register_architecture(
     # `jit` hashes a config. A family's own fields may hold lists, so they count only when two configs are compared.
     config.__hash__ = DecoderConfig.__hash__  # type: ignore[method-assign]
     ARCHITECTURES[model_type] = Architecture(model_type, class_name, config, layer, names, default_contract)
+
+
+def register_built_in(
+    model_type: str, class_name: str, config: type[DecoderConfig], layer: Callable[[Any, int], nnx.Module]
+) -> None:
+    """With both contracts. Causal weights default to the shifted one, which keeps what their output matrix knows."""
+    register_architecture(
+        model_type,
+        class_name=class_name,
+        config=config,
+        layer=layer,
+        contracts=[SHIFTED, SAME_POSITION],
+        default_contract=SHIFTED,
+    )
+    ARCHITECTURES[model_type] = dataclasses.replace(ARCHITECTURES[model_type], is_built_in=True)
 
 
 def register_contract(name: str, *, offset: int, seeds: int, architectures: Sequence[str] = ()) -> None:
@@ -75,6 +100,11 @@ def get_architecture(model_type: object) -> Architecture:
     """The entry as it is now. Callers do not keep it, since a contract may be declared for it later."""
     load_plugins()  # even for a known type, to which a plug-in may add contracts
     return _registered(model_type)
+
+
+def is_registered(model_type: object) -> bool:
+    load_plugins()
+    return isinstance(model_type, str) and model_type in ARCHITECTURES
 
 
 def _require_names(names: object, argument: str) -> None:

@@ -5,6 +5,7 @@ differentiate a loop of varying length, so the same loop computes the gradients 
 Shapes: n slots in the batch, c slots in a chunk, d hidden size, v vocabulary.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from blockzoo.contracts.slots import Slots, source_slots
 from blockzoo.sharding.mesh import HEADS, ROWS, SLOTS
 from blockzoo.sharding.specs import fit_spec, on_each_device, spec
 
+Transform = Callable[[Array], Array]  # of each logit alone
+
 
 class Scores(NamedTuple):
     total: Array  # the sum of weight times cross-entropy
@@ -28,15 +31,16 @@ def align(hidden: Array, slots: Slots, offset: int) -> Array:
     return jnp.take_along_axis(hidden, source_slots(slots, offset)[:, :, None], axis=1) if offset else hidden
 
 
-def cross_entropy(aligned: Array, unembedding: Array, targets: Array, weights: Array, chunk: int) -> Scores:
+def cross_entropy(
+    aligned: Array, unembedding: Array, targets: Array, weights: Array, chunk: int, transform: Transform = jnp.asarray
+) -> Scores:
     """The loss of aligned hidden states. Targets are token ids [batch, length], or a teacher's hidden states.
 
     Against a teacher, the loss is the KL divergence from its distribution. Targets and weights get no gradient.
     """
     slots = fit_spec((ROWS, (*SLOTS, *HEADS)), weights.shape)
-    totals, per_slot = on_each_device(partial(_on_device, chunk=chunk), (slots, spec(), slots, slots), (slots, slots))(
-        aligned, unembedding, targets, weights
-    )
+    on_device = on_each_device(partial(_on_device, transform, chunk), (slots, spec(), slots, slots), (slots, slots))
+    totals, per_slot = on_device(aligned, unembedding, targets, weights)
     return Scores(totals.sum(), per_slot)
 
 
@@ -47,35 +51,43 @@ def cross_entropy_of_logits(aligned: Array, target_ids: Array, weights: Array) -
     return Scores(jnp.sum(per_slot * weights), jax.lax.stop_gradient(per_slot))
 
 
-def _on_device(aligned: Array, unembedding: Array, targets: Array, weights: Array, chunk: int) -> tuple[Array, Array]:
+def _on_device(
+    transform: Transform, chunk: int, aligned: Array, unembedding: Array, targets: Array, weights: Array
+) -> tuple[Array, Array]:
     """One device's total, as [1, 1], and its losses by slot."""
     shape, count = weights.shape, weights.size
     chunk = min(chunk, max(count // 2, 1))
     flat = (x.reshape(count, *x.shape[2:]) for x in (aligned, targets, weights.astype(jnp.float32)))
     hidden, targets, weights = (jnp.pad(x, [(0, -count % chunk)] + [(0, 0)] * (x.ndim - 1)) for x in flat)
     chunks = jnp.argsort(weights == 0, stable=True).reshape(-1, chunk)  # scored slots first
-    total, per_slot = _chunked(hidden, unembedding, targets, weights, chunks)
+    total, per_slot = _chunked(transform, hidden, unembedding, targets, weights, chunks)
     return total[None, None], jax.lax.stop_gradient(per_slot)[:count].reshape(shape)
 
 
-def _losses(log_probs: Array, table: Array, targets: Array) -> tuple[Array, Array]:
+def _losses(transform: Transform, log_probs: Array, table: Array, targets: Array) -> tuple[Array, Array]:
     """The losses [c] of log_probs [v, c], and the target distributions [v, c]."""
     if targets.ndim == 1:
         return -jnp.take_along_axis(log_probs, targets[None], axis=0)[0], jax.nn.one_hot(targets, len(table), axis=0)
-    target = _log_probs(targets, table)
+    target = jax.nn.log_softmax(transform(_logits(targets, table)), axis=0)
     return jnp.sum(jnp.exp(target) * (target - log_probs), axis=0), jnp.exp(target)
 
 
-def _log_probs(hidden: Array, table: Array) -> Array:
+def _logits(hidden: Array, table: Array) -> Array:
     """[v, c]. On a CPU, the transposed product `hidden @ table.T` takes four times as long."""
-    return jax.nn.log_softmax(jnp.matmul(table, hidden.T, preferred_element_type=jnp.float32), axis=0)
+    return jnp.matmul(table, hidden.T, preferred_element_type=jnp.float32)
 
 
 Gradients = tuple[Array, Array]  # of the total, by hidden [n, d] and by unembedding [v, d]
 
 
 def _loop_over_chunks(
-    hidden: Array, unembedding: Array, targets: Array, weights: Array, chunks: Array, gradients: Gradients | None
+    transform: Transform,
+    hidden: Array,
+    unembedding: Array,
+    targets: Array,
+    weights: Array,
+    chunks: Array,
+    gradients: Gradients | None,
 ) -> tuple[tuple[Array, Array], Gradients | None]:
     table = unembedding.astype(hidden.dtype)
 
@@ -83,11 +95,12 @@ def _loop_over_chunks(
         losses, gradients = carry
         chosen = chunks[index]
         x, weight = hidden[chosen], weights[chosen]
-        log_probs = _log_probs(x, table)
-        chunk_losses, target = _losses(log_probs, table, targets[chosen])
+        logits, pull_back = jax.vjp(transform, _logits(x, table))
+        log_probs = jax.nn.log_softmax(logits, axis=0)
+        chunk_losses, target = _losses(transform, log_probs, table, targets[chosen])
         losses = losses.at[chosen].set(jnp.where(weight != 0, chunk_losses, 0))
         if gradients is not None:
-            error = ((jnp.exp(log_probs) - target) * weight).astype(x.dtype)
+            error = pull_back((jnp.exp(log_probs) - target) * weight)[0].astype(x.dtype)
             by_table = jnp.matmul(error, x, preferred_element_type=jnp.float32)
             gradients = gradients[0].at[chosen].set(error.T @ table), gradients[1] + by_table.astype(unembedding.dtype)
         return losses, gradients
@@ -97,18 +110,21 @@ def _loop_over_chunks(
     return (jnp.sum(losses * weights), losses), gradients
 
 
-@jax.custom_vjp
-def _chunked(hidden: Array, unembedding: Array, targets: Array, weights: Array, chunks: Array) -> tuple[Array, Array]:
-    return _loop_over_chunks(hidden, unembedding, targets, weights, chunks, None)[0]
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _chunked(
+    transform: Transform, hidden: Array, unembedding: Array, targets: Array, weights: Array, chunks: Array
+) -> tuple[Array, Array]:
+    return _loop_over_chunks(transform, hidden, unembedding, targets, weights, chunks, None)[0]
 
 
-def _forward(hidden: Array, unembedding: Array, targets: Array, weights: Array, chunks: Array) -> tuple:
-    return _loop_over_chunks(
-        hidden, unembedding, targets, weights, chunks, (jnp.zeros_like(hidden), jnp.zeros_like(unembedding))
-    )
+def _forward(
+    transform: Transform, hidden: Array, unembedding: Array, targets: Array, weights: Array, chunks: Array
+) -> tuple:
+    zeros = jnp.zeros_like(hidden), jnp.zeros_like(unembedding)
+    return _loop_over_chunks(transform, hidden, unembedding, targets, weights, chunks, zeros)
 
 
-def _backward(gradients: Gradients, cotangents: tuple[Array, Array]) -> tuple:
+def _backward(transform: Transform, gradients: Gradients, cotangents: tuple[Array, Array]) -> tuple:
     return *((gradient * cotangents[0]).astype(gradient.dtype) for gradient in gradients), None, None, None
 
 

@@ -6,7 +6,7 @@ JAX cannot differentiate a loop of varying length, so a second loop takes the gr
 Shapes: b rows, n tokens, k choices a token, e experts, d hidden size, t assignments in a tile.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,7 +20,9 @@ from blockzoo.ops.weights import Int8Weight, OneOf, Stored, Weight
 from blockzoo.sharding.mesh import EXPERTS, HEADS, ROWS, SLOTS, WHOLE
 from blockzoo.sharding.specs import dividing_axes, fit_spec, on_each_device, spec
 
-Weights = tuple[Stored, Stored, Stored]  # gate, up and down, each [e, out, in]
+Weights = tuple[Stored, ...]  # the last is [e, d, inner]; the others are [e, inner, d], or biases [e, inner]
+Expert = Callable[[Matmul, Array, Sequence[Weight]], Array]  # from x [t, d] and one expert's weights to [t, d]
+Compute = Callable[[Array, Sequence[Weight]], Array]
 
 
 class _Tiles(NamedTuple):
@@ -29,13 +31,20 @@ class _Tiles(NamedTuple):
     assignment: Array  # [tiles, t]: an index into the n * k assignments, or past them in an empty place
 
 
-def mix_experts(x: Array, gates: Array, chosen: Array, weights: Weights, backend: Backend) -> Array:
+def swiglu(matmul: Matmul, x: Array, weights: Sequence[Weight]) -> Array:
+    gate, up, down = weights
+    return matmul(jax.nn.silu(matmul(x, gate)) * matmul(x, up), down)
+
+
+def mix_experts(
+    x: Array, gates: Array, chosen: Array, weights: Weights, backend: Backend, expert: Expert = swiglu
+) -> Array:
     """The sum over k of gates times the output of the chosen expert. x is [b, length, d], the others [b, length, k].
 
     A choice of e, one past the last expert, is skipped.
     """
     # Each device holds a slice of some experts, and runs it on its group's tokens. The group sums the results.
-    experts, inner = dividing_axes(EXPERTS, weights[0].shape[0]), dividing_axes(HEADS, weights[0].shape[1])
+    experts, inner = dividing_axes(EXPERTS, weights[0].shape[0]), dividing_axes(HEADS, weights[-1].shape[2])
     tokens = fit_spec((tuple(axis for axis in ROWS if axis not in experts), SLOTS), x.shape)
 
     def on_device(x: Array, gates: Array, chosen: Array, weights: Weights) -> Array:
@@ -43,15 +52,15 @@ def mix_experts(x: Array, gates: Array, chosen: Array, weights: Weights, backend
         own = chosen.ravel() - (jax.lax.axis_index(experts) * held if experts else 0)
         largest = min(backend.expert_tile, len(flat))  # a token picks an expert once at most
         tiles = _tiles(jnp.where((own >= 0) & (own < held), own, held), held, largest)
-        y = _mix(backend.matmul, flat, gates.ravel().astype(x.dtype), weights, tiles).reshape(x.shape)
+        y = _mix(partial(expert, backend.matmul), flat, gates.ravel().astype(x.dtype), weights, tiles).reshape(x.shape)
         return jax.lax.psum(y, experts + inner) if experts or inner else y
 
     def split_of(weight: Stored, outputs: tuple[str, ...], inputs: tuple[str, ...]) -> Any:
-        of_values = spec(experts, outputs, inputs)
+        of_values = spec(*(experts, outputs, inputs)[: len(weight.shape)])
         specs: tuple[Any, ...] = (of_values, spec(experts, outputs), spec())
         return Int8Weight(*specs) if isinstance(weight, Int8Weight) else of_values
 
-    split = tuple(map(split_of, weights, (inner, inner, WHOLE), (WHOLE, WHOLE, inner)))
+    split = (*(split_of(weight, inner, WHOLE) for weight in weights[:-1]), split_of(weights[-1], WHOLE, inner))
     return on_each_device(on_device, (tokens, tokens, tokens, split), tokens)(x, gates, chosen, weights)
 
 
@@ -70,10 +79,10 @@ def _tiles(chosen: Array, experts: int, largest: int) -> _Tiles:
     return _Tiles(tile_ends[-1], expert, assignment)
 
 
-def _places(x: Array, gates: Array, tiles: _Tiles, index: Array) -> tuple[Array, Array, tuple[Array, ...]]:
-    """A tile's indices into x, gates and each weight. Those of empty places are past the end, and read as zero."""
+def _places(x: Array, gates: Array, tiles: _Tiles, index: Array) -> tuple[Array, Array, Array]:
+    """A tile's indices into x, gates and the weights. Those of empty places are past the end, and read as zero."""
     assignment = tiles.assignment[index]
-    return assignment // (len(gates) // len(x)), assignment, (tiles.expert[index],) * 3
+    return assignment // (len(gates) // len(x)), assignment, tiles.expert[index]
 
 
 def _take(whole: Array, index: Array) -> Array:
@@ -86,30 +95,30 @@ def _add(whole: Array, index: Array, part: Array) -> Array:
     return jax.lax.dynamic_update_index_in_dim(whole, whole[index] + part, index, 0)
 
 
-def _expert(matmul: Matmul, x: Array, gates: Array, weights: Sequence[Weight]) -> Array:
-    gate, up, down = weights
-    return matmul(jax.nn.silu(matmul(x, gate)) * matmul(x, up), down) * gates[:, None]
+def _gated(compute: Compute, x: Array, gates: Array, weights: Sequence[Weight]) -> Array:
+    return compute(x, weights) * gates[:, None]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _mix(matmul: Matmul, x: Array, gates: Array, weights: Weights, tiles: _Tiles) -> Array:
+def _mix(compute: Compute, x: Array, gates: Array, weights: Weights, tiles: _Tiles) -> Array:
     def add_tile(index: Array, y: Array) -> Array:
-        tokens, assignment, (expert, *_) = _places(x, gates, tiles, index)
+        tokens, assignment, expert = _places(x, gates, tiles, index)
         own = [OneOf(weight, expert) for weight in weights]
-        return _add(y, tokens, _expert(matmul, _take(x, tokens), _take(gates, assignment), own))
+        return _add(y, tokens, _gated(compute, _take(x, tokens), _take(gates, assignment), own))
 
     return jax.lax.fori_loop(0, tiles.used, add_tile, jnp.zeros_like(x))
 
 
-def _backward(matmul: Matmul, saved: tuple[Array, Array, Weights, _Tiles], cotangent: Array) -> tuple:
+def _backward(compute: Compute, saved: tuple[Array, Array, Weights, _Tiles], cotangent: Array) -> tuple:
     x, gates, weights, tiles = saved
 
     def add_tile(index: Array, gradients: Any) -> Any:
-        places = _places(x, gates, tiles, index)
-        pull_back = jax.vjp(partial(_expert, matmul), *jax.tree.map(_take, (x, gates, weights), places))[1]
-        return jax.tree.map(_add, gradients, places, pull_back(_take(cotangent, places[0])))
+        tokens, assignment, expert = _places(x, gates, tiles, index)
+        places = tokens, assignment, (expert,) * len(weights)
+        pull_back = jax.vjp(partial(_gated, compute), *jax.tree.map(_take, (x, gates, weights), places))[1]
+        return jax.tree.map(_add, gradients, places, pull_back(_take(cotangent, tokens)))
 
     return *jax.lax.fori_loop(0, tiles.used, add_tile, jax.tree.map(jnp.zeros_like, (x, gates, weights))), None
 
 
-_mix.defvjp(lambda matmul, *inputs: (_mix(matmul, *inputs), inputs), _backward)
+_mix.defvjp(lambda compute, *inputs: (_mix(compute, *inputs), inputs), _backward)

@@ -19,12 +19,13 @@ _STORAGE_AXES = ("fsdp", "context", "expert")  # a weight is split over these at
 # Tensor parallelism splits a matrix [out, in] by its outputs, or by its inputs where they were split before.
 BY_OUTPUT: Partition = (HEADS, _STORAGE_AXES)
 BY_INPUT: Partition = (_STORAGE_AXES, HEADS)
+EXPERTS_BY_OUTPUT: Partition = (EXPERTS, HEADS, ("fsdp", "context"))
 
 ShardingRules = Mapping[str, Partition]  # by a pattern for the tensor's name; the first match counts
 
 _SHARED_RULES: ShardingRules = {
     r"experts\.down_proj$": (EXPERTS, ("fsdp", "context"), HEADS),
-    r"experts\.(gate|up)_proj$": (EXPERTS, HEADS, ("fsdp", "context")),
+    r"experts\.(gate|up)_proj$": EXPERTS_BY_OUTPUT,
     r"(o|down)_proj\.weight$": BY_INPUT,
     r"(q|k|v|gate|up)_proj\.weight$": BY_OUTPUT,
     r"(embed_tokens|lm_head)\.weight$": BY_OUTPUT,

@@ -74,6 +74,7 @@ def read_examples(
     metadata: CheckpointMetadata, data: Data, builder: RowBuilder, options: Keywords, *, held_out: bool = False
 ) -> Generator[Example, None, None]:
     length, context = max_length(metadata, options[DataOptions]), metadata.config.max_position_embeddings
+    metadata.config.require_rope_for(length, "--max-length")
     if length > context:
         log.warning("--max-length %d is past the model's context of %d tokens.", length, context)
     encoder = ExampleEncoder(
@@ -84,4 +85,4 @@ def read_examples(
 
 
 def max_length(metadata: CheckpointMetadata, options: DataOptions) -> int:
-    return options.max_length or min(_DEFAULT_MAX_LENGTH, metadata.config.max_position_embeddings)
+    return options.max_length or min(_DEFAULT_MAX_LENGTH, metadata.config.longest_input)

@@ -42,7 +42,7 @@ class Regeneration:
         self._task, self._folder, self._data_may_change = task, folder, data_may_change
         metadata, _, options = task
         self._new_tokens = options[RunOptions].max_new_tokens or DEFAULT_NEW_TOKENS
-        longest = min(max_length(metadata, options[DataOptions]), metadata.config.max_position_embeddings)
+        longest = min(max_length(metadata, options[DataOptions]), metadata.config.longest_input)
         longest = min(longest, options[BatchOptions].row_length or longest)
         self._room, self._cut = longest - _CLOSING_TOKENS, 0
         self._settings = [model_digest, self._new_tokens, longest]

@@ -17,7 +17,7 @@ from blockzoo.models.language_model import LanguageModel
 from blockzoo.options.keywords import Keywords, given
 from blockzoo.options.model import DiffusionOptions
 from blockzoo.verification.probe import Probe
-from blockzoo.verification.properties import CACHE_PROPERTIES, PROPERTIES
+from blockzoo.verification.properties import CACHE_PROPERTIES, PROPERTIES, WINDOW
 from blockzoo.verification.self_draft import self_draft_errors
 
 
@@ -85,7 +85,9 @@ def _findings(model: Model) -> Iterator[Finding]:
     probe = as_sampled = Probe(model)
     if settings and settings.context != "clean":
         as_sampled = Probe(model.with_diffusion(dataclasses.replace(settings, context="clean")))
-    properties = PROPERTIES + (CACHE_PROPERTIES if isinstance(model, LanguageModel) else ())
+    properties = list(PROPERTIES)
+    if isinstance(model, LanguageModel):
+        properties += [*CACHE_PROPERTIES, *[WINDOW] * any(model.model.windows)]
     for name, fault, tolerance, measure, needs_clean_context in properties:
         error = measure(as_sampled if needs_clean_context else probe)
         yield _finding(settings.contract if settings else "causal", name, fault, tolerance, error)

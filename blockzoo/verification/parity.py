@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import jax
@@ -10,9 +11,10 @@ import numpy as np
 from flax import nnx
 
 from blockzoo.checkpoints.load import load_weights
-from blockzoo.checkpoints.metadata import CheckpointMetadata
+from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
 from blockzoo.checkpoints.weight_reader import WeightReader
 from blockzoo.contracts.slots import Slots
+from blockzoo.errors import BlockzooError
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.sharding.parameters import name_of
 from blockzoo.verification.reference import Reference
@@ -32,10 +34,37 @@ class Comparison:
     errors: dict[str, float]  # by module, relative to its largest output
 
 
-def parity(metadata: CheckpointMetadata, tolerance: float) -> list[Comparison]:
+@dataclass(frozen=True)
+class ParityReport:
+    comparisons: list[Comparison]
+
+    @property
+    def passed(self) -> bool:
+        return all(comparison.passed for comparison in self.comparisons)
+
+    @property
+    def max_abs_error(self) -> float:
+        return max(comparison.max_abs_error for comparison in self.comparisons)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        return "\n".join(
+            f"{item.attention}: logits differ by at most {item.max_abs_error:.1e}: "
+            + ("passed" if item.passed else f"FAILED, first departing at {item.first_departure}")
+            for item in self.comparisons
+        )
+
+
+def parity(model: Source, *, revision: str | None = None, tolerance: float = 1e-3) -> ParityReport:
+    """Compare the logits of a Hub id or a folder with those of `transformers`. `tolerance` is the largest error."""
+    if not (isinstance(tolerance, Real) and float(tolerance) > 0):
+        raise BlockzooError(f"tolerance cannot be {tolerance!r}. Give a number above 0.")
+    metadata = CheckpointMetadata.read(model, revision)
     Reference.require()
     reader = WeightReader(metadata)
-    return compare(load_weights(reader, "float32"), Reference(reader), tolerance)
+    return ParityReport(compare(load_weights(reader, "float32"), Reference(reader), tolerance))
 
 
 def compare(model: LanguageModel, reference: Reference, tolerance: float) -> list[Comparison]:
@@ -72,7 +101,7 @@ def _outputs(model: LanguageModel, trial: Trial) -> Outputs:
     copy, token_ids = model.with_backend(replace(model.backend, attention_tile=_ATTENTION_TILE)), trial.token_ids
     outputs: Outputs = {}
     for path, module in list(nnx.iter_modules(copy)):
-        _record(module, name_of(path), trial, outputs)
+        _record(module, model.config.tensor_name(name_of(path)), trial, outputs)
     slots = Slots.at(jnp.broadcast_to(jnp.arange(token_ids.shape[1]), token_ids.shape), trial.block_size)
     with jax.default_matmul_precision("highest"), jax.disable_jit():
         hidden = copy.run(jnp.asarray(token_ids), slots).hidden

@@ -1,16 +1,19 @@
 """Made-up examples, and the logits that training and sampling give for them."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import jax
 import numpy as np
 from flax import nnx
 
+from blockzoo.contracts.slots import Slots
 from blockzoo.data.batch import Batch, Segment, collate
 from blockzoo.data.example import Example
 from blockzoo.data.row_builder import RowBuilder
 from blockzoo.generation.decoders.block import run_window
-from blockzoo.layers.cache import KVCache
+from blockzoo.layers.cache import NO_CACHE, KVCache
+from blockzoo.layers.decoder import apply_layer
 from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.objectives.block_diffusion import BlockDiffusion
@@ -67,6 +70,21 @@ class Probe:
             logits, cache = run(tokens, cache, np.array([start], np.int32), size)
             blocks.append(logits[0])
         return np.concatenate(blocks)
+
+    def window_outputs(self) -> Iterator[np.ndarray]:
+        """For each layer with a window, [3, size]: its output as it is, and after a change before and in the window.
+
+        Positions are data, so three slots reach across a window of any size.
+        """
+        model, rng = self.model, np.random.default_rng(0)
+        assert isinstance(model, LanguageModel)
+        x = np.tile(rng.standard_normal((3, model.config.hidden_size), np.float32), (3, 1, 1))
+        x[1, 0], x[2, 1] = -x[1, 0], -x[2, 1]
+        for layer, window in zip(model.model.layers, model.model.windows, strict=True):
+            if window and window > 1:
+                slots = Slots.at(jax.numpy.array([[0, 1, window]]), model.grid.block_size)
+                run = partial(apply_layer, model.backend, window, *nnx.split(layer))
+                yield np.stack([run(row[None], slots, slots, NO_CACHE)[0][0, -1] for row in x])
 
     def _padded(self, token_ids: np.ndarray) -> np.ndarray:
         return np.pad(token_ids, (0, len(self.token_ids) - len(token_ids)))[None].astype(np.int32)

@@ -84,15 +84,26 @@ def _slot_order(probe: Probe) -> float:
 
 
 def _own_context(probe: Probe) -> float:
-    """An output must depend on the first token of the text and on the last of its own block. Returns 1 if not."""
-    size = probe.model.grid.block_size
+    """An output must depend on the first token that all layers see, and on the last of its block. Returns 1 if not."""
+    size, config = probe.model.grid.block_size, probe.model.config
     last_block = len(probe.token_ids) - size
+    # A plug-in may apply its config's window in code of its own.
+    windows = [*map(config.window_of, range(config.num_hidden_layers)), getattr(config, "sliding_window", None)]
+    first = max([0, *(last_block - window + 1 for window in windows if isinstance(window, int) and window > 0)])
     before = probe.plain_logits(probe.token_ids)[last_block]
-    for position in (0, last_block + size - 1):
+    for position in (first, last_block + size - 1):
         changed = probe.changed(probe.token_ids, np.arange(len(probe.token_ids)) == position)
         if not relative_error(before, probe.plain_logits(changed)[last_block]) > 0:
             return 1.0
     return 0.0
+
+
+def _window(probe: Probe) -> float:
+    """A layer must see the oldest token of its window, and not the one before. Returns 1 if it misses the first."""
+    errors = [0.0]
+    for unchanged, before_window, oldest in probe.window_outputs():
+        errors.append(relative_error(unchanged, before_window) if relative_error(unchanged, oldest) > 0 else 1.0)
+    return max(errors)
 
 
 def _alignment(probe: Probe) -> float:
@@ -150,6 +161,7 @@ PROPERTIES = (
     Property("slot order", "Alignment or attention goes by array index, not by position.", REORDERED, _slot_order),
     Property("alignment", "Wrong alignment: a token is not read where its contract says.", REORDERED, _alignment, True),
 )
+WINDOW = Property("window", "A layer does not keep to the window that its config declares.", HIDDEN, _window)
 CACHE_PROPERTIES = (
     Property("training = sampling", "Training and sampling see other logits.", REORDERED, _training_and_sampling, True),
     Property("cached = uncached", "Decoding through the cache gives other logits.", REORDERED, _cache),

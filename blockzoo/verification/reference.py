@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from blockzoo.checkpoints.metadata import CONFIG
-from blockzoo.checkpoints.third_party import THIRD_PARTY
 from blockzoo.checkpoints.weight_reader import WeightReader
 from blockzoo.errors import BlockzooError, some
 from blockzoo.files import parse_json_object
@@ -35,15 +34,16 @@ class Reference:
 
         # The config is taken from the file, so that a fault in how we read it shows too.
         config = parse_json_object((reader.folder / CONFIG).read_bytes(), CONFIG)
-        model_type = config.pop("model_type")
+        model_type, self._named = config.pop("model_type"), reader.metadata.config.tensor_name
+        if "text_config" not in config:  # a third party's type is unknown to transformers, and its backbone is not
+            model_type = reader.metadata.json["model_type"]
         for key in ("auto_map", "attn_implementation"):
             config.pop(key, None)
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         try:
-            backbone = THIRD_PARTY[model_type].backbone if model_type in THIRD_PARTY else model_type
-            parsed = transformers.AutoConfig.for_model(backbone, **config)
-            self.windows = _windows_in_use(parsed)
+            parsed = transformers.AutoConfig.for_model(model_type, **config)
+            self.windows = _windows_in_use(parsed.get_text_config())
             # Eager attention is the plainest, but holds all scores. None picks SDPA, which cannot cap its scores.
             is_eager = not self.windows or getattr(parsed, "attn_logit_softcapping", None)
             self._model, loading = transformers.AutoModelForCausalLM.from_pretrained(
@@ -85,7 +85,8 @@ class Reference:
             # Eager attention adds the mask to the scores, whatever its type.
             bias = np.where(block[None, :] > block[:, None], np.float32(-1e30), np.float32(0))
             mask = torch.tensor(bias).expand(len(trial.token_ids), 1, -1, -1)
-        hooks = [module.register_forward_hook(partial(note, name)) for name, module in self._model.named_modules()]
+        modules = self._model.named_modules()
+        hooks = [module.register_forward_hook(partial(note, self._named(name))) for name, module in modules]
         with torch.no_grad():
             token_ids, positions = torch.tensor(trial.token_ids), torch.tensor(trial.positions)
             logits = self._model(token_ids, attention_mask=mask, use_cache=False, logits_to_keep=positions).logits

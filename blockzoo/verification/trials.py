@@ -1,7 +1,7 @@
 """The inputs on which `parity` compares two models, and the positions at which it does."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,10 @@ class Trial:
     token_ids: np.ndarray  # [rows, length]
     positions: np.ndarray  # those that are compared. All modules' outputs at thousands of them would fill the memory.
 
+    def cut(self, length: int | None) -> "Trial":
+        token_ids = self.token_ids[:, :length]
+        return replace(self, token_ids=token_ids, positions=self.positions[self.positions < token_ids.shape[1]])
+
     def kept(self, arrays: Mapping[str, Any]) -> Outputs:
         """Copies of the arrays [rows, length, size], at the compared positions.
 
@@ -39,7 +43,7 @@ def trials(metadata: CheckpointMetadata, windows: Sequence[int]) -> list[Trial]:
 
     The reference is given the block-causal mask in place of its own, so it would know no window there.
     """
-    context = metadata.config.max_position_embeddings
+    context, longest = metadata.config.longest_input, metadata.config.rope.longest
     if too_wide := [window for window in windows if _WIDEST_WINDOW < window < context]:
         raise BlockzooError(
             f"parity must read past the attention window of {max(too_wide):,} tokens, and its limit is "
@@ -50,7 +54,7 @@ def trials(metadata: CheckpointMetadata, windows: Sequence[int]) -> list[Trial]:
     causal = _past_windows(metadata, windows) if windows else Trial("causal", 1, short, np.arange(_LENGTH))
     block_size = max(metadata.diffusion.block_size if metadata.diffusion else DEFAULT_BLOCK_SIZE, 2)
     length = min([_LENGTH, *windows])
-    return [causal, Trial("block-causal", block_size, short[:, :length], np.arange(length))]
+    return [causal.cut(longest), Trial("block-causal", block_size, short[:, :length], np.arange(length)).cut(longest)]
 
 
 def _past_windows(metadata: CheckpointMetadata, windows: Sequence[int]) -> Trial:

@@ -31,7 +31,8 @@ void check_attention(const Kernels& kernels, int64_t slots, int64_t capacity, in
   for (int64_t slot = 0; slot < rows * slots; ++slot) {
     std::fill_n(&visible[slot * capacity], std::max<int64_t>(capacity / (slot + 1), 1), true);
   }
-  const Attention all{query.data(), states.data(), states.data(), visible.get(), mixed.data(),
+  const std::vector<float> sinks(heads * 3, -INFINITY);
+  const Attention all{query.data(), states.data(), states.data(), sinks.data(), visible.get(), mixed.data(),
                       queries, slots, capacity, size, size};
   attend(kernels, 3, all, rows, heads);
   for (float mean : mixed) require(std::abs(mean - 2) < 1e-4, "attention");
@@ -44,9 +45,11 @@ void check_row_attention(const Kernels& kernels, int64_t queries, int64_t keys, 
   std::vector<float> states(rows * keys * size, 2), by_key(groups * states.size()), by_value(by_key.size());
   std::vector<uint32_t> mask(rows * tiles * keys);
   for (size_t at = 0; at < mask.size(); ++at) mask[at] = at % keys % 2 ? 0 : ~0u;
-  const Rows all{{ones.data(), states.data(), states.data(), mask.data(), queries, keys, size, size}, rows, 1, groups};
+  std::vector<float> sinks(groups, -INFINITY), by_sinks(rows * groups);
+  const RowAttention first{ones.data(), states.data(), states.data(), sinks.data(), mask.data(), queries, keys, size, size};
+  const Rows all{first, rows, 1, groups};
   attend_rows(kernels, 3, all, mixed.data());
-  attention_gradients(kernels, 3, all, {ones.data(), by_query.data(), by_key.data(), by_value.data()});
+  attention_gradients(kernels, 3, all, {ones.data(), by_query.data(), by_key.data(), by_value.data(), by_sinks.data()});
   for (float mean : mixed) require(std::abs(mean - 2) < 1e-4, "row attention");
   for (float gradient : by_query) require(std::abs(gradient) < 1e-3, "the gradient by the queries");
   require(std::abs(by_value[0] * ((keys + 1) / 2) - queries) < 1e-3, "the gradient by the values");

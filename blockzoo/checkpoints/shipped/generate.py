@@ -10,9 +10,10 @@ from typing import Any
 import torch
 import transformers
 
-# blockzoo sets these two when it exports a model.
+# blockzoo sets these three when it exports a model.
 OFFSET = 0  # the token at p is predicted at p - OFFSET
 STOP_IDS: list[int] = []
+WINDOWS: list[Any] = [None]  # the sliding window of each layer
 
 _DEFAULTS = {
     "threshold": 0.9,  # a slot is kept once its token is this likely
@@ -127,11 +128,18 @@ class _Decoder:
             cache.crop(-stale)
         position = torch.arange(end, device=tokens.device)
         is_hidden = position // self.size > position[first:, None] // self.size
-        mask = is_hidden.to(self.model.dtype) * torch.finfo(self.model.dtype).min
+        distance, lowest = position[first:, None] - position, torch.finfo(self.model.dtype).min
+        masks = {
+            size: (is_hidden | (distance >= (size or end))).to(self.model.dtype)[None, None] * lowest
+            for size in set(WINDOWS)
+        }
+        mask = masks[WINDOWS[0]]
+        if len(masks) > 1:
+            mask = {kind: masks[size] for kind, size in zip(self.model.config.layer_types, WINDOWS, strict=False)}
         name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"  # older
         return self.model(
             tokens[None, first:end],
-            attention_mask=mask[None, None],
+            attention_mask=mask,
             position_ids=position[None, first:],
             use_cache=True,
             logits_to_keep=self.size,

@@ -29,9 +29,12 @@ class BlockDecoder:
     def room_after_end(self, model: LanguageModel) -> int:
         return 2 * model.grid.block_size  # the last block is always full, and the next one's seeds follow it
 
-    def prefill(self, model: LanguageModel, sequences: Sequences, params: SamplingParams) -> DecodeState:
+    def prefill(
+        self, model: LanguageModel, sequences: Sequences, params: SamplingParams, widest_pass: int = 0
+    ) -> DecodeState:
+        """`widest_pass` is that of another decoder which goes on from here."""
         size, offset = model.grid
-        hidden, cache = _cache_prompts(model, sequences)
+        hidden, cache = _cache_prompts(model, sequences, widest_pass)
         if offset:  # the prompt's last whole block predicts the first seeds
             previous = sequences._replace(start=sequences.start - size)
             sequences = _unmask(model, previous, hidden, params)._replace(start=sequences.start)
@@ -61,11 +64,11 @@ def prefill_chunk(model: LanguageModel) -> int:
     return math.ceil(model.backend.prefill_chunk / model.grid.block_size) * model.grid.block_size
 
 
-def _cache_prompts(model: LanguageModel, sequences: Sequences) -> tuple[Array, KVCache]:
+def _cache_prompts(model: LanguageModel, sequences: Sequences, widest_pass: int) -> tuple[Array, KVCache]:
     """The outputs [b, s, d] of each prompt's last whole block, and a cache that holds all its whole blocks.
 
     Prompts go through in chunks, so no prompt's length is compiled in. Rows go in groups, and a group stops at the end
-    of its own longest prompt. What a shorter prompt caches past its `start` is trimmed by the next pass.
+    of its own longest prompt. A shorter one repeats its last chunk, since going on would overwrite a window's entries.
     """
     size, width, (batch_size, capacity) = model.grid.block_size, prefill_chunk(model), sequences.tokens.shape
     most_rows = None if current_mesh() else model.backend.prefill_rows  # a mesh splits the rows itself
@@ -73,11 +76,11 @@ def _cache_prompts(model: LanguageModel, sequences: Sequences) -> tuple[Array, K
 
     def empty(rows: int) -> tuple[Array, KVCache]:
         hidden = jnp.zeros((rows, size, model.config.hidden_size), model.backend.compute_dtype)
-        return hidden, model.allocate_cache(rows, capacity)
+        return hidden, model.allocate_cache(rows, capacity, overhang=max(width + size, widest_pass))
 
     def cache_group(tokens: Array, start: Array) -> tuple[Array, KVCache]:
         def add_chunk(index: Array, carry: tuple[Array, KVCache]) -> tuple[Array, KVCache]:
-            first = jnp.full_like(start, index * width)
+            first = jnp.minimum(index, jnp.maximum(start - 1, 0) // width) * width
             output = run_window(model, tokens, carry[1], first, width)
             last_block = window(output.hidden, jnp.maximum(start - size - first, 0), size).astype(carry[0].dtype)
             return jnp.where((start - size >= first)[:, None, None], last_block, carry[0]), output.cache

@@ -65,7 +65,8 @@ class SpeculativeDecoder:
         return 1 + self.draft_count + max(self.slots_in(_WIDEST[self.schedule]), own_block)
 
     def prefill(self, model: LanguageModel, sequences: Sequences, params: SamplingParams) -> DecodeState:
-        state = BlockDecoder().prefill(model, sequences, params)
+        widest_pass = replace(self, limit=None).slots_in(FUSED)  # a planner may go on with any schedule and count
+        state = BlockDecoder().prefill(model, sequences, params, widest_pass)
         zeros = jnp.zeros((len(sequences.start), self.drafter.draft_count), jnp.int32)
         own = Speculation(zeros, zeros[:, 0], self.drafter.initial_state(state.sequences), zeros, zeros)
         return state._replace(own=own)

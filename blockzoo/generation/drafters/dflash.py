@@ -41,13 +41,14 @@ class DFlashDrafter(SeparateDrafter):
         stack, start = stack_of(model), sequences.start
         head, anchors = stack.head, Slots.at(start[:, None], block_size=1)
         hidden, cache = stack.draft(window(sequences.tokens, start, 1), anchors, cache.trim(start))
-        logits = (head.lm_head or model.logits)(hidden[:, 0, : self.draft_count]).astype(jnp.float32)
+        logits = (head.lm_head or model.unembed)(hidden[:, 0, : self.draft_count]).astype(jnp.float32)
 
         def logits_for(slot: Array, tokens: Array) -> Array:
             own = logits[:, slot]
             if markov := head.markov_head:
                 previous = markov.markov_w1(window(tokens, start + slot, 1)[:, 0])
                 own += markov.markov_w2(previous.astype(hidden.dtype))
+            own = model.config.transform_logits(own)
             if (ids := head.draft_ids) is not None:
                 own = jnp.full((len(own), model.config.vocab_size), -jnp.inf).at[:, ids].set(own, unique_indices=True)
             return with_prompt_lookup(own, tokens, start + 1 + slot) if self.looks_up_prompt else own

@@ -1,22 +1,33 @@
-"""Attention kernels. Each takes (query, key, value, queries, keys), with the scale already folded into the query.
+"""Attention kernels. Each takes (query, key, value, queries, keys, window, sinks), with the scale in the query.
 
-`queries` and `keys` are the `Slots` from which a kernel derives its mask.
+`queries` and `keys` are the `Slots` from which a kernel derives its mask, which a `window` narrows. `sinks` [h, g] are
+one more score for each query head: it takes its share of the softmax, and has no value.
 Shapes: b batch, h key-value heads, g query heads for each of those, q queries, k keys, d and e features.
 The query is [b, h, g, q, d], the key [b, h, k, d], the value [b, h, k, e], and the result [b, h, g, q, e].
 """
 
-from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from jax import Array
 
 from blockzoo.contracts.slots import Slots
 from blockzoo.ops.attention import dense, fused, tiled
 
-Kernel = Callable[[Array, Array, Array, Slots, Slots], Array]
-
 _LONGEST_DENSE = 256  # keys; up to here, skipping tiles saves less than the loop over them costs
+
+
+class Kernel(Protocol):
+    def __call__(
+        self,
+        query: Array,
+        key: Array,
+        value: Array,
+        queries: Slots,
+        keys: Slots,
+        window: int | None = None,
+        sinks: Array | None = None,
+    ) -> Array: ...
 
 
 class FusedKernel(NamedTuple):

@@ -13,10 +13,21 @@ from blockzoo.contracts.slots import Slots
 _product = partial(jax.lax.dot_general, dimension_numbers=(((3,), (2,)), ((0, 1), (0, 1))))
 
 
-def dense(query: Array, key: Array, value: Array, queries: Slots, keys: Slots) -> Array:
+def dense(
+    query: Array,
+    key: Array,
+    value: Array,
+    queries: Slots,
+    keys: Slots,
+    window: int | None = None,
+    sinks: Array | None = None,
+) -> Array:
     folded = rearrange(query, "b h g q d -> b h (g q) d")
     scores = _product(folded, key.mT, preferred_element_type=jnp.float32)
-    visible = jnp.tile(queries.sees(keys), (1, query.shape[2], 1))[:, None]
-    weights = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(jnp.float32).min), axis=-1)
+    visible = jnp.tile(queries.sees(keys, window), (1, query.shape[2], 1))[:, None]
+    scores = jnp.where(visible, scores, jnp.finfo(jnp.float32).min)
+    weights = jax.nn.softmax(scores, axis=-1)
+    if sinks is not None:  # the keys keep this share
+        weights *= jax.nn.sigmoid(jax.nn.logsumexp(scores, axis=-1) - sinks.repeat(query.shape[3], axis=1))[..., None]
     mixed = _product(weights.astype(value.dtype), value)
     return rearrange(mixed, "b h (g q) e -> b h g q e", g=query.shape[2])

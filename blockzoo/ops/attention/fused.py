@@ -20,7 +20,17 @@ _STRIP = 1024
 Masked = Callable[[Array, Array, Array, Array], Array]  # query [b, h * g, q, d], key, value, visible [b, q, k]
 
 
-def splash(query: Array, key: Array, value: Array, queries: Slots, keys: Slots, interpret: bool = False) -> Array:
+def splash(
+    query: Array,
+    key: Array,
+    value: Array,
+    queries: Slots,
+    keys: Slots,
+    window: int | None = None,
+    sinks: Array | None = None,
+    *,
+    interpret: bool = False,
+) -> Array:
     from jax.experimental.pallas.ops.tpu import splash_attention
 
     def in_row(query: Array, key: Array, value: Array, visible: Array) -> Array:
@@ -28,29 +38,58 @@ def splash(query: Array, key: Array, value: Array, queries: Slots, keys: Slots, 
         # Some JAX versions do not mark a traced mask as dynamic, and then treat it as a constant.
         for name in ("fwd_mask_info", "dq_mask_info", "dkv_mask_info"):
             setattr(kernel, name, getattr(kernel, name)._replace(is_dynamic_mask=True))
-        return kernel(query, key, value)
+        return kernel(query, key, value, sinks=None if sinks is None else sinks.ravel())
 
-    return _in_strips(lambda *rows: jax.lax.map(lambda row: in_row(*row), rows), query, key, value, queries, keys)
+    def masked(*rows: Array) -> Array:
+        return jax.lax.map(lambda row: in_row(*row), rows)
+
+    return _in_strips(masked, query, key, value, queries, keys, window)
 
 
-def cudnn(query: Array, key: Array, value: Array, queries: Slots, keys: Slots, emulate: bool = False) -> Array:
+def cudnn(
+    query: Array,
+    key: Array,
+    value: Array,
+    queries: Slots,
+    keys: Slots,
+    window: int | None = None,
+    sinks: Array | None = None,
+    *,
+    emulate: bool = False,
+) -> Array:
     def masked(query: Array, key: Array, value: Array, visible: Array) -> Array:
+        if sinks is not None:
+            query, key, value, visible = _with_sink_key(query, key, value, visible, sinks.ravel())
         # cuDNN needs one feature size for all three, a multiple of 8. Padding with zeros changes no score.
         size = -(-max(query.shape[-1], value.shape[-1]) // 8) * 8
         inputs = (jnp.pad(x, [(0, 0)] * 3 + [(0, size - x.shape[-1])]).swapaxes(1, 2) for x in (query, key, value))
         attend = partial(jax.nn.dot_product_attention, mask=visible[:, None], scale=1.0)
         return attend(*inputs, implementation="xla" if emulate else "cudnn").swapaxes(1, 2)[..., : value.shape[-1]]
 
-    return _in_strips(masked, query, key, value, queries, keys)
+    return _in_strips(masked, query, key, value, queries, keys, window)
 
 
-def _in_strips(masked: Masked, query: Array, key: Array, value: Array, queries: Slots, keys: Slots) -> Array:
+def _with_sink_key(query: Array, key: Array, value: Array, visible: Array, sinks: Array) -> tuple[Array, ...]:
+    """cuDNN has no sinks. So all queries see one more key, which has a feature of its own and a value of zero."""
+    count, more_keys = key.shape[2], [(0, 0), (0, 0), (0, _BLOCK)]
+    feature = jnp.broadcast_to(sinks[:, None, None].astype(query.dtype), (*query.shape[:3], 1))
+    return (
+        jnp.concatenate([query, feature], axis=-1),
+        jnp.pad(key, [*more_keys, (0, 1)]).at[:, :, count, -1].set(1),
+        jnp.pad(value, [*more_keys, (0, 0)]),
+        jnp.pad(visible, more_keys).at[:, :, count].set(True),
+    )
+
+
+def _in_strips(
+    masked: Masked, query: Array, key: Array, value: Array, queries: Slots, keys: Slots, window: int | None
+) -> Array:
     _, heads, _, length, _ = query.shape
     size = min(_STRIP, length + -length % _BLOCK)
     key, value, keys = padded(key, _BLOCK), padded(value, _BLOCK), keys.padded(_BLOCK)
 
     def in_strip(strip: tuple[Array, Slots]) -> Array:
-        visible = strip[1].sees(keys)
+        visible = strip[1].sees(keys, window)
         return masked(strip[0], key, value, visible.at[:, :, 0].set(visible[:, :, 0] | ~visible.any(-1)))  # no NaN
 
     strips = (

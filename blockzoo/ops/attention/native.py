@@ -9,7 +9,7 @@ from einops import rearrange
 from jax import Array
 
 from blockzoo.contracts.slots import PADDING, Slots
-from blockzoo.ops.cpu.native import NativeKernels
+from blockzoo.ops.cpu.native import NativeKernels, sink_scores
 
 _MASK_BITS = 32  # kMaskBits in kernels.h
 
@@ -18,17 +18,28 @@ _MASK_BITS = 32  # kMaskBits in kernels.h
 class NativeAttention:
     kernels: NativeKernels
 
-    def __call__(self, query: Array, key: Array, value: Array, queries: Slots, keys: Slots) -> Array:
+    def __call__(
+        self,
+        query: Array,
+        key: Array,
+        value: Array,
+        queries: Slots,
+        keys: Slots,
+        window: int | None = None,
+        sinks: Array | None = None,
+    ) -> Array:
         """It computes in float32. As in `tiled`, padding attends to nothing, and gets zeros."""
         wide = (x.astype(jnp.float32) for x in (query, key, value))
-        return _attend(self.kernels, *wide, _mask_words(queries, keys)).astype(value.dtype)
+        return _attend(self.kernels, *wide, sink_scores(sinks, query), _mask_words(queries, keys, window)).astype(
+            value.dtype
+        )
 
 
-def _mask_words(queries: Slots, keys: Slots) -> Array:
+def _mask_words(queries: Slots, keys: Slots, window: int | None) -> Array:
     """[b, tiles of 32 queries, k]: the mask, with a bit for each query. No byte for each pair is ever stored."""
 
     def of_tile(tile: Slots) -> Array:
-        visible = tile.sees(keys) & (tile.example != PADDING)[:, :, None]
+        visible = tile.sees(keys, window) & (tile.example != PADDING)[:, :, None]
         return (visible.astype(jnp.uint32) << jnp.arange(_MASK_BITS, dtype=jnp.uint32)[:, None]).sum(1, jnp.uint32)
 
     tiles = jax.tree.map(lambda field: rearrange(field, "b (n t) -> n b t", t=_MASK_BITS), queries.padded(_MASK_BITS))
@@ -36,15 +47,17 @@ def _mask_words(queries: Slots, keys: Slots) -> Array:
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(kernels: NativeKernels, query: Array, key: Array, value: Array, mask: Array) -> Array:
-    return kernels.call("row_attention", [(*query.shape[:4], value.shape[3])], query, key, value, mask)[0]
+def _attend(kernels: NativeKernels, query: Array, key: Array, value: Array, sinks: Array, mask: Array) -> Array:
+    return kernels.call("row_attention", [(*query.shape[:4], value.shape[3])], query, key, value, sinks, mask)[0]
 
 
 def _attention_gradients(kernels: NativeKernels, inputs: tuple[Array, ...], cotangent: Array) -> tuple:
-    query, key, value, _ = inputs
+    query, key, value = inputs[:3]
     shapes = [(*query.shape[:3], *x.shape[-2:]) for x in (query, key, value)]
-    by_query, *by_query_head = kernels.call("attention_gradients", shapes, *inputs, cotangent)
-    return by_query, *(gradient.sum(axis=2) for gradient in by_query_head), None
+    by_query, by_key, by_value, by_sinks = kernels.call(
+        "attention_gradients", [*shapes, query.shape[:3]], *inputs, cotangent
+    )
+    return by_query, by_key.sum(axis=2), by_value.sum(axis=2), by_sinks.sum(axis=0), None
 
 
 _attend.defvjp(lambda kernels, *inputs: (_attend(kernels, *inputs), inputs), _attention_gradients)

@@ -27,12 +27,23 @@ class _Pairs(NamedTuple):
     key_tile: Array
 
 
-def tiled(query: Array, key: Array, value: Array, queries: Slots, keys: Slots, tile: int) -> Array:
+def tiled(
+    query: Array,
+    key: Array,
+    value: Array,
+    queries: Slots,
+    keys: Slots,
+    window: int | None = None,
+    sinks: Array | None = None,
+    *,
+    tile: int,
+) -> Array:
     """`tile` is the slots in a tile. Padding attends to nothing here, and gets zeros."""
     size, (batch, _, groups, length, _) = tile, query.shape
     query = rearrange(padded(query, size), "b h g (n t) d -> (b n) h (g t) d", t=size)
     key, value = (rearrange(padded(x, size), "b h (n t) d -> (b n) h t d", t=size) for x in (key, value))
-    mixed = _attend(query, key, value, seen_pairs(queries, keys, size))
+    sinks = None if sinks is None else sinks.astype(jnp.float32).repeat(size, axis=1)[..., None]  # [h, m, 1]
+    mixed = _attend(window, query, key, value, sinks, seen_pairs(queries, keys, size, window))
     return rearrange(mixed, "(b n) h (g t) e -> b h g (n t) e", b=batch, g=groups)[..., :length, :]
 
 
@@ -41,12 +52,12 @@ def padded(x: Array, size: int) -> Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -x.shape[-2] % size), (0, 0)])
 
 
-def seen_pairs(queries: Slots, keys: Slots, size: int) -> _Pairs:
+def seen_pairs(queries: Slots, keys: Slots, size: int, window: int | None = None) -> _Pairs:
     queries, keys = queries.padded(size), keys.padded(size)
     batch, key_tiles = len(keys.example), keys.example.shape[1] // size
 
     def seen_by(tile: Slots) -> Array:
-        return _visible(tile, keys).reshape(batch, size, key_tiles, size).any(axis=(1, 3))
+        return _visible(tile, keys, window).reshape(batch, size, key_tiles, size).any(axis=(1, 3))
 
     by_tile = jax.tree.map(lambda field: rearrange(field, "b (n t) -> n b t", t=size), queries)
     seen = jax.lax.map(seen_by, by_tile).swapaxes(0, 1)  # [b, query tiles, key tiles]
@@ -55,14 +66,14 @@ def seen_pairs(queries: Slots, keys: Slots, size: int) -> _Pairs:
     return _Pairs(queries, keys, seen.sum(), row * seen.shape[1] + query_tile, row * key_tiles + key_tile)
 
 
-def _visible(queries: Slots, keys: Slots) -> Array:
-    return queries.sees(keys) & (queries.example != PADDING)[:, :, None]
+def _visible(queries: Slots, keys: Slots, window: int | None) -> Array:
+    return queries.sees(keys, window) & (queries.example != PADDING)[:, :, None]
 
 
-def _seen(pairs: _Pairs, i: Array, j: Array, length: int) -> Array:
+def _seen(pairs: _Pairs, i: Array, j: Array, length: int, window: int | None) -> Array:
     """[1, m, t]: whether the m queries of tile i see the keys of tile j."""
     queries, keys = (Slots(*(x[at][None] for x in slots)) for slots, at in ((pairs.queries, i), (pairs.keys, j)))
-    return jnp.tile(_visible(queries, keys), (1, length // queries.example.shape[1], 1))
+    return jnp.tile(_visible(queries, keys, window), (1, length // queries.example.shape[1], 1))
 
 
 def _product(left: Array, right: Array, dtype: DTypeLike) -> Array:
@@ -75,13 +86,15 @@ def _set(whole: Array, tile: Array, part: Array) -> Array:
     return jax.lax.dynamic_update_index_in_dim(whole, part, tile, 0)
 
 
-def _forward(query: Array, key: Array, value: Array, pairs: _Pairs) -> tuple[Array, tuple]:
+def _forward(
+    window: int | None, query: Array, key: Array, value: Array, sinks: Array | None, pairs: _Pairs
+) -> tuple[Array, tuple]:
     product, key_columns = partial(_product, dtype=query.dtype), key.mT
 
     def add_pair(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         mixed, peak, total = carry
         i, j = pairs.query_tile[index], pairs.key_tile[index]
-        scores = jnp.where(_seen(pairs, i, j, query.shape[2]), product(query[i], key_columns[j]), -jnp.inf)
+        scores = jnp.where(_seen(pairs, i, j, query.shape[2], window), product(query[i], key_columns[j]), -jnp.inf)
         new_peak = jnp.maximum(peak[i], scores.max(-1, keepdims=True))
         weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak[i] - new_peak)
         return (
@@ -91,16 +104,17 @@ def _forward(query: Array, key: Array, value: Array, pairs: _Pairs) -> tuple[Arr
         )
 
     zeros = jnp.zeros((*query.shape[:3], 1), jnp.float32)
-    start = jnp.zeros((*query.shape[:3], value.shape[-1]), jnp.float32), zeros + _LOWEST, zeros
+    peak, total = (zeros + _LOWEST, zeros) if sinks is None else (zeros + sinks, zeros + 1)
+    start = jnp.zeros((*query.shape[:3], value.shape[-1]), jnp.float32), peak, total
     mixed, peak, total = jax.lax.fori_loop(0, pairs.seen, add_pair, start)
     total = jnp.maximum(total, 1)  # it is less only for a query that sees nothing
     mixed = (mixed / total).astype(value.dtype)
-    return mixed, (query, key, value, pairs, mixed, peak + jnp.log(total))
+    return mixed, (query, key, value, sinks, pairs, mixed, peak + jnp.log(total))
 
 
-def _backward(saved: tuple, cotangent: Array) -> tuple:
+def _backward(window: int | None, saved: tuple, cotangent: Array) -> tuple:
     """Scores are [h, t, m] here, and the queries' gradient is gathered as [h, d, m]."""
-    query, key, value, pairs, mixed, normaliser = saved
+    query, key, value, sinks, pairs, mixed, normaliser = saved
     product = partial(_product, dtype=query.dtype)
     normaliser, baseline = normaliser.mT, jnp.sum(cotangent.astype(jnp.float32) * mixed, axis=-1)[:, :, None]
     query_columns, key_columns, cotangent_columns = query.mT, key.mT, cotangent.mT
@@ -109,7 +123,7 @@ def _backward(saved: tuple, cotangent: Array) -> tuple:
         by_query, by_key, by_value = carry
         i, j = pairs.query_tile[index], pairs.key_tile[index]
         weights = jnp.exp(product(key[j], query_columns[i]) - normaliser[i])
-        weights = jnp.where(_seen(pairs, i, j, query.shape[2]).mT, weights, 0)
+        weights = jnp.where(_seen(pairs, i, j, query.shape[2], window).mT, weights, 0)
         by_scores = weights * (product(value[j], cotangent_columns[i]) - baseline[i])
         return (
             _set(by_query, i, by_query[i] + product(key_columns[j], by_scores)),
@@ -119,12 +133,13 @@ def _backward(saved: tuple, cotangent: Array) -> tuple:
 
     zeros = tuple(jnp.zeros(x.shape, jnp.float32) for x in (query.mT, key, value))
     by_query, by_key, by_value = jax.lax.fori_loop(0, pairs.seen, add_pair, zeros)
-    return by_query.mT.astype(query.dtype), by_key.astype(key.dtype), by_value.astype(value.dtype), None
+    by_sinks = None if sinks is None else -(jnp.exp(sinks.mT - normaliser) * baseline).sum(axis=0).mT
+    return by_query.mT.astype(query.dtype), by_key.astype(key.dtype), by_value.astype(value.dtype), by_sinks, None
 
 
-@jax.custom_vjp
-def _attend(query: Array, key: Array, value: Array, pairs: _Pairs) -> Array:
-    return _forward(query, key, value, pairs)[0]
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(window: int | None, query: Array, key: Array, value: Array, sinks: Array | None, pairs: _Pairs) -> Array:
+    return _forward(window, query, key, value, sinks, pairs)[0]
 
 
 _attend.defvjp(_forward, _backward)

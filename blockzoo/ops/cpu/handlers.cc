@@ -36,51 +36,58 @@ ffi::Error run_matmul(ffi::BufferR2<ffi::F32> x, ffi::AnyBuffer weights, ffi::Bu
   }
 }
 
-// Each array leads with [rows, heads], and `visible` with [rows]. `Attention` gives the other axes.
-ffi::Error run_attention(ffi::BufferR4<ffi::F32> query, ffi::BufferR4<ffi::F32> key, ffi::BufferR4<ffi::F32> value,
-                         ffi::BufferR3<ffi::PRED> visible, ffi::ResultBufferR4<ffi::F32> mixed, int32_t instructions,
-                         int32_t threads) {
+using ByQueryHead = ffi::Buffer<ffi::F32, 5>;  // [rows, heads, groups, slots, size]
+using ByHead = ffi::BufferR4<ffi::F32>;        // [rows, heads, slots, size]
+using Sinks = ffi::BufferR2<ffi::F32>;         // [heads, groups]
+
+// `visible` leads with [rows]. `Attention` gives the other axes.
+ffi::Error run_attention(ByHead query, ByHead key, ByHead value, Sinks sinks, ffi::BufferR3<ffi::PRED> visible,
+                         ffi::Result<ByHead> mixed, int32_t instructions, int32_t threads) {
   const auto q = query.dimensions(), k = key.dimensions(), v = value.dimensions(), seen = visible.dimensions();
   const bool same_rows = k[0] == q[0] && v[0] == q[0] && seen[0] == q[0], same_heads = k[1] == q[1] && v[1] == q[1];
-  if (!same_rows || !same_heads || k[2] != q[3] || v[2] != k[3] || seen[2] != k[3]) {
-    return ffi::Error::InvalidArgument("The queries, keys, values and mask do not fit each other.");
+  const bool has_sinks = sinks.dimensions()[0] == q[1] && sinks.dimensions()[1] * seen[1] == q[2];
+  if (!same_rows || !same_heads || !has_sinks || k[2] != q[3] || v[2] != k[3] || seen[2] != k[3]) {
+    return ffi::Error::InvalidArgument("The queries, keys, values, sinks and mask do not fit each other.");
   }
-  const Attention all{query.typed_data(), key.typed_data(), value.typed_data(), visible.typed_data(),
-                      mixed->typed_data(), q[2], seen[1], k[3], q[3], v[3]};
+  const Attention all{query.typed_data(), key.typed_data(), value.typed_data(), sinks.typed_data(),
+                      visible.typed_data(), mixed->typed_data(), q[2], seen[1], k[3], q[3], v[3]};
   attend(kernels_for(instructions), threads, all, q[0], q[1]);
   return ffi::Error::Success();
 }
 
-using ByQueryHead = ffi::Buffer<ffi::F32, 5>;  // [rows, heads, groups, slots, size]
-using ByHead = ffi::BufferR4<ffi::F32>;        // [rows, heads, slots, size]
-
 template <class Job>
-ffi::Error with_rows(ByQueryHead query, ByHead key, ByHead value, ffi::BufferR3<ffi::U32> mask, const Job& job) {
+ffi::Error with_rows(ByQueryHead query, ByHead key, ByHead value, Sinks sinks, ffi::BufferR3<ffi::U32> mask,
+                     const Job& job) {
   const auto q = query.dimensions(), k = key.dimensions(), v = value.dimensions(), m = mask.dimensions();
   const bool same_rows = k[0] == q[0] && v[0] == q[0] && m[0] == q[0], same_heads = k[1] == q[1] && v[1] == q[1];
   const bool same_slots = v[2] == k[2] && m[2] == k[2] && m[1] == (q[3] + kMaskBits - 1) / kMaskBits;
-  if (!same_rows || !same_heads || !same_slots || k[3] != q[4]) {
-    return ffi::Error::InvalidArgument("The queries, keys, values and mask do not fit each other.");
+  const bool has_sinks = sinks.dimensions()[0] == q[1] && sinks.dimensions()[1] == q[2];
+  if (!same_rows || !same_heads || !same_slots || !has_sinks || k[3] != q[4]) {
+    return ffi::Error::InvalidArgument("The queries, keys, values, sinks and mask do not fit each other.");
   }
-  job(Rows{{query.typed_data(), key.typed_data(), value.typed_data(), mask.typed_data(), q[3], k[2], k[3], v[3]},
-           q[0], q[1], q[2]});
+  const RowAttention first{query.typed_data(), key.typed_data(), value.typed_data(), sinks.typed_data(),
+                           mask.typed_data(), q[3], k[2], k[3], v[3]};
+  job(Rows{first, q[0], q[1], q[2]});
   return ffi::Error::Success();
 }
 
-ffi::Error run_row_attention(ByQueryHead query, ByHead key, ByHead value, ffi::BufferR3<ffi::U32> mask,
+ffi::Error run_row_attention(ByQueryHead query, ByHead key, ByHead value, Sinks sinks, ffi::BufferR3<ffi::U32> mask,
                              ffi::Result<ByQueryHead> mixed, int32_t instructions, int32_t threads) {
-  return with_rows(query, key, value, mask, [&](const Rows& rows) {
+  return with_rows(query, key, value, sinks, mask, [&](const Rows& rows) {
     attend_rows(kernels_for(instructions), threads, rows, mixed->typed_data());
   });
 }
 
-ffi::Error run_attention_gradients(ByQueryHead query, ByHead key, ByHead value, ffi::BufferR3<ffi::U32> mask,
-                                   ByQueryHead by_mixed, ffi::Result<ByQueryHead> by_query,
-                                   ffi::Result<ByQueryHead> by_key, ffi::Result<ByQueryHead> by_value,
+// `by_sinks` is [rows, heads, groups].
+ffi::Error run_attention_gradients(ByQueryHead query, ByHead key, ByHead value, Sinks sinks,
+                                   ffi::BufferR3<ffi::U32> mask, ByQueryHead by_mixed,
+                                   ffi::Result<ByQueryHead> by_query, ffi::Result<ByQueryHead> by_key,
+                                   ffi::Result<ByQueryHead> by_value, ffi::ResultBufferR3<ffi::F32> by_sinks,
                                    int32_t instructions, int32_t threads) {
-  return with_rows(query, key, value, mask, [&](const Rows& rows) {
+  return with_rows(query, key, value, sinks, mask, [&](const Rows& rows) {
     attention_gradients(kernels_for(instructions), threads, rows,
-                        {by_mixed.typed_data(), by_query->typed_data(), by_key->typed_data(), by_value->typed_data()});
+                        {by_mixed.typed_data(), by_query->typed_data(), by_key->typed_data(), by_value->typed_data(),
+                         by_sinks->typed_data()});
   });
 }
 
@@ -91,7 +98,7 @@ auto with_kernels(Binding binding) {
 }
 
 auto bind_rows() {
-  return ffi::Ffi::Bind().Arg<ByQueryHead>().Arg<ByHead>().Arg<ByHead>().Arg<ffi::BufferR3<ffi::U32>>();
+  return ffi::Ffi::Bind().Arg<ByQueryHead>().Arg<ByHead>().Arg<ByHead>().Arg<Sinks>().Arg<ffi::BufferR3<ffi::U32>>();
 }
 
 }  // namespace
@@ -107,7 +114,17 @@ HANDLER(matmul, ffi::Ffi::Bind()
                     .Arg<ffi::AnyBuffer>()
                     .Arg<ffi::BufferR0<ffi::S32>>()
                     .Ret<ffi::BufferR2<ffi::F32>>());
-HANDLER(attention,
-        ffi::Ffi::Bind().Arg<ByHead>().Arg<ByHead>().Arg<ByHead>().Arg<ffi::BufferR3<ffi::PRED>>().Ret<ByHead>());
+HANDLER(attention, ffi::Ffi::Bind()
+                       .Arg<ByHead>()
+                       .Arg<ByHead>()
+                       .Arg<ByHead>()
+                       .Arg<Sinks>()
+                       .Arg<ffi::BufferR3<ffi::PRED>>()
+                       .Ret<ByHead>());
 HANDLER(row_attention, bind_rows().Ret<ByQueryHead>());
-HANDLER(attention_gradients, bind_rows().Arg<ByQueryHead>().Ret<ByQueryHead>().Ret<ByQueryHead>().Ret<ByQueryHead>());
+HANDLER(attention_gradients, bind_rows()
+                                 .Arg<ByQueryHead>()
+                                 .Ret<ByQueryHead>()
+                                 .Ret<ByQueryHead>()
+                                 .Ret<ByQueryHead>()
+                                 .Ret<ffi::BufferR3<ffi::F32>>());

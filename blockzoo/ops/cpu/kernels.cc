@@ -92,13 +92,13 @@ void combine_rows(const float* const* left, const float* right, int64_t depth, i
   }
 }
 
-// In place, over the visible ones of `count` scores. If none is visible, all weights are 0.
-void softmax(float* scores, const bool* visible, int64_t count) {
+// In place, over the sink and the visible ones of `count` scores. If none is visible, all weights are 0.
+void softmax(float* scores, const bool* visible, int64_t count, float sink) {
   const int64_t padded = (count + kLanes - 1) / kLanes * kLanes;
   const uint8_t* is_visible = reinterpret_cast<const uint8_t*>(visible);  // compilers vectorise bytes, and not bools
   for (int64_t k = 0; k < count; ++k) scores[k] = is_visible[k] ? scores[k] : -INFINITY;
   for (int64_t k = count; k < padded; ++k) scores[k] = -INFINITY;
-  Floats highs = Floats{} - 3e38f, totals = {};
+  Floats highs = Floats{} + (sink > -3e38f ? sink : -3e38f), totals = {};
   for (int64_t k = 0; k < padded; k += kLanes) highs = load(scores + k) > highs ? load(scores + k) : highs;
   float highest = highs[0];
   for (int lane = 1; lane < kLanes; ++lane) highest = highs[lane] > highest ? highs[lane] : highest;
@@ -107,7 +107,7 @@ void softmax(float* scores, const bool* visible, int64_t count) {
     store(scores + k, weights);
     totals += weights;
   }
-  const float total = sum(totals), scale = total == 0 ? 0 : 1 / total;
+  const float total = sum(totals) + expf(sink - highest), scale = total == 0 ? 0 : 1 / total;
   for (int64_t k = 0; k < padded; k += kLanes) store(scores + k, load(scores + k) * scale);
 }
 
@@ -128,7 +128,9 @@ void attend(const Attention& a, int64_t first, float* scratch) {
     filled = end;
   }
   combine_rows(queries, a.key, a.key_size, filled, a.capacity, scores);
-  for (int i = 0; i < kQueryTile; ++i) softmax(scores[i], visible[i], filled);
+  for (int i = 0; i < kQueryTile; ++i) {
+    softmax(scores[i], visible[i], filled, a.sinks[least(first + i, a.queries - 1) / a.slots]);
+  }
   combine_rows(scores, a.value, filled, a.value_size, a.value_size, mixed);
 }
 

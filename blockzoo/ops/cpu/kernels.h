@@ -21,6 +21,7 @@ struct Attention {
   const float* query;   // [queries, key_size], scaled
   const float* key;     // [key_size, capacity]
   const float* value;   // [capacity, value_size]
+  const float* sinks;   // [queries / slots]: for each query head, a score without a value
   const bool* visible;  // [slots, capacity]; query i stands in slot i % slots
   float* mixed;         // [queries, value_size]
   int64_t queries, slots, capacity, key_size, value_size;
@@ -33,6 +34,7 @@ struct RowAttention {
   const float* query;    // [queries, key_size], scaled
   const float* key;      // [keys, key_size]
   const float* value;    // [keys, value_size]
+  const float* sink;     // one more score, without a value
   const uint32_t* mask;  // [tiles of kMaskBits queries, keys]; bit i says that the tile's query i sees the key
   int64_t queries, keys, key_size, value_size;
 };
@@ -40,7 +42,7 @@ struct RowAttention {
 // Each has the shape of what it is the gradient by. The first is given.
 struct AttentionGradients {
   const float* by_mixed;
-  float *by_query, *by_key, *by_value;
+  float *by_query, *by_key, *by_value, *by_sink;
 };
 
 constexpr int kQueryTile = 4;

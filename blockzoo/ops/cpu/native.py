@@ -46,13 +46,24 @@ class NativeKernels:
             y *= stack.scales.reshape(-1, outputs)[index]
         return y.reshape(*x.shape[:-1], outputs)
 
-    def attend(self, query: Array, key: Array, value: Array, queries: Slots, keys: Slots) -> Array:
+    def attend(
+        self,
+        query: Array,
+        key: Array,
+        value: Array,
+        queries: Slots,
+        keys: Slots,
+        window: int | None = None,
+        sinks: Array | None = None,
+    ) -> Array:
         """As `dense`, but it reads a KV cache only as far as that is filled."""
         if any(x.dtype != jnp.float32 for x in (query, key, value)):
-            return dense(query, key, value, queries, keys)
+            return dense(query, key, value, queries, keys, window, sinks)
         folded = rearrange(query, "b h g q d -> b h (g q) d")
         shape = *folded.shape[:3], value.shape[3]
-        (mixed,) = self.call("attention", [shape], folded, key.mT, value, queries.sees(keys))
+        (mixed,) = self.call(
+            "attention", [shape], folded, key.mT, value, sink_scores(sinks, query), queries.sees(keys, window)
+        )
         return rearrange(mixed, "b h (g q) e -> b h g q e", g=query.shape[2])
 
     def call(self, name: str, shapes: Sequence[tuple[int, ...]], *arrays: Array) -> Sequence[Array]:
@@ -61,6 +72,11 @@ class NativeKernels:
         call = jax.ffi.ffi_call(f"blockzoo_{name}", results, vmap_method="sequential")
         instructions = INSTRUCTION_SETS.index(self.instructions)
         return call(*arrays, instructions=np.int32(instructions), threads=np.int32(self.threads))
+
+
+def sink_scores(sinks: Array | None, query: Array) -> Array:
+    """[h, g]. The kernels always take sinks, and one of minus infinity gets no weight."""
+    return jnp.full(query.shape[1:3], -jnp.inf, jnp.float32) if sinks is None else sinks.astype(jnp.float32)
 
 
 def choose_kernels() -> NativeKernels | None:

@@ -133,10 +133,11 @@ struct QueryTile {
 // In place, down each column. A query that sees no key gets weights of 0.
 void softmax_by_query(const SeenKeys& seen, float* scores) {
   typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+  const Floats sink = Floats{} + *seen.a.sink;
   for (int first = 0; first < kTile; first += kLanes, scores += kLanes) {
     Bits own;
     for (int lane = 0; lane < kLanes; ++lane) own[lane] = 1u << (first + lane);
-    Floats highest = Floats{} - 3e38f, total = {};
+    Floats highest = sink > -3e38f ? sink : Floats{} - 3e38f, total = {};
     for (int64_t i = 0; i < seen.count; ++i) {
       const Floats score = (own & seen.mask[seen.index[i]]) != 0 ? load(scores + i * kTile) : Floats{} - INFINITY;
       store(scores + i * kTile, score);
@@ -147,20 +148,26 @@ void softmax_by_query(const SeenKeys& seen, float* scores) {
       store(scores + i * kTile, weight);
       total += weight;
     }
+    total += exp_of_negative(sink - highest);
     const Floats scale = total == 0 ? Floats{} : 1 / total;
     for (int64_t i = 0; i < seen.count; ++i) store(scores + i * kTile, load(scores + i * kTile) * scale);
   }
 }
 
-// In place, from the gradient by the weights to that by the scores.
-void softmax_gradient(const float* weights, int64_t count, float* gradient) {
+// In place, from the gradient by the weights to that by the scores. It returns that by the sink, with which they sum
+// to zero, since raising all alike changes no weight.
+float softmax_gradient(const float* weights, int64_t count, float* gradient) {
+  Floats total = {};
   for (int first = 0; first < kTile; first += kLanes) {
     Floats mean = {};
     for (int64_t at = first; at < count * kTile; at += kTile) mean += load(weights + at) * load(gradient + at);
     for (int64_t at = first; at < count * kTile; at += kTile) {
-      store(gradient + at, load(weights + at) * (load(gradient + at) - mean));
+      const Floats by_score = load(weights + at) * (load(gradient + at) - mean);
+      store(gradient + at, by_score);
+      total += by_score;
     }
   }
+  return -sum(total);
 }
 
 // What both passes compute for a tile.
@@ -200,11 +207,12 @@ void attention_gradients(const RowAttention& a, const AttentionGradients& all) {
   const Scratch by_scores((a.keys + kBand) * kTile);
   memset(all.by_key, 0, 4 * a.keys * a.key_size);
   memset(all.by_value, 0, 4 * a.keys * a.value_size);
+  *all.by_sink = 0;
   for (int64_t first = 0; first < a.queries; first += kTile) {
     tile.compute(first);
     by_mixed.read(all.by_mixed, first);
     tile.values.score(by_mixed.columns, by_scores);
-    softmax_gradient(tile.weights, tile.seen.count, by_scores);
+    *all.by_sink += softmax_gradient(tile.weights, tile.seen.count, by_scores);
     tile.keys.mix(by_scores, by_query.columns);
     by_query.write_columns(all.by_query, first);
     tile.keys.add_gradient(by_scores, tile.query.rows, all.by_key);

@@ -71,6 +71,7 @@ inline void attend(const Kernels& kernels, int threads, const Attention& all, in
       one.query += head * all.queries * all.key_size;
       one.key += head * all.key_size * all.capacity;
       one.value += head * all.capacity * all.value_size;
+      one.sinks += head % heads * (all.queries / all.slots);
       one.visible += head / heads * all.slots * all.capacity;
       one.mixed += head * all.queries * all.value_size;
       kernels.attend(one, tile % tiles * kQueryTile, scratch.data());
@@ -93,6 +94,7 @@ struct Rows {
         one.query += index * one.queries * one.key_size;
         one.key += index / groups * one.keys * one.key_size;
         one.value += index / groups * one.keys * one.value_size;
+        one.sink += index % (heads * groups);
         one.mask += index / groups / heads * tiles * one.keys;
         job(one, index);
       }
@@ -111,6 +113,7 @@ inline void attention_gradients(const Kernels& kernels, int threads, const Rows&
   rows.for_each_head(threads, [&](const RowAttention& a, int64_t index) {
     const int64_t query = index * a.queries, key = index * a.keys;
     kernels.attention_gradients(a, {all.by_mixed + query * a.value_size, all.by_query + query * a.key_size,
-                                    all.by_key + key * a.key_size, all.by_value + key * a.value_size});
+                                    all.by_key + key * a.key_size, all.by_value + key * a.value_size,
+                                    all.by_sink + index});
   });
 }

@@ -1,0 +1,73 @@
+"""Mistral, which is Llama with a sliding window, and Mixtral, which adds experts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from blockzoo.layers.attention import GroupedQueryAttention
+from blockzoo.layers.decoder import DecoderLayer
+from blockzoo.layers.mlp import GatedMLP
+from blockzoo.layers.moe import Experts, MixtureOfExperts, SoftmaxRouter
+from blockzoo.models.registry import register_built_in
+from blockzoo.models.windows import WindowedConfig
+from blockzoo.options.types import Count, NonNegative, Positive
+
+
+@dataclass(frozen=True, kw_only=True)
+class MistralConfig(WindowedConfig):
+    num_key_value_heads: Count | None = 8
+    max_position_embeddings: Count = 131072
+    sliding_window: int | None = 4096
+
+    @classmethod
+    def read_json(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """transformers reads a Mistral with `layer_types` as a Ministral."""
+        is_ministral = config["model_type"] == "mistral" and "layer_types" in config
+        return super().read_json(config | ({"model_type": "ministral"} if is_ministral else {}))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixtralConfig(MistralConfig):
+    tensor_names: ClassVar[Mapping[str, str]] = {
+        r"\.mlp\.": ".block_sparse_moe.",
+        r"\.gate_proj\.": ".w1.",
+        r"\.down_proj\.": ".w2.",
+        r"\.up_proj\.": ".w3.",
+    }
+
+    rms_norm_eps: Positive = 1e-5
+    sliding_window: int | None = None
+    num_local_experts: Count = 8
+    num_experts_per_tok: Count = 2
+    router_aux_loss_coef: NonNegative = 0.001
+
+    @classmethod
+    def read_json(cls, config: dict[str, Any]) -> dict[str, Any]:
+        return super().read_json({"rope_theta": 1e6} | config)
+
+    def window_of(self, index: int) -> int | None:
+        return self.sliding_window
+
+    @property
+    def balance_loss_weight(self) -> float:
+        return self.router_aux_loss_coef
+
+
+def mistral_layer(config: MistralConfig, index: int) -> DecoderLayer:
+    attention = GroupedQueryAttention(config, qkv_bias=False, output_bias=False)
+    return DecoderLayer(config, self_attn=attention, mlp=GatedMLP(config.hidden_size, config.intermediate_size))
+
+
+def mixtral_layer(config: MixtralConfig, index: int) -> DecoderLayer:
+    size, count = config.hidden_size, config.num_local_experts
+    router, experts = (
+        SoftmaxRouter(size, count, config.num_experts_per_tok),
+        Experts(count, size, config.intermediate_size),
+    )
+    attention = GroupedQueryAttention(config, qkv_bias=False, output_bias=False)
+    return DecoderLayer(config, self_attn=attention, mlp=MixtureOfExperts(router, experts))
+
+
+register_built_in("mistral", "MistralForCausalLM", MistralConfig, mistral_layer)
+register_built_in("ministral", "MinistralForCausalLM", MistralConfig, mistral_layer)
+register_built_in("mixtral", "MixtralForCausalLM", MixtralConfig, mixtral_layer)
