@@ -49,7 +49,7 @@ class Tokenizer:
         if "tokenizer.json" not in files and "tiktoken.model" in files:
             raise BlockzooError(
                 f"{source} holds a tiktoken.model and no tokenizer.json, and blockzoo runs no code from a checkpoint. "
-                "Make one with transformers' convert_tiktoken_to_fast, as docs/models.md shows, and add it to the folder."
+                "Make one with transformers' convert_tiktoken_to_fast, as docs/models.md shows, and put it there."
             )
         if "tokenizer.json" not in files:
             raise BlockzooError(f"{source} holds no tokenizer.json. Copy the model's tokenizer files into it.")

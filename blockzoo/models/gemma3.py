@@ -25,6 +25,7 @@ from blockzoo.options.types import Count, Positive
 
 _VISION = ("vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal_projector.")
 _OUTER_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings", "quantization_config")
+_UNREAD_KEYS = ("dtype", "final_logit_softcapping")  # of a text_config; the multimodal model caps no logits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,9 +59,8 @@ class Gemma3Config(LocalRopeConfig):
             if not isinstance(text := config.get("text_config"), dict):
                 raise BlockzooError("The config.json of a multimodal Gemma 3 needs a 'text_config'. Download it again.")
             outer = {key: config[key] for key in _OUTER_KEYS if config.get(key) is not None}
-            config = (
-                {key: value for key, value in text.items() if key != "dtype"} | outer | {"model_type": "gemma3_text"}
-            )
+            config = {key: value for key, value in text.items() if key not in _UNREAD_KEYS} | outer
+            config["model_type"] = "gemma3_text"
         return super().read_json({"vocab_size": cls.vocab_size} | config)
 
     @property

@@ -14,7 +14,7 @@ import tiny
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NEEDS = {"tunix": "tunix", "blockzoo parity": "torch", "from transformers": "torch"}
+NEEDS = {"tunix": "tunix", "blockzoo parity": "torch", "from transformers": "torch", "assert_conformance": "torch"}
 
 
 def blocks(page, language):
@@ -32,7 +32,6 @@ def skip_without_extras(code):
 @pytest.fixture
 def workplace(llama, tmp_path, monkeypatch):
     shutil.copytree(llama, tmp_path / "smollm2")
-    tiny.edited(llama, tmp_path / "my-mistral", model_type="mistral", sliding_window=None)
     tiny.edited(llama, tmp_path / "my-config")
     for name in ("train", "eval"):
         tiny.write_rows(tmp_path / f"{name}.jsonl", tiny.CHATS)
@@ -70,7 +69,10 @@ def test_commands(page, cli):
 def test_python(code):
     skip_without_extras(code)
     Path("example.py").write_text(code)
-    assert "blockzoo" in runpy.run_path("example.py")
+    names = runpy.run_path("example.py")
+    assert "blockzoo" in names
+    for name in filter(lambda name: name.startswith("test_"), names):
+        names[name]()
 
 
 def test_the_pages_can_be_followed_in_one_folder():

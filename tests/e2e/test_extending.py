@@ -1,6 +1,7 @@
 """Architectures and contracts from outside the package."""
 
 import sys
+from dataclasses import dataclass
 
 import pytest
 import tiny
@@ -9,7 +10,7 @@ from steps import step_program
 
 import blockzoo
 from blockzoo.contracts import registry as contracts
-from blockzoo.models import registry
+from blockzoo.models import DecoderConfig, DecoderLayer, GatedMLP, GroupedQueryAttention, registry
 from blockzoo.objectives.causal import CausalLM
 from blockzoo.plugins import load_plugins
 
@@ -42,6 +43,27 @@ def test_a_contract_with_two_seeds_is_evaluated_and_sampled_rightly(llama, check
     prompts = [ids[:length] for length in range(2, 8)]
     answers = blockzoo.generate(model, prompts, max_new_tokens=9)
     assert [answer.token_ids for answer in answers] == [reference.generate(prompt, 9) for prompt in prompts]
+
+
+def test_a_users_registration_replaces_a_built_in_family(checkpoint, tmp_path):
+    """This is the program of the first release's guide."""
+
+    @dataclass(frozen=True, kw_only=True)
+    class MistralConfig(DecoderConfig):
+        sliding_window: None
+
+    def layer(config, index):
+        attention = GroupedQueryAttention(config, qkv_bias=False, output_bias=False)
+        return DecoderLayer(config, self_attn=attention, mlp=GatedMLP(config.hidden_size, config.intermediate_size))
+
+    contracts = {"contracts": list(tiny.CONTRACTS), "default_contract": tiny.SHIFTED}
+    blockzoo.register_architecture(
+        "mistral", class_name="MistralForCausalLM", config=MistralConfig, layer=layer, **contracts
+    )
+    model = blockzoo.load(tiny.edited(checkpoint("mistral"), tmp_path / "mine", sliding_window=None))
+    assert type(model.config) is MistralConfig and blockzoo.check(model, contract=tiny.SHIFTED).passed
+    with pytest.raises(blockzoo.BlockzooError, match="sliding_window"):
+        blockzoo.load(checkpoint("mistral"))
 
 
 def test_a_contract_may_be_registered_after_the_model_is_loaded(llama):

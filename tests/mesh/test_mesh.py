@@ -59,6 +59,11 @@ def test_a_mesh_gives_the_loss_and_gradients_of_one_device_and_splits_the_state(
         assert 1 / parts <= share < 1 / parts + 0.1  # vectors, and sizes that do not divide, stay whole
 
 
+def test_windows_sinks_and_biased_experts(checkpoint):
+    result, _ = one_step(checkpoint("gpt-oss"), "expert=2,tensor=2")
+    assert_close(result, one_step(checkpoint("gpt-oss"), None)[0])
+
+
 def test_microbatches_uneven_rows_and_the_balance_loss(checkpoint):
     options = {"rows": 5, "balance_loss_weight": 0.5}
     result, _ = one_step(checkpoint("qwen3-moe"), "expert=2,context=2", micro_batch_size=1, **options)
@@ -93,7 +98,13 @@ def test_no_device_is_sent_a_whole_matrix(checkpoint, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("case", "mesh"), [("llama", "tensor=4"), ("llama", "fsdp=2,tensor=2"), ("deepseek", "fsdp=2,expert=2")]
+    ("case", "mesh"),
+    [
+        ("llama", "tensor=4"),
+        ("llama", "fsdp=2,tensor=2"),
+        ("deepseek", "fsdp=2,expert=2"),
+        ("gpt-oss", "fsdp=2,tensor=2"),
+    ],
 )
 def test_generation_on_a_mesh(checkpoint, case, mesh):
     """With tensor=4, there are more devices than key-value heads."""

@@ -1,4 +1,6 @@
-"""Every test here runs over the registry, so a new architecture inherits them all."""
+"""Logits, gradients and round trips of every architecture. Slower comparisons run on some."""
+
+import itertools
 
 import jax
 import numpy as np
@@ -15,13 +17,13 @@ pytestmark = needs_torch
 over_cases = pytest.mark.parametrize("case", tiny.CASES)
 over_contracts = pytest.mark.parametrize(
     ("case", "contract"),
-    [(case, name) for case, (kind, _) in tiny.CASES.items() for name in ARCHITECTURES[kind].contracts],
+    [*itertools.product([*tiny.CORE_CASES, "gemma3"], tiny.CONTRACTS), ("mistral", tiny.SAME_POSITION)],
 )
 FAMILIES = ["llama-tied-biased", "qwen2", "qwen3", "qwen3-moe", "deepseek"]
 
 
 def test_every_architecture_has_a_case():
-    assert {tiny.CASES[case][0] for case in FAMILIES} == set(ARCHITECTURES)
+    assert {kind for kind, _ in tiny.CASES.values()} | {"gemma3", "kimi_k2"} == set(ARCHITECTURES)  # other names
 
 
 @over_cases
@@ -56,7 +58,7 @@ def test_causal_loss_and_gradients_match_transformers(checkpoint, case, tmp_path
     theirs = tiny.read_tensors(tmp_path)
     for tensor in describe(nnx.merge(graph, gradients, rest)):
         if tensor.is_parameter:
-            ours = np.asarray(tensor.variable[...])[... if tensor.expert is None else tensor.expert] / float(weight)
+            ours = tensor.part_of(np.asarray(tensor.variable[...])) / float(weight)
             np.testing.assert_allclose(ours, theirs[tensor.name], atol=2e-5, rtol=1e-4, err_msg=tensor.name)
 
 

@@ -37,11 +37,12 @@ def test_the_old_rope_spelling_is_read(llama, scaling, tmp_path):
     assert_same_logits(blockzoo.load(folder), folder, IDS[:1])
 
 
-@pytest.mark.parametrize("case", ["llama", "qwen2", "qwen3", "qwen3-moe", "deepseek"])
+@pytest.mark.parametrize("case", {model_type: case for case, (model_type, _) in tiny.CASES.items()}.values())
 @needs_torch
 def test_absent_keys_mean_what_they_mean_in_transformers(checkpoint, case, tmp_path, cli):
-    sizes = {"vocab_size": 64, "hidden_size": 512, "intermediate_size": 8, "num_hidden_layers": 4}
+    sizes = {"vocab_size": 64, "hidden_size": 512, "intermediate_size": 8, "num_hidden_layers": 6, "pad_token_id": 0}
     config = sizes | {"num_attention_heads": 128, "model_type": tiny.CASES[case][0]}
+    config |= {"head_dim": 4} if case == "ministral" else {}  # transformers has no default for it
     (tmp_path / "config.json").write_text(json.dumps(config))
     theirs = transformers.AutoConfig.from_pretrained(tmp_path)
     with torch.device("meta"):
@@ -56,6 +57,11 @@ def test_absent_keys_mean_what_they_mean_in_transformers(checkpoint, case, tmp_p
         "max_position_embeddings",
     ):
         assert getattr(ours, key, None) == getattr(theirs, key, None), key
+    rope = theirs.rope_parameters.get("full_attention", theirs.rope_parameters)
+    assert (ours.rope.rope_theta, ours.rope.rope_type) == (rope["rope_theta"], rope["rope_type"])
+    kinds = getattr(theirs, "layer_types", ["sliding_attention"] * 6)
+    windows = [getattr(theirs, "sliding_window", None) if kind == "sliding_attention" else None for kind in kinds]
+    assert list(map(ours.window_of, range(6))) == windows
 
 
 def test_a_sliding_window_counts_only_when_it_is_used(checkpoint, tmp_path):
@@ -78,11 +84,12 @@ def test_a_stored_head_of_a_tied_model(checkpoint, tmp_path, cli):
     assert_same_logits(blockzoo.load(other), tmp_path / "other-out", IDS)
 
 
-def test_fused_experts_are_read_and_written_apart(checkpoint, tmp_path, cli):
-    apart = tiny.read_tensors(checkpoint("qwen3-moe"))
-    fused = {name: tensor.numpy() for name, tensor in Oracle(checkpoint("qwen3-moe")).model.state_dict().items()}
+@pytest.mark.parametrize("case", ["qwen3-moe", "mixtral"])
+def test_fused_experts_are_read_and_written_apart(checkpoint, case, tmp_path, cli):
+    apart = tiny.read_tensors(checkpoint(case))
+    fused = {name: tensor.numpy() for name, tensor in Oracle(checkpoint(case)).model.state_dict().items()}
     assert "model.layers.1.mlp.experts.gate_up_proj" in fused
-    source = tiny.edited(checkpoint("qwen3-moe"), tmp_path / "fused", fused)
+    source = tiny.edited(checkpoint(case), tmp_path / "fused", fused)
     tiny.assert_same_tensors(converted(cli, source, tmp_path / "out").tensors, apart)
 
 

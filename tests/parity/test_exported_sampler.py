@@ -1,5 +1,7 @@
 """`transformers`, with the sampler that an export carries, against blockzoo's own decoding."""
 
+import itertools
+
 import pytest
 import tiny
 
@@ -30,8 +32,14 @@ def our_answers(folder, **options):
     return [answer.token_ids for answer in blockzoo.generate(folder, PROMPTS, **options)]
 
 
-@pytest.mark.parametrize("contract", tiny.CONTRACTS)
-@pytest.mark.parametrize("case", ["llama", "deepseek"])
+@pytest.mark.parametrize(
+    ("case", "contract"),
+    [
+        *itertools.product(["llama", "deepseek"], tiny.CONTRACTS),
+        ("mistral", tiny.SAME_POSITION),
+        ("olmo3", tiny.SHIFTED),
+    ],
+)
 def test_it_gives_our_tokens(checkpoint, case, contract, cli, tmp_path):
     assert cli("convert", model=checkpoint(case), output_dir=tmp_path / "first", contract=contract).status == 0
     stop = our_answers(tmp_path / "first", max_new_tokens=22)[1][13]

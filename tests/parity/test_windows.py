@@ -1,4 +1,4 @@
-"""`parity` on plug-in ports of Mistral, whose attention has a sliding window."""
+"""`parity` and `check` on plug-in ports of Mistral, whose attention has a sliding window."""
 
 from dataclasses import dataclass
 
@@ -45,13 +45,18 @@ PORTS = {
 }
 
 
-def register(port):
+class DeclaringConfig(MistralConfig):
+    def window_of(self, index):
+        return self.sliding_window
+
+
+def register(port, config=MistralConfig):
     def layer(config, index):
         mlp = GatedMLP(config.hidden_size, config.intermediate_size)
         return DecoderLayer(config, self_attn=PORTS[port](config), mlp=mlp)
 
     contracts = {"contracts": [tiny.SHIFTED], "default_contract": tiny.SHIFTED}
-    blockzoo.register_architecture("mistral", class_name="M", config=MistralConfig, layer=layer, **contracts)
+    blockzoo.register_architecture("mistral", class_name="M", config=config, layer=layer, **contracts)
 
 
 @pytest.mark.parametrize(
@@ -66,6 +71,23 @@ def test_only_a_port_that_keeps_the_window_passes(llama, tmp_path, cli, port, wi
     assert block_causal["passed"]
     expected = (0, None) if port == "correct" else (1, "the input of model.layers.0.self_attn.o_proj")
     assert (result.status, causal["first_departure"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("port", "config", "faults"),
+    [("correct", MistralConfig, []), ("no window", DeclaringConfig, []), ("off by one", DeclaringConfig, ["window"])],
+)
+def test_check_understands_windows(llama, tmp_path, port, config, faults):
+    """The shared attention applies a declared window by itself."""
+    register(port, config)
+    folder = tiny.edited(llama, tmp_path / "m", model_type="mistral", sliding_window=3)
+    assert [item.name for item in blockzoo.check(folder, contract=tiny.SHIFTED).findings if not item.passed] == faults
+
+
+def test_the_conformance_suite_says_where_a_port_fails():
+    register("no window")
+    with pytest.raises(AssertionError, match=r"fails in parity: causal: .* FAILED, first departing at .*o_proj"):
+        blockzoo.assert_conformance(tiny.config_of("mistral"))
 
 
 @pytest.mark.parametrize(

@@ -28,8 +28,16 @@ class Oracle:
 
     def logits(self, ids):
         block = np.arange(len(ids)) // self.size
-        bias = torch.tensor(np.where(np.less.outer(block, block), -1e30, 0), dtype=torch.float32)
-        return self.model(torch.tensor(np.array([ids])), attention_mask=bias[None, None]).logits[0]
+        config, distance = self.model.config, np.subtract.outer(*[np.arange(len(ids))] * 2)
+
+        def bias(window):
+            is_hidden = np.less.outer(block, block) | (distance >= (window or len(ids)))
+            return torch.tensor(np.where(is_hidden, -1e30, 0), dtype=torch.float32)[None, None]
+
+        mask = bias(None if config.model_type == "llama" else getattr(config, "sliding_window", None))
+        if hasattr(config, "layer_types"):
+            mask = {"full_attention": bias(None), "sliding_attention": mask}
+        return self.model(torch.tensor(np.array([ids])), attention_mask=mask).logits[0]
 
     def predict(self, ids, position):
         """Log-probabilities of the token at a position. A seed is predicted before its block exists."""

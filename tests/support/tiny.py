@@ -78,7 +78,48 @@ CASES = {
         _DEEPSEEK | {"q_lora_rank": None, "norm_topk_prob": False, "rope_interleave": False, "attention_bias": True},
     ),
 }
+# The slower tests run on these. With `test_families.py`, they cover every kind of layer.
 ONE_OF_EACH = list({model_type: case for case, (model_type, _) in CASES.items()}.values())
+CORE_CASES = list(CASES)
+
+_MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+_BY_LAYER_TYPE = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+    "full_attention": _YARN,
+}
+_LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5], "long_factor": [2.0, 5.0], "rope_theta": 90.0}
+_GEMMA = {"head_dim": 6, "query_pre_attn_scalar": 11, "final_logit_softcapping": 2.0}
+CASES |= {
+    "mistral": ("mistral", {"sliding_window": 7, "head_dim": 6}),
+    "ministral": ("ministral", _MIXED | {"head_dim": 6}),
+    "mixtral": ("mixtral", {"num_local_experts": 5, "sliding_window": 9}),
+    "gemma3": ("gemma3_text", _MIXED | _GEMMA | {"rope_parameters": _BY_LAYER_TYPE}),
+    "phi3": (
+        "phi3",
+        {
+            "sliding_window": 7,
+            "pad_token_id": None,
+            "original_max_position_embeddings": 128,
+            "rope_parameters": _LONGROPE | {"partial_rotary_factor": 0.5},
+        },
+    ),
+    "olmo2": ("olmo2", {"pad_token_id": None}),
+    "olmo3": ("olmo3", _MIXED | {"pad_token_id": None, "rope_parameters": _BY_LAYER_TYPE}),
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 0], "pad_token_id": None}),
+    "gpt-oss": (
+        "gpt_oss",
+        _MIXED
+        | {
+            "head_dim": 6,
+            "num_local_experts": 6,
+            "num_experts_per_tok": 2,
+            "intermediate_size": 64,
+            "swiglu_limit": 1.5,
+        }
+        | {"rope_parameters": _YARN | {"truncate": False}},
+    ),
+    "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}),
+}
 _ADAPTERS = {"rank": 2, "alpha": 4.0}
 
 
@@ -98,10 +139,14 @@ def byte_tokenizer(special=SPECIAL):
     return core
 
 
-def write(folder, case, by_transformers=HAS_TORCH, **changes):
+def config_of(case, **changes):
     model_type, settings = CASES[case]
-    config = json.loads(json.dumps(_SIZES | settings | changes))
-    (_by_transformers if by_transformers else _by_ourselves)(folder, model_type, config)
+    return json.loads(json.dumps(_SIZES | settings | {"model_type": model_type} | changes))
+
+
+def write(folder, case, by_transformers=HAS_TORCH, **changes):
+    config = config_of(case, **changes)
+    (_by_transformers if by_transformers else _by_ourselves)(folder, config.pop("model_type"), config)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     tokens = {"eos_token": "<end>", "mask_token": "<mask>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(tokens | {"tokenizer_class": "PreTrainedTokenizerFast"}))

@@ -51,7 +51,8 @@ def test_a_record_that_is_not_understood_is_refused(change, message):
 
 def test_registration_validates():
     parts = {"class_name": "X", "config": LlamaConfig, "layer": llama_layer}
-    with pytest.raises(BlockzooError, match="registered already"):
+    blockzoo.register_architecture("llama", **parts, contracts=[tiny.SHIFTED], default_contract=tiny.SHIFTED)
+    with pytest.raises(BlockzooError, match="registered already"):  # only a built-in one is replaced
         blockzoo.register_architecture("llama", **parts, contracts=[tiny.SHIFTED], default_contract=tiny.SHIFTED)
     with pytest.raises(BlockzooError, match="must be among"):
         blockzoo.register_architecture("x", **parts, contracts=[tiny.SHIFTED], default_contract=tiny.SAME_POSITION)

@@ -1,5 +1,7 @@
 """The KV cache, against plain lists of what each row was given."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +12,7 @@ import blockzoo
 from blockzoo.contracts.slots import Slots
 from blockzoo.layers.cache import KVCache
 
-ROWS, WIDTH, CAPACITY = 3, 2, 16
+ROWS, WIDTH, CAPACITY, WINDOW = 3, 2, 16, 3
 LIKE = ((jax.ShapeDtypeStruct((1, 2, 1, 3), "float32"), jax.ShapeDtypeStruct((1, 2, 1, 5), "float32")),)
 rows = st.integers(0, ROWS - 1)
 
@@ -37,6 +39,35 @@ def test_a_row_sees_what_was_written_and_neither_trimmed_nor_copied_over(rounds)
         held = [row[: max(len(row) - drop, 0)] for row, drop in zip(held, dropped, strict=True)]
         cache = cache.trim(jnp.array([len(row) for row in held]))
         cache, held[target] = cache.copy_rows(cache, np.array([source]), np.array([target])), held[source]
+
+
+@jax.jit
+def write_to_ring(cache, numbers):
+    slots = Slots.at(cache.length[:, None] + jnp.arange(WIDTH), 1)
+    layer, (keys, _) = cache.layer(0).update(tuple(jnp.tile(numbers[:, None, :, None], (1, 2, 1, n)) for n in (3, 5)))
+    is_seen = slots.sees(layer.held(cache.keys(slots), WIDTH), WINDOW)
+    return cache.after(slots, (layer.states,)), is_seen, keys[:, 0, :, 0]
+
+
+@given(st.lists(st.lists(st.integers(0, WIDTH), min_size=ROWS, max_size=ROWS), min_size=4, max_size=8))
+def test_a_ring_shows_each_slot_its_window_whatever_was_rolled_back(rounds):
+    cache, held = KVCache.allocate(LIKE, ROWS, CAPACITY, sizes=[WINDOW - 1 + WIDTH]), [[] for _ in range(ROWS)]
+    for count, dropped in enumerate(rounds):
+        numbers = 1 + count * ROWS * WIDTH + np.arange(ROWS * WIDTH, dtype="f").reshape(ROWS, WIDTH)
+        cache, *seen = write_to_ring(cache, numbers)
+        for old, new, is_seen, keys in zip(held, numbers, *map(np.asarray, seen), strict=True):
+            for number, sees in zip(new, is_seen, strict=True):
+                old.append(number)
+                assert sorted(keys[sees]) == old[-WINDOW:]
+        held = [row[: len(row) - drop] for row, drop in zip(held, dropped, strict=True)]
+        cache = cache.trim(jnp.array([len(row) for row in held]))
+
+
+def test_only_the_layers_without_a_window_grow_with_the_context(checkpoint):
+    model = blockzoo.load(checkpoint("gemma3"))
+    for capacity in (64, 4096):
+        cache = jax.eval_shape(partial(model.allocate_cache, 1, capacity, overhang=20))
+        assert [value.shape[2] for _, value in cache.layers] == [32, capacity]
 
 
 def test_the_latent_cache_holds_one_small_vector_a_token(checkpoint):

@@ -1,4 +1,4 @@
-"""ThirdPartyFamily models, built from their dimensions without allocating anything."""
+"""Published models, built from their dimensions without allocating anything."""
 
 import json
 
@@ -21,6 +21,14 @@ MODELS = {
     "Qwen3-30B-A3B": ("qwen3_moe", (151936, 2048, 6144, 48, 32, 4), {"head_dim": 128}, 30_532_122_624),
     "DeepSeek-V3": ("deepseek_v3", (129280, 7168, 18432, 61, 128, 128), {}, 671_026_404_352),
     "SDAR-4B": ("sdar", (151936, 2560, 9728, 36, 32, 8), {}, 4_411_424_256),
+    "Mistral-7B-v0.1": ("mistral", (32000, 4096, 14336, 32, 32, 8), {}, 7_241_732_096),
+    "Mixtral-8x7B": ("mixtral", (32000, 4096, 14336, 32, 32, 8), {}, 46_702_792_704),
+    "Gemma-3-1B": ("gemma3_text", (262144, 1152, 6912, 26, 4, 1), {}, 999_885_952),
+    "Phi-4": ("phi3", (100352, 5120, 17920, 40, 40, 10), {}, 14_659_507_200),
+    "OLMo-2-7B": ("olmo2", (100352, 4096, 11008, 32, 32, 32), {}, 7_298_617_344),
+    "Olmo-3-7B": ("olmo3", (100278, 4096, 11008, 32, 32, 32), {}, 7_298_011_136),
+    "SmolLM3-3B": ("smollm3", (128256, 2048, 11008, 36, 16, 4), {}, 3_075_098_624),
+    "gpt-oss-20b": ("gpt_oss", (201088, 2880, 2880, 24, 64, 8), {"num_local_experts": 32}, 20_914_757_184),
 }
 
 

@@ -46,8 +46,10 @@ def inputs(length, dtype="float32", sizes=(6, 5)):
 
 
 @pytest.mark.parametrize("name", KERNELS)
-@pytest.mark.parametrize(("length", "block_size"), [(12, 3), (130, 4), (400, 4)])
-def test_a_kernel_equals_the_dense_mask(name, length, block_size, monkeypatch):
+@pytest.mark.parametrize(
+    ("length", "block_size", "window", "has_sinks"), [(12, 3, 2, False), (130, 4, None, False), (400, 4, 37, True)]
+)
+def test_a_kernel_equals_the_dense_mask(name, length, block_size, window, has_sinks, monkeypatch):
     monkeypatch.setattr(fused, "_STRIP", 256)
     batch = packed(length, block_size)
 
@@ -56,16 +58,21 @@ def test_a_kernel_equals_the_dense_mask(name, length, block_size, monkeypatch):
 
     earlier = (batch["block"][:, :, None] > batch["block"][:, None, :]) & (batch["canvas"] == 0)[:, None, :]
     mask = same("example") & (earlier | (same("canvas") & same("block")))
+    mask &= batch["position"][:, :, None] - batch["position"][:, None, :] < (window or length)
+    sinks = jnp.array([[-1.0, 0.5], [3.0, 7.0]]) if has_sinks else None
 
-    def by_hand(query, key, value, *_):
-        return jax.nn.softmax(query @ key[:, :, None].swapaxes(3, 4), where=mask[:, None, None]) @ value[:, :, None]
+    def by_hand(query, key, value, queries, keys, window, sinks):
+        scores = jnp.where(mask[:, None, None], query @ key[:, :, None].swapaxes(3, 4), -jnp.inf)
+        last = jnp.zeros_like(scores[..., :1]) + (-jnp.inf if sinks is None else sinks[..., None, None])
+        return jax.nn.softmax(jnp.concatenate([scores, last], axis=-1))[..., :-1] @ value[:, :, None]
 
     def with_gradients(kernel):
-        def summed(query, key, value, slots):
-            mixed = kernel(query, key, value, slots, slots) * batch["validity_mask"][:, None, None, :, None]
+        def summed(query, key, value, sinks, slots):
+            mixed = kernel(query, key, value, slots, slots, window, sinks)
+            mixed *= batch["validity_mask"][:, None, None, :, None]
             return jnp.sin(mixed).sum(), mixed
 
-        return jax.jit(jax.grad(summed, (0, 1, 2), has_aux=True))(*inputs(length), slots_of(batch))
+        return jax.jit(jax.grad(summed, (0, 1, 2, 3), has_aux=True))(*inputs(length), sinks, slots_of(batch))
 
     compare = partial(np.testing.assert_allclose, atol=2e-5, rtol=1e-4)
     jax.tree.map(compare, with_gradients(KERNELS[name]), with_gradients(by_hand))
@@ -75,6 +82,7 @@ def test_tiles_that_nothing_sees_are_skipped():
     position = jnp.arange(64)[None]
     causal = Slots.at(position, 1)
     assert seen_pairs(causal, causal, 8).seen == 8 * 9 // 2
+    assert seen_pairs(causal, causal, 8, window=9).seen == 8 + 7
     two_and_padding = Slots.at(position % 24, 1)._replace(example=jnp.where(position < 48, position // 24, -1))
     assert seen_pairs(two_and_padding, two_and_padding, 8).seen == 2 * (3 * 4 // 2)
 
@@ -82,16 +90,18 @@ def test_tiles_that_nothing_sees_are_skipped():
 @pytest.mark.parametrize(
     ("name", "platform", "call"), [("splash", "tpu", "tpu_custom_call"), ("cudnn", "cuda", "__cudnn$fmha")]
 )
-def test_the_fused_kernels_lower_for_their_hardware(name, platform, call, monkeypatch):
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_the_fused_kernels_lower_for_their_hardware(name, platform, call, has_sinks, monkeypatch):
     from jax._src.cudnn import fused_attention_stablehlo as library
 
     monkeypatch.setattr(library, "check_cudnn_version", lambda: 91200)  # these ask the GPU, and there is none
     monkeypatch.setattr(library, "check_compute_capability", lambda _: True)
     monkeypatch.setattr(library, "is_cuda_compute_capability_equal", lambda _: False)
-    gradient = jax.grad(lambda *arrays: getattr(fused, name)(*arrays).astype("float32").sum(), (0, 1, 2))
+    kernel = partial(getattr(fused, name), window=128, sinks=jnp.ones((2, 2)) if has_sinks else None)
+    gradient = jax.grad(lambda *arrays: kernel(*arrays).astype("float32").sum(), (0, 1, 2))
     slots = slots_of(packed(2304, 4))
     with jax.default_matmul_precision("default"):
-        traced = jax.jit(gradient).trace(*inputs(2304, "bfloat16", (192, 128)), slots, slots)
+        traced = jax.jit(gradient).trace(*inputs(2304, "bfloat16", (64, 64) if has_sinks else (192, 128)), slots, slots)
         text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert text.count(call) >= 2 and not re.search("2304x2304|3072x2304", text)
 

@@ -37,20 +37,25 @@ def shuffled_slots(length, seed):
 
 
 @pytest.mark.parametrize(
-    ("groups", "queries", "keys", "key_size", "value_size"),
-    [(1, 1, 1, 1, 1), (3, 64, 64, 64, 64), (2, 45, 77, 13, 35), (1, 131, 131, 40, 8)],
+    ("groups", "queries", "keys", "key_size", "value_size", "window"),
+    [(1, 1, 1, 1, 1, None), (3, 64, 64, 64, 64, None), (2, 45, 77, 13, 35, 6), (1, 131, 131, 40, 8, None)],
 )
-def test_attention_and_its_gradients_are_those_of_xla(groups, queries, keys, key_size, value_size):
+def test_attention_and_its_gradients_are_those_of_xla(groups, queries, keys, key_size, value_size, window):
+    """The case with a window has sinks too."""
     key_slots = shuffled_slots(keys, seed=keys)
     query_slots = Slots(*(field[:, -queries:] for field in key_slots))
     query = normal(2, 2, groups, queries, key_size) * 2 * key_size**-0.5
     inputs = query, normal(2, 2, keys, key_size, seed=1), normal(2, 2, keys, value_size, seed=2)
+    inputs += (3 * normal(2, groups, seed=4),) if window else ()
     cotangent = normal(2, 2, groups, queries, value_size, seed=3)
     is_real = (query_slots.example != PADDING)[:, None, None, :, None]
 
     def run(*inputs):
-        expected = with_gradients(lambda *x: dense(*x, query_slots, key_slots) * is_real, inputs, cotangent)
-        attends = [lambda *x, k=k: k(*x, query_slots, key_slots) for k in every_kernel()]
+        def calling(kernel):
+            return lambda *x: kernel(*x[:3], query_slots, key_slots, window, *x[3:])
+
+        expected = with_gradients(lambda *x: calling(dense)(*x) * is_real, inputs, cotangent)
+        attends = map(calling, every_kernel())
         return expected, [with_gradients(attend, inputs, cotangent) for attend in attends]
 
     expected, results = jax.jit(run)(*inputs)

@@ -1,0 +1,134 @@
+"""What single families bring, and the conformance suite on the one that differs most from Llama."""
+
+import json
+
+import numpy as np
+import pytest
+import tiny
+from conversion import IDS, converted
+from oracle import Oracle, assert_same_logits, needs_torch, torch, transformers
+
+import blockzoo
+from blockzoo import BlockzooError
+
+pytestmark = needs_torch
+
+
+def test_the_conformance_suite_passes():
+    """The guide to extending runs it on a family with its own embedding and logits."""
+    blockzoo.assert_conformance(tiny.config_of("gpt-oss"))
+
+
+@pytest.mark.parametrize("contract", [None, *tiny.CONTRACTS])
+def test_rows_of_any_length_decode_far_past_the_window(checkpoint, contract):
+    """The cache holds 32 entries. Short rows wait while long ones are prefilled, and all write over it twice."""
+    model = blockzoo.load(checkpoint("mistral"))
+    model = blockzoo.to_block_diffusion(model, contract=contract) if contract else model
+    reference = Oracle(checkpoint("mistral"), *model.grid, mask_id=tiny.MASK if contract else None)
+    prompts = [tiny.token_ids(1, length, length)[0].tolist() for length in (2, 17, 32, 101)]
+    answers = blockzoo.generate(model, prompts, max_new_tokens=70, threshold=0.07)
+    assert [answer.token_ids for answer in answers] == [reference.generate(prompt, 70, 0.07) for prompt in prompts]
+    assert max(len(answer.token_ids) for answer in answers) > 64
+
+
+def test_the_text_part_of_a_multimodal_gemma(checkpoint, tmp_path, cli):
+    text = {key: value for key, value in tiny.config_of("gemma3").items() if key != "eos_token_id"}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision | {"image_size": 32}, eos_token_id=[2, 7])
+    torch.manual_seed(0)
+    whole = transformers.Gemma3ForConditionalGeneration(config)
+    whole.model.language_model.load_state_dict(Oracle(checkpoint("gemma3")).model.model.state_dict())
+    for is_original in (True, False):
+        whole.save_pretrained(source := tmp_path / f"whole-{is_original}", save_original_format=is_original)
+        out = converted(cli, source, tmp_path / f"text-{is_original}")
+        tiny.assert_same_tensors(out.tensors, tiny.read_tensors(checkpoint("gemma3")))
+        assert "image encoder" in out.err and out.config["eos_token_id"] == [2, 7]
+    assert_same_logits(blockzoo.load(source), tmp_path / "text-False", IDS)
+    assert blockzoo.parity(source).passed
+
+
+def test_gemma_as_transformers_4_spells_it(checkpoint, tmp_path, cli):
+    older = {"rope_theta": 700.0, "rope_local_base_freq": 30.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    newer = ["rope_parameters", "layer_types", "_sliding_window_pattern"]
+    source = tiny.edited(checkpoint("gemma3"), tmp_path / "old", without=newer, sliding_window_pattern=2, **older)
+    assert_same_logits(blockzoo.load(source), source, IDS)
+    assert older.items() <= converted(cli, source, tmp_path / "out").config.items()
+
+
+def test_longrope_is_refused_where_it_would_change_earlier_tokens(checkpoint, tmp_path):
+    model, ids = blockzoo.load(checkpoint("phi3")), tiny.token_ids(1, 140)
+    assert_same_logits(model, checkpoint("phi3"), ids[:, :128])
+    assert len(blockzoo.generate(model, ids[:, :120].tolist())[0].token_ids) <= 8
+    for attempt in (
+        lambda: model(ids[:, :129]),
+        lambda: blockzoo.generate(model, ids[:, :120].tolist(), max_new_tokens=9),
+        lambda: blockzoo.train(checkpoint("phi3"), tiny.CHATS, tmp_path / "out", max_length=129),
+    ):
+        with pytest.raises(BlockzooError, match="129 tokens, and this model takes 128: past that, LongRoPE"):
+            attempt()
+
+    rope = tiny.read_json(checkpoint("phi3") / "config.json")["rope_parameters"]
+    long = tiny.edited(checkpoint("phi3"), tmp_path / "x", rope_parameters=rope | {"short_factor": rope["long_factor"]})
+    assert_same_logits(blockzoo.load(long), checkpoint("phi3"), ids)
+
+
+def test_mxfp4_experts_are_widened_as_transformers_does(checkpoint, tmp_path, cli):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    plain, rng = tiny.read_tensors(checkpoint("gpt-oss")), np.random.default_rng(0)
+    packed, expected = dict(plain), {}
+    for name in [name for name in plain if name.endswith("_proj")]:
+        count, inputs, outputs = packed.pop(name).shape
+        blocks = packed[f"{name}_blocks"] = rng.integers(256, size=(count, outputs, inputs // 32, 16), dtype=np.uint8)
+        scales = packed[f"{name}_scales"] = rng.integers(120, 126, size=blocks.shape[:-1], dtype=np.uint8)
+        expected[name] = convert_moe_packed_tensors(torch.tensor(blocks), torch.tensor(scales)).float().numpy()
+    quantized = {"quantization_config": {"quant_method": "mxfp4"}}
+    source = tiny.edited(checkpoint("gpt-oss"), tmp_path / "packed", packed, **quantized)
+    out = converted(cli, source, tmp_path / "out")
+    assert len(expected) == 4 and "quantization_config" not in out.config
+    tiny.assert_same_tensors({name: x.astype("f") for name, x in out.tensors.items()}, plain | expected)
+    assert_same_logits(blockzoo.load(source), tmp_path / "out", IDS)
+    answer = blockzoo.generate(source, [[5, 6]], max_new_tokens=9)[0]
+    assert answer.token_ids == Oracle(tmp_path / "out", mask_id=None).generate([5, 6], 9)
+
+    scales[0, 0, 0] = 255  # stands for NaN
+    with pytest.raises(BlockzooError, match="times its scales is not finite"):
+        blockzoo.load(tiny.edited(checkpoint("gpt-oss"), tmp_path / "damaged", packed, **quantized))
+
+
+def test_kimi_is_exported_as_deepseek_with_its_tiktoken_file(checkpoint, tmp_path, cli):
+    source = tiny.edited(
+        checkpoint("deepseek"), tmp_path / "kimi", model_type="kimi_k2", auto_map={"AutoConfig": "x.Y"}
+    )
+    (source / "tokenizer.json").unlink()
+    (source / "tiktoken.model").write_text("IQ== 0\n")
+    assert converted(cli, source, tmp_path / "out").config["model_type"] == "deepseek_v3"
+    assert (tmp_path / "out/tiktoken.model").read_text() == "IQ== 0\n"
+    assert blockzoo.parity(source).passed
+    assert "convert_tiktoken_to_fast" in cli("generate", model=source, prompt="Hi").err
+
+
+def test_a_mistral_with_layer_types_is_a_ministral(checkpoint, tmp_path):
+    source = tiny.edited(checkpoint("ministral"), tmp_path / "x", model_type="mistral")
+    assert_same_logits(blockzoo.load(source), checkpoint("ministral"), IDS)
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "named"),
+    [
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"hidden_activation": "relu"}, "hidden_activation"),
+        ("gemma3", {"rope_parameters": {"rope_theta": 5.0}}, "rope_parameters"),
+        ("gemma3", {"layer_types": ["full_attention", "chunked_attention"]}, "layer_types"),
+        ("olmo3", {"layer_types": ["full_attention"]}, "layer_types"),
+        ("mistral", {"sliding_window": 0}, "sliding_window"),
+        ("mixtral", {"num_experts_per_tok": 6}, "num_experts_per_tok"),
+        ("phi3", {"head_dim": 16}, "short_factor"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
+    ],
+)
+def test_a_setting_that_cannot_be_followed_is_named(case, changes, named, tmp_path, cli):
+    (tmp_path / "config.json").write_text(json.dumps(tiny.config_of(case, **changes)))
+    result = cli("inspect", model=tmp_path)
+    assert result.status == 2 and named in result.err
