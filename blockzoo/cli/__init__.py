@@ -8,7 +8,7 @@ import cyclopts
 import pydantic
 
 from blockzoo import __version__
-from blockzoo.cli import chat, check, convert, data, evaluate, generate, inspect, parity, plan, terminal, train
+from blockzoo.cli import chat, check, convert, data, evaluate, generate, inspect, parity, plan, serve, terminal, train
 from blockzoo.cli.config_file import with_config
 from blockzoo.cli.process import collect_garbage_less_often, keep_compiled_programs, restart_with_huge_pages
 from blockzoo.errors import BlockzooError, reworded
@@ -26,6 +26,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "eval": evaluate.evaluate,
     "generate": generate.generate,
     "chat": chat.chat,
+    "serve": serve.serve,
     "data": data.data,
     "convert": convert.convert,
     "inspect": inspect.inspect,

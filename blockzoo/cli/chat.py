@@ -1,7 +1,6 @@
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
@@ -16,7 +15,7 @@ from blockzoo.options.keywords import Keywords, flatten
 from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
 
 if TYPE_CHECKING:
-    from blockzoo.generation.generator import Update
+    from blockzoo.generation.job import Update
 
 
 def chat(
@@ -57,7 +56,7 @@ def chat(
         else:
             assert last.result
             history = [*asked, {"role": "assistant", "content": last.result.text}]
-            terminal.emit(asdict(last.result)) if json else terminal.note(describe(last.result))
+            terminal.emit(last.result.as_json()) if json else terminal.note(describe(last.result))
 
 
 def _lines() -> Iterator[str]:

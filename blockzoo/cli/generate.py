@@ -1,5 +1,4 @@
 from contextlib import nullcontext
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
@@ -14,7 +13,7 @@ from blockzoo.options.keywords import Keywords, flatten
 from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
 
 if TYPE_CHECKING:
-    from blockzoo.generation.generator import Generation
+    from blockzoo.generation.job import Generation
 
 
 def generate(
@@ -66,7 +65,7 @@ def generate(
                 write(_with_variables(answered_row(question.asked, result.text), setup.requests.variables))
                 bar.show(done, prompts.count)
             if json:
-                terminal.emit(asdict(result))
+                terminal.emit(result.as_json())
             elif not write:
                 terminal.say(result.text)
                 terminal.note(describe(result))

@@ -21,6 +21,7 @@ err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr
 
 # Control characters other than tab and newline, Unicode's text-direction controls, and lone surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_MOST_REMEMBERED = 10_000  # messages; a server runs for long
 
 
 def plain(text: str) -> str:
@@ -57,7 +58,8 @@ class _LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if (message := record.getMessage()) in self._printed:
             return
-        self._printed.add(message)
+        if len(self._printed) < _MOST_REMEMBERED:
+            self._printed.add(message)
         label = "Warning: " if record.levelno >= logging.WARNING else ""
         err.print(Text.assemble((label, "bold yellow"), plain(message)))
 

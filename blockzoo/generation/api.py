@@ -6,7 +6,8 @@ from typing import Any, overload
 from blockzoo.checkpoints.metadata import Source
 from blockzoo.data.prompts import Prompt
 from blockzoo.generation.arguments import check_one_prompt, list_prompts
-from blockzoo.generation.generator import Generation, GenerationSetup, Update
+from blockzoo.generation.generator import GenerationSetup
+from blockzoo.generation.job import Generation, Update
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.options.generation import GENERATION_GROUPS
 from blockzoo.options.keywords import Keywords
@@ -20,7 +21,8 @@ def generate(model: LanguageModel | Source, prompts: str | Sequence[Prompt], **o
     """Answer one string, or a list of prompts: each a string, a list of messages, or a list of token ids.
 
     Options: `raw`, `chat_template_kwargs`, `generation_config`, `max_new_tokens`, `threshold`, `repetition_penalty`,
-    `temperature`, `top_k`, `top_p`, `seed`, `batch_size`, `draft`, `schedule`, `quantize`, and what `load` takes.
+    `temperature`, `top_k`, `top_p`, `seed`, `stop`, `json_schema`, `logprobs`, `batch_size`, `prefix_cache`, `draft`,
+    `schedule`, `quantize`, and what `load` takes.
     """
     listed = list_prompts(prompts)
     setup = GenerationSetup(model, Keywords(options, *GENERATION_GROUPS))
@@ -34,4 +36,4 @@ def stream(model: LanguageModel | Source, prompt: Prompt, **options: Any) -> Ite
     check_one_prompt(prompt)
     setup = GenerationSetup(model, Keywords(options, *GENERATION_GROUPS))
     request = setup.requests.build(prompt, 0)
-    return setup.generator(setup.load_model()).stream(request)
+    return setup.generator(setup.load_model()).stream(request, is_last=True)

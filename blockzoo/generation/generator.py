@@ -1,48 +1,35 @@
-"""From requests to text: open a model with its decoder, batch the requests, and detokenize the answers."""
+"""From requests to text: open a model with its decoder, and run the requests through an engine."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
 from blockzoo.checkpoints.diffusion import open_checkpoint
 from blockzoo.checkpoints.heads import open_head
 from blockzoo.checkpoints.load import for_inference
-from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
+from blockzoo.checkpoints.metadata import Source
 from blockzoo.checkpoints.tensors import count_parameters
-from blockzoo.contracts.settings import grid_of
-from blockzoo.data.tokenizer import TextStream
 from blockzoo.errors import BlockzooError
 from blockzoo.generation import planner
 from blockzoo.generation.decoders.block import BlockDecoder
 from blockzoo.generation.decoders.speculative import SpeculativeDecoder
+from blockzoo.generation.drafters.base import Drafter
 from blockzoo.generation.drafters.choice import choose_drafter
+from blockzoo.generation.engine import Engine
+from blockzoo.generation.job import Generation, Job, Update
 from blockzoo.generation.pass_costs import PassCosts
 from blockzoo.generation.request import Request, RequestBuilder
-from blockzoo.generation.runner import Runner, Snapshot
+from blockzoo.generation.runner import Runner
 from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.options.generation import DraftOptions, SamplingOptions
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
 
-
-@dataclass(frozen=True, kw_only=True)
-class Generation:
-    text: str  # without the stop token
-    token_ids: list[int]  # ends with the stop id, if one was written
-    prompt_token_ids: list[int]
-    forwards: int  # passes after the prefill, while this row was unfinished
-    seconds: float  # of its whole batch, prefill included and compiling left out
-    stopped: bool  # by a stop id, and not by the length limit
-
-
-@dataclass(frozen=True, kw_only=True)
-class Update:
-    text: str  # what is new since the last update; all updates together give the whole text
-    canvas: list[str | None]  # the rest of the current block: each slot's token, or None while it is masked
-    result: Generation | None  # in the last update
+_FORCED_DRAFTS = 3  # with the newest token, they make a pass of four slots, which costs little more than one of one
+_BATCHES_AHEAD = 16  # are read before the oldest answer is given, so that a long one leaves no row empty
 
 
 class GenerationSetup:
@@ -71,67 +58,78 @@ class GenerationSetup:
         return model
 
     def generator(self, model: LanguageModel, *, plans: bool = True) -> "Generator":
-        """`model` is what `load_model` returned. This is where a decoder is picked for it.
+        """`model` is what `load_model` returned."""
+        options, runner = (
+            self._keywords[SamplingOptions],
+            self.runner(model, plans=plans, guides=bool(self.requests.grammar)),
+        )
+        return Generator(Engine(runner, self.metadata.tokenizer, options.batch_size, options.prefix_cache))
+
+    def runner(self, model: LanguageModel, *, plans: bool, guides: bool) -> Runner:
+        """This is where a decoder is picked. If it `guides`, requests may bring a grammar.
 
         Without a --schedule, it `plans` the drafting by the clock, or else takes the backend's schedule.
         """
-        drafter, stop_ids = self._drafter, self.metadata.tokenizer.stop_ids
+        drafter = self._drafter
         drafting_model = self._head.attached(model) if self._head else model  # this refuses a wrong base
-        if drafter is None or self._schedule == "plain":
-            runner = Runner(model, BlockDecoder(), stop_ids)
-        else:
-            plans = plans and not self._schedule and count_parameters(model) >= planner.FEWEST_PARAMETERS
-            schedule = self._schedule or model.backend.draft_schedule
-            decoder = SpeculativeDecoder(drafter.fastest() if plans else drafter, schedule)
-            runner = Runner(drafting_model, decoder, stop_ids)
-            if plans:
-                costs_for = partial(PassCosts, runner.model, most_logits=1 + 2 * drafter.draft_count)
-                runner.planner = planner.Planner(decoder, costs_for)
-        return Generator(runner, self.metadata, self._keywords[SamplingOptions].batch_size)
+        if self._schedule == "plain" or model.diffusion or not (drafter or guides):
+            return Runner(model, BlockDecoder())
+        if drafter is None:
+            return Runner(model, SpeculativeDecoder(Drafter(_FORCED_DRAFTS), "plain"))
+        plans = plans and not self._schedule and count_parameters(model) >= planner.FEWEST_PARAMETERS
+        decoder = SpeculativeDecoder(
+            drafter.fastest() if plans else drafter, self._schedule or model.backend.draft_schedule
+        )
+        runner = Runner(drafting_model, decoder)
+        if plans:
+            costs_for = partial(PassCosts, runner.model, most_logits=1 + 2 * drafter.draft_count)
+            runner.planner = planner.Planner(decoder, costs_for)
+        return runner
 
 
 class Generator:
-    def __init__(self, runner: Runner, metadata: CheckpointMetadata, batch_size: int) -> None:
-        self.runner, self._batch_size = runner, batch_size
-        self.seconds = 0.0  # of all the batches that `answer` has decoded
-        self._tokenizer, self._block_size = metadata.tokenizer, grid_of(metadata.diffusion).block_size
+    """It drives an engine in the caller's thread."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.runner = engine, engine.runner
+
+    @property
+    def seconds(self) -> float:
+        return self.engine.seconds
 
     def answer(self, requests: Iterable[Request]) -> Iterator[Generation]:
         """The answers, in the order of the requests."""
-        waiting, batch_size = iter(requests), 0
-        while batch := list(islice(waiting, self._batch_size)):
-            batch_size = max(batch_size, len(batch))  # a short last batch keeps the shape that is compiled
-            rows = sorted(batch, key=lambda request: len(request.prompt))  # neighbours are prefilled together
-            last = deque(self.runner.decode(rows, batch_size), maxlen=1)[0]
-            self.seconds += last.seconds
-            yield from (self._result(request, last, rows.index(request)) for request in batch)
+        engine, waiting, jobs = self.engine, iter(requests), deque[Job]()
+        try:
+            while True:
+                jobs += map(engine.submit, islice(waiting, _BATCHES_AHEAD * engine.batch_size - len(jobs)))
+                if not (batch := list(islice(jobs, engine.batch_size))):
+                    return
+                engine.keeps_pages = engine.keeps_pages or len(jobs) > 1
+                while not all(job.result for job in batch):
+                    self._step()
+                seconds = max(job.ended for job in batch) - min(job.started for job in batch)
+                for job in batch:
+                    jobs.popleft()
+                    assert job.result
+                    yield replace(job.result, seconds=seconds)
+        finally:
+            for job in jobs:
+                engine.cancel(job)
 
-    def stream(self, request: Request) -> Iterator[Update]:
-        """An update after the prefill, and one after each step."""
-        text_stream, shown, position = TextStream(self._tokenizer, request.prompt), 0, len(request.prompt)
-        for snapshot in self.runner.decode([request], 1, streams=True):
-            sequences = snapshot.sequences
-            if not sequences.unfinished[0]:
-                result = self._result(request, snapshot, 0)
-                yield Update(text=result.text[shown:], canvas=[], result=result)
-                return
-            tokens, is_open = sequences.tokens[0], sequences.is_open[0]
-            first_open = int(is_open.argmax())
-            text = text_stream.add(tokens[position:first_open].tolist())
-            shown, position = shown + len(text), first_open
-            slots = range(first_open, min(sequences.start[0] + self._block_size, sequences.end[0]))
-            canvas = [None if is_open[slot] else self._tokenizer.decode([int(tokens[slot])]) for slot in slots]
-            yield Update(text=text, canvas=canvas, result=None)
+    def stream(self, request: Request, *, is_last: bool = False) -> Iterator[Update]:
+        """An update after the prefill, and one after each step. If no request follows, its prefix is not kept."""
+        job, self.engine.keeps_pages = self.engine.submit(request, streams=True), not is_last
+        try:
+            while not job.result:
+                if self._step():
+                    yield job.update()
+        finally:
+            self.engine.cancel(job)
 
-    def _result(self, request: Request, snapshot: Snapshot, row: int) -> Generation:
-        sequences = snapshot.sequences
-        ids = sequences.tokens[row, len(request.prompt) : sequences.end[row]].tolist()
-        stopped = ids[-1] in self._tokenizer.stop_ids
-        return Generation(
-            text=self._tokenizer.decode_after(request.prompt, ids[:-1] if stopped else ids),
-            token_ids=ids,
-            prompt_token_ids=request.prompt,
-            forwards=int(sequences.forwards[row]),
-            seconds=snapshot.seconds,
-            stopped=stopped,
-        )
+    def _step(self) -> list[Job]:
+        advanced = self.engine.step()
+        for job in advanced:
+            if job.error:
+                raise job.error
+        return advanced

@@ -86,7 +86,9 @@ def _programs(backend: Backend) -> tuple[Callable[..., tuple[Array, States]], Ca
         states: States,
         length: Array,
     ) -> tuple[Array, States]:
-        x, _, states = apply_layer(backend, window, graph, weights, x, slots, keys, kind(states, length))
+        x, _, states = apply_layer(
+            backend, window, graph, weights, x, slots, keys, kind(states, length, jnp.arange(len(x)))
+        )
         return x, states
 
     def logits(graph: nnx.GraphDef, weights: nnx.State, x: Array, most: int) -> Array:

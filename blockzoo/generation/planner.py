@@ -33,7 +33,7 @@ class Costs(Protocol):
 class Planner:
     def __init__(self, decoder: SpeculativeDecoder, costs_for: Callable[[int, int], Costs]) -> None:
         """`costs_for` takes a batch size and a capacity."""
-        self._costs_for, self._plain = cache(costs_for), replace(decoder, schedule="plain", limit=1)
+        self._costs_for, self.plain = cache(costs_for), replace(decoder, schedule="plain", limit=1)
         self._plans = sorted(_plans(decoder), key=lambda plan: max(_passes(plan, 0, 1)))
         self._offered, self._accepted = np.zeros((2, decoder.drafter.draft_count))
         self._current: SpeculativeDecoder | None = None
@@ -45,11 +45,11 @@ class Planner:
 
     def steps_until_next_choice(self, most: int) -> int:
         """Few while little is known, so that bad drafts are given up early."""
-        return most if self._current == self._plain else min(max(int(self._offered[0]), _FEWEST_STEPS), most)
+        return most if self._current == self.plain else min(max(int(self._offered[0]), _FEWEST_STEPS), most)
 
     def choose(self, batch_size: int, capacity: int, fits: Callable[[SpeculativeDecoder], bool]) -> SpeculativeDecoder:
         costs, reach = self._costs_for(batch_size, capacity), self._reach()
-        best, least = self._plain, costs.of(1)
+        best, least = self.plain, costs.of(1)
         for plan in filter(fits, self._plans):
             chances = reach[: plan.draft_count]
             passes = _passes(plan, chances[-1], batch_size)

@@ -14,7 +14,8 @@ from blockzoo.data.prompts import is_answered, question_of, reference_of
 from blockzoo.data.readers.text import Located
 from blockzoo.errors import BlockzooError, located
 from blockzoo.files import atomic_write
-from blockzoo.generation.generator import Generation, Generator
+from blockzoo.generation.generator import Generator
+from blockzoo.generation.job import Generation
 from blockzoo.generation.request import Request, RequestBuilder
 
 log = logging.getLogger(__name__)

@@ -8,6 +8,7 @@ from blockzoo.contracts.settings import grid_of
 from blockzoo.data.formats import Chat
 from blockzoo.data.prompts import Prompt, encode_prompt
 from blockzoo.errors import BlockzooError, some
+from blockzoo.generation.constraints import Grammar
 from blockzoo.generation.generation_config import resolve_sampling
 from blockzoo.options.generation import DEFAULT_NEW_TOKENS, SamplingOptions
 
@@ -19,6 +20,11 @@ class Request(NamedTuple):
     new_tokens: int
     number: int  # its place among all prompts, which fixes its random numbers whatever the batch
     options: SamplingOptions
+    grammar: Grammar | None = None
+
+    @property
+    def end(self) -> int:
+        return len(self.prompt) + self.new_tokens
 
 
 class RequestBuilder:
@@ -29,6 +35,8 @@ class RequestBuilder:
         if self.variables:
             self._check_variables()
         self.raw = options.raw or metadata.tokenizer.template is None
+        schema = options.json_schema
+        self.grammar = None if schema is None else Grammar(schema, metadata.tokenizer, metadata.config.vocab_size)
         if self.raw and not options.raw:
             log.info("The model has no chat template, so a prompt is continued as it is.")
 
@@ -43,7 +51,7 @@ class RequestBuilder:
             self._metadata.config.require_rope_for(len(ids) + max(new_tokens, 1), "The prompt with its answer")
             fix = f"Use --max-new-tokens {room} or less." if room > 0 else "Shorten the prompt."
             raise BlockzooError(f"The prompt takes {len(ids)} of the {context} tokens in the model's context. {fix}")
-        return Request(ids, new_tokens, number, self._options)
+        return Request(ids, new_tokens, number, self._options, self.grammar)
 
     def _check_variables(self) -> None:
         source, tokenizer = self._metadata.source, self._metadata.tokenizer

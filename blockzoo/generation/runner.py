@@ -1,165 +1,231 @@
-"""Compile a decoder's prefill and step, and run them over one batch of requests."""
+"""The device's side of the engine: the weights, the KV cache's buffers, and the programs that run on them.
 
-import math
+All other state is small, and lives on the host in NumPy arrays, so rows can join and leave at no cost.
+"""
+
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
+from jax.sharding import NamedSharding
 
-from blockzoo.errors import BlockzooError
-from blockzoo.generation.decoders.base import Decoder, DecodeState, Sequences, repeat_while
-from blockzoo.generation.decoders.block import prefill_chunk
+from blockzoo.generation.decoders.base import Decoder, DecodeState, Sequences, repeat_while, window
+from blockzoo.generation.decoders.block import prefill_chunk, run_window
 from blockzoo.generation.planner import Planner
-from blockzoo.generation.request import Request
-from blockzoo.generation.sampling import NO_TOKEN, SamplingParams
+from blockzoo.generation.prefix_cache import Page
+from blockzoo.generation.sampling import SamplingParams
+from blockzoo.layers.cache import KVCache, States
 from blockzoo.models.decoding_weights import for_decoding
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.options.generation import SamplingOptions
-from blockzoo.sharding.mesh import mesh_of, use_mesh
-from blockzoo.sharding.specs import constrain
+from blockzoo.sharding.mesh import HEADS, ROWS, mesh_of, use_mesh
+from blockzoo.sharding.specs import constrain, fit_spec
 
-_STEPS_PER_CALL = 32  # Python sees Ctrl-C only between calls
-_IDLE = Request(prompt=[], new_tokens=0, number=0, options=SamplingOptions())  # fills up a short batch
+Buffers = tuple[States, ...]
 
 
-class Snapshot(NamedTuple):
-    sequences: Sequences  # in NumPy arrays
-    seconds: float  # spent in the compiled programs so far
+class Progress(NamedTuple):
+    """What a step changes in some rows, besides the cache."""
+
+    sequences: Sequences
+    own: Any  # the decoder's
 
 
-class Programs(NamedTuple):
-    prefill: jax.stages.Compiled
-    steps: Future[jax.stages.Compiled]  # it may still be compiling while the first token is shown
+class _Blank(NamedTuple):
+    """A model without its weights. Those go into a program as a flat list, which is quickest to pass."""
+
+    graph: nnx.GraphDef
+    structure: Any
+
+    def filled(self, weights: list[Array]) -> LanguageModel:
+        return nnx.merge(self.graph, jax.tree.unflatten(self.structure, weights))
 
 
 class Runner:
-    def __init__(self, model: LanguageModel, decoder: Decoder, stop_ids: Sequence[int]) -> None:
+    def __init__(self, model: LanguageModel, decoder: Decoder) -> None:
         self.decoder, self._mesh = decoder, mesh_of(model)
-        self._stop_ids = [*stop_ids, *[NO_TOKEN] * (-len(stop_ids) % 4)]  # padded, so that few shapes compile
+        self.planner: Planner | None = None  # if there is one, it picks other schedules than the decoder's
         self.model = for_decoding(model)
-        self._graph, self._weights = nnx.split(self.model)
-        self._prefills: dict[tuple[int, ...], jax.stages.Compiled] = {}  # by batch size and capacity
-        self._steps: dict[tuple[Decoder, tuple[int, ...]], Future[jax.stages.Compiled]] = {}
-        self.counters: dict[str, np.ndarray] = {}  # the decoder's, summed over all rows so far
-        self.planner: Planner | None = None  # if there is one, it replaces the decoder between calls
+        graph, state = nnx.split(self.model)
+        self._weights, structure = jax.tree.flatten(state)
+        self._blank = _Blank(graph, structure)
+        self.page_size = prefill_chunk(self.model)
+        self._overhang = max(self.page_size + model.grid.block_size, decoder.widest_pass(model))
+        self.rows = self.capacity = 0
+        self._buffers: Buffers | None = None
+        self._ring = 0  # the entries of the shortest buffer
+        self.programs: dict[Hashable, Future[jax.stages.Compiled]] = {}  # for the present buffers
+        self._results: dict[Hashable, Any] = {}  # their shapes
+        self.compiling_seconds = 0.0
 
-    def decode(self, requests: Sequence[Request], batch_size: int, *, streams: bool = False) -> Iterator[Snapshot]:
-        """The sequences after the prefill, and then after every few steps, or after each one if it `streams`."""
-        # A conversation grows with every turn. It gets more room than it needs, so that it is compiled for less often.
-        most_steps, multiple = (1, 512) if streams else (_STEPS_PER_CALL, 128 if batch_size == 1 else 64)
-        longest = max(len(request.prompt) + request.new_tokens for request in requests)
-        self._plan(batch_size, _round_up(longest, multiple), room=math.inf)
-        inputs = self.inputs([*requests, *[_IDLE] * (batch_size - len(requests))], multiple)
-        programs, capacity = self.compile(*inputs), inputs[0].tokens.shape[1]
-        if not streams:  # compiling must not share the cores with a timed batch
-            programs.steps.result()
-        seconds, started, steps, counted = 0.0, time.perf_counter(), 0, dict[str, np.ndarray]()
-        state = programs.prefill(self._weights, *inputs)
-        while True:
-            sequences = jax.tree.map(np.array, state.sequences)  # copies, since the next call reuses the memory
-            counted = self._count(state, counted, steps)
-            seconds += time.perf_counter() - started
-            if (sequences.tokens == NO_TOKEN).any():
-                raise BlockzooError(
-                    "The model's logits are not finite, so it has no answer. Its weights hold NaN or huge values, or "
-                    "its type overflows. If training diverged, train again with a lower learning rate."
-                )
-            yield Snapshot(sequences, seconds)
-            if not sequences.unfinished.any():
-                return
-            self._plan(batch_size, capacity, room=capacity - longest)
-            steps = self.planner.steps_until_next_choice(most_steps) if self.planner else most_steps
-            program = self.compile(*inputs).steps.result()
-            started = time.perf_counter()
-            state = program(self._weights, state, inputs[1], np.int32(steps))
+    def buffer_shapes(self, rows: int, capacity: int) -> Buffers:
+        started = time.perf_counter()
+        with use_mesh(self._mesh):
+            shapes = _empty.eval_shape(self._blank, rows, capacity, self._overhang, self._weights)
+        self.compiling_seconds += time.perf_counter() - started
+        return shapes
 
-    def _plan(self, batch_size: int, capacity: int, room: float) -> None:
-        if self.planner:
-            self.decoder = self.planner.choose(
-                batch_size, capacity, lambda plan: plan.room_after_end(self.model) <= room
+    def allocate(self, rows: int, capacity: int) -> None:
+        self._buffers, shapes = None, self.buffer_shapes(rows, capacity)
+        if (rows, capacity) != (self.rows, self.capacity):
+            self.rows, self.capacity, self.programs = rows, capacity, {}
+
+        def zeros(like: Any) -> Array:
+            sharding = self._mesh and NamedSharding(self._mesh, fit_spec((ROWS, HEADS), like.shape, self._mesh))
+            return jnp.zeros(like.shape, like.dtype, device=sharding)
+
+        self._buffers = jax.tree.map(zeros, shapes)
+        self._ring = min((states[0].shape[3] for states in shapes if states), default=capacity)
+
+    @property
+    def has_buffers(self) -> bool:
+        """A call takes them over, so they are lost if it is interrupted."""
+        return self._buffers is not None
+
+    def prefill(self, row: int, first: int, sequences: Sequences, params: SamplingParams) -> Progress:
+        """Cache a page of a prompt, from position `first` on. The result counts only after the last page."""
+        arguments = *_place(row, first), sequences, params
+        return self._call(_prefill, (self.decoder, self._blank), self._weights, *arguments)
+
+    def steps(
+        self, decoder: Decoder, rows: np.ndarray, progress: Progress, params: SamplingParams, count: int
+    ) -> Progress:
+        """Up to `count` steps, or until a row finishes."""
+        return self._call(_steps, (decoder, self._blank), self._weights, rows, progress, params, np.int32(count))
+
+    def prepare(
+        self, decoders: list[tuple[Decoder, int]], sequences: Sequences, params: SamplingParams, *, waits: bool
+    ) -> None:
+        """Compile side by side, for rows like this one: the prefill, and the steps of each decoder and batch size."""
+        index = np.zeros(1, np.int32)
+        key = self._compile(_prefill, (self.decoder, self._blank), self._weights, index, index, sequences, params)
+        for decoder, size in decoders:
+            batch = jax.tree.map(
+                lambda x, size=size: np.zeros((size, *x.shape[1:]), x.dtype), (index, self._results[key], params)
             )
+            self._compile(_steps, (decoder, self._blank), self._weights, *batch, np.int32(0))
+        for key in self.programs if waits else ():
+            self._compiled(key)
 
-    def _count(self, state: DecodeState, before: dict[str, np.ndarray], steps: int) -> dict[str, np.ndarray]:
-        """Add what the latest steps have counted, and return the batch's counts so far."""
-        counts = {name: np.asarray(by_row).sum(axis=0) for name, by_row in self.decoder.counters(state).items()}
-        new = {name: count - before.get(name, 0) for name, count in counts.items()}
-        self.counters = {name: self.counters.get(name, 0) + count for name, count in new.items()}
-        if self.planner:
-            self.planner.observe(steps, **new)
-        return counts
+    def holds(self, first: int, start: int) -> bool:
+        """Whether a row whose next pass begins at `start` still has its entries from `first` on, in every layer."""
+        return self._ring == self.capacity or first >= start + self._overhang - self._ring
 
-    def inputs(self, requests: Sequence[Request], multiple: int) -> tuple[Sequences, SamplingParams]:
-        """What the prefill takes. The capacity is rounded up to at least a `multiple`, so that few shapes compile."""
-        model, chunk = self.model, prefill_chunk(self.model)
-        lengths = np.array([len(request.prompt) for request in requests], np.int32)
-        ends = lengths + np.array([request.new_tokens for request in requests], np.int32)
-        starts = lengths - lengths % model.grid.block_size
-        needed = max(int(ends.max()) + self.decoder.room_after_end(model), _round_up(int(starts.max()), chunk))
-        capacity = _round_up(needed, max(multiple, chunk, 1 << max(needed.bit_length() - 3, 0)))
-        tokens = np.full((len(requests), capacity), model.diffusion.mask_token_id if model.diffusion else 0, np.int32)
-        for row, request in enumerate(requests):
-            tokens[row, : len(request.prompt)] = request.prompt
-        fields: dict[str, Any] = {
-            "tokens": tokens,
-            "is_open": np.arange(capacity) >= lengths[:, None],
-            "start": starts,
-            "end": ends,
-            "prompt_length": lengths,
-            "stop_ids": np.tile(np.array(self._stop_ids, np.int32), (len(requests), 1)),
-            "forwards": np.zeros_like(ends),
-        }
-        options, numbers = [request.options for request in requests], [request.number for request in requests]
-        return Sequences(**fields), SamplingParams.of(options, numbers)
+    def read_page(self, row: int, first: int) -> Page:
+        return self._call(_read_page, (self.capacity, self.page_size), *_place(row, first), to_host=False)
 
-    def compile(self, sequences: Sequences, params: SamplingParams) -> Programs:
-        """Both programs are compiled ahead of their first call, side by side, so that the clock can leave that out."""
-        shape = sequences.tokens.shape
-        if (self.decoder, shape) not in self._steps:
-            pool, arguments = ThreadPoolExecutor(), (self.decoder, self._graph, self._weights)
-            compile_program = self.model.backend.compile_decoding
+    def write_page(self, row: int, first: int, page: Page) -> None:
+        self._call(_write_page, (self.capacity,), *_place(row, first), page)
+
+    def clear(self, row: int) -> None:
+        """After NaN. Attention weighs hidden entries by zero, so it would reach the row's next request."""
+        self._call(_clear, (), np.int32(row))
+
+    def _call(self, function: Any, static: tuple, *arguments: Any, to_host: bool = True) -> Any:
+        program = self._compiled(self._compile(function, static, *arguments))
+        buffers, self._buffers = self._buffers, None
+        self._buffers, result = program(buffers, *arguments)
+        return jax.tree.map(np.array, result) if to_host else result
+
+    def _compile(self, function: Any, static: tuple, *arguments: Any) -> Hashable:
+        """Start compiling a program, unless that was done. Returns its key, which has the batch size."""
+        leaves, structure = jax.tree.flatten([x for x in arguments if x is not self._weights])
+        key = function, static[:1], structure, np.shape(leaves[0])
+        if key not in self.programs:
+            started, pool = time.perf_counter(), ThreadPoolExecutor()
             with use_mesh(self._mesh):
-                if shape in self._prefills:  # a planner's decoders share their prefill
-                    prefill, state = None, self._prefills[shape].out_info
-                else:
-                    lowered = _prefill.lower(*arguments, sequences, params)
-                    prefill = pool.submit(compile_program, lowered)
-                    # On a mesh, only the compiler knows how the cache is split. Elsewhere, neither has to wait.
-                    state = prefill.result().out_info if self._mesh else lowered.out_info
-                steps = _steps.lower(*arguments, state, params, np.int32(0))
-                self._steps[self.decoder, shape] = pool.submit(compile_program, steps)
+                lowered = function.lower(*static, self._buffers, *arguments)
+            self.programs[key] = pool.submit(self.model.backend.compile_decoding, lowered)
+            self._results[key] = lowered.out_info[1]
             pool.shutdown(wait=False)
-            if prefill:
-                self._prefills[shape] = prefill.result()
-        return Programs(self._prefills[shape], self._steps[self.decoder, shape])
+            self.compiling_seconds += time.perf_counter() - started
+        return key
+
+    def _compiled(self, key: Hashable) -> Callable[..., Any]:
+        started, program = time.perf_counter(), self.programs[key].result()
+        self.compiling_seconds += time.perf_counter() - started
+        return program
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+def _place(row: int, first: int) -> tuple[np.ndarray, np.ndarray]:
+    return np.array([row], np.int32), np.array([first], np.int32)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _empty(blank: _Blank, rows: int, capacity: int, overhang: int, weights: list[Array]) -> Buffers:
+    return blank.filled(weights).allocate_cache(rows, capacity, overhang).layers
+
+
+@partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
 def _prefill(
-    decoder: Decoder, graph: nnx.GraphDef, weights: nnx.State, sequences: Sequences, params: SamplingParams
-) -> DecodeState:
-    return _sharded(decoder.prefill(nnx.merge(graph, weights), sequences, params))
+    decoder: Decoder,
+    blank: _Blank,
+    buffers: Buffers,
+    weights: list[Array],
+    rows: Array,
+    first: Array,
+    sequences: Sequences,
+    params: SamplingParams,
+) -> tuple[Buffers, Progress]:
+    """Prompts go through a page at a time, so no prompt's length is compiled in."""
+    model = blank.filled(weights)
+    size, width = model.grid.block_size, prefill_chunk(model)
+    cache = KVCache.over(buffers, rows, sequences.tokens.shape[1], size)
+    output = run_window(model, sequences.tokens, cache, first, width)
+    last_block = window(output.hidden, jnp.maximum(sequences.start - size - first, 0), size)
+    begin = jax.jit(lambda: Progress(*decoder.begin(model, sequences, last_block, params)))
+    skip = partial(jax.tree.map, lambda x: jnp.zeros(x.shape, x.dtype), begin.eval_shape())
+    return _sharded(output.cache.layers, jax.lax.cond((first + width >= sequences.start).any(), begin, skip))
 
 
-@partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
+@partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
 def _steps(
-    decoder: Decoder, graph: nnx.GraphDef, weights: nnx.State, state: DecodeState, params: SamplingParams, count: Array
-) -> DecodeState:
-    """Up to `count` steps, or until all rows are finished."""
-    step = partial(decoder.step, nnx.merge(graph, weights), params=params)
-    return _sharded(repeat_while(lambda state: state.sequences.unfinished.any(), step, state, at_most=count))
+    decoder: Decoder,
+    blank: _Blank,
+    buffers: Buffers,
+    weights: list[Array],
+    rows: Array,
+    progress: Progress,
+    params: SamplingParams,
+    count: Array,
+) -> tuple[Buffers, Progress]:
+    model, running = blank.filled(weights), progress.sequences.unfinished
+    cache = KVCache.over(buffers, rows, progress.sequences.tokens.shape[1], model.grid.block_size)
+    state, step = DecodeState(progress.sequences, cache, progress.own), partial(decoder.step, model, params=params)
+    state = repeat_while(lambda state: (state.sequences.unfinished == running).all(), step, state, at_most=count)
+    return _sharded(state.cache.layers, Progress(state.sequences, state.own))
 
 
-def _sharded(state: DecodeState) -> DecodeState:
-    """On a mesh, give the state the sharding that the next call was compiled for."""
-    sequences, own = jax.tree.map(constrain, (state.sequences, state.own))
-    return DecodeState(sequences, state.cache.sharded(), own)
+@partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def _read_page(capacity: int, width: int, buffers: Buffers, rows: Array, first: Array) -> tuple[Buffers, Page]:
+    cache = KVCache.over(buffers, rows, capacity, 1).trim(first)
+    return _split(buffers), _split(
+        tuple(states and cache.layer(index).read(width) for index, states in enumerate(buffers))
+    )
 
 
-def _round_up(length: int, multiple: int) -> int:
-    return -(-length // multiple) * multiple
+@partial(jax.jit, static_argnums=0, donate_argnums=1)
+def _write_page(capacity: int, buffers: Buffers, rows: Array, first: Array, page: Page) -> tuple[Buffers, None]:
+    cache = KVCache.over(buffers, rows, capacity, 1).trim(first)
+    return _split(tuple(new and cache.layer(index).update(new)[0].states for index, new in enumerate(page))), None
+
+
+@partial(jax.jit, donate_argnums=0)
+def _clear(buffers: Buffers, row: Array) -> tuple[Buffers, None]:
+    return _split(jax.tree.map(lambda buffer: buffer.at[row].set(0), buffers)), None
+
+
+def _sharded(buffers: Buffers, progress: Progress) -> tuple[Buffers, Progress]:
+    """On a mesh, every host gets the whole progress."""
+    return _split(buffers), jax.tree.map(constrain, progress)
+
+
+def _split(buffers: Buffers) -> Buffers:
+    """On a mesh, by row and by head, as the next program was compiled for."""
+    return jax.tree.map(lambda buffer: constrain(buffer, ROWS, HEADS), buffers)

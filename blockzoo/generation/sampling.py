@@ -1,4 +1,4 @@
-"""From logits to tokens: the repetition penalty, temperature, top-k and top-p.
+"""From logits to tokens: a grammar's masks, the repetition penalty, temperature, top-k and top-p.
 
 The parameters are arrays with one value a row, so rows of a batch may differ, and a new value compiles nothing.
 Shapes: b rows, n slots, v vocabulary, t tokens of a row.
@@ -19,6 +19,14 @@ _GROUP = 128
 NO_TOKEN = -1
 
 
+class Allowed(NamedTuple):
+    """The tokens that a grammar allows at the next positions of each row."""
+
+    first: Array  # [b]: the position of the first mask
+    known: Array  # [b]: the count of masks; 0 for a row without a grammar
+    masks: Array  # [b, most, v / 32]: a bit for each token
+
+
 class SamplingParams(NamedTuple):
     """Each field leads with the batch axis."""
 
@@ -28,6 +36,7 @@ class SamplingParams(NamedTuple):
     top_p: Array
     threshold: Array  # block decoding commits every token that is at least this confident
     key: Array  # [b, 2]: the row's own random key, so that its samples do not depend on the other rows
+    allowed: Allowed | None = None
 
     @classmethod
     def of(cls, options: Sequence[SamplingOptions], numbers: Sequence[int]) -> "SamplingParams":
@@ -45,6 +54,21 @@ class SamplingParams(NamedTuple):
             np.stack([np.random.SeedSequence(seed).generate_state(2) for seed in seeds]),
         )
         return cls(*fields)  # type: ignore[arg-type]
+
+
+def restrict(params: SamplingParams, logits: Array, position: Array) -> Array:
+    """Logits [b, n, v] for these positions [b, n], with minus infinity for the tokens that a grammar rules out."""
+    if (allowed := params.allowed) is None:
+        return logits
+
+    def restricted() -> Array:
+        index = position - allowed.first[:, None]
+        words = jnp.take_along_axis(allowed.masks, index[..., None], axis=1, mode="clip")
+        bits = (words[..., None] >> jnp.arange(32, dtype=jnp.uint32) & 1).reshape(*index.shape, -1)
+        is_known = (index >= 0) & (index < allowed.known[:, None])
+        return jnp.where(is_known[..., None] & (bits[..., : logits.shape[-1]] == 0), -jnp.inf, logits)
+
+    return jax.lax.cond(allowed.known.any(), restricted, lambda: logits)
 
 
 @jax.jit  # so that it is traced once for each shape, and not once for each program

@@ -12,7 +12,7 @@ from flax import nnx
 from jax import Array
 
 from blockzoo.contracts.slots import Slots
-from blockzoo.layers.cache import NO_CACHE, KVLayer, LayerCache, NoCache
+from blockzoo.layers.cache import NO_CACHE, KVLayer, LayerCache, NoCache, States
 from blockzoo.layers.linear import Linear
 from blockzoo.layers.rope import Rope
 from blockzoo.ops.backend import PORTABLE, Backend
@@ -29,6 +29,7 @@ class View:
     cache: LayerCache = NO_CACHE
     backend: Backend = PORTABLE
     window: int | None = None  # the layer's, which `attend` applies
+    remembered: States = ()  # what `remember` last returned
 
     @property
     def has_cache(self) -> bool:
@@ -36,8 +37,8 @@ class View:
 
     def remember(self, *states: Array) -> tuple[Array, ...]:
         """Put the new slots' states [b, h, q, d] into the cache, and return those of all keys [b, h, k, d]."""
-        self.cache, states = self.cache.update(states)
-        return states
+        self.cache, self.remembered = self.cache.update(states)
+        return self.remembered
 
 
 def attend(query: Array, key: Array, value: Array, view: View, scale: float, sinks: Array | None = None) -> Array:
@@ -48,7 +49,12 @@ def attend(query: Array, key: Array, value: Array, view: View, scale: float, sin
     grouped = rearrange(query * scale, "b (h g) q d -> b h g q d", h=key.shape[1])
     sinks = None if sinks is None else sinks.reshape(grouped.shape[1:3]).astype(jnp.float32)
     if isinstance(view.cache, KVLayer):
-        mixed = view.backend.cached_attention(grouped, key, value, view.queries, view.keys, view.window, sinks)
+        cache_rows = None
+        if [*map(id, view.remembered)] == [id(key), id(value)]:  # the kernel then reads the buffers, and not a copy
+            key, value, cache_rows = view.cache.states[0].mT, view.cache.states[1], view.cache.rows
+        mixed = view.backend.cached_attention(
+            grouped, key, value, view.queries, view.keys, view.window, sinks, cache_rows
+        )
     else:
         kernel = view.backend.row_attention(key.shape[2])
 

@@ -6,7 +6,6 @@ usually a key and a value. Caches are immutable pytrees, so they pass through `j
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple, Protocol, Self
 
 import jax
@@ -14,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from blockzoo.contracts.slots import PADDING, Slots
+from blockzoo.ops.attention.dense import take_rows
 from blockzoo.sharding.mesh import HEADS, ROWS
 from blockzoo.sharding.specs import constrain
 
@@ -84,18 +84,32 @@ class PrefixCache(NamedTuple):
 
 
 class KVLayer(NamedTuple):
-    states: States  # the first, the key, is stored as [batch, heads, size, capacity], which is how attention reads it
+    states: States  # the first, the key, is stored as [rows, heads, size, capacity], which is how attention reads it
     length: Array
+    rows: Array
 
     def update(self, new: States) -> tuple[Self, States]:
-        key = self._write(self.states[0], new[0].mT, axis=3)
+        key = self._write(self.states[0], new[0], axis=3)
         others = [self._write(old, part, axis=2) for old, part in zip(self.states[1:], new[1:], strict=True)]
-        return self._replace(states=(key, *others)), (key.mT, *others)
+        seen = take_rows(key, self.rows).mT, *(take_rows(buffer, self.rows) for buffer in others)
+        return self._replace(states=(key, *others)), seen
+
+    def read(self, width: int) -> States:
+        """The states of `width` entries from each row's `length` on, as `update` takes them."""
+        key, *others = self.states
+        rows, entries = self.rows[:, None], self._entries(width)
+        return tuple(x.swapaxes(1, 2) for x in (key[rows, :, :, entries], *(x[rows, :, entries] for x in others)))
+
+    def _entries(self, width: int) -> Array:
+        return self.length[:, None] + jnp.arange(width)
 
     def _write(self, buffer: Array, new: Array, axis: int) -> Array:
-        # An index for each head makes this a scatter. XLA would turn a single update into copies of the whole buffer.
-        write = jax.vmap(jax.vmap(partial(jax.lax.dynamic_update_slice_in_dim, axis=axis - 2)))
-        return constrain(write(buffer, new, jnp.broadcast_to(self.length[:, None], new.shape[:2])), ROWS, HEADS)
+        """`axis` is that of the buffer's entries. A write outside the buffer is dropped."""
+        # An index for each head keeps this a scatter. XLA would turn a single update into copies of the whole buffer.
+        fields = self.rows[:, None, None], self._entries(new.shape[2])[:, None]
+        index = jnp.stack([jnp.broadcast_to(field, new.shape[:3]) for field in fields], axis=-1)
+        axes = jax.lax.ScatterDimensionNumbers((3,), (0, axis), (0, axis), (1,), (1,))
+        return constrain(jax.lax.scatter(buffer, index, new, axes, mode="drop"), ROWS, HEADS)
 
 
 class RingLayer(KVLayer):
@@ -111,23 +125,27 @@ class RingLayer(KVLayer):
         held = jax.tree.map(lambda field: jnp.take_along_axis(field, jnp.maximum(index, 0), axis=1), keys)
         return held._replace(example=jnp.where(index >= 0, held.example, PADDING))
 
-    def _write(self, buffer: Array, new: Array, axis: int) -> Array:
-        def write(buffer: Array, new: Array, length: Array) -> Array:
-            index = (length + jnp.arange(new.shape[axis - 1])) % buffer.shape[axis - 1]
-            return buffer.at[(*[slice(None)] * (axis - 1), index)].set(new, unique_indices=True)
-
-        return constrain(jax.vmap(write)(buffer, new, self.length), ROWS, HEADS)
+    def _entries(self, width: int) -> Array:
+        return super()._entries(width) % self.states[0].shape[3]
 
 
 class KVCache(NamedTuple):
     """The cache for decoding: buffers of a fixed capacity, which each row fills at its own pace.
 
     A pass writes its slots after the row's `length`. The caller leaves room for that.
+    It may run on only some `rows` of the buffers. If it has as many rows as they do, each takes its own or none.
     """
 
     slots: Slots  # [batch, capacity]: the slot that each entry holds
     length: Array  # [batch]: the entries in use; those after them are never attended to
     layers: tuple[States, ...]
+    rows: Array  # [batch]: where each row is in the buffers; one that is past them writes nothing
+
+    @classmethod
+    def over(cls, layers: tuple[States, ...], rows: Array, capacity: int, block_size: int) -> "KVCache":
+        """Some rows of these buffers. Once it is trimmed, the entries in use are clean tokens, in their order."""
+        position = jnp.broadcast_to(jnp.arange(capacity), (len(rows), capacity))
+        return cls(Slots.at(position, block_size), jnp.zeros_like(rows), layers, rows)
 
     @classmethod
     def allocate(cls, like: tuple[States, ...], batch_size: int, capacity: int, sizes: Sequence[int] = ()) -> "KVCache":
@@ -141,22 +159,12 @@ class KVCache(NamedTuple):
             key, *others = (jnp.zeros((batch_size, x.shape[1], entries, x.shape[3]), x.dtype) for x in states)
             return key.mT, *others
 
-        slots = Slots.at(jnp.zeros((batch_size, capacity), jnp.int32), block_size=1)
         layers = tuple(buffers(index, states) if states else () for index, states in enumerate(like))
-        return cls(slots, jnp.zeros(batch_size, jnp.int32), layers)
+        return cls.over(layers, jnp.arange(batch_size), capacity, block_size=1)
 
     def trim(self, length: Array) -> "KVCache":
         """Forget each row's entries from `length` [batch] on. No buffer changes: the next pass writes over them."""
         return self._replace(length=length)
-
-    def copy_rows(self, source: "KVCache", source_rows: Array, rows: Array) -> "KVCache":
-        """This cache, with its `rows` replaced by the `source_rows` of one of the same capacity."""
-        return jax.tree.map(lambda ours, theirs: ours.at[rows].set(theirs[source_rows]), self, source)
-
-    def sharded(self) -> "KVCache":
-        """On a mesh, the buffers split by row and by head, and the rest whole."""
-        slots, length = jax.tree.map(constrain, (self.slots, self.length))
-        return KVCache(slots, length, jax.tree.map(lambda buffer: constrain(buffer, ROWS, HEADS), self.layers))
 
     def keys(self, new: Slots) -> Slots:
         offset = jnp.arange(self.slots.position.shape[1]) - self.length[:, None]  # of each entry, among the new slots
@@ -171,7 +179,7 @@ class KVCache(NamedTuple):
     def layer(self, index: int) -> KVLayer:
         states = self.layers[index]
         is_ring = bool(states) and states[0].shape[3] < self.slots.position.shape[1]
-        return (RingLayer if is_ring else KVLayer)(states, self.length)
+        return (RingLayer if is_ring else KVLayer)(states, self.length, self.rows)
 
     def after(self, new: Slots, layers: tuple[States, ...]) -> "KVCache":
-        return KVCache(self.keys(new), self.length + new.position.shape[1], layers)
+        return KVCache(self.keys(new), self.length + new.position.shape[1], layers, self.rows)

@@ -4,6 +4,7 @@ It is chosen once, when a model is loaded, and the model carries it. Other code 
 device it runs on.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Self
@@ -17,7 +18,7 @@ from jax.sharding import Mesh
 
 from blockzoo.errors import BlockzooError
 from blockzoo.ops.attention import FUSED_KERNELS, Kernel, choose_kernel
-from blockzoo.ops.attention.dense import dense
+from blockzoo.ops.attention.dense import on_cache_rows
 from blockzoo.ops.attention.native import NativeAttention
 from blockzoo.ops.cpu import native
 from blockzoo.ops.matmul import Matmul, cpu_bfloat16_matmul, cpu_matmul, plain_matmul
@@ -43,7 +44,7 @@ class Backend:
     matmul: Matmul = plain_matmul
     bfloat16_matmul: Matmul | None = None  # for decoding: float32 arithmetic on weights that stay in bfloat16
     has_native_kernels: bool = False  # if they were compiled on installing
-    cached_attention: Kernel = dense  # decoding has few queries, so all scores fit at once
+    cached_attention: Callable[..., Array] = on_cache_rows  # decoding has few queries, so all scores fit at once
     attention_kernel: str = "xla"
     native_attention: Kernel | None = None  # for whole rows, in the place of XLA's
     remat: bool = False  # compute each layer again in the backward pass, instead of storing its activations
@@ -57,7 +58,6 @@ class Backend:
     micro_batch_slots: int = 8192
     evaluation_slots: int = 4096  # at least one row is always taken
     prefill_chunk: int = 256
-    prefill_rows: int | None = None  # rows that are prefilled together; None is the whole batch
 
     # Compiler and memory
     training_compiler_options: CompilerOptions = ()
@@ -150,9 +150,7 @@ CPU = Backend(
     loss_chunk=128,
     micro_batch_slots=1024,
     evaluation_slots=1,
-    # A CPU pays for padding, and gains nothing from more than about a hundred tokens at once.
-    prefill_chunk=32,
-    prefill_rows=4,
+    prefill_chunk=32,  # a CPU pays for padding
     training_compiler_options=(_LOW_MEMORY_SCHEDULER, _NO_YNNPACK),
     decoding_compiler_options=(_LOW_MEMORY_SCHEDULER,),
     uses_host_memory=True,

@@ -4,16 +4,23 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 from pydantic_core import PydanticCustomError
 
 from blockzoo.errors import BlockzooError
+from blockzoo.files import parse_json_object
 from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
 from blockzoo.options.types import Count, Fraction, Natural, NonNegative, PathText, Positive, Schedule, Seed
 
 DEFAULT_NEW_TOKENS = 256
+DEFAULT_PREFIX_CACHE = 512  # megabytes
+MOST_ALTERNATIVES = 20
+MOST_STOPS, LONGEST_STOP = 64, 1024
+LARGEST_SCHEMA = 2**16  # characters of JSON
 
 
 def _template_variables(given: Any) -> dict[str, Any] | None:
@@ -31,6 +38,27 @@ def _template_variables(given: Any) -> dict[str, Any] | None:
         if name in variables:
             raise PydanticCustomError("variables", f"It should leave out {name!r}, which blockzoo sets itself")
     return dict(variables)
+
+
+def _schema(given: Any) -> dict[str, Any] | None:
+    """The command line gives it as JSON or as the name of a file, and Python may give a mapping."""
+    if isinstance(given, PathLike) or (isinstance(given, str) and not given.lstrip().startswith("{")):
+        try:
+            given = parse_json_object(Path(given).read_bytes(), str(given))
+        except OSError as error:
+            raise BlockzooError(f"The JSON schema cannot be read ({error}). Give a file, or a JSON object.") from None
+    elif isinstance(given, str):
+        given = parse_json_object(given.encode(errors="replace"), "--json-schema")
+    if not isinstance(given, Mapping | None):
+        raise PydanticCustomError("schema", "It should be a JSON object, or in Python a dict")
+    return None if given is None else dict(given)
+
+
+Stops = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]] | None,
+    Field(max_length=MOST_STOPS),
+    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,8 +84,16 @@ class SamplingOptions:
     """Sample among the likeliest tokens that hold this much probability. Default: 1."""
     seed: Seed = 0
     """The random seed for sampling."""
+    stop: Stops = None
+    """End an answer where it writes this text, which is left out. May be repeated."""
+    json_schema: Annotated[Any, BeforeValidator(_schema)] = None
+    """Write only JSON that fits this schema: a JSON object, or a file."""
+    logprobs: Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)] | None = None
+    """With --json: give each token's log-probability, and this many likeliest alternatives."""
     batch_size: Count = 8
-    """Prompts decoded together."""
+    """Prompts decoded together. When one ends, the next takes its row."""
+    prefix_cache: Natural = DEFAULT_PREFIX_CACHE
+    """Megabytes for the keys and values of text that was read before. 0 switches it off."""
 
     def __post_init__(self) -> None:
         if self.raw and self.chat_template_kwargs:

@@ -94,7 +94,7 @@ def _evaluate_answers(
     results = (asdict(evaluator(base)) if evaluator else {}) | asdict(scorer(generator, write, progress))
     if not setup.can_draft:
         return AnswerEvaluation(**results)
-    decoder, counts = generator.runner.decoder, generator.runner.counters
+    decoder, counts = generator.engine.decoder, generator.engine.counters
     if not isinstance(decoder, SpeculativeDecoder):
         return DraftEvaluation(schedule="plain", acceptance=[], **results)
     acceptance = counts["accepted"] / np.maximum(counts["offered"], 1)

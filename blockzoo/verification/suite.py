@@ -25,7 +25,7 @@ from blockzoo.verification.random_checkpoint import write_random_checkpoint
 from blockzoo.verification.reference import Reference
 
 _ROWS = [{"prompt": "a flat white", "completion": " with oat milk"}, {"prompt": "tea", "completion": " and a scone"}]
-_TRAINING = {"max_steps": 2, "batch_size": 1, "learning_rate": 0.01}
+_TRAINING: dict[str, Any] = {"max_steps": 2, "batch_size": 1, "learning_rate": 0.01}
 _DECODED = 100  # tokens; under a small window, the cache is overwritten more than once
 
 
@@ -104,7 +104,7 @@ def _decodes_as_uncached(source: Source, **options: Any) -> None:
     model = load(source, "float32")
     length = min(_DECODED, model.config.longest_input)
     # A stop token may end an answer early, so one prompt is long by itself.
-    prompts = [np.random.default_rng(0).integers(model.config.vocab_size, size=n) for n in (2, length // 2)]
+    prompts = [np.random.default_rng(0).integers(model.config.vocab_size, size=n).tolist() for n in (2, length // 2)]
     answers = generate(source, prompts, max_new_tokens=length // 2, generation_config=False, **options)
     texts = [answer.prompt_token_ids + answer.token_ids for answer in answers]
     logits = np.asarray(_logits(model.without_origin(), np.array([np.resize(text, length) for text in texts])))

@@ -73,11 +73,12 @@ def test_no_program_widens_a_matrix_or_stores_the_terms_of_its_sums(large, way, 
     setup = GenerationSetup(model, Keywords({"max_new_tokens": 2} | options, *GENERATION_GROUPS))
     loaded = setup.load_model()
     assert {"embed_tokens", "lm_head", "down_proj"} < narrow_names(loaded)
-    runner = setup.generator(loaded).runner
-    prefill, steps = runner.compile(*runner.inputs([setup.requests.build([5], 0)] * batch_size, 64))
+    generator = setup.generator(loaded)
+    list(generator.answer([setup.requests.build([5], 0)] * batch_size))
+    prefill, steps = (program.result() for program in generator.runner.programs.values())
     # For each slot of a pass, a few arrays of 8,192 are needed. The terms of a sum would make 136, as would a matrix.
     widths = {"causal": 1, "separate": 4, "blocks": 8, "fused": 16}
-    for program, slots in [(prefill, 32 * min(batch_size, 4)), (steps.result(), widths[way] * batch_size)]:
+    for program, slots in [(prefill, 32), (steps, widths[way] * batch_size)]:
         assert program.memory_analysis().temp_size_in_bytes < slots * 16 * 8192 * 4
 
 

@@ -15,6 +15,7 @@ from blockzoo.data.batch import weights_of
 from blockzoo.data.row_builder import RowBuilder
 from blockzoo.generation.decoders.speculative import SpeculativeDecoder
 from blockzoo.generation.drafters.base import Drafter
+from blockzoo.generation.engine import Engine
 from blockzoo.generation.generator import GenerationSetup, Generator
 from blockzoo.generation.runner import Runner
 from blockzoo.objectives.base import Objective
@@ -105,7 +106,7 @@ def test_the_speculative_decoder_takes_a_drafter_that_needs_no_canvas(schedule, 
     request, model = setup.requests.build("Tea?", 0), setup.load_model()
     expected = blockzoo.generate(model, "Tea?", max_new_tokens=20).token_ids
     decoder = SpeculativeDecoder(Reciting(3, (*request.prompt, *expected)), schedule)
-    (answer,) = Generator(Runner(model, decoder, [tiny.END]), setup.metadata, 1).answer([request])
+    (answer,) = Generator(Engine(Runner(model, decoder), setup.metadata.tokenizer, 1, 0)).answer([request])
     # After the prefill's token, fused passes write 1, 4, 1, 4... and separate ones 1, 4, 1, 1, 1, 4...
     assert (len(expected), answer.token_ids, answer.forwards) == (18, expected, forwards)
 

@@ -34,7 +34,8 @@ void check_attention(const Kernels& kernels, int64_t slots, int64_t capacity, in
   const std::vector<float> sinks(heads * 3, -INFINITY);
   const Attention all{query.data(), states.data(), states.data(), sinks.data(), visible.get(), mixed.data(),
                       queries, slots, capacity, size, size};
-  attend(kernels, 3, all, rows, heads);
+  const int32_t cache_rows[] = {1, 0};
+  attend(kernels, 3, all, cache_rows, rows, heads);
   for (float mean : mixed) require(std::abs(mean - 2) < 1e-4, "attention");
 }
 

@@ -1,4 +1,4 @@
-"""What the runner needs of a decoder, and the sequences that every decoder writes into.
+"""What the engine needs of a decoder, and the sequences that every decoder writes into.
 
 Shapes: b rows, n slots. A row's *capacity* is its room for the prompt, the answer and the slots of one more pass.
 """
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from blockzoo.generation.logprobs import RecentLogprobs
 from blockzoo.generation.sampling import SamplingParams
 from blockzoo.layers.cache import KVCache
 from blockzoo.models.language_model import LanguageModel
@@ -28,6 +29,7 @@ class Sequences(NamedTuple):
     prompt_length: Array
     stop_ids: Array  # [b, any]
     forwards: Array  # passes after the prefill, while the row was unfinished
+    logprobs: RecentLogprobs | None = None
 
     @property
     def unfinished(self) -> Array:
@@ -36,8 +38,11 @@ class Sequences(NamedTuple):
     def after_pass(self) -> "Sequences":
         return self._replace(forwards=self.forwards + self.unfinished)
 
-    def commit(self, position: Array, tokens: Array, is_kept: Array) -> "Sequences":
-        """Write the kept `tokens` at their positions, all three [b, n]. A stop token moves its row's end."""
+    def commit(self, position: Array, tokens: Array, is_kept: Array, logits: Array) -> "Sequences":
+        """Write the kept `tokens` at their positions, all three [b, n]. A stop token moves its row's end.
+
+        `logits` [b, n, v] are the model's own, for the log-probabilities.
+        """
         row = jnp.arange(len(position))[:, None]
         index = jnp.where(is_kept, position, self.tokens.shape[1])  # one past the row, where a write is dropped
         stops = is_kept & (tokens[..., None] == self.stop_ids[:, None]).any(-1)
@@ -45,13 +50,14 @@ class Sequences(NamedTuple):
             tokens=self.tokens.at[row, index].set(tokens, mode="drop"),
             is_open=self.is_open.at[row, index].set(False, mode="drop"),
             end=jnp.minimum(self.end, jnp.where(stops, position + 1, self.end[:, None]).min(axis=1)),
+            logprobs=self.logprobs and self.logprobs.noted(position, tokens, is_kept, logits),
         )
 
 
 class DecodeState(NamedTuple):
     sequences: Sequences
     cache: KVCache
-    own: Any  # a pytree that only its decoder reads
+    own: Any  # a pytree that only its decoder reads; each leaf leads with the batch axis
 
 
 class Decoder(Protocol):
@@ -60,14 +66,19 @@ class Decoder(Protocol):
     def room_after_end(self, model: LanguageModel) -> int:
         """How far past a row's end a pass may reach."""
 
-    def prefill(self, model: LanguageModel, sequences: Sequences, params: SamplingParams) -> DecodeState:
-        """Cache the prompts."""
+    def widest_pass(self, model: LanguageModel) -> int:
+        """The most slots in a pass, whatever schedule goes on from its state."""
+
+    def begin(
+        self, model: LanguageModel, sequences: Sequences, hidden: Array, params: SamplingParams
+    ) -> tuple[Sequences, Any]:
+        """The sequences and its own state, from the outputs [b, block size, d] of each prompt's last whole block."""
 
     def step(self, model: LanguageModel, state: DecodeState, params: SamplingParams) -> DecodeState:
         """Make a pass or two. A finished row must stay as it is."""
 
-    def counters(self, state: DecodeState) -> dict[str, Array]:
-        """Counts that the runner adds up over rows and batches. Each leads with the batch axis."""
+    def counters(self, own: Any) -> dict[str, Array]:
+        """Counts that the engine adds up over rows and batches. Each leads with the batch axis."""
 
 
 def repeat_while(condition: Callable[[T], Array], body: Callable[[T], T], state: T, *, at_most: Array | int) -> T:

@@ -51,6 +51,7 @@ class SpeculativeDecoder:
     drafter: Drafter
     schedule: Schedule
     limit: int | None = None  # on the drafts of a round, below the drafter's own count
+    is_guided: bool = False  # a step is one pass over the drafts that it is given, so a grammar can know them
 
     @property
     def draft_count(self) -> int:
@@ -64,20 +65,35 @@ class SpeculativeDecoder:
         own_block = self.drafter.block_size if isinstance(self.drafter, SeparateDrafter) else 0
         return 1 + self.draft_count + max(self.slots_in(_WIDEST[self.schedule]), own_block)
 
-    def prefill(self, model: LanguageModel, sequences: Sequences, params: SamplingParams) -> DecodeState:
-        widest_pass = replace(self, limit=None).slots_in(FUSED)  # a planner may go on with any schedule and count
-        state = BlockDecoder().prefill(model, sequences, params, widest_pass)
+    def widest_pass(self, model: LanguageModel) -> int:
+        return replace(self, limit=None).slots_in(FUSED)
+
+    def guided(self, most_drafts: int) -> "SpeculativeDecoder":
+        return replace(self, schedule="tail", limit=min(self.drafter.draft_count, most_drafts), is_guided=True)
+
+    def begin(
+        self, model: LanguageModel, sequences: Sequences, hidden: Array, params: SamplingParams
+    ) -> tuple[Sequences, Speculation]:
+        sequences, _ = BlockDecoder().begin(model, sequences, hidden, params)
         zeros = jnp.zeros((len(sequences.start), self.drafter.draft_count), jnp.int32)
-        own = Speculation(zeros, zeros[:, 0], self.drafter.initial_state(state.sequences), zeros, zeros)
-        return state._replace(own=own)
+        return sequences, Speculation(zeros, zeros[:, 0], self.drafter.initial_state(sequences), zeros, zeros)
 
     def step(self, model: LanguageModel, state: DecodeState, params: SamplingParams) -> DecodeState:
         """One pass that verifies. Under `separate`, and `tail` without drafts, a narrow pass drafts first."""
         one_pass = partial(self._one_pass, model, params)
         if self.schedule != "plain" and isinstance(drafter := self._drafter, SeparateDrafter):
-            guesses, cache = drafter.draft_ahead(model, state.sequences, state.cache, params)
-            drafts, ready = state.own.drafts.at[:, : self.draft_count].set(guesses), state.own.ready + self.draft_count
-            return one_pass(VERIFY, DecodeState(state.sequences, cache, state.own._replace(drafts=drafts, ready=ready)))
+
+            def drafted(state: DecodeState) -> DecodeState:
+                guesses, cache = drafter.draft_ahead(model, state.sequences, state.cache, params)
+                drafts, ready = (
+                    state.own.drafts.at[:, : self.draft_count].set(guesses),
+                    state.own.ready + self.draft_count,
+                )
+                return DecodeState(state.sequences, cache, state.own._replace(drafts=drafts, ready=ready))
+
+            return drafted(one_pass(VERIFY, state)) if self.is_guided else one_pass(VERIFY, drafted(state))
+        if self.is_guided:
+            return one_pass(TAIL if self.drafter.canvas_size else VERIFY, state)
         if self.schedule in ("plain", "fused"):
             return one_pass(_WIDEST[self.schedule], state)
         if self.schedule == "separate":
@@ -88,8 +104,8 @@ class SpeculativeDecoder:
         verify = partial(one_pass, _WIDEST[self.schedule])
         return repeat_while(lambda state: state.sequences.unfinished.any(), verify, state, at_most=1)
 
-    def counters(self, state: DecodeState) -> dict[str, Array]:
-        return {"offered": state.own.offered, "accepted": state.own.accepted}
+    def counters(self, own: Speculation) -> dict[str, Array]:
+        return {"offered": own.offered, "accepted": own.accepted}
 
     @property
     def _drafter(self) -> Drafter:
@@ -115,7 +131,7 @@ class SpeculativeDecoder:
         is_accepted = is_draft & (jnp.cumsum(token_ids[:, 1:] != choices[:, :-1], axis=1) == 0)
         accepted = is_accepted.sum(axis=1)
         is_kept = (jnp.arange(width) <= accepted[:, None]) & before.unfinished[:, None]
-        after = before.after_pass().commit(following, choices, is_kept)
+        after = before.after_pass().commit(following, choices, is_kept, logits[:, :width])
         after = after._replace(start=before.start + is_kept.sum(axis=1))
 
         # A draft is offered unless the answer ends before it.

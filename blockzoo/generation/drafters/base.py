@@ -10,7 +10,7 @@ from jax import Array
 
 from blockzoo.contracts.slots import Slots
 from blockzoo.generation.decoders.base import Sequences, window
-from blockzoo.generation.sampling import SamplingParams, penalise, sample
+from blockzoo.generation.sampling import SamplingParams, penalise, restrict, sample
 from blockzoo.layers.cache import KVCache
 from blockzoo.layers.decoder import ModelOutput
 from blockzoo.models.language_model import LanguageModel
@@ -18,7 +18,10 @@ from blockzoo.models.language_model import LanguageModel
 
 @dataclass(frozen=True)
 class Drafter:
-    """A source of guesses. Whatever it guesses, the output stays the model's own. By default it needs no pass."""
+    """A source of guesses. Whatever it guesses, the output stays the model's own. By default it needs no pass.
+
+    This class itself never drafts. With it, a decoder verifies only the tokens that a grammar forces.
+    """
 
     draft_count: int
 
@@ -84,5 +87,5 @@ def sample_from(first: Array, logits: Array, sequences: Sequences, params: Sampl
     """
     position = first[:, None] + jnp.arange(logits.shape[1])
     is_seen = jnp.arange(sequences.tokens.shape[1]) < position[..., None]
-    logits = penalise(params, logits, sequences.tokens, is_seen)
+    logits = penalise(params, restrict(params, logits, position), sequences.tokens, is_seen)
     return sample(params, logits, draw=position - sequences.prompt_length[:, None])

@@ -31,3 +31,22 @@ def dense(
         weights *= jax.nn.sigmoid(jax.nn.logsumexp(scores, axis=-1) - sinks.repeat(query.shape[3], axis=1))[..., None]
     mixed = _product(weights.astype(value.dtype), value)
     return rearrange(mixed, "b h (g q) e -> b h g q e", g=query.shape[2])
+
+
+def on_cache_rows(
+    query: Array,
+    key: Array,
+    value: Array,
+    queries: Slots,
+    keys: Slots,
+    window: int | None = None,
+    sinks: Array | None = None,
+    rows: Array | None = None,
+) -> Array:
+    """Row i of the queries attends to row `rows[i]` of the keys and values."""
+    return dense(query, take_rows(key.mT, rows).mT, take_rows(value, rows), queries, keys, window, sinks)
+
+
+def take_rows(buffer: Array, rows: Array | None) -> Array:
+    """As many rows as the buffer has are taken to be in its order, which saves a copy."""
+    return buffer if rows is None or len(rows) == len(buffer) else buffer.at[rows].get(mode="clip")

@@ -42,16 +42,20 @@ using Sinks = ffi::BufferR2<ffi::F32>;         // [heads, groups]
 
 // `visible` leads with [rows]. `Attention` gives the other axes.
 ffi::Error run_attention(ByHead query, ByHead key, ByHead value, Sinks sinks, ffi::BufferR3<ffi::PRED> visible,
-                         ffi::Result<ByHead> mixed, int32_t instructions, int32_t threads) {
+                         ffi::BufferR1<ffi::S32> cache_rows, ffi::Result<ByHead> mixed, int32_t instructions,
+                         int32_t threads) {
   const auto q = query.dimensions(), k = key.dimensions(), v = value.dimensions(), seen = visible.dimensions();
-  const bool same_rows = k[0] == q[0] && v[0] == q[0] && seen[0] == q[0], same_heads = k[1] == q[1] && v[1] == q[1];
+  const int32_t* rows = cache_rows.typed_data();
+  const bool same_rows = v[0] == k[0] && seen[0] == q[0] && cache_rows.dimensions()[0] == q[0] &&
+                         std::all_of(rows, rows + q[0], [&](int32_t row) { return 0 <= row && row < k[0]; });
+  const bool same_heads = k[1] == q[1] && v[1] == q[1];
   const bool has_sinks = sinks.dimensions()[0] == q[1] && sinks.dimensions()[1] * seen[1] == q[2];
   if (!same_rows || !same_heads || !has_sinks || k[2] != q[3] || v[2] != k[3] || seen[2] != k[3]) {
     return ffi::Error::InvalidArgument("The queries, keys, values, sinks and mask do not fit each other.");
   }
   const Attention all{query.typed_data(), key.typed_data(), value.typed_data(), sinks.typed_data(),
                       visible.typed_data(), mixed->typed_data(), q[2], seen[1], k[3], q[3], v[3]};
-  attend(kernels_for(instructions), threads, all, q[0], q[1]);
+  attend(kernels_for(instructions), threads, all, rows, q[0], q[1]);
   return ffi::Error::Success();
 }
 
@@ -120,6 +124,7 @@ HANDLER(attention, ffi::Ffi::Bind()
                        .Arg<ByHead>()
                        .Arg<Sinks>()
                        .Arg<ffi::BufferR3<ffi::PRED>>()
+                       .Arg<ffi::BufferR1<ffi::S32>>()
                        .Ret<ByHead>());
 HANDLER(row_attention, bind_rows().Ret<ByQueryHead>());
 HANDLER(attention_gradients, bind_rows()

@@ -17,7 +17,7 @@ from jax import Array
 
 from blockzoo.contracts.slots import Slots
 from blockzoo.errors import BlockzooError
-from blockzoo.ops.attention.dense import dense
+from blockzoo.ops.attention.dense import on_cache_rows
 from blockzoo.ops.matmul import cpu_matmul
 from blockzoo.ops.weights import Int8Weight, OneOf, Weight
 
@@ -55,15 +55,16 @@ class NativeKernels:
         keys: Slots,
         window: int | None = None,
         sinks: Array | None = None,
+        rows: Array | None = None,
     ) -> Array:
-        """As `dense`, but it reads a KV cache only as far as that is filled."""
+        """As `on_cache_rows`, but it reads the rows in place, and only as far as they are filled."""
         if any(x.dtype != jnp.float32 for x in (query, key, value)):
-            return dense(query, key, value, queries, keys, window, sinks)
+            return on_cache_rows(query, key, value, queries, keys, window, sinks, rows)
         folded = rearrange(query, "b h g q d -> b h (g q) d")
         shape = *folded.shape[:3], value.shape[3]
-        (mixed,) = self.call(
-            "attention", [shape], folded, key.mT, value, sink_scores(sinks, query), queries.sees(keys, window)
-        )
+        rows = jnp.arange(len(query)) if rows is None else jnp.minimum(rows, len(key) - 1)
+        visible = queries.sees(keys, window)
+        (mixed,) = self.call("attention", [shape], folded, key.mT, value, sink_scores(sinks, query), visible, rows)
         return rearrange(mixed, "b h (g q) e -> b h g q e", g=query.shape[2])
 
     def call(self, name: str, shapes: Sequence[tuple[int, ...]], *arrays: Array) -> Sequence[Array]:

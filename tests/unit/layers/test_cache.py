@@ -14,7 +14,6 @@ from blockzoo.layers.cache import KVCache
 
 ROWS, WIDTH, CAPACITY, WINDOW = 3, 2, 16, 3
 LIKE = ((jax.ShapeDtypeStruct((1, 2, 1, 3), "float32"), jax.ShapeDtypeStruct((1, 2, 1, 5), "float32")),)
-rows = st.integers(0, ROWS - 1)
 
 
 @jax.jit
@@ -26,10 +25,10 @@ def write(cache, numbers):
     return cache.after(slots, (layer.states,)), slots.sees(cache.keys(slots))[:, -1], keys, values
 
 
-@given(st.lists(st.tuples(st.lists(st.integers(0, 3), min_size=ROWS, max_size=ROWS), rows, rows), max_size=7))
-def test_a_row_sees_what_was_written_and_neither_trimmed_nor_copied_over(rounds):
+@given(st.lists(st.lists(st.integers(0, 3), min_size=ROWS, max_size=ROWS), max_size=7))
+def test_a_row_sees_what_was_written_and_not_trimmed(rounds):
     cache, held = KVCache.allocate(LIKE, ROWS, CAPACITY), [[] for _ in range(ROWS)]
-    for count, (dropped, source, target) in enumerate(rounds):
+    for count, dropped in enumerate(rounds):
         numbers = 1 + count * ROWS * WIDTH + np.arange(ROWS * WIDTH, dtype="f").reshape(ROWS, WIDTH)
         cache, *seen = write(cache, numbers)
         held = [[*old, *new] for old, new in zip(held, numbers, strict=True)]
@@ -38,7 +37,15 @@ def test_a_row_sees_what_was_written_and_neither_trimmed_nor_copied_over(rounds)
 
         held = [row[: max(len(row) - drop, 0)] for row, drop in zip(held, dropped, strict=True)]
         cache = cache.trim(jnp.array([len(row) for row in held]))
-        cache, held[target] = cache.copy_rows(cache, np.array([source]), np.array([target])), held[source]
+
+
+def test_a_pass_over_some_rows_changes_only_those():
+    numbers = 1 + np.arange(ROWS * WIDTH, dtype="f").reshape(ROWS, WIDTH)
+    before = write(KVCache.allocate(LIKE, ROWS, CAPACITY), numbers)[0]
+    some = KVCache.over(before.layers, jnp.array([2, ROWS]), CAPACITY, 1).trim(jnp.array([1, 0]))
+    after, is_seen, keys, _ = write(some, -numbers[:2])
+    assert keys[0, 0, is_seen[0], 0].tolist() == [5, -1, -2]
+    np.testing.assert_array_equal(after.layers[0][0][:2], before.layers[0][0][:2])
 
 
 @jax.jit

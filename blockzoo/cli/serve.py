@@ -1,0 +1,35 @@
+import importlib.util
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from blockzoo.cli import flags, terminal
+from blockzoo.errors import BlockzooError
+from blockzoo.options.generation import DraftOptions
+from blockzoo.options.keywords import Keywords, flatten
+from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
+from blockzoo.options.serving import SERVING_GROUPS, ServerOptions
+
+
+def serve(
+    *,
+    model: flags.Model,
+    server: Annotated[ServerOptions, Parameter(name="*", group=flags.MAIN)] = ServerOptions(),
+    hub: flags.Hub = HubOptions(),
+    json: flags.Json = False,
+    drafting: flags.Drafting = DraftOptions(),
+    diffusion: flags.Diffusion = DiffusionOptions(),
+    weights: flags.Weights = WeightOptions(),
+    devices: flags.Devices = MeshOptions(),
+) -> None:
+    """Answer requests in OpenAI's protocol, over HTTP."""
+    keywords = Keywords(flatten(server, hub, drafting, diffusion, weights, devices), *SERVING_GROUPS)
+    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+        raise BlockzooError('serve needs FastAPI and uvicorn. In the checkout, run: pip install ".[serve]"')
+    from blockzoo.serving.server import Server
+
+    with Server(model, keywords) as ready:
+        if json:
+            terminal.emit({"url": ready.url, "model": ready.name})
+        terminal.note(f"Serving {ready.name} at {ready.url}/v1. Ctrl-C or SIGTERM lets running answers finish.")
+        ready.run()

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible server around the engine. It needs the extra `serve`."""

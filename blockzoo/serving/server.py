@@ -1,0 +1,99 @@
+"""Start a server: take the port, load and compile the model, and only then listen."""
+
+import ipaddress
+import logging
+import os
+import socket
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Self
+
+import uvicorn
+
+from blockzoo.errors import BlockzooError
+from blockzoo.generation.constraints import Grammar
+from blockzoo.generation.generator import GenerationSetup
+from blockzoo.options.generation import GENERATION_GROUPS
+from blockzoo.options.keywords import Keywords, flatten
+from blockzoo.options.serving import DEFAULT_MAX_LENGTH, SERVING_GROUPS, ServerOptions
+from blockzoo.serving.app import Endpoints
+from blockzoo.serving.metrics import Metrics
+from blockzoo.serving.online import OnlineEngine
+from blockzoo.serving.orders import OrderReader
+from blockzoo.serving.worker import Worker
+
+log = logging.getLogger(__name__)
+
+
+class Server:
+    def __init__(self, model: str, keywords: Keywords) -> None:
+        options = keywords[ServerOptions]
+        self.name = options.served_model_name or model
+        self._options = replace(
+            options, served_model_name=self.name, api_key=options.api_key or os.environ.get("BLOCKZOO_API_KEY")
+        )
+        shared = flatten(*(keywords[group] for group in SERVING_GROUPS if group in GENERATION_GROUPS))
+        self._setup = GenerationSetup(model, Keywords(shared | {"generation_config": False}, *GENERATION_GROUPS))
+        context = self._setup.metadata.config.longest_input
+        self._longest = options.max_length or min(DEFAULT_MAX_LENGTH, context)
+        if self._longest > context:
+            raise BlockzooError(f"--max-length {self._longest} is past the model's context. Use {context} or less.")
+
+    def __enter__(self) -> Self:
+        setup, metadata = self._setup, self._setup.metadata
+        with ExitStack() as held:
+            self._socket = held.enter_context(self._bound_socket())
+            runner = setup.runner(setup.load_model(), plans=True, guides=True)
+            engine = OnlineEngine(runner, metadata.tokenizer, self._options, self._longest)
+            engine.warm_up()
+            with suppress(BlockzooError):  # a request with a schema gets this message
+                Grammar({}, metadata.tokenizer, metadata.config.vocab_size)  # the first one reads the vocabulary
+            worker = Worker(engine, metrics := Metrics(engine))
+            endpoints = Endpoints(
+                worker, OrderReader(metadata, self._longest), metadata.tokenizer, metrics, self._options
+            )
+            self.http = uvicorn.Server(uvicorn.Config(endpoints.app(), log_level="error", lifespan="off", ws="none"))
+            try:
+                self._socket.listen()
+            except OSError as error:
+                raise self._taken(error) from None
+            worker.thread.start()
+            held.callback(worker.stop)
+            self._held = held.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._held.close()
+
+    def run(self) -> None:
+        """Until a signal comes, and the answers that were accepted before it are sent."""
+        self.http.run([self._socket])
+
+    @property
+    def url(self) -> str:
+        host, port = self._socket.getsockname()[:2]
+        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    def _bound_socket(self) -> socket.socket:
+        host, port = self._options.host, self._options.port
+        # Only with the protocol named does asyncio send each small chunk at once.
+        bound = socket.socket(
+            socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP
+        )
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            bound.bind((host, port))
+        except (OSError, TypeError) as error:
+            bound.close()
+            raise self._taken(error) from None
+        warn_if_open(bound.getsockname()[0], self._options.api_key)
+        return bound
+
+    def _taken(self, error: Exception) -> BlockzooError:
+        place = f"{self._options.host}, port {self._options.port}"
+        return BlockzooError(f"Cannot listen on {place} ({error}). Choose another --port or --host.")
+
+
+def warn_if_open(address: str, api_key: str | None) -> None:
+    if not (api_key or ipaddress.ip_address(address).is_loopback):
+        log.warning("Anyone who can reach %s can use this server, since it has no key. Add --api-key.", address)

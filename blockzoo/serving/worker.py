@@ -1,0 +1,107 @@
+"""The thread that owns the engine. The event loop sends it requests, and gets their events back."""
+
+import asyncio
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from blockzoo.generation.engine import Engine
+from blockzoo.generation.job import Generation, Job
+from blockzoo.generation.logprobs import TokenLogprob
+from blockzoo.generation.request import Request
+from blockzoo.serving.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+
+class Event(NamedTuple):
+    """What is new in one answer. The last has a result or an error."""
+
+    choice: int
+    text: str = ""
+    logprobs: list[TokenLogprob] | None = None
+    result: Generation | None = None
+    reused: int = 0  # the prompt's tokens that the prefix cache had
+    error: Exception | None = None
+
+
+@dataclass
+class _Listener:
+    events: asyncio.Queue
+    loop: asyncio.AbstractEventLoop
+    choice: int
+    arrived: float
+    told: int = 0  # tokens
+    has_begun: bool = False
+
+    def send(self, event: Event) -> None:
+        self.loop.call_soon_threadsafe(self.events.put_nowait, event)
+
+
+class Worker:
+    def __init__(self, engine: Engine, metrics: Metrics) -> None:
+        self._engine, self._metrics = engine, metrics
+        self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._listeners: dict[Job, _Listener] = {}
+        self.thread = threading.Thread(target=self._run, name="engine", daemon=True)
+
+    def submit(self, requests: list[Request], events: asyncio.Queue, *, streams: bool) -> None:
+        loop, now = asyncio.get_running_loop(), time.perf_counter()
+
+        def add(choice: int, request: Request) -> None:
+            self._listeners[self._engine.submit(request, streams=streams)] = _Listener(events, loop, choice, now)
+
+        for numbered in enumerate(requests):
+            self._orders.put(partial(add, *numbered))
+
+    def cancel(self, events: asyncio.Queue) -> None:
+        """Free the rows of all answers that still report to this queue."""
+
+        def remove() -> None:
+            for job in [job for job, listener in self._listeners.items() if listener.events is events]:
+                self._engine.cancel(job)
+                del self._listeners[job]
+                self._metrics.cancelled.inc()
+
+        self._orders.put(remove)
+
+    def stop(self) -> None:
+        self._orders.put(None)
+        self.thread.join()
+
+    def _run(self) -> None:
+        while True:
+            while self._engine.is_idle or not self._orders.empty():
+                if (order := self._orders.get()) is None:
+                    return
+                order()
+            try:
+                for job in self._engine.step():
+                    self._report(job)
+            except Exception as error:  # as when the device runs out of memory; the cache is then made anew
+                log.error("A step failed, and so did the answers in it: %r", error)
+                for job in [job for job in self._listeners if job not in self._engine.waiting] or [*self._listeners]:
+                    self._engine.cancel(job)
+                    job.error = error
+                    self._report(job)
+
+    def _report(self, job: Job) -> None:
+        listener = self._listeners.pop(job) if job.result or job.error else self._listeners[job]
+        if job.error:
+            listener.send(Event(listener.choice, error=job.error))
+            return
+        if not listener.has_begun:
+            listener.has_begun = True
+            self._metrics.first_token.observe(time.perf_counter() - listener.arrived)
+        if job.result:
+            self._metrics.count(job.result, job.reused)
+        text = job.update().text if job.streams else job.result.text if job.result else ""
+        if text or job.result:
+            logprobs = None if job.logprobs is None else job.logprobs[listener.told :]
+            listener.told = len(job.token_ids)
+            listener.send(Event(listener.choice, text, logprobs, job.result, job.reused))
