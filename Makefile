@@ -62,11 +62,12 @@ test-tunix: .venv-tunix/installed
 	.venv-demo/bin/pip install --quiet --editable .
 	touch $@
 
-# The tests compare against transformers, on one known version of torch. Of trl they read only its chat templates,
-# and of dflash only its model, so the pins of neither are followed. dflash uses a keyword that transformers 5.40 drops.
+# The tests compare against transformers and peft, on one known version of torch. Of trl they read only its chat
+# templates, and of dflash only its model, so the pins of neither are followed. dflash uses a keyword that
+# transformers 5.40 drops.
 .venv-test/installed: pyproject.toml $(KERNELS)
 	$(PYTHON) -m venv .venv-test
-	.venv-test/bin/pip install --quiet torch==2.13.0 "transformers<5.40" --editable ".[parity,tensorboard,dev]"
+	.venv-test/bin/pip install --quiet torch==2.13.0 "transformers<5.40" peft==0.22.0 --editable ".[parity,tensorboard,dev]"
 	.venv-test/bin/pip install --quiet --no-deps trl==1.20.0 dflash==0.1.0
 	touch $@
 
