@@ -1,13 +1,18 @@
 """LoRA. Adapted layers replace the shared ones from outside, so no family has to know of them."""
 
+from collections.abc import Iterable, Sequence
+
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
 
+from blockzoo.errors import BlockzooError, suggestion
 from blockzoo.layers.base import BackendLayer
 from blockzoo.layers.linear import Embedding, Linear, extend
 from blockzoo.models.language_model import LanguageModel
+from blockzoo.options.types import ALL_LINEAR
+from blockzoo.sharding.parameters import name_of
 
 
 class Adapter(nnx.Param):
@@ -58,9 +63,9 @@ class AdaptedEmbedding(Embedding):
         return self.weight[...].astype(jnp.float32).at[self.token_id].set(self.row[...])
 
 
-def add_lora(model: LanguageModel, *, rank: int, alpha: float, seed: int) -> None:
+def add_lora(model: LanguageModel, *, rank: int, alpha: float, seed: int, targets: Sequence[str] | None = None) -> None:
     rng = np.random.default_rng(seed)
-    for parent, name, linear in linear_layers(model):
+    for parent, name, linear in targeted_layers(model, targets):
         setattr(parent, name, AdaptedLinear(linear, LowRank(linear, rank, alpha, rng)))
 
 
@@ -71,9 +76,35 @@ def adapt_token(model: LanguageModel, token_id: int) -> None:
 
 def linear_layers(model: LanguageModel) -> list[tuple[nnx.Module, str, Linear]]:
     """The linear layers inside the decoder layers, each with its parent and name. Routers and experts have none."""
-    return [
-        (parent, str(name), child)
-        for _, parent in nnx.iter_modules(model.model.layers)
+    return list(linear_layers_by_path(model).values())
+
+
+def linear_layers_by_path(model: LanguageModel) -> dict[str, tuple[nnx.Module, str, Linear]]:
+    return {
+        name_of(("model", "layers", *path, name)): (parent, str(name), child)
+        for path, parent in nnx.iter_modules(model.model.layers)
         for name, child in nnx.iter_children(parent)
         if isinstance(child, Linear)
-    ]
+    }
+
+
+def targeted_layers(model: LanguageModel, targets: Sequence[str] | None) -> list[tuple[nnx.Module, str, Linear]]:
+    """The linear layers that --lora-targets names. Each of the names must match one."""
+    if targets is None:
+        return linear_layers(model)
+    named = model.config.tensor_name
+    layers = {named(f"{path}.").removesuffix("."): layer for path, layer in linear_layers_by_path(model).items()}
+    for target in targets:
+        if not any(is_named_by(module, [target]) for module in layers):
+            known = {ALL_LINEAR, *(module.rpartition(".")[2] for module in layers)}
+            raise BlockzooError(
+                f"--lora-targets names {target!r}, which is no linear layer in this model's decoder layers. "
+                "The embedding, the output matrix, routers and routed experts get no adapters. "
+                f"{suggestion(target, known)}"
+            )
+    return [layer for module, layer in layers.items() if is_named_by(module, targets)]
+
+
+def is_named_by(module: str, names: Iterable[str]) -> bool:
+    """As in PEFT, a name is a module's whole path, or the end of it after a dot."""
+    return any(f".{module}".endswith(f".{name}") for name in names)

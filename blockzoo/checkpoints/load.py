@@ -33,7 +33,8 @@ def load(model: Source, dtype: Any = None, *, revision: str | None = None, **opt
 
     The CPU computes in float32, and other devices in the type of the weights. The options `contract`, `block_size`,
     `mask_token_id` and `context` override the settings of a diffusion checkpoint, and `mesh` splits it over devices.
-    `revision` is a branch, a tag or a commit of a Hub model.
+    `revision` is a branch, a tag or a commit of a Hub model. A PEFT adapter is merged into its base, on the CPU in
+    float32.
     """
     name, keywords = dtype_name(dtype), Keywords(options, DiffusionOptions, MeshOptions)
     mesh = make_mesh(keywords[MeshOptions].mesh, default_axis=None)
@@ -55,7 +56,7 @@ def load_weights(
     With `quantize`, each matrix is rounded as soon as it is read, so the wide model is never in memory.
     """
     config = reader.metadata.config
-    output_dtype = dtype or reader.natural_dtype(
+    output_dtype = dtype or reader.stored_dtype(
         config.tensor_name(EMBEDDING if config.tie_word_embeddings else OUTPUT_MATRIX)
     )
     model = reader.metadata.build(backend or choose_backend().for_weights_in(output_dtype))
@@ -64,7 +65,11 @@ def load_weights(
     in_bfloat16 = {path for path, tensors in groups.items() if all(x.name in reader.bfloat16_names for x in tensors)}
     as_stored = rounded or (staying_in_bfloat16(model, in_bfloat16, mesh) if only_decodes else {})
     for path, tensors in groups.items():
-        variable, part = tensors[0].variable, _slicer(reader, tensors, None if path in as_stored else dtype)
+        asked = None if path in as_stored else dtype
+        if not asked and any(reader.is_merged(tensor.name) for tensor in tensors):
+            # A device that computes in the stored type would round it anyway, and has less memory to spare.
+            asked = "float32" if choose_backend().widens_weights else reader.stored_dtype(tensors[0].name)
+        variable, part = tensors[0].variable, _slicer(reader, tensors, asked)
         weight = placement.allocate(path, variable.shape, part)
         if path in rounded:
             rounded[path].store_narrow(jax.block_until_ready(to_int8(weight)))

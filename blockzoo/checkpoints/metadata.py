@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -13,11 +14,13 @@ from typing import Any
 from blockzoo.checkpoints import hub, peft
 from blockzoo.checkpoints.dflash_config import is_dflash
 from blockzoo.checkpoints.hf_config import normalise
+from blockzoo.checkpoints.lineage import Lineage
+from blockzoo.checkpoints.peft_changes import vocab_size_with
 from blockzoo.checkpoints.third_party import THIRD_PARTY, ThirdPartyFamily
 from blockzoo.contracts.self_draft import SELF_DRAFT_KEY, SelfDraftSettings
 from blockzoo.contracts.settings import CONFIG_KEY, DiffusionSettings
 from blockzoo.data.tokenizer import TOKENIZER_FILES, Tokenizer
-from blockzoo.errors import BlockzooError
+from blockzoo.errors import BlockzooError, located
 from blockzoo.files import parse_json_object
 from blockzoo.models import limits
 from blockzoo.models.base import Model
@@ -25,6 +28,8 @@ from blockzoo.models.config import DecoderConfig
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.models.registry import Architecture, get_architecture, is_registered
 from blockzoo.ops.backend import PORTABLE, Backend
+
+log = logging.getLogger(__name__)
 
 Source = str | PathLike[str]
 
@@ -50,6 +55,7 @@ _OPTIONAL = {
     ),
     "additional_chat_templates/tool_use.jinja": "Rows with tools will take the default chat template.",
 }
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "tokenizer.model", "tiktoken.model")
 _OTHER_MODALITIES = {"vision_config": "images", "audio_config": "audio"}
 
 
@@ -67,14 +73,47 @@ class CheckpointMetadata:
     new_rows: int = field(default=0, compare=False)  # added to the vocabulary, and missing from the stored tensors
     date: datetime | None = field(default=None, compare=False)  # for a chat template's `strftime_now`
     revision: str | None = field(default=None, compare=False)  # as the user named it; `folder` is of one commit
+    is_text_part: bool = field(default=False, compare=False)  # of a multimodal model
+    # If `source` is a PEFT adapter: that, and the checkpoint that it is merged into.
+    adapter: peft.StoredAdapter | None = field(default=None, compare=False, repr=False)
+    base: "CheckpointMetadata | None" = field(default=None, compare=False, repr=False)
+    lineage: Lineage | None = field(default=None, compare=False, repr=False)  # in a run that writes an adapter
 
     @classmethod
     def read(cls, source: Source, revision: str | None = None) -> "CheckpointMetadata":
         """`revision` is a branch, a tag or a commit of a Hub model."""
-        source = _name_of(source)
+        return cls._read(_name_of(source), revision, above=())
+
+    @classmethod
+    def _read(cls, source: str, revision: str | None, above: tuple[Path, ...]) -> "CheckpointMetadata":
+        """`above` are the folders of the adapters that led here."""
         folder = hub.fetch(source, [CONFIG, peft.ADAPTER_CONFIG, *COPIED_FILES], revision, optional=_OPTIONAL)
-        unfetched = [] if _is_local(source) else hub.known_files(source, folder.name)
-        peft.refuse_adapter(source, {*unfetched, *(file.name for file in folder.iterdir())})
+        is_local = _is_local(source)
+        if is_local and not find_files(folder, (CONFIG, peft.ADAPTER_CONFIG)):
+            inner = folder / peft.SUBFOLDER  # all that a run with --no-merge exports
+            folder = inner if (inner / peft.ADAPTER_CONFIG).is_file() else folder
+        if folder.resolve() in above:
+            raise BlockzooError(f"{source} is an adapter whose bases lead back to itself.")
+        files = {*([] if is_local else hub.known_files(source, folder.name)), *(x.name for x in folder.iterdir())}
+        if not (adapter := peft.StoredAdapter.find(source, folder, files, is_local=is_local)):
+            return cls._read_whole(source, folder, revision)
+        if adapter.is_beside_base:
+            log.warning(
+                "%s holds a PEFT adapter beside a model's weights, and it is merged into them, as in transformers. "
+                "If they include it already, move the adapter's files away.",
+                source,
+            )
+            return cls._read_whole(source, folder, revision)._with_adapter(adapter, revision)
+        name, base_revision = adapter.locate_base()
+        try:
+            base = cls._read(name, base_revision, (*above, folder.resolve()))
+        except BlockzooError as error:
+            fix = "" if above else f"\nIf that is the wrong base, or it has moved: {adapter.how_to_name_base}"
+            raise BlockzooError(f"The adapter {source} needs its base, {name}. {error}{fix}") from None
+        return base._with_adapter(adapter, revision)
+
+    @classmethod
+    def _read_whole(cls, source: str, folder: Path, revision: str | None) -> "CheckpointMetadata":
         if not (folder / CONFIG).is_file():
             raise BlockzooError(f"{source} holds no {CONFIG}. Pass the folder of a whole Hugging Face model.")
         config = parse_json_object((folder / CONFIG).read_bytes(), f"{source}/{CONFIG}")
@@ -85,13 +124,44 @@ class CheckpointMetadata:
         self_draft = SelfDraftSettings.from_record(config.pop(SELF_DRAFT_KEY)) if SELF_DRAFT_KEY in config else None
         if third_party := THIRD_PARTY.get(str(config.get("model_type"))):
             config["model_type"] = third_party.backbone
+        is_text_part = "text_config" in config
         if is_registered(config.get("model_type")):  # a family may take the text part of a multimodal model
             config = normalise(config, get_architecture(config["model_type"]).config)
         for key, modality in _OTHER_MODALITIES.items():
             if key in config:
                 raise BlockzooError(f"{source} takes {modality}, which blockzoo does not support. Use a text model.")
         files = _read_files(folder, COPIED_FILES)
-        metadata = cls(source, folder, json.dumps(config), files, third_party=third_party, revision=revision)
+        metadata = cls(
+            source,
+            folder,
+            json.dumps(config),
+            files,
+            third_party=third_party,
+            revision=revision,
+            is_text_part=is_text_part,
+        )
+        return metadata.with_self_draft(self_draft).with_diffusion(diffusion)
+
+    def _with_adapter(self, adapter: peft.StoredAdapter, revision: str | None) -> "CheckpointMetadata":
+        files = _overlaid(dict(self.files), dict(_read_files(adapter.folder, COPIED_FILES)))
+        metadata = dataclasses.replace(
+            self,
+            source=adapter.source,
+            folder=adapter.folder,
+            revision=revision,
+            files=files,
+            adapter=adapter,
+            base=self,
+        )
+        if (size := vocab_size_with(adapter, self.config)) != self.config.vocab_size:
+            metadata = metadata.with_config(vocab_size=size)
+        diffusion, self_draft = self.diffusion, self.self_draft
+        if record := adapter.record:
+            with located(f"{adapter.source}/{peft.RECORD}"):
+                diffusion = DiffusionSettings.from_record(record[CONFIG_KEY]) if record.get(CONFIG_KEY) else None
+                self_draft = (
+                    SelfDraftSettings.from_record(record[SELF_DRAFT_KEY]) if record.get(SELF_DRAFT_KEY) else None
+                )
         return metadata.with_self_draft(self_draft).with_diffusion(diffusion)
 
     @classmethod
@@ -127,6 +197,21 @@ class CheckpointMetadata:
     def hub_id(self) -> str | None:
         """None for a local folder, whose path would mean nothing to others, and may be private."""
         return None if _is_local(self.source) else self.source
+
+    @property
+    def root(self) -> "CheckpointMetadata":
+        """The whole model under any adapters."""
+        return self.base.root if self.base else self
+
+    @property
+    def root_vocab_size(self) -> int:
+        """As that model is stored."""
+        return self.root.config.vocab_size - self.root.new_rows
+
+    @property
+    def adapters(self) -> list[tuple[peft.StoredAdapter, "CheckpointMetadata"]]:
+        """In the order in which they are merged, each with what it is merged into."""
+        return [*self.base.adapters, (self.adapter, self.base)] if self.adapter and self.base else []
 
     @property
     def is_diffusion(self) -> bool:
@@ -213,6 +298,14 @@ def _name_of(source: object) -> str:
 
 def _is_local(source: str) -> bool:
     return Path(source).expanduser().exists()
+
+
+def _overlaid(base: dict[str, bytes], own: dict[str, bytes]) -> tuple[tuple[str, bytes], ...]:
+    """An adapter's files over its base's. With a tokenizer of its own, the base's templates and tokens must not win."""
+    if "tokenizer_config.json" in own:
+        kept = ("generation_config.json", *_LICENCES, *(() if "tokenizer.json" in own else _VOCABULARY_FILES))
+        base = {name: content for name, content in base.items() if name in kept}
+    return tuple((base | own).items())
 
 
 def _read_files(folder: Path, patterns: Iterable[str]) -> tuple[tuple[str, bytes], ...]:

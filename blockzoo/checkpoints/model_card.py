@@ -78,6 +78,28 @@ def model_card(metadata: CheckpointMetadata, other_engines: str) -> str:
     )
 
 
+def adapter_card(metadata: CheckpointMetadata) -> str:
+    root, size = metadata.root, metadata.config.vocab_size
+    lines = ["---", "library_name: peft", "tags: [blockzoo, lora]"]
+    lines += [*([f"base_model: {root.hub_id}"] if root.hub_id else []), "---", ""]
+    lines += [f"# A LoRA adapter for {root.hub_id or f'a local {root.architecture.model_type} model'}", ""]
+    lines += ["Trained by blockzoo. The base's licence applies.", ""]
+    lines += ["```sh", 'blockzoo generate --model . --prompt "Hello"', "```", ""]
+    revision = f', revision="{root.folder.name}"' if root.hub_id else ""
+    lines += ["```python", "from peft import PeftModel", "from transformers import AutoModelForCausalLM", ""]
+    lines += [f'base = AutoModelForCausalLM.from_pretrained("{root.hub_id or "BASE"}"{revision}, dtype="float32")']
+    lines += [f"base.resize_token_embeddings({size})"] * (size != metadata.root_vocab_size)
+    lines += ['model = PeftModel.from_pretrained(base, ".")', "```", ""]
+    if settings := metadata.diffusion:
+        lines += [
+            f"It writes blocks of {settings.block_size} tokens under the contract `{settings.contract}`, with the mask "
+            f"token {settings.mask_token_id}. **Other engines take it for a causal model, and decode it wrongly.** "
+            "`blockzoo convert` merges it into a folder with a sampler for `transformers`.",
+            "",
+        ]
+    return "\n".join(lines)
+
+
 def draft_head_card(base: CheckpointMetadata) -> str:
     lines = ["---", "tags: [blockzoo, draft-head]", *([f"base_model: {base.hub_id}"] if base.hub_id else []), "---", ""]
     lines += [f"# A draft head for {base.hub_id or f'a local {base.architecture.model_type} model'}", ""]

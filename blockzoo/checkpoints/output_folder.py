@@ -32,10 +32,11 @@ def check_destination(folder: Path) -> None:
 
 
 @contextmanager
-def staged_export(folder: Path, *, is_run_folder: bool = False) -> Iterator[Path]:
+def staged_export(folder: Path, *, is_run_folder: bool = False, config: str = CONFIG) -> Iterator[Path]:
     """Yield an empty folder to write into. If all goes well, its files become those of `folder`.
 
     A run's folder may hold other files too. Any other must be empty, or an earlier export.
+    `config` is the file without which nothing loads.
     """
     if not is_run_folder:
         check_destination(folder)
@@ -50,28 +51,39 @@ def staged_export(folder: Path, *, is_run_folder: bool = False) -> Iterator[Path
         if is_new:
             staging.rename(folder)
         else:
-            _replace_files(staging, folder)
+            _replace_files(staging, folder, config)
     except OSError as error:
         raise BlockzooError(f"Could not write {folder}: {error}. Free some space, or choose another place.") from None
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _replace_files(staging: Path, folder: Path) -> None:
+def remove_export(folder: Path) -> None:
+    """The config goes first, so that no part loads. The weights go last, since they mark the other files as ours."""
+    for name in sorted(_exported_files(folder), key=lambda name: (name != CONFIG, name.endswith(".safetensors"))):
+        (folder / name).unlink()
+    _remove_empty_subfolders(folder)
+
+
+def _replace_files(staging: Path, folder: Path, config: str) -> None:
     """The config is removed first and put back last, so that old and new files never load as one model."""
     new = _entries(staging)
     stale = _exported_files(folder) - new
-    (folder / CONFIG).unlink(missing_ok=True)
+    (folder / config).unlink(missing_ok=True)
     # Weights are moved first. If the process dies here, they still mark the folder as an export of ours.
-    for name in sorted(new - {CONFIG}, key=lambda name: not name.endswith(".safetensors")):
+    for name in sorted(new - {config}, key=lambda name: not name.endswith(".safetensors")):
         (folder / name).parent.mkdir(exist_ok=True)
         (staging / name).replace(folder / name)
     for name in stale:
         (folder / name).unlink()
+    _remove_empty_subfolders(folder)
+    (staging / config).replace(folder / config)
+
+
+def _remove_empty_subfolders(folder: Path) -> None:
     for subfolder in _SUBFOLDERS:
         with suppress(OSError):  # it is removed only if it is empty
             (folder / subfolder).rmdir()
-    (staging / CONFIG).replace(folder / CONFIG)
 
 
 def _entries(folder: Path) -> set[str]:

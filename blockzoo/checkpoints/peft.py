@@ -1,24 +1,72 @@
-"""PEFT adapters, which are not read. A model that came with one would be another model without it."""
+"""Find a PEFT adapter's files, and its base."""
 
 import fnmatch
+import os
 from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+from blockzoo.checkpoints import hub, shards
+from blockzoo.checkpoints.peft_config import LoraSettings
 from blockzoo.errors import BlockzooError, some
+from blockzoo.files import check_format_version, parse_json_object
 
 ADAPTER_CONFIG = "adapter_config.json"
-_MERGE = "with peft's merge_and_unload and save_pretrained, and pass the new folder"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+RECORD = "blockzoo_adapter.json"  # a file of its own, since peft warns of keys that it does not know
+FORMAT = 1
+SUBFOLDER = "adapter"  # of a run
+PREFIX = "base_model.model."  # of each tensor's name
 
 
-def refuse_adapter(source: str, files: Collection[str]) -> None:
-    """`files` are the names of all files in the folder or repository `source`."""
-    if not (found := sorted(name for name in files if name == ADAPTER_CONFIG or name.startswith("adapter_model."))):
-        return
-    if fnmatch.filter(files, "model*.safetensors") or fnmatch.filter(files, "pytorch_model*.bin"):
-        raise BlockzooError(
-            f"{source} holds a PEFT adapter ({some(found)}) beside its base weights, and blockzoo reads no adapters. "
-            f"Merge it {_MERGE}. To use the base alone, pass a folder from which the adapter's files are moved away."
-        )
-    raise BlockzooError(
-        f"{source} holds a PEFT adapter ({some(found)}) and no whole model, and blockzoo reads no adapters. "
-        f"Merge it into its base {_MERGE}."
-    )
+@dataclass(frozen=True)
+class StoredAdapter:
+    source: str
+    folder: Path
+    settings: LoraSettings
+    record: dict[str, Any] | None  # if blockzoo wrote it
+    tensors: tuple[shards.StoredTensor, ...]
+    is_beside_base: bool
+
+    @classmethod
+    def find(cls, source: str, folder: Path, files: Collection[str], *, is_local: bool) -> "StoredAdapter | None":
+        """`files` are the names of all files in the folder or repository, as far as they are known."""
+        found = sorted(name for name in files if name == ADAPTER_CONFIG or name.startswith("adapter_model."))
+        if not found:
+            return None
+        if ADAPTER_CONFIG not in found:
+            raise BlockzooError(
+                f"{source} holds a PEFT adapter ({some(found)}) without its {ADAPTER_CONFIG}. Restore that file. "
+                "To use a model in the same folder alone, move the adapter's files away."
+            )
+        settings = LoraSettings.from_json(_read_json(folder, source, ADAPTER_CONFIG), source)
+        if not is_local:  # the weights come now, since their shapes may resize the vocabulary
+            hub.fetch(source, [ADAPTER_CONFIG, ADAPTER_WEIGHTS, RECORD], folder.name)
+        if not (folder / ADAPTER_WEIGHTS).is_file():
+            raise BlockzooError(
+                f"The adapter {source} holds no {ADAPTER_WEIGHTS}. A pickled adapter_model.bin is never opened, since "
+                "it can run code. If you trust it, load it in peft and call save_pretrained."
+            )
+        record = _read_json(folder, source, RECORD) if (folder / RECORD).is_file() else None
+        if record is not None:
+            check_format_version(record, FORMAT, f"{source}/{RECORD}")
+        has_weights = any(fnmatch.filter(files, pattern) for pattern in ("model*.safetensors", "pytorch_model*.bin"))
+        return cls(source, folder, settings, record, tuple(shards.tensors_in(folder / ADAPTER_WEIGHTS)), has_weights)
+
+    def locate_base(self) -> tuple[str, str | None]:
+        """Its source and revision. A relative path starts from the working folder, as in peft, or else from here."""
+        if not (name := self.settings.base_model_name_or_path):
+            raise BlockzooError(f"The adapter {self.source} names no base. {self.how_to_name_base}")
+        for path in (os.path.expanduser(name), self.folder / name):  # noqa: PTH111  (pathlib raises for some strings)
+            if any(os.path.isfile(Path(path, file)) for file in ("config.json", ADAPTER_CONFIG)):  # noqa: PTH113
+                return str(path), None
+        return name, self.settings.revision
+
+    @property
+    def how_to_name_base(self) -> str:
+        return f"Set base_model_name_or_path in the adapter's {ADAPTER_CONFIG} to the base's folder or Hub id."
+
+
+def _read_json(folder: Path, source: str, name: str) -> dict[str, Any]:
+    return parse_json_object((folder / name).read_bytes(), f"{source}/{name}")

@@ -19,6 +19,7 @@ from blockzoo.checkpoints.load import dtype_name
 from blockzoo.checkpoints.metadata import CONFIG, CheckpointMetadata, Source, kind_of
 from blockzoo.checkpoints.model_card import model_card
 from blockzoo.checkpoints.output_folder import CARD, check_destination, staged_export
+from blockzoo.checkpoints.peft import SUBFOLDER
 from blockzoo.checkpoints.tensors import Tensor, describe
 from blockzoo.checkpoints.weight_reader import WeightReader
 from blockzoo.contracts.self_draft import SELF_DRAFT_KEY
@@ -93,6 +94,9 @@ def convert(
 def check_apart(metadata: CheckpointMetadata, folder: Path) -> None:
     if folder.resolve() == metadata.folder.resolve():
         raise BlockzooError(f"{folder} is the model itself, which would be overwritten. Choose another --output-dir.")
+    read = {metadata.root.folder.resolve(), *(adapter.folder.resolve() for adapter, _ in metadata.adapters)}
+    if read & {folder.resolve(), (folder / SUBFOLDER).resolve()}:
+        raise BlockzooError(f"{folder} holds a part of {metadata.source}. Choose another --output-dir.")
 
 
 def _plan(model: LanguageModel, dtype_of: Callable[[Tensor], Any]) -> dict[str, list[Tensor]]:

@@ -77,12 +77,16 @@ def list_tensors(folder: Path, source: str) -> Iterator[StoredTensor]:
     if stale := sorted(file.name for file in present - read):
         log.warning("Only %s is read from %s, as in transformers. Not read: %s.", instead, source, some(stale))
     for file in files:
-        tensors = _header(file).tensors
-        # The tensors' data ends where the file does, which `_header` has checked.
-        start = file.stat().st_size - max((info.data_offsets[1] for info in tensors.values()), default=0)
-        for name, info in tensors.items():
-            first, end = info.data_offsets
-            yield StoredTensor(name, file, start + first, end - first, tuple(info.shape), info.dtype)
+        yield from tensors_in(file)
+
+
+def tensors_in(file: Path) -> Iterator[StoredTensor]:
+    tensors = _header(file).tensors
+    # The tensors' data ends where the file does, which `_header` has checked.
+    start = file.stat().st_size - max((info.data_offsets[1] for info in tensors.values()), default=0)
+    for name, info in tensors.items():
+        first, end = info.data_offsets
+        yield StoredTensor(name, file, start + first, end - first, tuple(info.shape), info.dtype)
 
 
 def plan_shards(sizes: Mapping[str, int]) -> dict[str, list[str]]:

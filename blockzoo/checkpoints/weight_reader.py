@@ -1,14 +1,18 @@
 """Match the tensors in a checkpoint with those that its config describes."""
 
+import dataclasses
 import hashlib
 import json
 import logging
+from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 
 from blockzoo.checkpoints import finite, shards, weight_formats
 from blockzoo.checkpoints.hf_config import as_digested
 from blockzoo.checkpoints.metadata import CheckpointMetadata
+from blockzoo.checkpoints.peft_merge import Merger
 from blockzoo.checkpoints.tensors import EMBEDDING, OUTPUT_MATRIX, Tensor, describe
 from blockzoo.errors import BlockzooError, some
 from blockzoo.models.language_model import with_rows
@@ -17,15 +21,19 @@ log = logging.getLogger(__name__)
 
 
 class WeightReader:
-    """Opening it checks every name, shape and type. Its `metadata` is corrected for what the files really hold."""
+    """Opening it checks every name, shape and type. Its `metadata` is corrected for what the files really hold.
+
+    PEFT adapters are merged into what it reads. `folder` is then that of their base.
+    """
 
     def __init__(self, metadata: CheckpointMetadata) -> None:
         self._format, named = weight_formats.format_of(metadata.json), metadata.config.tensor_name
-        self.folder = shards.fetch(metadata.source, metadata.folder.name) if metadata.hub_id else metadata.folder
+        root = self._root = metadata.root
+        self.folder = shards.fetch(root.source, root.folder.name) if root.hub_id else root.folder
         self._embedding, self._output_matrix = named(EMBEDDING), named(OUTPUT_MATRIX)
         shapes = _stored_shapes(metadata)
         self._stored: dict[str, shards.StoredTensor] = {}
-        for whole in shards.list_tensors(self.folder, metadata.source):
+        for whole in shards.list_tensors(self.folder, root.source):
             for tensor in [whole] if named(whole.name) in shapes else weight_formats.unfused(whole):
                 if (other := self._stored.setdefault(named(tensor.name), tensor)) is not tensor:
                     raise BlockzooError(
@@ -37,6 +45,11 @@ class WeightReader:
             shapes[self._output_matrix] = shapes[self._embedding]
         self._parts = {name: self._format.parts(name, shape, self._stored) for name, shape in shapes.items()}
         self._check()
+        self._merger = Merger(self.metadata)
+        if self._merger.is_tied != self.metadata.config.tie_word_embeddings:
+            self.metadata = self.metadata.with_config(tie_word_embeddings=False)
+            self._parts[self._output_matrix] = self._parts[self._embedding]
+        self._warn_of_another_base()
 
     def read(self, tensor: Tensor, dtype: str | None) -> np.ndarray:
         """The tensor's values, in `dtype` or else in their `natural_dtype`."""
@@ -47,28 +60,61 @@ class WeightReader:
             with np.errstate(over="ignore", invalid="ignore"):
                 values = self._format.widen(*parts)
             finite.require_finite(f"{tensor.name} times its scales", values, "Download the model again.")
+        values = self._merger.merged(tensor.name, values)
         if tensor.name in (self._embedding, self._output_matrix):
             values = np.asarray(with_rows(values, tensor.shape[0]))
         return finite.cast(tensor.name, values, tensor.dtype_for(dtype) or self.natural_dtype(tensor.name))
 
     def natural_dtype(self, name: str) -> str:
+        """Its `stored_dtype`, or float32 if an adapter is merged into it."""
+        return "float32" if self.is_merged(name) else self.stored_dtype(name)
+
+    def stored_dtype(self, name: str) -> str:
         """The type that a tensor is stored in, with a quantized one read as bfloat16."""
-        is_quantized = len(self._parts[name]) > 1
-        return "bfloat16" if is_quantized else np.dtype(shards.DTYPES[self._stored[name].stored_type]).name
+        first, *scales = self._parts[name]
+        return "bfloat16" if scales else np.dtype(shards.DTYPES[self._stored[first.name].stored_type]).name
+
+    def is_merged(self, name: str) -> bool:
+        return self._merger.changes(name)
 
     @property
     def bfloat16_names(self) -> set[str]:
         """The tensors that bfloat16 holds exactly."""
         return {
-            name for name, (first, *_) in self._parts.items() if self._stored[first.name].stored_type in ("BF16", "U8")
+            name
+            for name, (first, *_) in self._parts.items()
+            if self._stored[first.name].stored_type in ("BF16", "U8") and not self.is_merged(name)
         }
 
     def digest(self) -> str:
         """A quick fingerprint of the checkpoint: a hash of its config, and of the first values of each tensor."""
         digest = hashlib.sha256(json.dumps(as_digested(self.metadata.json), sort_keys=True).encode())
-        for name in sorted(self._stored):
-            digest.update(self._stored[name].first_bytes())
+        for part in chain(self._first_bytes(), self._merger.fingerprints()):
+            digest.update(part)
         return digest.hexdigest()
+
+    def note_lineage(self) -> None:
+        """Add to `metadata` what a new adapter must know of this checkpoint, whose files may change during a run."""
+        lineage = self._merger.lineage(self._base_digest(), says_tied=self._root.config.tie_word_embeddings)
+        self.metadata = dataclasses.replace(self.metadata, lineage=lineage)
+
+    def _first_bytes(self) -> Iterator[bytes]:
+        return (self._stored[name].first_bytes() for name in sorted(self._stored))
+
+    def _base_digest(self) -> str:
+        digest = hashlib.sha256()
+        for part in self._first_bytes():
+            digest.update(part)
+        return digest.hexdigest()
+
+    def _warn_of_another_base(self) -> None:
+        """It is no error, since a copy of the base in another type has another digest too."""
+        for adapter, base in self.metadata.adapters:
+            if adapter.record and (base.adapter or adapter.record.get("base_digest") != self._base_digest()):
+                log.warning(
+                    "%s has other weights, or another type, than the base that the adapter %s was trained on.",
+                    *(base.source, adapter.source),
+                )
 
     def _skip_unused(self, metadata: CheckpointMetadata) -> CheckpointMetadata:
         # Old Llama files hold RoPE's frequencies, which follow from the config.
@@ -119,12 +165,12 @@ class WeightReader:
         }
         if lines := [f"\n  {kind} ({len(names)}): {some(names, 20)}" for kind, names in problems.items() if names]:
             raise BlockzooError(
-                f"The weights of {self.metadata.source} do not fit its config.json.{''.join(lines)}\n"
+                f"The weights of {self.metadata.root.source} do not fit its config.json.{''.join(lines)}\n"
                 "Check that the config and the weights belong to the same model."
             )
 
 
 def _stored_shapes(metadata: CheckpointMetadata) -> dict[str, tuple[int, ...]]:
     """By name, without the rows that were added to the vocabulary."""
-    as_stored = metadata.with_config(vocab_size=metadata.config.vocab_size - metadata.new_rows)
+    as_stored = metadata.with_config(vocab_size=metadata.root_vocab_size)
     return {tensor.name: tensor.shape for tensor in describe(as_stored.build())}

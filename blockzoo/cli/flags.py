@@ -24,7 +24,7 @@ def _group(title: str) -> Parameter:
 
 MAIN = Group.create_ordered("Main")
 
-Model = Annotated[str, Parameter(group=MAIN, help="A Hugging Face Hub id, or a folder.")]
+Model = Annotated[str, Parameter(group=MAIN, help="A Hugging Face Hub id or a folder, of a model or a PEFT adapter.")]
 Hub = Annotated[HubOptions, Parameter(name="*", group=MAIN)]
 OutputDir = Annotated[str, Parameter(group=MAIN, help="The folder to write.")]
 Data = Annotated[
@@ -33,7 +33,7 @@ Data = Annotated[
 Config = Annotated[str | None, Parameter(group=MAIN, help="A YAML file of these flags. Flags override it.")]
 Json = Annotated[bool, Parameter(group=MAIN, help="Print JSON, one object a line.")]
 
-Run = Annotated[RunOptions, _group("Run")]
+Run = Annotated[RunOptions, _group("Run"), Parameter(consume_multiple=True)]
 Diffusion = Annotated[DiffusionOptions, _group("Diffusion")]
 Source = Annotated[SourceOptions, _group("Source")]
 Reading = Annotated[DataOptions, _group("Data")]

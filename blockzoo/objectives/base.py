@@ -12,6 +12,7 @@ from jax import Array
 from blockzoo.adapters.lora import Adapter, adapt_token, add_lora
 from blockzoo.checkpoints.diffusion import refuse_diffusion_options
 from blockzoo.checkpoints.metadata import CheckpointMetadata
+from blockzoo.checkpoints.peft_export import AdapterExport
 from blockzoo.checkpoints.save import export
 from blockzoo.data.batch import Batch, weights_of
 from blockzoo.data.row_builder import RowBuilder
@@ -23,7 +24,7 @@ from blockzoo.objectives.token_loss import token_scores
 from blockzoo.options.data import BatchOptions
 from blockzoo.options.keywords import Keywords, given
 from blockzoo.options.model import DiffusionOptions
-from blockzoo.options.training import RunOptions
+from blockzoo.options.training import OptimizerOptions, RunOptions
 from blockzoo.options.types import Scope
 
 log = logging.getLogger(__name__)
@@ -68,6 +69,10 @@ class Objective:
         """Its own values for shared options that default to None. It raises for options that it cannot use."""
         return {}
 
+    def writes_adapter(self, options: Keywords) -> bool:
+        """Whether it exports a PEFT adapter. Only then do --lora-targets and --no-merge apply."""
+        return bool(options[RunOptions].lora_rank)
+
     def prepare_checkpoint(self, metadata: CheckpointMetadata, options: DiffusionOptions) -> CheckpointMetadata:
         """The checkpoint as it is to be trained. By default it must be causal, and stays so."""
         self.require_causal(metadata)
@@ -90,7 +95,7 @@ class Objective:
         """Add to the newly loaded model what training needs, such as adapters or a frozen teacher."""
         if (run := options[RunOptions]).lora_rank:
             masking, seed = CheckpointMetadata.of(model).masking, options[BatchOptions].seed
-            add_lora(model, rank=run.lora_rank, alpha=run.adapter_alpha, seed=seed)
+            add_lora(model, rank=run.lora_rank, alpha=run.adapter_alpha, seed=seed, targets=run.lora_targets)
             if masking:
                 adapt_token(model, masking.mask_token_id)
 
@@ -119,7 +124,15 @@ class Objective:
 
     def export(self, model: LanguageModel, folder: Path, options: Keywords) -> None:
         """Write the result into the run's folder. Every process calls it."""
-        dtype = options[RunOptions].dtype
-        export(model, folder, dtype, is_run_folder=True)
-        if dtype == "float32":
+        run, adapter = options[RunOptions], None
+        if run.lora_rank:
+            with_routers = bool(options[OptimizerOptions].router_bias_rate)
+            adapter = AdapterExport(model, rank=run.lora_rank, alpha=run.adapter_alpha, with_routers=with_routers)
+        if not run.no_merge:  # before the adapter, so that merged weights are never the older of the two
+            export(model, folder, run.dtype, is_run_folder=True)
+        if adapter:
+            adapter.write(folder, alone=run.no_merge)
+        if run.no_merge and run.dtype != "float32":
+            log.info("--dtype is for merged weights. The adapter is in float32.")
+        elif not run.no_merge and run.dtype == "float32":
             log.info("The export is in float32. For faster decoding, copy it with `blockzoo convert --dtype bfloat16`.")

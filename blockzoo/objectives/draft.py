@@ -83,8 +83,13 @@ class BlockDraft(Objective):
             raise BlockzooError("A draft head needs a trained base. Leave --from-scratch out.")
         if asked := [name for name in frozen_base if getattr(options[OptimizerOptions], name)]:
             raise BlockzooError(f"{flag(asked[0])} trains experts, and a draft head's base is frozen. Leave it out.")
+        if asked := [name for name in ("lora_targets", "no_merge") if getattr(run, name)]:
+            raise BlockzooError(f"{flag(asked[0])} is for a PEFT adapter, and a draft head is none. Leave it out.")
         epochs = None if run.max_steps else 2.0
         return {"batch_size": 1, "epochs": epochs, **frozen_base}
+
+    def writes_adapter(self, options: Keywords) -> bool:
+        return False
 
     def prepare_checkpoint(self, metadata: CheckpointMetadata, options: DiffusionOptions) -> CheckpointMetadata:
         require_causal(metadata)

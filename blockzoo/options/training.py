@@ -15,6 +15,7 @@ from blockzoo.options.types import (
     Count,
     Dtype,
     HeadType,
+    Names,
     Natural,
     NonNegative,
     PathText,
@@ -76,9 +77,13 @@ class RunOptions:
     eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Hold out this share of --data, in place of --eval-data. Default, with --eval-every: 5%, or 200 examples."""
     lora_rank: Count | None = None
-    """Train only low-rank adapters and the mask token's row, and export them merged. An adapter head's default: 32."""
+    """Train only low-rank adapters and the mask token's row, and write adapter/ too. An adapter head's default: 32."""
     lora_alpha: Positive | None = None
     """Adapters are scaled by this over the rank. Default: twice the rank."""
+    lora_targets: Names = None
+    """The linear layers that get adapters, by the ends of their names, as in q_proj,v_proj. Default: all-linear."""
+    no_merge: bool = False
+    """With --lora-rank: export only adapter/, and no merged model."""
     draft_slots: Annotated[int, Field(ge=1, le=MAX_DRAFT_SLOTS)] | None = None
     """Tokens drafted at once. Default: 3, or what is stored; for dflash and dspark 3 to 15, by the base's size."""
     draft_weight: NonNegative | None = None

@@ -9,6 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from blockzoo.adapters.lora import targeted_layers
 from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
 from blockzoo.data.loader import Loader, enough_for
 from blockzoo.data.readers import Data, is_named
@@ -21,6 +22,7 @@ from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.model import DiffusionOptions, HubOptions
 from blockzoo.options.training import ExecutionOptions, OptimizerOptions, RunOptions
+from blockzoo.options.types import ALL_LINEAR
 from blockzoo.training import batching
 from blockzoo.training.run_record import RunRecord
 
@@ -78,7 +80,19 @@ def resolve_task(source: Source, options: Keywords) -> Task:
     options = options.replace(**{name: value for name, value in defaults.items() if asked[name] is None})
     if options[RunOptions].lora_alpha and not options[RunOptions].lora_rank:
         raise BlockzooError("--lora-alpha scales adapters, and there are none. Add --lora-rank, or leave it out.")
+    options = _with_checked_targets(options, metadata)
     return Task(objective.prepare_checkpoint(metadata, options[DiffusionOptions]), objective, options)
+
+
+def _with_checked_targets(options: Keywords, metadata: CheckpointMetadata) -> Keywords:
+    run = options[RunOptions]
+    if (run.lora_targets or run.no_merge) and not run.lora_rank:
+        name = "--lora-targets" if run.lora_targets else "--no-merge"
+        raise BlockzooError(f"{name} is for adapters, and there are none. Add --lora-rank, or leave it out.")
+    if run.lora_targets:
+        targeted_layers(metadata.build(), [name for name in run.lora_targets if name != ALL_LINEAR])
+    # all-linear is recorded as the default that it is, so that a run resumes with or without it.
+    return options.replace(lora_targets=None) if ALL_LINEAR in (run.lora_targets or ()) else options
 
 
 def fixed_options(task: Task, earlier: RunRecord | None) -> Keywords:

@@ -18,7 +18,7 @@ from blockzoo.training.setup import ModelSetup
 log = logging.getLogger(__name__)
 
 # A run's length is compared in steps. Its model and data are compared by their content, so they may move.
-_FREE_TO_CHANGE = {"max_steps", "epochs", "mesh", "dtype", "revision"} | {
+_FREE_TO_CHANGE = {"max_steps", "epochs", "mesh", "dtype", "no_merge", "revision"} | {
     field.name for field in dataclasses.fields(ExecutionOptions)
 }
 # These say only what the data is, so they may change with it.
@@ -74,7 +74,8 @@ class StoredRun:
         return new.model_copy(update=kept)
 
     def _check_settings(self, task: Task) -> None:
-        earlier, free = self._record.settings, _FREE_TO_CHANGE | (_OF_THE_DATA if self._data_may_change else set())
+        earlier = {"lora_targets": None} | self._record.settings  # a run from before that flag adapts every layer
+        free = _FREE_TO_CHANGE | (_OF_THE_DATA if self._data_may_change else set())
         if earlier.get("draft") and task.options[RunOptions].draft:  # it may move; the checkpoint replaces its values
             free |= {"draft"}
         if changes := [
@@ -155,4 +156,6 @@ def _counts(before: int | None, now: int | None) -> str:
 
 
 def _shown(value: object) -> str:
+    if isinstance(value, list):
+        return ",".join(map(str, value))
     return "not given" if value is None else str(value)

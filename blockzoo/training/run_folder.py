@@ -12,6 +12,7 @@ import yaml
 
 from blockzoo.checkpoints.metadata import CONFIG as MODEL_CONFIG
 from blockzoo.checkpoints.output_folder import check_destination
+from blockzoo.checkpoints.peft import ADAPTER_CONFIG, SUBFOLDER
 from blockzoo.checkpoints.train_state import StateStore
 from blockzoo.errors import BlockzooError
 from blockzoo.files import atomic_write, flush_to_disk
@@ -95,12 +96,14 @@ class RunFolder:
         exported = self.record.exported_step if self.record else None
         with hosts.together():
             # An export's config is written last, so it marks a whole one.
-            is_there = (self.path / MODEL_CONFIG).exists() and any(self.path.glob("*.safetensors"))
-            if is_there and exported and exported > self.saved_step:
+            configs = (self.path / MODEL_CONFIG, self.path / SUBFOLDER / ADAPTER_CONFIG)
+            places = [str(file.parent) for file in configs if file.exists() and any(file.parent.glob("*.safetensors"))]
+            if places and exported and exported > self.saved_step:
                 raise BlockzooError(
                     f"{self.path} holds the export of step {exported}, and its newest sound checkpoint is of step "
                     f"{self.saved_step}. Nothing was changed. Leave --export-only out to train the lost steps again, "
-                    f"or remove the export's *.safetensors files to export step {self.saved_step} in its place."
+                    f"or remove the export's *.safetensors files, in {' and '.join(places)}, to export step "
+                    f"{self.saved_step} in its place."
                 )
 
     def begin(self, record: RunRecord, settings: dict[str, Any]) -> list[Metrics]:

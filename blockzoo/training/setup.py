@@ -27,6 +27,8 @@ class ModelSetup:
         self._backend = choose_backend().for_training(options[ExecutionOptions], self._mesh)
         self._backend.check_attention_kernel()
         self._reader = None if options[RunOptions].from_scratch else WeightReader(task.metadata)
+        if self._reader and task.objective.writes_adapter(options):
+            self._reader.note_lineage()
 
     @cached_property
     def digest(self) -> str:

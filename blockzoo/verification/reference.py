@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from blockzoo.checkpoints.metadata import CONFIG
+from blockzoo.checkpoints.metadata import CONFIG, CheckpointMetadata
 from blockzoo.checkpoints.weight_reader import WeightReader
 from blockzoo.errors import BlockzooError, some
 from blockzoo.files import parse_json_object
@@ -32,6 +32,7 @@ class Reference:
         import torch
         import transformers
 
+        _require_peft_for(reader.metadata)
         # The config is taken from the file, so that a fault in how we read it shows too.
         config = parse_json_object((reader.folder / CONFIG).read_bytes(), CONFIG)
         model_type, self._named = config.pop("model_type"), reader.metadata.config.tensor_name
@@ -64,6 +65,20 @@ class Reference:
             raise BlockzooError(
                 f"transformers would invent {some(missing)}. Run blockzoo convert, and compare the result."
             )
+        if reader.metadata.adapter:
+            self._add_adapter(reader.metadata)
+
+    def _add_adapter(self, metadata: CheckpointMetadata) -> None:
+        """peft puts its layers into the model, in place. They are left unmerged, so the two share no merging."""
+        if (size := metadata.config.vocab_size) != metadata.root_vocab_size:
+            self._model.resize_token_embeddings(size, mean_resizing=False)
+        try:
+            importlib.import_module("peft").PeftModel.from_pretrained(self._model, str(metadata.folder)).eval()
+        except Exception as error:  # its errors have no common base
+            raise BlockzooError(
+                f"peft cannot load this adapter ({str(error).strip().splitlines()[0]}). "
+                "Upgrade it, or run blockzoo convert and compare the result."
+            ) from None
 
     def outputs(self, trial: Trial) -> Outputs:
         """Each module's output by name, in the order in which they finish, and last the logits."""
@@ -93,6 +108,18 @@ class Reference:
         for hook in hooks:
             hook.remove()
         return outputs | {"logits": logits.numpy()}
+
+
+def _require_peft_for(metadata: CheckpointMetadata) -> None:
+    if not metadata.adapter:
+        return
+    if len(metadata.adapters) > 1 or metadata.adapter.is_beside_base:
+        raise BlockzooError(
+            f"parity takes one adapter on a base in another folder, which {metadata.source} is not. "
+            "Run blockzoo convert, and compare the result."
+        )
+    if not importlib.util.find_spec("peft"):
+        raise BlockzooError("parity needs peft for an adapter. Run: pip install peft")
 
 
 def _windows_in_use(config: Any) -> list[int]:

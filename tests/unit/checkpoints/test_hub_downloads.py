@@ -173,11 +173,23 @@ def test_stale_shards_are_not_downloaded(hub):
 
 
 @needs_listing
-def test_an_adapter_in_a_repository_is_refused_and_not_downloaded(hub):
-    hub.commits[NEW]["adapter_model.bin"] = b"A pickle."
-    with pytest.raises(BlockzooError, match="beside its base weights"):
+def test_a_pickled_adapter_in_a_repository_is_refused_and_not_downloaded(hub):
+    hub.commits[NEW] |= {"adapter_model.bin": b"A pickle.", "adapter_config.json": b'{"peft_type": "LORA"}'}
+    with pytest.raises(BlockzooError, match="never opened"):
         blockzoo.load(REPO)
     assert not list(hub.snapshot.glob("*model*"))
+
+
+def test_an_adapter_names_the_commit_of_its_base_and_loads_from_the_hub(hub, tmp_path):
+    options = {"max_steps": 2, "batch_size": 1, "lora_rank": 2, "revision": "v1"}
+    blockzoo.train(REPO, tiny.CHATS, run := tmp_path / "run", **options)
+    config = tiny.read_json(run / "adapter/adapter_config.json")
+    assert (config["base_model_name_or_path"], config["revision"]) == (REPO, OLD)
+    hub.commits[NEW] = {file.name: file.read_bytes() for file in (run / "adapter").iterdir() if file.is_file()}
+    convert(REPO, tmp_path / "out", None, DiffusionOptions())
+    assert tiny.read_json(tmp_path / "out/config.json")["max_position_embeddings"] == 99
+    merged, expected = tiny.read_tensors(tmp_path / "out")[QUERY], tiny.read_tensors(run)[QUERY]
+    assert expected.any() and merged == pytest.approx(expected, abs=1e-9)
 
 
 def test_another_tokenizer_brings_its_named_templates(hub, llama):

@@ -116,10 +116,11 @@ def test_an_index_may_list_a_shard_under_the_name_of_a_whole_file(llama, tmp_pat
 
 
 @pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"])
-def test_an_adapter_is_never_ignored(llama, tmp_path, name):
-    for folder, message in [(shutil.copytree(llama, tmp_path / "both"), "moved away"), (tmp_path, "no whole model")]:
-        (folder / name).write_text("{}")
-        with pytest.raises(BlockzooError, match=f"PEFT adapter .{name}.*{message}"):
+def test_a_part_of_an_adapter_is_never_ignored(llama, tmp_path, name):
+    message = "holds no adapter_model.safetensors" if name.endswith("json") else f"{name}. without its adapter_config"
+    for folder in (shutil.copytree(llama, tmp_path / "both"), tmp_path):
+        (folder / name).write_text('{"peft_type": "LORA"}')
+        with pytest.raises(BlockzooError, match=message):
             blockzoo.load(folder)
 
 
