@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -136,7 +136,7 @@ class AdapterChanges:
         """By the name of the model's tensor, and then by role."""
         found: dict[str, dict[str, Entry]] = defaultdict(dict)
         unused, skipped = self._base.unused_tensors, 0
-        for name, entry in _entries(self._adapter, self._base):
+        for name, entry in _entries(self._adapter, self._base, self._shapes):
             if name.startswith(unused.prefixes):
                 skipped += 1
             elif name not in self._shapes:
@@ -222,8 +222,8 @@ class AdapterChanges:
                 self._problems["Named by the config, and missing"].append(module)
 
 
-def _entries(adapter: StoredAdapter, base: DecoderConfig) -> Iterator[tuple[str, Entry]]:
-    """Each tensor of the file, with the name of the model's tensor that it acts on."""
+def _entries(adapter: StoredAdapter, base: DecoderConfig, known: Container[str] = ()) -> Iterator[tuple[str, Entry]]:
+    """Each stored tensor, with the name of the one that it acts on. Fused experts are split unless they are `known`."""
     for tensor in adapter.tensors:
         key = tensor.name.removeprefix(PREFIX)
         if suffix := next(filter(key.endswith, _ROLES), None):
@@ -232,5 +232,6 @@ def _entries(adapter: StoredAdapter, base: DecoderConfig) -> Iterator[tuple[str,
             continue
         role = "copy" if adapter.settings.saves(key) and ".original_module." not in key else "base"
         name = _WRAPPERS.sub("", key)
-        for part in weight_formats.unfused(replace(tensor, name=name)):
+        whole = replace(tensor, name=name)
+        for part in [whole] if base.tensor_name(name) in known else weight_formats.unfused(whole):
             yield base.tensor_name(part.name), Entry(name.rpartition(".")[0], role, part)

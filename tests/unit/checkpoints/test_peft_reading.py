@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -88,6 +89,16 @@ def test_merged_tensors_do_not_count_as_bfloat16(llama, tmp_path):
     assert reader.bfloat16_names == tiny.read_tensors(llama).keys() - {QUERY}
     with pytest.raises(BlockzooError, match="holds a part of"):
         convert(tmp_path / "adapter", tmp_path / "narrow", None, DiffusionOptions())
+
+
+def test_a_quantized_base_is_widened_first(llama, tmp_path):
+    tensors = tiny.read_tensors(llama)
+    narrow = tensors[QUERY].astype(ml_dtypes.float8_e4m3fn)
+    tensors |= {QUERY: narrow, f"{QUERY}_scale_inv": np.full((1, 1), 0.3, "f")}
+    fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    folder = adapter(tmp_path / "adapter", tiny.edited(llama, tmp_path / "fp8", tensors, quantization_config=fp8))
+    query = blockzoo.load(folder).model.layers[0].self_attn.q_proj.weight[...]
+    np.testing.assert_allclose(query, 0.3 * narrow.astype("f") + 1, atol=1e-6)
 
 
 def test_one_expert_may_have_an_adapter(checkpoint, tmp_path):
