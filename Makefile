@@ -67,7 +67,7 @@ test-tunix: .venv-tunix/installed
 # transformers 5.40 drops.
 .venv-test/installed: pyproject.toml $(KERNELS)
 	$(PYTHON) -m venv .venv-test
-	.venv-test/bin/pip install --quiet torch==2.13.0 "transformers<5.40" peft==0.22.0 --editable ".[parity,tensorboard,dev]"
+	.venv-test/bin/pip install --quiet torch==2.13.0 "transformers<5.40" peft==0.22.0 --editable ".[parity,serve,tensorboard,dev]"
 	.venv-test/bin/pip install --quiet --no-deps trl==1.20.0 dflash==0.1.0
 	touch $@
 

@@ -1,4 +1,4 @@
-"""From the engine's events to OpenAI's responses. A whole response is the sum of the chunks that a stream would send."""
+"""From the engine's events to OpenAI's responses. A whole response is made of the chunks of a stream."""
 
 import json
 import secrets

@@ -1,0 +1,304 @@
+"""`blockzoo serve`, on loopback, with OpenAI's own client."""
+
+import http.client
+import json
+import logging
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+
+import jsonschema
+import openai
+import pytest
+import tiny
+from engines import SCHEMA
+from prometheus_client.parser import text_string_to_metric_families
+from templates import real
+
+import blockzoo
+from blockzoo.generation.job import Job
+from blockzoo.options.keywords import Keywords
+from blockzoo.options.serving import SERVING_GROUPS
+from blockzoo.serving.server import Server, warn_if_open
+
+KEY, CHAT = "sesame", "/v1/chat/completions"
+HELLO = [{"role": "user", "content": "Hi"}]
+ASK = {"model": "tiny", "messages": HELLO, "max_tokens": 12, "temperature": 0}
+TOOL = {"type": "function", "function": {"name": "order", "parameters": SCHEMA}}
+
+
+@pytest.fixture(scope="module")
+def model(llama, tmp_path_factory):
+    """With Qwen's template, which takes tools and so needs a longer context."""
+    folder = tiny.edited(llama, tmp_path_factory.mktemp("served") / "model", max_position_embeddings=1500)
+    (folder / "chat_template.jinja").write_text(real("qwen2_5"))
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    options = {"port": 0, "api_key": KEY, "served_model_name": "tiny", "batch_size": 2, "max_queue": 4}
+    with Server(model, Keywords(options, *SERVING_GROUPS)) as server:
+        (thread := threading.Thread(target=server.run)).start()
+        yield server
+        server.http.should_exit = True
+        thread.join()
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0)
+
+
+def connect(server):
+    return closing(http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60))
+
+
+def send(connection, path, body=None, **headers):
+    content = json.dumps(body) if isinstance(body, dict) else body
+    connection.request("GET" if body is None else "POST", path, content, {"Authorization": f"Bearer {KEY}"} | headers)
+
+
+def fetch(server, path, body=None, **headers):
+    with connect(server) as connection:
+        send(connection, path, body, **headers)
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
+def metric(server, name):
+    families = text_string_to_metric_families(fetch(server, "/metrics")[1])
+    return next(sample.value for family in families for sample in family.samples if sample.name == f"blockzoo_{name}")
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@contextmanager
+def endless_answers(monkeypatch):
+    """Answers write nothing until the block ends."""
+    with monkeypatch.context() as patch:
+        advance = Job.advance
+        patch.setattr(
+            Job,
+            "advance",
+            lambda job, progress, now: time.sleep(0.01) if job.token_ids else advance(job, progress, now),
+        )
+        yield
+
+
+def test_chats_and_completions_are_those_of_generate(client, model):
+    reply = client.chat.completions.create(**ASK | {"temperature": 0.8, "top_p": 0.9, "seed": 5, "n": 3})
+    expected = blockzoo.generate(model, [HELLO] * 3, max_new_tokens=12, temperature=0.8, top_p=0.9, seed=5)
+    assert [choice.message.content for choice in reply.choices] == [answer.text for answer in expected]
+    assert len({answer.text for answer in expected}) == 3
+    assert [choice.finish_reason for choice in reply.choices] == ["stop" if x.stopped else "length" for x in expected]
+    counts = len(expected[0].prompt_token_ids), sum(len(answer.token_ids) for answer in expected)
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens) == (
+        *counts,
+        sum(counts),
+    )
+    assert client.chat.completions.create(**ASK).usage.prompt_tokens_details.cached_tokens > counts[0] - 33
+
+    prompts = [HELLO, [{"role": "user", "content": "Tea?"}], HELLO]
+    expected = blockzoo.generate(model, prompts, max_new_tokens=16)
+    reply = client.completions.create(model="tiny", prompt=[x.prompt_token_ids for x in expected], temperature=0)
+    assert [choice.text for choice in reply.choices] == [answer.text for answer in expected]
+    assert [item.id for item in client.models.list()] == [client.models.retrieve("tiny").id] == ["tiny"]
+
+
+def test_a_stream_adds_up_to_the_whole_reply(client):
+    schema = {"type": "json_schema", "json_schema": {"name": "order", "schema": SCHEMA}}
+    ask = ASK | {"max_tokens": 70, "temperature": 1, "seed": 1, "n": 2, "response_format": schema, "stop": '"name"'}
+    ask |= {"logprobs": True, "top_logprobs": 2}
+    whole = client.chat.completions.create(**ask)
+    *chunks, last = client.chat.completions.create(**ask, stream=True, stream_options={"include_usage": True})
+    for choice in whole.choices:
+        parts = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert "".join(part.delta.content for part in parts) == choice.message.content and len(parts) > 3
+        assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + ["stop"]
+        entries = [entry for part in parts for entry in part.logprobs.content]
+        assert [x.logprob for x in entries] == pytest.approx([x.logprob for x in choice.logprobs.content], abs=1e-4)
+        assert "".join(entry.token for entry in entries) == choice.message.content + '"name"'
+        assert parts[0].delta.role == "assistant" and {len(entry.top_logprobs) for entry in entries} == {2}
+    assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
+
+
+def test_completions_stream_with_logprobs_under_a_schema(client, server):
+    extra = {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}
+    chunks = list(
+        client.completions.create(
+            model="tiny", prompt="a", max_tokens=70, logprobs=1, stream=True, extra_body=extra, seed=0
+        )
+    )
+    jsonschema.validate(json.loads(text := "".join(chunk.choices[0].text for chunk in chunks)), SCHEMA)
+    first = chunks[1].choices[0].logprobs
+    assert all(text[at:].startswith(token) for at, token in zip(first.text_offset, first.tokens, strict=True))
+    assert (
+        metric(server, "tokens_per_pass")
+        == metric(server, "generated_tokens_total") / metric(server, "passes_total")
+        > 1
+    )
+
+
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "order"}}])
+def test_a_required_call_fits_its_parameters_and_can_be_answered(client, choice):
+    nested = {"properties": {"it": {"$ref": "#/$defs/Order"}}, "required": ["it"], "additionalProperties": False}
+    parameters = nested | {"$defs": {"Order": SCHEMA}}
+    ask = ASK | {
+        "max_tokens": 120,
+        "tools": [{"type": "function", "function": {"name": "order", "parameters": parameters}}],
+    }
+    (reply,) = client.chat.completions.create(**ask, tool_choice=choice).choices
+    (call,) = reply.message.tool_calls
+    assert (reply.finish_reason, reply.message.content, call.function.name) == ("tool_calls", None, "order")
+    jsonschema.validate(json.loads(call.function.arguments), parameters)
+    history = [*HELLO, reply.message, {"role": "tool", "tool_call_id": call.id, "content": "Done."}]
+    assert client.chat.completions.create(**ask | {"messages": history, "max_tokens": 2}).choices[0].message.role
+
+
+def test_a_call_that_the_model_writes_is_parsed_whole_and_streamed(client, monkeypatch):
+    """A grammar stands in for a model that has learned to call tools."""
+    import llguidance
+
+    text = 'Sure.\n<tool_call>\n{"name": "order", "arguments": {"cups": 2}}\n</tool_call>'
+    grammar = llguidance.LLMatcher.grammar_from_lark(f"start: {json.dumps(text)}")
+    monkeypatch.setattr(llguidance.LLMatcher, "grammar_from_json_schema", lambda *_, **__: grammar)
+    monkeypatch.setattr("blockzoo.serving.orders.OrderReader._calls_for", lambda reader, _: (reader._calls, {}))
+    ask = ASK | {"max_tokens": 120, "tools": [TOOL]}
+    with client.chat.completions.stream(**ask) as stream:
+        replies = [stream.get_final_completion(), client.chat.completions.create(**ask)]
+    for (choice,) in (reply.choices for reply in replies):
+        calls = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls]
+        assert (choice.finish_reason, choice.message.content, calls) == (
+            "tool_calls",
+            "Sure.",
+            [("order", '{"cups": 2}')],
+        )
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "named"),
+    [
+        (ASK | {"frequency_penalty": 0.5}, 400, "frequency_penalty"),
+        (ASK | {"logit_bias": {"5": 1}}, 400, "logit_bias"),
+        (ASK | {"draft": "/some/folder"}, 400, "draft"),
+        (ASK | {"model": "/some/folder"}, 404, "only the model tiny"),
+        (ASK | {"temperature": "hot"}, 400, "temperature"),
+        (ASK | {"temperature": float("nan")}, 400, "temperature"),
+        (ASK | {"n": 7}, 400, "holds 6"),
+        (ASK | {"stop": [""]}, 400, "stop"),
+        (ASK | {"top_logprobs": 2}, 400, "top_logprobs"),
+        (ASK | {"max_tokens": 1500}, 400, "context_length_exceeded"),
+        (ASK | {"messages": []}, 400, "messages"),
+        (ASK | {"messages": [{"role": "user"}, 5]}, 400, "messages"),
+        (ASK | {"messages": [{"role": "user", "content": "\ud800"}]}, 400, "Unicode"),
+        (
+            ASK | {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]},
+            400,
+            "image",
+        ),
+        (ASK | {"response_format": {"type": "json_schema", "json_schema": {"schema": "schema.json"}}}, 400, "schema"),
+        (ASK | {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}}, 400, "schema"),
+        (ASK | {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "x"}}}, 400, "tool_choice"),
+        (b"{", 400, "JSON"),
+        pytest.param(b"[" * 10**5, 400, "body", id="deep"),
+    ],
+)
+def test_a_bad_request_gets_openais_error(server, body, status, named):
+    found, content = fetch(server, CHAT, body)
+    assert found == status and named in content
+    assert json.loads(content)["error"].keys() == {"message", "type", "param", "code"}
+
+
+def test_keys_sizes_paths_and_fields_without_effect(server):
+    assert [fetch(server, path, Authorization="Bearer é")[0] for path in ("/v1/models", "/health", "/docs")] == [
+        401,
+        200,
+        404,
+    ]
+    assert fetch(server, CHAT, ASK, Authorization="")[0] == 401
+    assert fetch(server, CHAT, b"", **{"Content-Length": str(2**20 + 1)})[0] == 413
+    assert fetch(server, CHAT, iter([b" " * 2**19] * 2 + [b"{}"]))[0] == 413
+    assert fetch(server, "/v1/completions", {"prompt": [tiny.VOCAB]})[0] == 400
+    assert fetch(server, CHAT, ASK | {"presence_penalty": 0.0, "user": "me", "tools": None})[0] == 200
+
+
+def test_a_full_queue_is_refused_and_clients_that_leave_free_their_rows(server, client, monkeypatch):
+    expected = client.chat.completions.create(**ASK).choices[0].message.content
+    with ThreadPoolExecutor() as pool:
+        with endless_answers(monkeypatch):
+            with connect(server) as first, connect(server) as second:
+                send(first, CHAT, ASK | {"n": 2})
+                send(second, CHAT, ASK | {"n": 3, "stream": True})
+                patient = pool.submit(client.chat.completions.create, **ASK)
+                wait_until(lambda: metric(server, "waiting_answers") == 4)
+                with pytest.raises(openai.RateLimitError):
+                    client.chat.completions.create(**ASK)
+            wait_until(lambda: metric(server, "cancelled_answers_total") == 5)
+        assert patient.result().choices[0].message.content == expected
+    assert len(client.chat.completions.create(**ASK, n=6).choices) == 6
+
+
+def test_a_step_that_fails_costs_only_the_answers_in_it(client, monkeypatch):
+    def failing(runner, *_):
+        runner._buffers = None  # as a call that had taken them over leaves it
+        raise MemoryError
+
+    expected = client.chat.completions.create(**ASK).choices[0].message.content
+    with monkeypatch.context() as patch, pytest.raises(openai.InternalServerError):
+        patch.setattr("blockzoo.generation.runner.Runner.steps", failing)
+        client.chat.completions.create(**ASK)
+    assert client.chat.completions.create(**ASK).choices[0].message.content == expected
+
+
+def test_sigterm_lets_a_running_answer_finish(model):
+    command = [
+        sys.executable,
+        "-m",
+        "blockzoo",
+        "serve",
+        "--model",
+        model,
+        "--port",
+        "0",
+        "--batch-size",
+        "2",
+        "--json",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = json.loads(process.stdout.readline())["url"]
+            long = {"type": "json_schema", "json_schema": {"schema": {"type": "string", "pattern": "^[ab]{1200}$"}}}
+            client = openai.OpenAI(base_url=f"{url}/v1", api_key="any")
+            chunks = client.chat.completions.create(model=model, messages=HELLO, stream=True, response_format=long)
+            first = next(chunks)
+            process.send_signal(signal.SIGTERM)
+            assert len("".join(chunk.choices[0].delta.content for chunk in [first, *chunks])) == 1202
+            assert process.wait(60) == -signal.SIGTERM and url.startswith("http://127.0.0.1:")
+            assert "Warning" not in process.stderr.read()
+        finally:
+            process.kill()
+
+
+def test_mistakes_show_before_the_weights_load(server, llama, cli, tmp_path):
+    empty = tiny.edited(llama, tmp_path / "no-weights", tensors={})
+    assert "Choose another --port" in cli("serve", model=empty, port=server.url.rpartition(":")[2]).err
+    assert "Use 256 or less" in cli("serve", model=empty, port=0, max_length=257).err
+
+
+@pytest.mark.parametrize(
+    ("address", "key", "warns"), [("0.0.0.0", None, True), ("0.0.0.0", "k", False), ("::1", None, False)]
+)
+def test_an_open_server_without_a_key_is_warned_of(address, key, warns, caplog):
+    with caplog.at_level(logging.WARNING, "blockzoo"):
+        warn_if_open(address, key)
+    assert ("--api-key" in caplog.text) == warns

@@ -1,0 +1,38 @@
+"""A JSON schema whose answers must end, and engines that tests step themselves."""
+
+from blockzoo.generation.generator import GenerationSetup
+from blockzoo.generation.request import RequestBuilder
+from blockzoo.options.generation import GENERATION_GROUPS, SamplingOptions
+from blockzoo.options.keywords import Keywords
+from blockzoo.options.serving import ServerOptions
+from blockzoo.serving.online import OnlineEngine
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "drink": {"enum": ["tea", "tonic", "latte"]},
+        "cups": {"type": "integer", "minimum": 1, "maximum": 99},
+        "name": {"type": "string", "pattern": "^[a-zé]{2,5}$"},
+    },
+    "required": ["drink", "cups", "name"],
+    "additionalProperties": False,
+}
+
+
+def online(model, batch_size=4, prefix_cache=1, **options):
+    """A server's engine, and a function that builds its requests."""
+    setup = GenerationSetup(model, Keywords(options, *GENERATION_GROUPS))
+    runner = setup.runner(setup.load_model(), plans=False, guides=True)
+    sizes = ServerOptions(batch_size=batch_size, prefix_cache=prefix_cache)
+    engine = OnlineEngine(runner, setup.metadata.tokenizer, sizes, longest=200)
+    engine.warm_up()
+    return engine, lambda prompt, **sampling: RequestBuilder(setup.metadata, SamplingOptions(**sampling)).build(
+        prompt, 0
+    )
+
+
+def finished(engine, *requests):
+    jobs = [engine.submit(request) for request in requests]
+    while not engine.is_idle:
+        engine.step()
+    return jobs
