@@ -1,0 +1,153 @@
+"""How a context and its continuation become slots, whose weighted losses add up to the continuation's score."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from blockzoo.contracts.settings import DiffusionSettings
+from blockzoo.contracts.slots import CLEAN
+from blockzoo.data.batch import Segment
+from blockzoo.data.canvases import Blocks, canvas_blocks, with_canvases
+from blockzoo.data.example import Example
+from blockzoo.data.noise import Noise, all_noise, draw_noise
+from blockzoo.data.row_builder import RowBuilder
+from blockzoo.objectives.block_diffusion import BlockDiffusion
+
+
+class Pair(NamedTuple):
+    context: list[int]
+    continuation: list[int]
+
+    @property
+    def length(self) -> int:
+        return len(self.context) + len(self.continuation)
+
+    def example(self) -> Example:
+        return Example(np.array(self.context + self.continuation), ((len(self.context), self.length),))
+
+
+class Piece(NamedTuple):
+    """The arrays have a value for each slot of the segment."""
+
+    segment: Segment
+    pair: np.ndarray  # the index of the pair that the slot counts for
+    decides_greedy: np.ndarray  # the pair is greedy if each such slot's token is the likeliest
+
+
+class Layout(Protocol):
+    @property
+    def likelihood(self) -> str:
+        """What the scores are, in words."""
+
+    def row_slots(self, pair: Pair) -> int:
+        """The shortest row that the pair can be laid out in."""
+
+    def pieces(self, pairs: Sequence[Pair], row_length: int) -> Iterator[Piece]: ...
+
+
+class CausalLayout:
+    likelihood = "exact"
+
+    def row_slots(self, pair: Pair) -> int:
+        return pair.length
+
+    def pieces(self, pairs: Sequence[Pair], row_length: int) -> Iterator[Piece]:
+        """Choices of one token, such as the letters of a multiple-choice question, share their context."""
+        choices = defaultdict(list)
+        for index, pair in enumerate(pairs):
+            if len(pair.continuation) == 1:
+                choices[tuple(pair.context)].append(index)
+            else:
+                is_scored = np.arange(pair.length) >= len(pair.context)
+                yield Piece(RowBuilder().one_stream(pair.example(), is_scored), np.full(pair.length, index), is_scored)
+        for context, indices in choices.items():
+            room = row_length - len(context)
+            for first in range(0, len(indices), room):
+                yield self._side_by_side(pairs, indices[first : first + room])
+
+    def _side_by_side(self, pairs: Sequence[Pair], indices: list[int]) -> Piece:
+        """Each choice is a canvas of one slot, so all are read from the context's last output."""
+        context = pairs[indices[0]].context
+        example = Pair(context, [pairs[index].continuation[0] for index in indices]).example()
+        slot = np.arange(len(example.token_ids))
+        is_choice = slot >= len(context)
+        canvas = np.where(is_choice, CLEAN + 1 + slot - len(context), CLEAN)
+        position = np.minimum(slot, len(context))
+        segment = RowBuilder().segment(example, position, source=slot, canvas=canvas, weights=is_choice)
+        return Piece(segment, np.append(np.full(len(context), indices[0]), indices), is_choice)
+
+
+class BoundLayout:
+    """The bound of `eval`, except in the last block.
+
+    A continuation is no answer that has ended. Fill would charge it for stopping, and its copies of the last token
+    would give that token away. So the slots after it stay masked, and are not scored.
+    """
+
+    def __init__(self, settings: DiffusionSettings, samples: int, seed: int) -> None:
+        self._builder, self._mask_id = BlockDiffusion().rows_for(settings), settings.mask_token_id
+        self._samples, self._seed = samples, seed
+        self._size, offset = self._builder.grid
+        self.likelihood = "lower bound" if self._is_summed(self._size - offset) else "estimate of a lower bound"
+
+    def row_slots(self, pair: Pair) -> int:
+        """Each row repeats the history, which so takes at most half of it."""
+        return 2 * pair.length + self._size
+
+    def pieces(self, pairs: Sequence[Pair], row_length: int) -> Iterator[Piece]:
+        for index, pair in enumerate(pairs):
+            example = pair.example()
+            canvases, noise, decides_greedy = self._canvases(example)
+            room = (row_length - pair.length) // self._size
+            for first in range(0, len(decides_greedy), room):
+                part = slice(first, first + room)
+                blocks = canvases.take(part)
+                masked, history = noise.masked[part] | (blocks.position >= pair.length), int(blocks.position[-1, 0])
+                segment = with_canvases(
+                    example,
+                    self._builder,
+                    blocks,
+                    masked,
+                    noise.weights[part],
+                    mask_token_id=self._mask_id,
+                    history=history,
+                )
+                deciding = np.append(np.zeros(history, bool), decides_greedy[part])
+                yield Piece(segment, np.full(len(deciding), index), deciding)
+
+    def _canvases(self, example: Example) -> tuple[Blocks, Noise, np.ndarray]:
+        """The canvases of all blocks, their noise, and their slots that decide on `is_greedy`."""
+        blocks = canvas_blocks(example, self._builder)
+        is_real = blocks.position < len(example.token_ids)
+        blocks = blocks._replace(eligible=blocks.eligible & is_real, seed=blocks.seed & is_real)
+        # The masks follow from the tokens, so a score does not depend on the other requests.
+        rng = np.random.default_rng([self._seed, *example.token_ids.tolist()])
+        parts = [self._block(eligible, seed, rng) for eligible, seed in zip(blocks.eligible, blocks.seed, strict=True)]
+        masked, weights, decides_greedy = map(np.concatenate, zip(*parts, strict=True))
+        block_of = np.repeat(np.arange(len(parts)), [len(part[0]) for part in parts])
+        return blocks.take(block_of), Noise(masked, weights), decides_greedy
+
+    def _block(self, eligible: np.ndarray, seed: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+        """The same for one block, as [canvases, block_size]."""
+        if not eligible.any():
+            return eligible[None], seed[None].astype(float), seed[None]
+        slot, places = np.arange(self._size), np.flatnonzero(eligible)[:, None]
+        if self._is_summed(len(places)):
+            noise = all_noise(eligible[None])[1]
+        else:
+            drawn = draw_noise(np.tile(eligible, (self._samples, 1)), "elbo", 0, rng)
+            noise = Noise(drawn.masked, drawn.weights / self._samples)
+        # Writing from left to right decides on `is_greedy`. A pattern that both need is run once.
+        in_order = eligible & (slot >= places)
+        masked, canvas = np.unique(np.concatenate([in_order, noise.masked]), axis=0, return_inverse=True)
+        weights, decides_greedy = np.zeros(masked.shape), np.zeros_like(masked)
+        np.add.at(weights, canvas.ravel()[len(places) :], noise.weights)
+        decides_greedy[canvas.ravel()[: len(places)]] = slot == places
+        weights[0, seed], decides_greedy[0, seed] = 1, True  # a seed counts once
+        return masked, weights, decides_greedy
+
+    def _is_summed(self, eligible: int) -> bool:
+        """Whether all mask patterns of that many slots are run, and not a sample of them."""
+        return 2**eligible - 1 <= self._samples
