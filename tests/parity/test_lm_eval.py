@@ -275,11 +275,12 @@ model.generate_until([SimpleNamespace(args=("Hi", {"max_gen_toks": 12}))])
 assert not {"torch", "transformers"} & sys.modules.keys()
 
 # lm-eval and datasets import them where they are installed, so from here on they seem not to be.
-sys.modules.update(torch=None, transformers=None)
-import datasets, lm_eval.tasks
+import datasets, lm_eval.tasks, lm_eval.utils
+lm_eval.utils.is_torch_available = lm_eval.utils.is_transformers_available = lambda: False
 datasets.config.TORCH_AVAILABLE = datasets.config.TRANSFORMERS_AVAILABLE = False
 lm_eval.tasks.TaskManager = partial(lm_eval.tasks.TaskManager, include_defaults=False)  # it reads thousands of files
 runpy.run_module("blockzoo.integrations.lm_eval", run_name="__main__")
+assert not {"torch", "transformers"} & sys.modules.keys()
 """
 
 
