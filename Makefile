@@ -20,6 +20,8 @@ bench: .venv-test/installed
 	.venv-test/bin/python benchmarks/training_speed.py $(BENCH)
 	.venv-test/bin/python benchmarks/decoding_speed.py $(BENCH)
 	.venv-test/bin/python benchmarks/pass_widths.py
+	.venv-test/bin/python benchmarks/serving_speed.py $(BENCH)
+	.venv-test/bin/python benchmarks/serving_soak.py $(BENCH)
 ifdef LLAMA_CPP
 	.venv-test/bin/pip install --quiet sentencepiece
 	.venv-test/bin/python benchmarks/llama_cpp_speed.py $(LLAMA_CPP)
@@ -67,7 +69,7 @@ test-tunix: .venv-tunix/installed
 # transformers 5.40 drops.
 .venv-test/installed: pyproject.toml $(KERNELS)
 	$(PYTHON) -m venv .venv-test
-	.venv-test/bin/pip install --quiet torch==2.13.0 "transformers<5.40" peft==0.22.0 --editable ".[parity,serve,tensorboard,dev]"
+	.venv-test/bin/pip install --quiet torch==2.13.0 "transformers<5.40" peft==0.22.0 --editable ".[eval,parity,serve,tensorboard,dev]"
 	.venv-test/bin/pip install --quiet --no-deps trl==1.20.0 dflash==0.1.0
 	touch $@
 

@@ -73,7 +73,8 @@ def test_a_server_and_generate_give_the_same(served, llama):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_next_turn_reads_only_what_is_new(served, kind):
     (engine, build), prompt = served(kind), TEXT[:70][::-1]
-    (first,) = finished(engine, build(prompt, max_new_tokens=30))
+    long_enough = {"type": "string", "pattern": "^[a-z]{35}$"}
+    (first,) = finished(engine, build(prompt, max_new_tokens=50, json_schema=long_enough))
     history, size = prompt + first.result.token_ids, engine.runner.page_size
     (second,), (other,) = (
         finished(engine, build(text + TEXT[:9], max_new_tokens=2)) for text in (history, history[1:])
