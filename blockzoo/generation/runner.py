@@ -56,7 +56,7 @@ class Runner:
         self._weights, structure = jax.tree.flatten(state)
         self._blank = _Blank(graph, structure)
         self.page_size = prefill_chunk(self.model)
-        self._overhang = max(self.page_size + model.grid.block_size, decoder.widest_pass(model))
+        self._reach = decoder.widest_pass(model) + model.grid.block_size  # no step has written further past a start
         self.rows = self.capacity = 0
         self._buffers: Buffers | None = None
         self._ring = 0  # the entries of the shortest buffer
@@ -67,7 +67,7 @@ class Runner:
     def buffer_shapes(self, rows: int, capacity: int) -> Buffers:
         started = time.perf_counter()
         with use_mesh(self._mesh):
-            shapes = _empty.eval_shape(self._blank, rows, capacity, self._overhang, self._weights)
+            shapes = _empty.eval_shape(self._blank, rows, capacity, self.page_size + self._reach, self._weights)
         self.compiling_seconds += time.perf_counter() - started
         return shapes
 
@@ -115,7 +115,7 @@ class Runner:
 
     def holds(self, first: int, start: int) -> bool:
         """Whether a row whose next pass begins at `start` still has its entries from `first` on, in every layer."""
-        return self._ring == self.capacity or first >= start + self._overhang - self._ring
+        return self._ring == self.capacity or first >= start + self._reach - self._ring
 
     def read_page(self, row: int, first: int) -> Page:
         return self._call(_read_page, (self.capacity, self.page_size), *_place(row, first), to_host=False)
