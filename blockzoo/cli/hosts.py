@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from blockzoo.errors import BlockzooError
 
+_VISIBLE_DEVICES = ("jax_cuda_visible_devices", "jax_rocm_visible_devices")
+
 
 @dataclass(frozen=True, kw_only=True)
 class HostFlags:
@@ -31,7 +33,11 @@ def join(flags: HostFlags) -> bool:
         if flags.coordinator:
             jax.distributed.initialize(*by_hand, cluster_detection_method="deactivate")
         elif flags.distributed:
+            visible = {name: jax.config.values[name] for name in _VISIBLE_DEVICES}
             jax.distributed.initialize()
+            if _is_alone_on_its_host() and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
+                for name, devices in visible.items():  # JAX has assumed a process for each GPU, and left it one
+                    jax.config.update(name, devices)
     except (ValueError, RuntimeError) as error:
         raise BlockzooError(
             f"Could not join the other hosts ({error}). Check --coordinator, --num-processes and --process-id."
@@ -44,3 +50,10 @@ def join(flags: HostFlags) -> bool:
     if jax.process_index():
         logging.getLogger("blockzoo").setLevel(logging.ERROR)
     return jax.process_index() == 0
+
+
+def _is_alone_on_its_host() -> bool:
+    """Open MPI is asked first, since it may run inside a Slurm job."""
+    if local_size := os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE"):
+        return local_size == "1"
+    return "SLURM_NTASKS" in os.environ and os.environ["SLURM_NTASKS"] == os.environ.get("SLURM_STEP_NUM_NODES")

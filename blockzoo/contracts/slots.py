@@ -34,8 +34,8 @@ class Slots(NamedTuple):
         So every slot sees itself, even padding, and no softmax is taken over zero keys.
         A `window` hides the keys that lie that many positions back, or more. Later slots of a block stay visible.
         """
-        query = Slots(*(field[:, :, None] for field in self))
-        key = Slots(*(field[:, None, :] for field in keys))
+        query = Slots(*(field[..., :, None] for field in self))
+        key = Slots(*(field[..., None, :] for field in keys))
         history = (key.canvas == CLEAN) & (key.block < query.block)
         own_block = (key.canvas == query.canvas) & (key.block == query.block)
         visible = (key.example == query.example) & (history | own_block)

@@ -48,7 +48,7 @@ def attend(query: Array, key: Array, value: Array, view: View, scale: float, sin
     """
     grouped = rearrange(query * scale, "b (h g) q d -> b h g q d", h=key.shape[1])
     sinks = None if sinks is None else sinks.reshape(grouped.shape[1:3]).astype(jnp.float32)
-    if isinstance(view.cache, KVLayer):
+    if isinstance(view.cache, KVLayer) and not view.backend.prefills_by_rows(*query.shape[2:]):
         cache_rows = None
         if [*map(id, view.remembered)] == [id(key), id(value)]:  # the kernel then reads the buffers, and not a copy
             key, value, cache_rows = view.cache.states[0].mT, view.cache.states[1], view.cache.rows
@@ -56,7 +56,7 @@ def attend(query: Array, key: Array, value: Array, view: View, scale: float, sin
             grouped, key, value, view.queries, view.keys, view.window, sinks, cache_rows
         )
     else:
-        kernel = view.backend.row_attention(key.shape[2])
+        kernel = view.backend.row_attention(*key.shape[2:])
 
         def on_device(
             query: Array, key: Array, value: Array, queries: Slots, keys: Slots, sinks: Array | None

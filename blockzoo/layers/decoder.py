@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -16,7 +17,9 @@ from blockzoo.layers.cache import Cache, LayerCache, RingLayer, States
 from blockzoo.layers.linear import Embedding
 from blockzoo.layers.moe import MixtureOfExperts, Routing
 from blockzoo.layers.norms import RMSNorm
+from blockzoo.layers.repeat import Repeat
 from blockzoo.ops.backend import Backend
+from blockzoo.ops.matmul import precision_for
 from blockzoo.sharding.mesh import ROWS, SLOTS
 from blockzoo.sharding.specs import constrain
 
@@ -35,6 +38,12 @@ class ModelOutput(NamedTuple):
     cache: Any  # of the kind that the pass was given, with the pass's slots in it
     routing: dict[int, Routing]  # by layer, for those with experts
     tapped: tuple[Array, ...] = ()  # the outputs of the layers that were asked for
+
+
+class _Result(NamedTuple):
+    output: Any  # if any is asked for
+    routing: Routing | None
+    states: States
 
 
 class DecoderLayer(nnx.Module):
@@ -58,6 +67,8 @@ def feed_forward(mlp: Any, x: Array, view: View) -> tuple[Array, Routing | None]
 class LayerStack(BackendLayer):
     """The embedding, the decoder layers and the final norm: what Hugging Face stores under `model.`."""
 
+    repeat: Repeat | None = None  # only inside a training step
+
     def __init__(self, embed_tokens: Embedding, layers: list[Any], norm: Any, windows: tuple[int | None, ...]) -> None:
         self.embed_tokens = embed_tokens
         self.layers = nnx.List(layers)
@@ -67,14 +78,41 @@ class LayerStack(BackendLayer):
     def __call__(self, token_ids: Array, slots: Slots, cache: Cache, taps: tuple[int, ...] = ()) -> ModelOutput:
         x = constrain(self.embed_tokens(token_ids).astype(self.backend.compute_dtype), ROWS, SLOTS)
         apply = _apply_layer_with_remat if self.backend.remat else apply_layer
-        keys, states, outputs, routing = cache.keys(slots), [], [], {}
-        for index, (layer, window) in enumerate(zip(self.layers, self.windows, strict=True)):
-            x, routed, stored = apply(self.backend, window, *nnx.split(layer), x, slots, keys, cache.layer(index))
-            states.append(stored)
-            outputs.append(x)
-            if routed is not None:
-                routing[index] = routed
-        return ModelOutput(self.norm(x), cache.after(slots, tuple(states)), routing, tuple(outputs[i] for i in taps))
+        keys, repeat, results = cache.keys(slots), self.repeat, {}
+
+        def run(index: int, x: Array, weights: nnx.State, own_cache: LayerCache) -> tuple[Array, _Result]:
+            graph = nnx.graphdef(self.layers[index])
+            x, routing, states = apply(self.backend, self.windows[index], graph, weights, x, slots, keys, own_cache)
+            return x, _Result(x if taps else None, routing, states)
+
+        for index, layer in enumerate(self.layers):
+            if repeat and index == repeat.first:
+                x, by_layer = self._scan(repeat, run, x, cache)
+                results |= by_layer
+            elif index not in results:
+                x, results[index] = run(index, x, nnx.state(layer), cache.layer(index))
+        ordered = [results[index] for index in range(len(self.layers))]
+        routing = {index: result.routing for index, result in enumerate(ordered) if result.routing is not None}
+        after = cache.after(slots, tuple(result.states for result in ordered))
+        return ModelOutput(self.norm(x), after, routing, tuple(ordered[index].output for index in taps))
+
+    def _scan(self, repeat: Repeat, run: Callable, x: Array, cache: Cache) -> tuple[Array, dict[int, _Result]]:
+        def turn(x: Array, inputs: dict[int, tuple]) -> tuple[Array, dict[int, _Result]]:
+            results = {}
+            for leader in repeat.leaders:
+                x, results[leader] = run(leader, x, *inputs[leader])
+            return x, results
+
+        def inputs_of(leader: int) -> tuple:
+            caches = map(cache.layer, repeat.members(leader))
+            return nnx.state(self.layers[leader]), jax.tree.map(lambda *parts: jnp.stack(parts), *caches)
+
+        x, stacked = jax.lax.scan(turn, x, {leader: inputs_of(leader) for leader in repeat.leaders})
+        return x, {
+            index: jax.tree.map(itemgetter(number), stacked[leader])
+            for leader in repeat.leaders
+            for number, index in enumerate(repeat.members(leader))
+        }
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
@@ -90,7 +128,8 @@ def apply_layer(
 ) -> tuple[Array, Routing | None, States]:
     """Under its own `jit`, each kind of layer is traced once, however deep the model is. XLA inlines the calls."""
     view = View(queries, cache.held(keys, x.shape[1]) if isinstance(cache, RingLayer) else keys, cache, backend, window)
-    result = nnx.merge(graph, weights)(x, view)
+    with precision_for(x.dtype):
+        result = nnx.merge(graph, weights)(x, view)
     x, routing = result if isinstance(result, tuple) else (result, None)
     return constrain(x, ROWS, SLOTS), routing, view.cache.states
 

@@ -57,9 +57,7 @@ class Model(BackendLayer):
 
     def score(self, aligned: Array, targets: Array, weights: Array) -> Scores:
         """The weighted cross-entropy of hidden states that stand at the slots whose tokens they predict."""
-        return cross_entropy(
-            aligned, self.unembedding, targets, weights, self.backend.loss_chunk, self.config.transform_logits
-        )
+        return cross_entropy(aligned, self.unembedding, targets, weights, self.backend, self.config.transform_logits)
 
     @property
     def grid(self) -> Grid:

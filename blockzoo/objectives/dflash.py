@@ -87,8 +87,7 @@ class DFlashDraft(BlockDraft):
             previous = markov.markov_w1(gather(token_ids, canvases.previous)).astype(hidden.dtype)
             hidden, teacher = (jnp.concatenate(x, axis=-1) for x in ((hidden, previous), (teacher, 0 * previous)))
             table = jnp.concatenate([table, markov.markov_w2.matrix], axis=1)
-        chunk, transform = model.backend.loss_chunk, model.config.transform_logits
-        return cross_entropy(hidden, table, teacher, canvases.weights, chunk, transform)
+        return cross_entropy(hidden, table, teacher, canvases.weights, model.backend, model.config.transform_logits)
 
     def export(self, model: LanguageModel, folder: Path, options: Keywords) -> None:
         export_dflash_head(model, folder, options[RunOptions].dtype)

@@ -6,7 +6,7 @@ device it runs on.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, Self
 
 import jax
@@ -17,15 +17,20 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from blockzoo.errors import BlockzooError
-from blockzoo.ops.attention import FUSED_KERNELS, Kernel, choose_kernel
-from blockzoo.ops.attention.dense import on_cache_rows
+from blockzoo.ops.attention import FUSED_KERNELS, Kernel, trial
+from blockzoo.ops.attention.dense import dense, in_strips, on_cache_rows
 from blockzoo.ops.attention.native import NativeAttention
+from blockzoo.ops.attention.tiled import tiled
 from blockzoo.ops.cpu import native
+from blockzoo.ops.experts import grouped, tiles
 from blockzoo.ops.matmul import Matmul, cpu_bfloat16_matmul, cpu_matmul, plain_matmul
 from blockzoo.options.training import ExecutionOptions
 from blockzoo.options.types import Schedule
 
 CompilerOptions = tuple[tuple[str, Any], ...]  # pairs, since a backend must be hashable
+
+_LONGEST_DENSE = 256  # keys; up to here, a loop over tiles costs more than it saves
+_FEWEST_FUSED_QUERIES = 128  # with a KV cache: a page of a prompt has as many, and a decoding pass has fewer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +51,10 @@ class Backend:
     has_native_kernels: bool = False  # if they were compiled on installing
     cached_attention: Callable[..., Array] = on_cache_rows  # decoding has few queries, so all scores fit at once
     attention_kernel: str = "xla"
+    interprets_kernels: bool = False  # fused ones are then emulated, which runs on any device
+    expert_kernel: tiles.ExpertKernel = grouped.batched
+    has_free_loops: bool = False  # a GPU waits for the host at each turn of a loop whose length depends on the data
+    scans_layers: bool = True  # in training
     native_attention: Kernel | None = None  # for whole rows, in the place of XLA's
     remat: bool = False  # compute each layer again in the backward pass, instead of storing its activations
     remat_needs_branch: bool = False  # the compiler ignores the barrier that `jax.checkpoint` relies on
@@ -70,7 +79,7 @@ class Backend:
         return replace(
             self,
             compute_dtype=dtype,
-            attention_kernel=options.attention,
+            attention_kernel=options.attention or self.attention_kernel,
             native_attention=NativeAttention(kernels) if kernels else None,
             remat=options.remat,
         )
@@ -91,8 +100,21 @@ class Backend:
         """For inference: compute in the type of the weights, unless this device prefers float32."""
         return replace(self, compute_dtype="float32" if self.widens_weights else dtype)
 
-    def row_attention(self, key_count: int) -> Kernel:
-        return self.native_attention or choose_kernel(self.attention_kernel, key_count, self.attention_tile)
+    def row_attention(self, key_count: int, head_size: int) -> Kernel:
+        if kernel := self.native_attention or self._fused(head_size):
+            return kernel
+        if key_count <= _LONGEST_DENSE:
+            return dense
+        return partial(tiled if self.has_free_loops else in_strips, tile=self.attention_tile)
+
+    def prefills_by_rows(self, query_count: int, head_size: int) -> bool:
+        return query_count >= _FEWEST_FUSED_QUERIES and self._fused(head_size) is not None
+
+    def _fused(self, head_size: int) -> Kernel | None:
+        kernel = FUSED_KERNELS.get(self.attention_kernel)
+        if kernel is None or head_size > kernel.widest_head:
+            return None
+        return partial(kernel.function, interpret=self.interprets_kernels)  # type: ignore[call-arg]
 
     def check_attention_kernel(self) -> None:
         if (kernel := FUSED_KERNELS.get(self.attention_kernel)) is None:
@@ -127,6 +149,8 @@ class Backend:
 
 
 PORTABLE = Backend()
+GPU = Backend(platform="gpu", attention_kernel="triton")
+TPU = Backend(platform="tpu", attention_kernel="splash", expert_kernel=grouped.ragged)
 
 # XLA's usual CPU scheduler starts every operation as early as it can, and so holds far more memory at once.
 _LOW_MEMORY_SCHEDULER = ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")
@@ -143,6 +167,9 @@ CPU = Backend(
     matmul=cpu_matmul,
     bfloat16_matmul=cpu_bfloat16_matmul,
     has_native_kernels=True,
+    expert_kernel=tiles.looped,
+    has_free_loops=True,
+    scans_layers=False,
     remat_needs_branch=True,
     draft_schedule="separate",  # a CPU pays for every slot of a wide pass, while an accelerator mostly waits on memory
     attention_tile=128,
@@ -160,7 +187,9 @@ CPU = Backend(
 def choose_backend() -> Backend:
     """The backend for JAX's default device. This starts JAX, if it has not started yet."""
     platform = jax.default_backend()
-    return CPU if platform == CPU.platform else Backend(platform=platform)
+    backend = next((known for known in (CPU, GPU, TPU) if known.platform == platform), Backend(platform=platform))
+    fused = FUSED_KERNELS.get(name := backend.attention_kernel)
+    return replace(backend, attention_kernel="xla") if fused and not trial.works(name, fused.function) else backend
 
 
 @cache

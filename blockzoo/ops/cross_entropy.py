@@ -1,7 +1,8 @@
 """Chunked cross-entropy, which every model and objective shares. Only slots with a loss weight get logits.
 
-Shapes are fixed, so a run compiles once, and the loop stops after the last chunk that holds a scored slot. JAX cannot
-differentiate a loop of varying length, so the same loop computes the gradients while it has a chunk's logits.
+Shapes are fixed, so a run compiles once. Where a loop may vary in length, it stops after the last chunk that holds a
+scored slot. JAX cannot differentiate such a loop, so it computes the gradients while it has a chunk's logits.
+On a mesh, devices that share slots each hold a part of the vocabulary, and agree only on a few numbers a slot.
 Shapes: n slots in the batch, c slots in a chunk, d hidden size, v vocabulary.
 """
 
@@ -15,8 +16,10 @@ import optax
 from jax import Array
 
 from blockzoo.contracts.slots import Slots, source_slots
-from blockzoo.sharding.mesh import HEADS, ROWS, SLOTS
-from blockzoo.sharding.specs import fit_spec, on_each_device, spec
+from blockzoo.ops.backend import Backend
+from blockzoo.ops.matmul import precision_for
+from blockzoo.sharding.mesh import HEADS, ROWS, SLOTS, STORAGE, current_mesh, device_count
+from blockzoo.sharding.specs import dividing_axes, on_each_device, spec
 
 Transform = Callable[[Array], Array]  # of each logit alone
 
@@ -26,22 +29,59 @@ class Scores(NamedTuple):
     per_slot: Array  # [batch, length]: unweighted, 0 where not scored, and without a gradient
 
 
+class _Head(NamedTuple):
+    transform: Transform
+    chunk: int
+    stops_early: bool
+    axes: tuple[str, ...]  # of the mesh, which split the vocabulary
+
+    def total(self, x: Array) -> Array:
+        return jax.lax.psum(x, self.axes) if self.axes else x
+
+    def log_softmax(self, logits: Array) -> Array:
+        """Of this device's part [v, c]."""
+        if not self.axes:
+            return jax.nn.log_softmax(logits, axis=0)
+        shifted = logits - jax.lax.pmax(logits.max(axis=0), self.axes)
+        return shifted - jnp.log(self.total(jnp.exp(shifted).sum(axis=0)))
+
+
 def align(hidden: Array, slots: Slots, offset: int) -> Array:
     """Move each output [batch, length, d] to the slot whose token it predicts."""
     return jnp.take_along_axis(hidden, source_slots(slots, offset)[:, :, None], axis=1) if offset else hidden
 
 
 def cross_entropy(
-    aligned: Array, unembedding: Array, targets: Array, weights: Array, chunk: int, transform: Transform = jnp.asarray
+    aligned: Array,
+    unembedding: Array,
+    targets: Array,
+    weights: Array,
+    backend: Backend,
+    transform: Transform = jnp.asarray,
 ) -> Scores:
     """The loss of aligned hidden states. Targets are token ids [batch, length], or a teacher's hidden states.
 
     Against a teacher, the loss is the KL divergence from its distribution. Targets and weights get no gradient.
     """
-    slots = fit_spec((ROWS, (*SLOTS, *HEADS)), weights.shape)
-    on_device = on_each_device(partial(_on_device, transform, chunk), (slots, spec(), slots, slots), (slots, slots))
-    totals, per_slot = on_device(aligned, unembedding, targets, weights)
+    vocabulary = _vocabulary_axes(len(unembedding), weights.size)
+    rows, slots = (
+        dividing_axes(tuple(axis for axis in axes if axis not in vocabulary), length)
+        for axes, length in zip((ROWS, (*SLOTS, *HEADS)), weights.shape, strict=True)
+    )
+    head, own = _Head(transform, backend.loss_chunk, backend.has_free_loops, vocabulary), spec(rows, slots)
+    specs = (own, spec(vocabulary), own, own), (spec(rows, slots, vocabulary), own)
+    totals, per_slot = on_each_device(partial(_on_device, head), *specs)(aligned, unembedding, targets, weights)
     return Scores(totals.sum(), per_slot)
+
+
+def _vocabulary_axes(vocab_size: int, slot_count: int) -> tuple[str, ...]:
+    """Over an axis that splits the batch too, either the slots or the matrix must be gathered. The smaller one is."""
+    mesh, axes = current_mesh(), dividing_axes(HEADS, vocab_size)
+    for axis in STORAGE:
+        wider = dividing_axes((*axes, axis), vocab_size)
+        gathered = slot_count // device_count([other for other in (*ROWS, *SLOTS) if other not in wider], mesh)
+        axes = wider if gathered <= vocab_size // device_count(axes, mesh) else axes
+    return axes
 
 
 def cross_entropy_of_logits(aligned: Array, target_ids: Array, weights: Array) -> Scores:
@@ -51,24 +91,25 @@ def cross_entropy_of_logits(aligned: Array, target_ids: Array, weights: Array) -
     return Scores(jnp.sum(per_slot * weights), jax.lax.stop_gradient(per_slot))
 
 
-def _on_device(
-    transform: Transform, chunk: int, aligned: Array, unembedding: Array, targets: Array, weights: Array
-) -> tuple[Array, Array]:
-    """One device's total, as [1, 1], and its losses by slot."""
+def _on_device(head: _Head, aligned: Array, unembedding: Array, targets: Array, weights: Array) -> tuple[Array, Array]:
+    """One device's share of the total, as [1, 1, 1], and its losses by slot."""
     shape, count = weights.shape, weights.size
-    chunk = min(chunk, max(count // 2, 1))
+    chunk = min(head.chunk, max(count // 2, 1))
     flat = (x.reshape(count, *x.shape[2:]) for x in (aligned, targets, weights.astype(jnp.float32)))
     hidden, targets, weights = (jnp.pad(x, [(0, -count % chunk)] + [(0, 0)] * (x.ndim - 1)) for x in flat)
     chunks = jnp.argsort(weights == 0, stable=True).reshape(-1, chunk)  # scored slots first
-    total, per_slot = _chunked(transform, hidden, unembedding, targets, weights, chunks)
-    return total[None, None], jax.lax.stop_gradient(per_slot)[:count].reshape(shape)
+    total, per_slot = _chunked(head, hidden, unembedding, targets, weights, chunks)
+    return total[None, None, None], jax.lax.stop_gradient(per_slot)[:count].reshape(shape)
 
 
-def _losses(transform: Transform, log_probs: Array, table: Array, targets: Array) -> tuple[Array, Array]:
-    """The losses [c] of log_probs [v, c], and the target distributions [v, c]."""
+def _losses(head: _Head, log_probs: Array, table: Array, targets: Array) -> tuple[Array, Array]:
+    """This device's part of the losses [c] of log_probs [v, c], and of the target distributions [v, c]."""
     if targets.ndim == 1:
-        return -jnp.take_along_axis(log_probs, targets[None], axis=0)[0], jax.nn.one_hot(targets, len(table), axis=0)
-    target = jax.nn.log_softmax(transform(_logits(targets, table)), axis=0)
+        own = targets - (jax.lax.axis_index(head.axes) * len(table) if head.axes else 0)
+        picked = jnp.take_along_axis(log_probs, own[None], axis=0)[0]
+        is_held = (own >= 0) & (own < len(table)) if head.axes else True
+        return -jnp.where(is_held, picked, 0), jax.nn.one_hot(own, len(table), axis=0)
+    target = head.log_softmax(head.transform(_logits(targets, table)))
     return jnp.sum(jnp.exp(target) * (target - log_probs), axis=0), jnp.exp(target)
 
 
@@ -81,7 +122,7 @@ Gradients = tuple[Array, Array]  # of the total, by hidden [n, d] and by unembed
 
 
 def _loop_over_chunks(
-    transform: Transform,
+    head: _Head,
     hidden: Array,
     unembedding: Array,
     targets: Array,
@@ -95,9 +136,9 @@ def _loop_over_chunks(
         losses, gradients = carry
         chosen = chunks[index]
         x, weight = hidden[chosen], weights[chosen]
-        logits, pull_back = jax.vjp(transform, _logits(x, table))
-        log_probs = jax.nn.log_softmax(logits, axis=0)
-        chunk_losses, target = _losses(transform, log_probs, table, targets[chosen])
+        logits, pull_back = jax.vjp(head.transform, _logits(x, table))
+        log_probs = head.log_softmax(logits)
+        chunk_losses, target = _losses(head, log_probs, table, targets[chosen])
         losses = losses.at[chosen].set(jnp.where(weight != 0, chunk_losses, 0))
         if gradients is not None:
             error = pull_back((jnp.exp(log_probs) - target) * weight)[0].astype(x.dtype)
@@ -105,26 +146,25 @@ def _loop_over_chunks(
             gradients = gradients[0].at[chosen].set(error.T @ table), gradients[1] + by_table.astype(unembedding.dtype)
         return losses, gradients
 
-    needed = -(-jnp.count_nonzero(weights) // chunks.shape[1])
-    losses, gradients = jax.lax.fori_loop(0, needed, add_chunk, (jnp.zeros_like(weights), gradients))
-    return (jnp.sum(losses * weights), losses), gradients
+    needed = -(-jnp.count_nonzero(weights) // chunks.shape[1]) if head.stops_early else len(chunks)
+    with precision_for(hidden.dtype):
+        losses, gradients = jax.lax.fori_loop(0, needed, add_chunk, (jnp.zeros_like(weights), gradients))
+    return (jnp.sum(losses * weights), head.total(losses)), gradients
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _chunked(
-    transform: Transform, hidden: Array, unembedding: Array, targets: Array, weights: Array, chunks: Array
+    head: _Head, hidden: Array, unembedding: Array, targets: Array, weights: Array, chunks: Array
 ) -> tuple[Array, Array]:
-    return _loop_over_chunks(transform, hidden, unembedding, targets, weights, chunks, None)[0]
+    return _loop_over_chunks(head, hidden, unembedding, targets, weights, chunks, None)[0]
 
 
-def _forward(
-    transform: Transform, hidden: Array, unembedding: Array, targets: Array, weights: Array, chunks: Array
-) -> tuple:
+def _forward(head: _Head, hidden: Array, unembedding: Array, targets: Array, weights: Array, chunks: Array) -> tuple:
     zeros = jnp.zeros_like(hidden), jnp.zeros_like(unembedding)
-    return _loop_over_chunks(transform, hidden, unembedding, targets, weights, chunks, zeros)
+    return _loop_over_chunks(head, hidden, unembedding, targets, weights, chunks, zeros)
 
 
-def _backward(transform: Transform, gradients: Gradients, cotangents: tuple[Array, Array]) -> tuple:
+def _backward(head: _Head, gradients: Gradients, cotangents: tuple[Array, Array]) -> tuple:
     return *((gradient * cotangents[0]).astype(gradient.dtype) for gradient in gradients), None, None, None
 
 

@@ -6,10 +6,13 @@ as the other.
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import optimization_barrier
+from jax.typing import DTypeLike
 
 from blockzoo.ops.weights import Int8Weight, Weight
 from blockzoo.sharding.mesh import current_mesh
@@ -19,8 +22,15 @@ Matmul = Callable[[Array, Weight], Array]
 _FEW_TOKENS = 128  # the most for which the weight goes on the left
 
 
+def precision_for(dtype: DTypeLike) -> AbstractContextManager:
+    """Left alone, a TPU multiplies float32 in bfloat16, and a GPU in TF32. A precision that the user has set stays."""
+    is_open = jnp.dtype(dtype) == jnp.float32 and jax.config.jax_default_matmul_precision is None
+    return jax.default_matmul_precision("highest") if is_open else nullcontext()
+
+
 def plain_matmul(x: Array, weight: Weight) -> Array:
-    return jnp.einsum("...i,oi->...o", *_in_type_of(x, weight))
+    with precision_for(x.dtype):
+        return jnp.einsum("...i,oi->...o", *_in_type_of(x, weight))
 
 
 def cpu_matmul(x: Array, weight: Weight) -> Array:

@@ -52,8 +52,8 @@ class ExecutionOptions:
     """Default: float32 on the CPU, and bfloat16 elsewhere. The trained weights are float32 either way."""
     offload_optimizer: bool = False
     """Keep the optimizer's state in the host's memory between steps."""
-    attention: Literal["xla", "splash", "cudnn"] = "xla"
-    """xla runs anywhere. splash is for TPUs and cudnn for GPUs; neither has been run on its hardware."""
+    attention: Literal["xla", "splash", "triton", "cudnn"] | None = None
+    """Default: splash on a TPU, triton on a GPU, and else xla, which runs anywhere."""
     eval_every: Count | None = None
     """Steps between held-out evaluations. Default: only before and after the run."""
     save_every: Count | None = None

@@ -15,6 +15,7 @@ ROWS = ("data", "fsdp", "expert")  # the batch dimension: data parallelism
 SLOTS = ("context",)  # the sequence dimension: context parallelism
 HEADS = ("tensor",)  # attention heads, MLP width and vocabulary: tensor parallelism
 EXPERTS = ("expert",)  # the routed experts: expert parallelism
+STORAGE = ("fsdp", "context", "expert")  # a weight is split over these at rest, and gathered for each use
 WHOLE = ()  # a dimension that is not sharded
 
 

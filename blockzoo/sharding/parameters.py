@@ -11,14 +11,12 @@ from flax import nnx
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
-from blockzoo.sharding.mesh import EXPERTS, HEADS, WHOLE
+from blockzoo.sharding.mesh import EXPERTS, HEADS, STORAGE, WHOLE
 from blockzoo.sharding.specs import Partition, fit_spec
 
-_STORAGE_AXES = ("fsdp", "context", "expert")  # a weight is split over these at rest, and gathered for each use
-
 # Tensor parallelism splits a matrix [out, in] by its outputs, or by its inputs where they were split before.
-BY_OUTPUT: Partition = (HEADS, _STORAGE_AXES)
-BY_INPUT: Partition = (_STORAGE_AXES, HEADS)
+BY_OUTPUT: Partition = (HEADS, STORAGE)
+BY_INPUT: Partition = (STORAGE, HEADS)
 EXPERTS_BY_OUTPUT: Partition = (EXPERTS, HEADS, ("fsdp", "context"))
 
 ShardingRules = Mapping[str, Partition]  # by a pattern for the tensor's name; the first match counts
@@ -29,7 +27,7 @@ _SHARED_RULES: ShardingRules = {
     r"(o|down)_proj\.weight$": BY_INPUT,
     r"(q|k|v|gate|up)_proj\.weight$": BY_OUTPUT,
     r"(embed_tokens|lm_head)\.weight$": BY_OUTPUT,
-    r"": (WHOLE, _STORAGE_AXES),  # any other matrix; a vector stays whole
+    r"": (WHOLE, STORAGE),  # any other matrix; a vector stays whole
 }
 
 

@@ -1,10 +1,13 @@
 """Keep experts evenly used: by an auxiliary loss, or by the routers' own state. Both count all slots but padding."""
 
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from blockzoo.layers.moe import Router, Routing
+from blockzoo.layers.moe import Router, RouterState, Routing
 from blockzoo.models.language_model import LanguageModel
 
 
@@ -25,7 +28,18 @@ def balance_loss(routing: dict[int, Routing], real_slots: Array, load: Array | N
 
 def rebalance_routers(model: LanguageModel, loads: dict[int, Array], rate: float) -> None:
     """Let each layer's router update its own state, from how often the step chose each expert."""
+    repeat = model.model.repeat
     for index, load in loads.items():
-        for _, module in nnx.iter_modules(model.model.layers[index]):
-            if isinstance(module, Router):
-                module.rebalance(load, rate)
+        graph, state = nnx.split(layer := model.model.layers[index])
+        rebalanced = partial(_rebalanced, graph, rate)
+        if repeat and index in repeat.leaders:
+            nnx.update(layer, jax.vmap(rebalanced)(state, jnp.stack([loads[i] for i in repeat.members(index)])))
+        else:
+            nnx.update(layer, rebalanced(state, load))
+
+
+def _rebalanced(graph: nnx.GraphDef, rate: float, state: nnx.State, load: Array) -> nnx.State:
+    for _, module in nnx.iter_modules(layer := nnx.merge(graph, state, copy=True)):
+        if isinstance(module, Router):
+            module.rebalance(load, rate)
+    return nnx.state(layer, RouterState)

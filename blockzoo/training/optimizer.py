@@ -22,15 +22,15 @@ def learning_rate(step: int, *, peak: float, warmup: int, steps: int, in_float64
 
 
 def make_optimizer(
-    labels: Any, rate: Array | float, grad_norm: Array | float, max_grad_norm: float, weight_decay: float
+    labels: Any, decays: Any, rate: Array | float, grad_norm: Array | float, max_grad_norm: float, weight_decay: float
 ) -> Any:
-    """`labels` is a tree like the parameters, which names the optimizer of each."""
+    """`labels` and `decays` are trees like the parameters: the optimizer of each, and whether it has weight decay."""
     directions = {"adamw": optax.scale_by_adam(*_BETAS), "muon": _scale_by_muon()}
     return optax.chain(
         # `optax.clip_by_global_norm` would compute the norm again, and round differently from what stored runs did.
         optax.scale(jnp.minimum(1, max_grad_norm / grad_norm)),
         optax.partition({name: directions[name] for name in sorted(set(jax.tree.leaves(labels)))}, labels),
-        optax.add_decayed_weights(weight_decay, mask=lambda params: jax.tree.map(lambda x: x.ndim > 1, params)),
+        optax.add_decayed_weights(weight_decay, mask=decays),
         optax.scale(-rate),
     )
 
@@ -51,16 +51,15 @@ def orthogonalised(matrices: Any) -> Any:
 
     Matrices of one shape are stacked. One at a time, they would make compiling slower with every layer of the model.
     """
-    muon = optax.contrib.scale_by_muon(
-        beta=0, nesterov=False, eps=1e-12, weight_dimension_numbers=optax.contrib.MuonDimensionNumbers(1, 2)
-    )
+    axes = optax.contrib.MuonDimensionNumbers(-2, -1)
+    muon = optax.contrib.scale_by_muon(beta=0, nesterov=False, eps=1e-12, weight_dimension_numbers=axes)
     leaves, structure = jax.tree.flatten(matrices)
     by_shape = defaultdict(list)
     for index, matrix in enumerate(leaves):
         by_shape[matrix.shape].append(index)
     for shape, indices in by_shape.items():
         stacked = jnp.stack([leaves[index] for index in indices])
-        directions = muon.update(stacked, muon.init(stacked))[0] * _MUON_RMS * max(shape) ** 0.5
+        directions = muon.update(stacked, muon.init(stacked))[0] * _MUON_RMS * max(shape[-2:]) ** 0.5
         for index, direction in zip(indices, directions, strict=True):
             leaves[index] = direction
     return jax.tree.unflatten(structure, leaves)

@@ -22,14 +22,16 @@ from blockzoo.sharding.mesh import make_mesh
 from blockzoo.sharding.parameters import Placement
 from blockzoo.training import batching
 from blockzoo.training.config import Task, resolve_task
+from blockzoo.training.state import by_name
 from blockzoo.training.step import StepProgram
+from blockzoo.training.update import offloaded_parts
 
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryPlan:
     bytes_per_device: int  # the sum of the three below
     weight_bytes: int
-    optimizer_bytes: int
+    optimizer_bytes: int  # if it is offloaded: the largest part that is on the device at once
     working_bytes: int  # gradients, activations and the batch
     host_bytes: int  # offloaded optimizer state, for each device
     devices: int
@@ -57,13 +59,16 @@ def plan_memory(source: Source, options: Keywords) -> MemoryPlan:
     Placement(mesh, model.config.sharding_rules).move(model)
     step = StepProgram(model, objective, options, mesh, (batches.rows, row_length))
     working = step.compile().memory_analysis().temp_size_in_bytes + _bytes(step.placer.abstract)  # type: ignore[union-attr]
-    weights, optimizer = _bytes(nnx.state(model)), _bytes(step.shapes.optimizer)
+    weights, optimizer = _bytes(nnx.state(model)), _bytes(step.shapes.state.optimizer)
     # The CPU's compiler does not report offloaded memory, so that share is counted from the shardings.
     host = optimizer if step.offloads else 0
+    if step.offloads:
+        params = by_name(step.shapes.state.params)
+        optimizer = 2 * max(_bytes([params[name] for name in part]) for part in offloaded_parts(params))
     return MemoryPlan(
-        bytes_per_device=weights + optimizer - host + working,
+        bytes_per_device=weights + optimizer + working,
         weight_bytes=weights,
-        optimizer_bytes=optimizer - host,
+        optimizer_bytes=optimizer,
         working_bytes=working,
         host_bytes=host,
         devices=mesh.size if mesh else 1,

@@ -3,14 +3,11 @@
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import nnx
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -22,68 +19,15 @@ from blockzoo.objectives.base import Objective
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.training import ExecutionOptions, OptimizerOptions
 from blockzoo.sharding.mesh import ROWS, SLOTS, device_count, mesh_of, use_mesh
-from blockzoo.training.balancing import rebalance_routers
 from blockzoo.training.device_batch import BatchPlacer
-from blockzoo.training.gradients import batch_gradient
-from blockzoo.training.optimizer import make_optimizer
+from blockzoo.training.stacking import stack_arrays, stack_layers, unstack_arrays
+from blockzoo.training.state import TrainState, by_name, from_names, name_of
+from blockzoo.training.update import StepResult, Update
 
 
-class TrainState(NamedTuple):
-    params: nnx.State
-    biases: nnx.State  # the routers' state
-    optimizer: Any
-
-
-class StepResult(NamedTuple):
-    loss: Any
-    grad_norm: Any  # before clipping
-    metrics: dict[str, Any]  # the objective's own
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Update:
-    """The step as a pure function. Equal ones share their traced and compiled program."""
-
-    graph: nnx.GraphDef = field(hash=False)  # a plug-in's config may hold a list, which has no hash
-    objective: Objective
-    labels: tuple[str, ...]  # the optimizer of each trained array
-    shardings: tuple[NamedSharding, ...]  # of each trained array, on a mesh
-    micro_batch_size: int
-    offloads: bool
-    max_grad_norm: float
-    weight_decay: float
-    balance_loss_weight: float
-    router_bias_rate: float
-
-    def optimizer(self, params: nnx.State, rate: Array | float = 0.0, grad_norm: Array | float = 1.0) -> Any:
-        labels = jax.tree.unflatten(jax.tree.structure(params), self.labels)
-        return make_optimizer(labels, rate, grad_norm, self.max_grad_norm, self.weight_decay)
-
-    def apply(self, state: TrainState, frozen: nnx.State, batch: Batch, rate: Array) -> tuple[TrainState, StepResult]:
-        def model_of(params: nnx.State) -> LanguageModel:
-            if self.shardings:  # this holds for gradients too, so that each device keeps only its part of them
-                shardings = jax.tree.unflatten(jax.tree.structure(params), self.shardings)
-                params = jax.lax.with_sharding_constraint(params, shardings)
-            return nnx.merge(self.graph, params, state.biases, frozen, copy=True)
-
-        gradient = batch_gradient(
-            self.objective, model_of, state.params, batch, self.micro_batch_size, self.balance_loss_weight
-        )
-        grad_norm = optax.tree.norm(gradient.of_params)
-        if self.offloads:
-            state = state._replace(optimizer=jax.device_put(state.optimizer, jax.memory.Space.Device))
-
-        def updated(state: TrainState) -> TrainState:
-            optimizer = self.optimizer(state.params, rate, grad_norm)
-            updates, optimizer_state = optimizer.update(gradient.of_params, state.optimizer, state.params)
-            rebalance_routers(model := model_of(state.params), gradient.loads, self.router_bias_rate)
-            return TrainState(
-                optax.apply_updates(state.params, updates), nnx.state(model, RouterState), optimizer_state
-            )
-
-        # With nothing to score, weight decay and momentum would still move the weights.
-        new_state = jax.lax.cond(self.objective.weight(batch) > 0, updated, lambda same: same, state)
-        return new_state, StepResult(gradient.loss, grad_norm, gradient.metrics)
+class Shapes(NamedTuple):
+    state: TrainState
+    frozen: nnx.State
 
 
 class StepProgram:
@@ -99,26 +43,41 @@ class StepProgram:
         self.graph, self.filters = nnx.graphdef(model), (objective.trained_variables(options), RouterState, ...)
         self._replicated = NamedSharding(mesh, PartitionSpec()) if mesh else jax.device_put(0).sharding
 
-        params, biases, self._frozen = jax.tree.map(self._described, nnx.state(model, *self.filters))
-        self._update = _Update(
-            graph=nnx.graphdef(model.without_origin()),
-            objective=objective,
-            labels=tuple(objective.optimizer_for(variable) for _, variable in nnx.to_flat_state(params)),
-            shardings=tuple(x.sharding for x in jax.tree.leaves(params)) if mesh else (),
-            micro_batch_size=self.micro_batch_size,
-            offloads=self.offloads,
-            max_grad_norm=optimizer.max_grad_norm,
-            weight_decay=optimizer.weight_decay,
-            balance_loss_weight=optimizer.balance_loss_weight or 0,
-            router_bias_rate=optimizer.router_bias_rate or 0,
-        )
-        self.shapes = TrainState(params, biases, self._optimizer_shapes(params))
+        model = nnx.merge(nnx.graphdef(model.without_origin()), jax.tree.map(self._described, nnx.state(model)))
+        weights = by_name(nnx.state(model))
 
-    def lower(self) -> jax.stages.Lowered:
-        shardings = jax.tree.map(lambda x: x.sharding, self.shapes), self._replicated
-        step = jax.jit(_Update.apply, static_argnums=0, donate_argnums=1, out_shardings=shardings)
+        def described() -> tuple[Update, Shapes]:
+            params, biases, frozen = nnx.state(model, *self.filters)
+            variables = (variable for _, variable in nnx.to_flat_state(params))
+            update = Update(
+                graph=nnx.graphdef(model),
+                objective=objective,
+                rules=tuple(
+                    (name, objective.optimizer_for(variable), weights[name].ndim > 1 and not name.endswith("bias"))
+                    for name, variable in zip(by_name(params), variables, strict=True)
+                ),
+                shardings=tuple(x.sharding for x in jax.tree.leaves(params)) if mesh else (),
+                micro_batch_size=self.micro_batch_size,
+                offloads=self.offloads,
+                max_grad_norm=optimizer.max_grad_norm,
+                weight_decay=optimizer.weight_decay,
+                balance_loss_weight=optimizer.balance_loss_weight or 0,
+                router_bias_rate=optimizer.router_bias_rate or 0,
+            )
+            shapes = Shapes(TrainState(params, biases, self._optimizer_shapes(update, params)), frozen)
+            return update, jax.tree.map(lambda x: x, shapes)  # a copy, which stacking leaves alone
+
+        self._update, self.shapes = described()
+        # A stacked moment would be too large a part to offload.
+        self.repeat = stack_layers(model) if self._backend.scans_layers and not self.offloads else None
+        self._update, self.step_shapes = described() if self.repeat else (self._update, self.shapes)
+
+    def lower(self, platform: str | None = None) -> jax.stages.Lowered:
+        shardings = jax.tree.map(lambda x: x.sharding, self.step_shapes.state), self._replicated
+        step = jax.jit(Update.apply, static_argnums=0, donate_argnums=1, out_shardings=shardings)
         with use_mesh(self._mesh):
-            return step.lower(self._update, self.shapes, self._frozen, self.placer.abstract, np.float32(0))
+            traced = step.trace(self._update, *self.step_shapes, self.placer.abstract, np.float32(0))
+            return traced.lower(lowering_platforms=(platform,) if platform else None)
 
     def compile(self) -> jax.stages.Compiled:
         return self._backend.compile_training(self.lower())
@@ -126,18 +85,18 @@ class StepProgram:
     def _described(self, x: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding if self._mesh else self._replicated)
 
-    def _optimizer_shapes(self, params: nnx.State) -> Any:
+    def _optimizer_shapes(self, update: Update, params: nnx.State) -> Any:
         """A moment is split as its weight is, and lies on the host if it is offloaded."""
-        weights = _by_name(params)
+        weights = by_name(params)
 
         def placed(path: tuple, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             sharding = self._replicated
-            if moment := re.fullmatch(r"adam\.[mn]u\.(.*)", _name(path)):
+            if moment := re.fullmatch(r"adam\.[mn]u\.(.*)", name_of(path)):
                 sharding = weights[moment[1]].sharding
                 sharding = sharding.with_memory_kind("pinned_host") if self.offloads else sharding
             return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
-        return jax.tree.map_with_path(placed, jax.eval_shape(self._update.optimizer(params).init, params))
+        return jax.tree.map_with_path(placed, jax.eval_shape(update.optimizer(params).init, params))
 
     def _micro_batch_size(self, asked: int | None) -> int:
         """Whole rows for each device. By default, the largest even split of the batch within the backend's budget."""
@@ -155,9 +114,9 @@ class Trainer:
     def __init__(self, model: LanguageModel, objective: Objective, options: Keywords, shape: tuple[int, int]) -> None:
         program = StepProgram(model, objective, options, mesh_of(model), shape)
         self._program, self.placer = program, program.placer
-        self._graph, self._shapes = program.graph, program.shapes
         params, biases, self._frozen = nnx.state(model, *program.filters)
-        self._state = TrainState(params, biases, jax.tree.map(_zeros, program.shapes.optimizer))
+        self._state = TrainState(params, biases, jax.tree.map(_zeros, program.shapes.state.optimizer))
+        self._is_stacked = False
 
     @cached_property
     def compiled(self) -> jax.stages.Compiled:
@@ -166,40 +125,43 @@ class Trainer:
 
     def step(self, batch: Batch, rate: float) -> StepResult:
         """The result is in Python floats."""
+        self._arrange(stacked=True)
         self._state, result = self.compiled(self._state, self._frozen, self.placer.put(batch), np.float32(rate))
         return jax.tree.map(float, result)
 
     def model(self) -> LanguageModel:
         """The model as it stands. It is valid until the next step."""
-        return nnx.merge(self._graph, self._state.params, self._state.biases, self._frozen)
+        self._arrange(stacked=False)
+        return nnx.merge(self._program.graph, self._state.params, self._state.biases, self._frozen)
 
     def arrays(self) -> dict[str, Any]:
         """The state, by the names that checkpoints hold."""
-        return _by_name(self._state)
+        self._arrange(stacked=False)
+        return by_name(self._state)
 
     def restore(self, read: Callable[[dict[str, Any]], dict[str, Any]]) -> dict[str, Any]:
         """`read` gets the shapes and shardings of `arrays`, and gives their values. What else it gives is returned."""
+        self._arrange(stacked=False)
         jax.tree.map(lambda array: array.delete(), self._state)  # so that two states are never held at once
-        arrays = read(shapes := _by_name(self._shapes))
-
-        def restored(path: tuple, _: Any) -> Array:
-            # The optimizers share one stored count of steps. Each needs its own copy, since a step donates it.
-            return jnp.copy(arrays[name]) if (name := _name(path)) == "adam.count" else arrays[name]
-
-        self._state = jax.tree.map_with_path(restored, self._shapes)
+        arrays = read(shapes := by_name(self._program.shapes.state))
+        self._state = from_names(self._program.shapes.state, arrays)
         return {name: value for name, value in arrays.items() if name not in shapes}
+
+    def _arrange(self, *, stacked: bool) -> None:
+        program = self._program
+        if program.repeat is None or stacked == self._is_stacked:
+            return
+        shapes, arrays = (
+            program.step_shapes if stacked else program.shapes,
+            by_name(self._state) | by_name(self._frozen),
+        )
+        del self._state, self._frozen  # so that each array is freed once it is copied
+        rearrange = stack_arrays if stacked else unstack_arrays
+        rearrange(arrays, by_name(shapes.state) | by_name(shapes.frozen), program.repeat)
+        self._state, self._frozen = from_names(shapes.state, arrays), from_names(shapes.frozen, arrays)
+        self._is_stacked = stacked
 
 
 def _zeros(like: jax.ShapeDtypeStruct) -> Array:
     part = like.sharding.shard_shape(like.shape)
     return jax.make_array_from_callback(like.shape, like.sharding, lambda _: np.zeros(part, like.dtype))
-
-
-def _by_name(state: TrainState | nnx.State) -> dict[str, Any]:
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
-
-
-def _name(path: tuple) -> str:
-    """An array's name in a checkpoint. Optax's nesting is left out, so that the names outlast a change of it."""
-    name = jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
-    return re.sub(r"^.*\.inner_state\.", "adam.", name)

@@ -15,6 +15,6 @@ def test_plan_counts_the_state_by_its_shardings(llama, tmp_path, cli):
 
     flags |= {"mesh": "fsdp=4,tensor=2", "offload_optimizer": True, "device_memory": 1}
     split = json.loads(subprocess.check_output([sys.executable, "-m", "blockzoo", "plan", *tiny.as_flags(flags)]))
-    assert (split["devices"], split["optimizer_bytes"], split["fits"]) == (8, 0, True)
+    assert (split["devices"], split["fits"]) == (8, True) and 0 < split["optimizer_bytes"] < split["host_bytes"] / 4
     assert split["host_bytes"] == 2 * split["weight_bytes"] + 4 == pytest.approx(alone["optimizer_bytes"] / 8, rel=0.05)
     assert split["working_bytes"] < alone["working_bytes"]

@@ -6,15 +6,12 @@ Shapes: b batch, h key-value heads, g query heads for each of those, q queries, 
 The query is [b, h, g, q, d], the key [b, h, k, d], the value [b, h, k, e], and the result [b, h, g, q, e].
 """
 
-from functools import partial
 from typing import NamedTuple, Protocol
 
 from jax import Array
 
 from blockzoo.contracts.slots import Slots
-from blockzoo.ops.attention import dense, fused, tiled
-
-_LONGEST_DENSE = 256  # keys; up to here, skipping tiles saves less than the loop over them costs
+from blockzoo.ops.attention import fused, triton
 
 
 class Kernel(Protocol):
@@ -34,16 +31,11 @@ class FusedKernel(NamedTuple):
     function: Kernel
     platform: str
     takes_float32: bool = True
+    widest_head: int = 256
 
 
 FUSED_KERNELS = {
     "splash": FusedKernel(fused.splash, "tpu"),
     "cudnn": FusedKernel(fused.cudnn, "gpu", takes_float32=False),
+    "triton": FusedKernel(triton.triton, "gpu"),
 }
-
-
-def choose_kernel(name: str, key_count: int, tile: int) -> Kernel:
-    """The kernel for whole rows. `name` is a value of --attention."""
-    if name in FUSED_KERNELS:
-        return FUSED_KERNELS[name].function
-    return partial(tiled.tiled, tile=tile) if key_count > _LONGEST_DENSE else dense.dense

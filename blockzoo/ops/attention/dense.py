@@ -1,4 +1,4 @@
-"""Attention that computes all scores at once: for short rows, and for the few queries of a decoding pass."""
+"""Attention that computes all scores of its queries: for short rows, a decoding pass, or a strip of a long row."""
 
 from functools import partial
 
@@ -8,6 +8,7 @@ from einops import rearrange
 from jax import Array
 
 from blockzoo.contracts.slots import Slots
+from blockzoo.ops.attention.tiled import padded
 
 # [b, h, m, n] by [b, h, n, p]. An einsum may swap the two, and XLA then transposes the whole cache in every pass.
 _product = partial(jax.lax.dot_general, dimension_numbers=(((3,), (2,)), ((0, 1), (0, 1))))
@@ -31,6 +32,27 @@ def dense(
         weights *= jax.nn.sigmoid(jax.nn.logsumexp(scores, axis=-1) - sinks.repeat(query.shape[3], axis=1))[..., None]
     mixed = _product(weights.astype(value.dtype), value)
     return rearrange(mixed, "b h (g q) e -> b h g q e", g=query.shape[2])
+
+
+def in_strips(
+    query: Array,
+    key: Array,
+    value: Array,
+    queries: Slots,
+    keys: Slots,
+    window: int | None = None,
+    sinks: Array | None = None,
+    *,
+    tile: int,
+) -> Array:
+    """`tile` queries at a time. It skips nothing, and so its loop has a fixed length."""
+    length = query.shape[3]
+    strips = (
+        rearrange(padded(query, tile), "b h g (n t) d -> n b h g t d", t=tile),
+        jax.tree.map(lambda field: rearrange(field, "b (n t) -> n b t", t=tile), queries.padded(tile)),
+    )
+    mixed = jax.lax.map(jax.checkpoint(lambda x: dense(x[0], key, value, x[1], keys, window, sinks)), strips)
+    return rearrange(mixed, "n b h g t e -> b h g (n t) e")[..., :length, :]
 
 
 def on_cache_rows(

@@ -1,10 +1,11 @@
-"""Splash attention for TPUs and cuDNN's for GPUs. Neither has been run on its hardware, so both are opt-in.
+"""Splash attention for TPUs and cuDNN's for GPUs.
 
 Both take the mask as an array. Queries are processed in strips, so that no mask is [length, length].
 """
 
 from collections.abc import Callable
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from blockzoo.contracts.slots import Slots
 from blockzoo.ops.attention.tiled import padded
 
 _BLOCK = 128  # the TPU's lane count; cuDNN needs even lengths too
+_SPLASH_BLOCK = 512  # smaller ones leave the TPU's matrix units waiting
 _STRIP = 1024
 
 Masked = Callable[[Array, Array, Array, Array], Array]  # query [b, h * g, q, d], key, value, visible [b, q, k]
@@ -34,7 +36,11 @@ def splash(
     from jax.experimental.pallas.ops.tpu import splash_attention
 
     def in_row(query: Array, key: Array, value: Array, visible: Array) -> Array:
-        kernel = splash_attention.make_splash_mha_single_device(visible[None], interpret=interpret)
+        rows, columns = (min(length, _SPLASH_BLOCK) for length in visible.shape)
+        sizes = dict.fromkeys(("block_q", "block_q_dkv", "block_q_dq"), rows)
+        sizes |= dict.fromkeys(("block_kv", "block_kv_dkv", "block_kv_dq"), columns)
+        blocks = splash_attention.BlockSizes(**sizes)  # type: ignore[arg-type]
+        kernel = splash_attention.make_splash_mha_single_device(visible[None], block_sizes=blocks, interpret=interpret)
         # Some JAX versions do not mark a traced mask as dynamic, and then treat it as a constant.
         for name in ("fwd_mask_info", "dq_mask_info", "dkv_mask_info"):
             setattr(kernel, name, getattr(kernel, name)._replace(is_dynamic_mask=True))
@@ -43,7 +49,7 @@ def splash(
     def masked(*rows: Array) -> Array:
         return jax.lax.map(lambda row: in_row(*row), rows)
 
-    return _in_strips(masked, query, key, value, queries, keys, window)
+    return _in_strips(masked, query, key, value, queries, keys, window, _SPLASH_BLOCK)
 
 
 def cudnn(
@@ -55,7 +61,7 @@ def cudnn(
     window: int | None = None,
     sinks: Array | None = None,
     *,
-    emulate: bool = False,
+    interpret: bool = False,
 ) -> Array:
     def masked(query: Array, key: Array, value: Array, visible: Array) -> Array:
         if sinks is not None:
@@ -64,9 +70,15 @@ def cudnn(
         size = -(-max(query.shape[-1], value.shape[-1]) // 8) * 8
         inputs = (jnp.pad(x, [(0, 0)] * 3 + [(0, size - x.shape[-1])]).swapaxes(1, 2) for x in (query, key, value))
         attend = partial(jax.nn.dot_product_attention, mask=visible[:, None], scale=1.0)
-        return attend(*inputs, implementation="xla" if emulate else "cudnn").swapaxes(1, 2)[..., : value.shape[-1]]
+        # JAX turns the mask into a bias, and has no public way to say that its gradient is not wanted.
+        with mock.patch(
+            "jax._src.cudnn.fused_attention_stablehlo.should_export_dbias", return_value=False, create=True
+        ):
+            return attend(*inputs, implementation="xla" if interpret else "cudnn").swapaxes(1, 2)[
+                ..., : value.shape[-1]
+            ]
 
-    return _in_strips(masked, query, key, value, queries, keys, window)
+    return _in_strips(masked, query, key, value, queries, keys, window, _BLOCK)
 
 
 def _with_sink_key(query: Array, key: Array, value: Array, visible: Array, sinks: Array) -> tuple[Array, ...]:
@@ -82,11 +94,13 @@ def _with_sink_key(query: Array, key: Array, value: Array, visible: Array, sinks
 
 
 def _in_strips(
-    masked: Masked, query: Array, key: Array, value: Array, queries: Slots, keys: Slots, window: int | None
+    masked: Masked, query: Array, key: Array, value: Array, queries: Slots, keys: Slots, window: int | None, block: int
 ) -> Array:
+    """A length that is over `block` is padded to whole blocks."""
     _, heads, _, length, _ = query.shape
-    size = min(_STRIP, length + -length % _BLOCK)
-    key, value, keys = padded(key, _BLOCK), padded(value, _BLOCK), keys.padded(_BLOCK)
+    query_block, key_block = (block if count > block else _BLOCK for count in (length, key.shape[2]))
+    size = min(_STRIP, length + -length % query_block)
+    key, value, keys = padded(key, key_block), padded(value, key_block), keys.padded(key_block)
 
     def in_strip(strip: tuple[Array, Slots]) -> Array:
         visible = strip[1].sees(keys, window)

@@ -8,6 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 from steps import step_program
 
 import blockzoo
@@ -16,15 +19,18 @@ from blockzoo.contracts.slots import Slots
 from blockzoo.data.batch import collate, slots_of
 from blockzoo.data.example import Example
 from blockzoo.objectives.block_diffusion import BlockDiffusion
-from blockzoo.ops.attention import fused
-from blockzoo.ops.attention.dense import dense
+from blockzoo.ops.attention import fused, trial
+from blockzoo.ops.attention.dense import dense, in_strips
 from blockzoo.ops.attention.tiled import seen_pairs, tiled
+from blockzoo.ops.attention.triton import may_see, triton
 
 KERNELS = {
     "dense": dense,
     "tiled": partial(tiled, tile=128),
+    "strips": partial(in_strips, tile=128),
+    "triton": partial(triton, interpret=True),
     "splash": partial(fused.splash, interpret=True),
-    "cudnn": partial(fused.cudnn, emulate=True),
+    "cudnn": partial(fused.cudnn, interpret=True),
 }
 
 
@@ -78,17 +84,37 @@ def test_a_kernel_equals_the_dense_mask(name, length, block_size, window, has_si
     jax.tree.map(compare, with_gradients(KERNELS[name]), with_gradients(by_hand))
 
 
-def test_tiles_that_nothing_sees_are_skipped():
+@pytest.mark.parametrize("count", [lambda *x: seen_pairs(*x).seen, lambda *x: may_see(*x).sum()], ids=["xla", "triton"])
+def test_tiles_that_nothing_sees_are_skipped(count):
     position = jnp.arange(64)[None]
     causal = Slots.at(position, 1)
-    assert seen_pairs(causal, causal, 8).seen == 8 * 9 // 2
-    assert seen_pairs(causal, causal, 8, window=9).seen == 8 + 7
+    assert count(causal, causal, 8, None) == 8 * 9 // 2
+    assert count(causal, causal, 8, 9) == 8 + 7
     two_and_padding = Slots.at(position % 24, 1)._replace(example=jnp.where(position < 48, position // 24, -1))
-    assert seen_pairs(two_and_padding, two_and_padding, 8).seen == 2 * (3 * 4 // 2)
+    assert count(two_and_padding, two_and_padding, 8, None) == 2 * (3 * 4 // 2)
+    with_canvases = Slots.at(position % 32, 4)._replace(canvas=(position >= 32) * (position // 4))
+    assert count(with_canvases, with_canvases, 8, None) == 2 * (4 * 5 // 2) + 4
+
+
+@given(arrays(np.int32, (4, 1, 12), elements=st.integers(0, 3), fill=st.nothing()), st.sampled_from([None, 1, 2]))
+def test_no_tile_that_is_seen_is_skipped(fields, window):
+    slots = Slots(fields[0] - 1, *fields[1:])
+    visible = slots.sees(slots, window) & (slots.example >= 0)[..., None]
+    assert (may_see(slots, slots, 2, window) >= visible.reshape(1, 6, 2, 6, 2).any(axis=(2, 4))).all()
+
+
+def test_a_default_kernel_is_tried_first(caplog):
+    def causal(query, key, value, queries, keys, window, sinks):
+        return dense(query, key, value, queries._replace(block=queries.position), keys, window, sinks)
+
+    assert trial.works("triton", KERNELS["triton"]) and not caplog.text
+    assert not trial.works("triton", triton) and "triton attention kernel fails" in caplog.text  # there is no GPU
+    assert not trial.works("causal", causal) and "results are off" in caplog.text
 
 
 @pytest.mark.parametrize(
-    ("name", "platform", "call"), [("splash", "tpu", "tpu_custom_call"), ("cudnn", "cuda", "__cudnn$fmha")]
+    ("name", "platform", "call"),
+    [("splash", "tpu", "tpu_custom_call"), ("cudnn", "cuda", "__cudnn$fmha"), ("triton", "cuda", "triton")],
 )
 @pytest.mark.parametrize("has_sinks", [False, True])
 def test_the_fused_kernels_lower_for_their_hardware(name, platform, call, has_sinks, monkeypatch):
@@ -97,13 +123,15 @@ def test_the_fused_kernels_lower_for_their_hardware(name, platform, call, has_si
     monkeypatch.setattr(library, "check_cudnn_version", lambda: 91200)  # these ask the GPU, and there is none
     monkeypatch.setattr(library, "check_compute_capability", lambda _: True)
     monkeypatch.setattr(library, "is_cuda_compute_capability_equal", lambda _: False)
-    kernel = partial(getattr(fused, name), window=128, sinks=jnp.ones((2, 2)) if has_sinks else None)
+    kernel = partial(KERNELS[name].func, window=128, sinks=jnp.ones((2, 2)) if has_sinks else None)
     gradient = jax.grad(lambda *arrays: kernel(*arrays).astype("float32").sum(), (0, 1, 2))
     slots = slots_of(packed(2304, 4))
     with jax.default_matmul_precision("default"):
         traced = jax.jit(gradient).trace(*inputs(2304, "bfloat16", (64, 64) if has_sinks else (192, 128)), slots, slots)
         text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert text.count(call) >= 2 and not re.search("2304x2304|3072x2304", text)
+    for results in re.findall(r"__cudnn.*Backward.* -> (.*)", text):
+        assert results.count("tensor<") == 4  # three gradients and the workspace, so none for the mask
 
 
 def test_a_long_step_holds_no_length_by_length_array(llama):

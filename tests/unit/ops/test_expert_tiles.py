@@ -2,12 +2,13 @@ import jax
 import numpy as np
 import pytest
 
-from blockzoo.ops.backend import CPU
+from blockzoo.ops.backend import CPU, GPU, TPU
 from blockzoo.ops.experts import mix_experts
 
 
 @pytest.mark.parametrize(("tokens", "used"), [(1, 6), (70, 6), (70, 1), (300, 7)])  # choice 6 is no expert
-def test_tiles_equal_running_every_expert(tokens, used):
+@pytest.mark.parametrize("backend", [CPU, GPU, TPU], ids=lambda backend: backend.platform)
+def test_a_kernel_equals_running_every_expert(backend, tokens, used):
     rng = np.random.default_rng(0)
     x, gates = rng.normal(size=(1, tokens, 4)), rng.random((1, tokens, 2))
     chosen = rng.integers(used, size=gates.shape)
@@ -22,5 +23,5 @@ def test_tiles_equal_running_every_expert(tokens, used):
         summed = jax.value_and_grad(lambda *inputs: jax.numpy.sin(function(*inputs)).sum(), (0, 1, 2))
         return jax.jit(summed)(x, gates, weights)
 
-    ours = with_gradients(lambda x, gates, weights: mix_experts(x, gates, jax.numpy.asarray(chosen), weights, CPU))
+    ours = with_gradients(lambda x, gates, weights: mix_experts(x, gates, jax.numpy.asarray(chosen), weights, backend))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4, rtol=1e-4), ours, with_gradients(dense))

@@ -1,0 +1,114 @@
+"""What a GPU or a TPU runs, emulated on the CPU and compared with the CPU's own path, or only lowered."""
+
+import re
+from dataclasses import replace
+from functools import cache
+
+import jax
+import numpy as np
+import pytest
+import tiny
+from steps import emulated, step_program, trainer_for
+
+import blockzoo
+from blockzoo.layers.repeat import Repeat
+from blockzoo.ops.backend import CPU, GPU, TPU
+
+DEPTH = 6
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    root = tmp_path_factory.mktemp("deep")
+    return cache(lambda case: tiny.write(root / case, case, by_transformers=False, num_hidden_layers=DEPTH))
+
+
+def assert_close(found, expected):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4, rtol=0), found, expected)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "expected"),
+    [("aa", None), ("aaaa", (0, 1, 4)), ("abbbb", (1, 1, 4)), ("abababa", (0, 2, 3)), ("aaab" * 3 + "aa", (0, 4, 3))],
+)
+def test_the_repeat_that_saves_most_is_found(kinds, expected):
+    assert Repeat.find(kinds) == expected
+
+
+@pytest.mark.parametrize(("case", "backend"), [("deepseek", GPU), ("gpt-oss", TPU)], ids=["gpu", "tpu"])
+def test_a_step_gives_the_gradients_and_the_state_of_the_cpu(deep, case, backend):
+    def after_a_step(backend):
+        model = blockzoo.to_block_diffusion(blockzoo.load(deep(case))).with_backend(backend)
+        batch = next(blockzoo.batches(model, tiny.CHATS * 20, batch_size=2, row_length=70))
+        trainer = trainer_for(model, (2, 70), max_grad_norm=1e9, router_bias_rate=0.1, balance_loss_weight=0.5)
+        result = trainer.step(batch, 0.0)
+        assert bool(trainer._program.repeat) == backend.scans_layers
+        return result.loss, {name: x * (10 if ".mu." in name else 1) for name, x in trainer.arrays().items()}
+
+    assert_close(after_a_step(replace(emulated(backend), remat=case == "deepseek")), after_a_step(CPU))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"objective": "joint", "weight_decay": 0.5},
+        {"objective": "block_draft", "lora_rank": 4},
+        {"objective": "block_draft", "head_type": "dflash"},
+    ],
+    ids=["joint", "adapter", "dflash"],
+)
+def test_a_run_with_scanned_layers_evaluates_saves_and_resumes_without(deep, options, tmp_path, monkeypatch):
+    def run(name, steps, backend):
+        monkeypatch.setattr("blockzoo.training.setup.choose_backend", lambda: backend)
+        sizes = {"max_steps": steps, "batch_size": 1, "warmup_steps": 9, "learning_rate": 0.01}
+        result = blockzoo.train(deep("llama"), tiny.CHATS, tmp_path / name, eval_data=tiny.CHATS, **sizes, **options)
+        return [line["loss"] for line in result.metrics], result.eval_loss
+
+    run("moved", 2, replace(CPU, scans_layers=True))
+    assert_close(run("moved", 3, CPU), run("plain", 3, CPU))
+
+
+@pytest.mark.parametrize("case", ["gemma3", "deepseek"])
+def test_a_prompt_is_read_by_the_fused_kernel(checkpoint, case):
+    model, prompts = blockzoo.load(checkpoint(case)), [tiny.token_ids(1, 150)[0].tolist(), [5]]
+    backend = replace(emulated(GPU), prefill_chunk=128)
+    found, expected = (blockzoo.generate(x, prompts, max_new_tokens=5) for x in (model.with_backend(backend), model))
+    assert [answer.token_ids for answer in found] == [answer.token_ids for answer in expected]
+    assert backend.prefills_by_rows(128, 16) and not backend.prefills_by_rows(16, 16)
+
+
+def lowered(folder, backend, platform, **options):
+    model = blockzoo.to_block_diffusion(blockzoo.load(folder)).with_backend(backend)
+    with jax.default_matmul_precision(None):  # the tests' own default would hide a product that has none
+        return step_program(model, (2, 640), micro_batch_size=1, **options).lower(platform).as_text()
+
+
+def loops_of_unknown_length(text):
+    counted = r"cond \{\s+(%\w+) = stablehlo.constant .*\s+(%\w+) = stablehlo.compare +LT, %iterArg\w*, \1,.*\s+stablehlo.return \2"
+    return text.count("stablehlo.while") - len(re.findall(counted, text))
+
+
+@pytest.mark.parametrize(
+    ("backend", "platform"), [(GPU, "cuda"), (replace(GPU, attention_kernel="xla"), "cuda"), (TPU, "tpu")]
+)
+def test_a_step_has_no_loop_of_unknown_length_and_rounds_no_float32(deep, backend, platform):
+    text = lowered(deep("deepseek"), backend, platform)
+    assert "stablehlo.while" in text and loops_of_unknown_length(text) == 0
+    products = re.findall(r"(?:stablehlo.dot_general|chlo.ragged_dot).*", text)
+    assert products and all("HIGHEST" in product for product in products)
+
+
+def test_the_cpus_step_has_such_loops(llama):
+    assert loops_of_unknown_length(lowered(llama, CPU, "cpu")) == 1  # that of the scoring head
+
+
+def test_a_scanned_step_does_not_grow_with_depth(deep, tmp_path):
+    deeper = tiny.write(tmp_path / "deeper", "llama", by_transformers=False, num_hidden_layers=5 * DEPTH)
+    texts = [lowered(folder, replace(GPU, attention_kernel="xla"), "cuda") for folder in (deep("llama"), deeper)]
+    assert len(texts[0].splitlines()) == len(texts[1].splitlines())
+
+
+def test_offloaded_moments_come_to_the_device_in_parts(llama):
+    text = lowered(llama, replace(GPU, attention_kernel="xla"), "cuda", offload_optimizer=True)
+    moves = "".join(kind[0] for kind in re.findall(r'_xla_buffer_placement = "(device|pinned_host)"', text))
+    assert moves.count("dp") > 8 and text.count("optimization_barrier") >= moves.count("dp")
