@@ -226,6 +226,16 @@ class CheckpointMetadata:
     def has_tokenizer(self) -> bool:
         return "tokenizer.json" in dict(self.files)
 
+    @property
+    def exported_files(self) -> dict[str, bytes]:
+        """No export carries a tokenizer's own code, so a config that names some is pointed at `tokenizer.json`."""
+        files, name = dict(self.files), "tokenizer_config.json"
+        if self.has_tokenizer and b'"auto_map"' in files.get(name, b""):
+            settings = parse_json_object(files[name], name)
+            if settings.pop("auto_map", None):
+                files[name] = json.dumps(settings | {"tokenizer_class": "PreTrainedTokenizerFast"}, indent=2).encode()
+        return files
+
     def with_config(self, **changes: Any) -> "CheckpointMetadata":
         return dataclasses.replace(self, config_text=json.dumps(self.json | changes))
 

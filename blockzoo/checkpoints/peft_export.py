@@ -76,7 +76,7 @@ class AdapterExport:
         }
         with staged_export(run / SUBFOLDER, is_run_folder=True, config=ADAPTER_CONFIG) as staging:
             shards.write_shards({ADAPTER_WEIGHTS: list(self._tensors)}, self._tensors.__getitem__, staging)
-            for name, content in metadata.files:
+            for name, content in metadata.exported_files.items():
                 (staging / name).parent.mkdir(exist_ok=True)
                 (staging / name).write_bytes(content)
             (staging / CARD).write_text(adapter_card(metadata), encoding="utf-8")

@@ -126,7 +126,7 @@ def _write(
 
     with staged_export(folder, is_run_folder=is_run_folder) as staging:
         shards.write_shards({file: [tensor.name for tensor in group] for file, group in plan.items()}, read, staging)
-        for name, content in [*metadata.files, *((name, code.encode()) for name, code in layout.code.items())]:
+        for name, content in (metadata.exported_files | {name: x.encode() for name, x in layout.code.items()}).items():
             (staging / name).parent.mkdir(exist_ok=True)
             (staging / name).write_bytes(content)
         (staging / CARD).write_text(model_card(metadata, layout.card), encoding="utf-8")

@@ -57,9 +57,7 @@ def refuse_unsupported(names: Iterable[str]) -> None:
     for name in names:
         for mode, keys in _UNSUPPORTED.items():
             if name in keys:
-                raise BlockzooError(
-                    f"{name!r} stands for {mode}, which blockzoo does not support. Keep only the text to learn from."
-                )
+                raise BlockzooError(f"{name!r} stands for {mode}, which blockzoo does not support. Keep only the text.")
 
 
 def _read_message(given: Mapping) -> Iterator[ReadMessage]:

@@ -15,6 +15,11 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 MOST_MASKS = 8  # for one row in one step
+_MOST_LEXER_STATES = 50_000  # a fifth of llguidance's default, at which one pattern may take most of a gigabyte
+
+
+class SchemaError(BlockzooError):
+    """The request is at fault, even if that shows only in the middle of its answer."""
 
 
 class Grammar:
@@ -22,13 +27,15 @@ class Grammar:
         import llguidance  # only those who use it pay for the import
 
         try:
-            text = json.dumps(schema, allow_nan=False)
+            text = json.dumps(schema, allow_nan=False, ensure_ascii=False)
         except (TypeError, ValueError, RecursionError) as error:
             raise BlockzooError(f"The JSON schema is not plain JSON ({error}). Mend it.") from None
         if len(text) > LARGEST_SCHEMA:
             raise BlockzooError(
                 f"The JSON schema has {len(text):,} characters, and the limit is {LARGEST_SCHEMA:,}. Shorten it."
             )
+        if "x-guidance" in schema:  # it could switch off parts of the schema, or of JSON itself
+            raise BlockzooError("The JSON schema has options for llguidance, which are not taken. Remove x-guidance.")
         vocabulary, self._stop_ids = _vocabulary(tokenizer, vocab_size), tokenizer.stop_ids
         # Free white space would let a model write it without end, and would leave few tokens forced.
         spacing: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -36,9 +43,9 @@ class Grammar:
             grammar = llguidance.LLMatcher.grammar_from_json_schema(text, defaults=spacing)
         except ValueError as error:
             raise _unusable(str(error)) from None
-        limits = llguidance.LLParserLimits(verbose_errors=False)
+        limits = llguidance.LLParserLimits(max_lexer_states=_MOST_LEXER_STATES, verbose_errors=False)
         self._matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
-        self.start().look_ahead([], 0)  # some faults show only in the first mask
+        self.start().look_ahead([], MOST_MASKS - 1)  # some faults show only in the first masks
 
     def start(self) -> "Constraint":
         return Constraint(self._matcher.deep_copy(), self._stop_ids)
@@ -74,6 +81,8 @@ class Constraint:
                 break
             matcher.consume_token(token)
             tokens.append(token)
+        if matcher.is_error():
+            raise _unusable(matcher.get_error())
         matcher.rollback(len(tokens))
         return tokens, np.stack(masks)
 
@@ -93,7 +102,7 @@ def _vocabulary(tokenizer: Tokenizer, vocab_size: int) -> "LLTokenizer":
         ) from None
 
 
-def _unusable(reason: str) -> BlockzooError:
-    return BlockzooError(
+def _unusable(reason: str) -> SchemaError:
+    return SchemaError(
         f"The JSON schema cannot be followed ({reason.strip().splitlines()[0][:200]}). Mend or simplify it."
     )

@@ -233,7 +233,7 @@ class Engine:
         try:
             yield
         except BlockzooError as error:
-            job.error = error
+            job.error = error.with_traceback(None)  # its frames would keep the job, and its grammar, in a cycle
             self.cancel(job)
             self._advanced.append(job)
             self.runner.clear(job.row)

@@ -8,7 +8,7 @@ import numpy as np
 from blockzoo.data.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError
 from blockzoo.generation.answer_text import AnswerText
-from blockzoo.generation.constraints import MOST_MASKS
+from blockzoo.generation.constraints import MOST_MASKS, SchemaError
 from blockzoo.generation.decoders.base import Sequences
 from blockzoo.generation.decoders.block import reopened
 from blockzoo.generation.decoders.speculative import Speculation
@@ -52,6 +52,7 @@ class Job:
         self.constraint = request.grammar and request.grammar.start()
         self._text = AnswerText(tokenizer, request.prompt, options.stop or ()) if streams or options.stop else None
         self._shown = 0  # characters
+        self._refused_at: int | None = None  # the position of the last token that its grammar refused
         self.token_ids: list[int] = []
         self.logprobs: list[TokenLogprob] | None = None if options.logprobs is None else []
         self.page_keys: list[bytes] = []  # of the pages in its row that are final
@@ -120,8 +121,12 @@ class Job:
         while not sequences.is_open[0, self._position]:
             position, token = self._position, int(sequences.tokens[0, self._position])
             if self.constraint and not self.constraint.take(token):
-                if not self._model.diffusion:  # it has written only under known masks
-                    raise BlockzooError("The answer has left its JSON schema, which is too complex. Simplify it.")
+                if not self._model.diffusion or position == self._refused_at:  # it was written under a known mask
+                    raise SchemaError(
+                        "The answer has left its JSON schema, which is too complex or spells out one of the "
+                        "tokenizer's special tokens. Simplify it."
+                    )
+                self._refused_at = position
                 self.progress = Progress(*reopened(self._model, sequences, position, self.request.end))
                 return
             self.token_ids.append(token)

@@ -19,6 +19,7 @@ from blockzoo.models import (  # noqa: F401  (importing a family registers it)
     smollm3,
 )
 from blockzoo.models.config import DecoderConfig
+from blockzoo.models.windows import LocalRopeConfig, WindowedConfig
 
 __all__ = [
     "DecoderConfig",
@@ -27,8 +28,10 @@ __all__ = [
     "GatedMLP",
     "GroupedQueryAttention",
     "Linear",
+    "LocalRopeConfig",
     "RMSNorm",
     "View",
+    "WindowedConfig",
     "attend",
     "join_heads",
     "parameter",

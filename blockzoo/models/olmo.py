@@ -23,6 +23,7 @@ class Olmo2Config(DecoderConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class Olmo3Config(LocalRopeConfig):
+    # For an old-style rope_theta other than this, transformers 5.27 leaves the sliding layers at the default.
     thetas: ClassVar = {FULL: ("rope_theta", 5e5), SLIDING: ("rope_theta", 5e5)}
 
     rms_norm_eps: Positive = 1e-5

@@ -7,6 +7,7 @@ device it runs on.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from importlib.util import find_spec
 from typing import Any, Self
 
 import jax
@@ -114,14 +115,18 @@ class Backend:
         kernel = FUSED_KERNELS.get(self.attention_kernel)
         if kernel is None or head_size > kernel.widest_head:
             return None
+        if self.compute_dtype == "float32" and not kernel.takes_float32:
+            return None
         return partial(kernel.function, interpret=self.interprets_kernels)  # type: ignore[call-arg]
 
-    def check_attention_kernel(self) -> None:
-        if (kernel := FUSED_KERNELS.get(self.attention_kernel)) is None:
+    def check_attention_kernel(self, asked: str | None) -> None:
+        if (kernel := FUSED_KERNELS.get(asked or "")) is None:
             return
-        flag = f"--attention {self.attention_kernel}"
+        flag = f"--attention {asked}"
         if kernel.platform != self.platform:
             raise BlockzooError(f"{flag} needs a {kernel.platform.upper()}. Leave the flag out.")
+        if find_spec(kernel.module) is None:
+            raise BlockzooError(f"{flag} needs {kernel.module}, which this JAX lacks. Leave the flag out.")
         if self.compute_dtype == "float32" and not kernel.takes_float32:
             raise BlockzooError(f"{flag} cannot compute in float32. Leave one of the two flags out.")
 
@@ -188,8 +193,9 @@ def choose_backend() -> Backend:
     """The backend for JAX's default device. This starts JAX, if it has not started yet."""
     platform = jax.default_backend()
     backend = next((known for known in (CPU, GPU, TPU) if known.platform == platform), Backend(platform=platform))
-    fused = FUSED_KERNELS.get(name := backend.attention_kernel)
-    return replace(backend, attention_kernel="xla") if fused and not trial.works(name, fused.function) else backend
+    at_hand = (name for name, x in FUSED_KERNELS.items() if x.platform == platform and find_spec(x.module))
+    working = (name for name in at_hand if trial.works(name, FUSED_KERNELS[name].function))
+    return replace(backend, attention_kernel=next(working, "xla"))
 
 
 @cache

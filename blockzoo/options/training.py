@@ -35,7 +35,7 @@ class OptimizerOptions:
     max_grad_norm: Positive = 1.0
     """Gradients are clipped to this global norm."""
     balance_loss_weight: NonNegative | None = None
-    """The weight of the loss that balances experts. Default: the config's router_aux_loss_coef, for Qwen."""
+    """The weight of the loss that balances experts. Default: the config's router_aux_loss_coef, if the family uses it."""
     router_bias_rate: NonNegative | None = None
     """How far a step moves a DeepSeek router's bias. Default: 0.001, or 0 with LoRA."""
 
@@ -53,7 +53,7 @@ class ExecutionOptions:
     offload_optimizer: bool = False
     """Keep the optimizer's state in the host's memory between steps."""
     attention: Literal["xla", "splash", "triton", "cudnn"] | None = None
-    """Default: splash on a TPU, triton on a GPU, and else xla, which runs anywhere."""
+    """Default: the first of splash (TPU), triton and cudnn (GPU) that works here, or else xla."""
     eval_every: Count | None = None
     """Steps between held-out evaluations. Default: only before and after the run."""
     save_every: Count | None = None

@@ -18,6 +18,7 @@ from starlette.requests import ClientDisconnect
 
 from blockzoo.data.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError
+from blockzoo.generation.constraints import SchemaError
 from blockzoo.options.serving import ServerOptions
 from blockzoo.serving.metrics import Metrics
 from blockzoo.serving.orders import OrderReader, choice_count
@@ -158,9 +159,13 @@ async def _watch(request: Request, events: asyncio.Queue) -> None:
 
 
 async def _chunks(reply: Reply, events: asyncio.Queue) -> AsyncIterator[Json]:
+    for chunk in reply.openings():
+        yield chunk
     while reply.unfinished:
         if (event := await events.get()) is None:
             raise ClientDisconnect
+        if isinstance(event.error, SchemaError):
+            raise ApiError(str(event.error))
         if event.error:
             raise ApiError(str(event.error) if isinstance(event.error, BlockzooError) else "The engine failed.", 500)
         for chunk in reply.chunks(event):

@@ -91,8 +91,8 @@ class OrderReader:
         grammar = None if schema is None else Grammar(schema, self._tokenizer, metadata.config.vocab_size)
         options = SamplingOptions(
             temperature=body.temperature,
-            top_k=max(body.top_k, 0),
-            top_p=body.top_p,
+            top_k=max(body.top_k, 0) if body.top_p else 1,
+            top_p=body.top_p or 1,
             repetition_penalty=body.repetition_penalty,
             threshold=body.threshold,
             seed=secrets.randbits(32) if body.seed is None else body.seed % 2**32,

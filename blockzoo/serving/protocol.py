@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from blockzoo.errors import BlockzooError
 from blockzoo.files import parse_json_object
 from blockzoo.options.generation import MOST_ALTERNATIVES, Stops
-from blockzoo.options.types import Count, Fraction, NonNegative, Positive
+from blockzoo.options.types import Count, NonNegative, Positive
 
 MOST_CHOICES = 128  # of one request
 
@@ -75,7 +75,7 @@ class Body(_Object):
     model: str | None = None
     max_tokens: Count | None = None
     temperature: NonNegative = 1
-    top_p: Fraction = 1
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1
     seed: int | None = None
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
     stop: Stops = None
@@ -111,7 +111,6 @@ class Body(_Object):
 
 class CompletionBody(Body):
     prompt: str | Annotated[list[str] | list[int] | list[list[int]], Field(min_length=1)]
-    max_tokens: Count | None = None
     logprobs: Alternatives | None = None
 
 

@@ -23,7 +23,6 @@ class _Choice:
     text: str = ""
     sent: int = 0  # characters of content
     offset: int = 0  # characters in the tokens whose log-probabilities were sent
-    has_begun: bool = False
     whole: Json = field(default_factory=dict)  # its last chunk
 
 
@@ -32,10 +31,17 @@ class Reply:
         self._order, self._tokenizer, self._is_chat = order, tokenizer, isinstance(order.body, ChatBody)
         name = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._head = {"id": name, "created": int(time.time()), "model": model}
+        self._chunk_head = self._head | {"object": "chat.completion.chunk" if self._is_chat else "text_completion"}
         self._choices = [_Choice() for _ in order.requests]
         self.unfinished = len(order.requests)
         self._written = self._reused = 0
         self._before_token = tokenizer.encode("a", add_special_tokens=False)
+
+    def openings(self) -> Iterator[Json]:
+        """OpenAI's client needs a chat's choices to begin in their order."""
+        for index in range(len(self._choices) if self._is_chat else 0):
+            part = {"index": index, "finish_reason": None, "logprobs": None}
+            yield self._chunk_head | {"choices": [part | {"delta": {"role": "assistant", "content": ""}}]}
 
     def chunks(self, event: Event) -> Iterator[Json]:
         """Take an event, and yield what a stream sends for it."""
@@ -44,26 +50,22 @@ class Reply:
         reason = event.result and ("length" if not event.result.stopped else "tool_calls" if calls else "stop")
         part: Json = {"index": event.choice, "finish_reason": reason, "logprobs": self._logprobs(choice, event)}
         if self._is_chat:
-            role = {} if choice.has_begun else {"role": "assistant"}
-            part["delta"] = (
-                role | {"content": content or None if calls else content} | ({"tool_calls": calls} if calls else {})
-            )
+            part["delta"] = {"content": content or None, "tool_calls": calls} if calls else {"content": content}
         else:
             part["text"] = content
-        choice.has_begun, choice.whole = True, part
+        choice.whole = part
         if event.result:
             self.unfinished, self._written = self.unfinished - 1, self._written + len(event.result.token_ids)
             self._reused += event.reused * (event.choice % self._order.body.n == 0)
-        kind = self._head | {"object": "chat.completion.chunk" if self._is_chat else "text_completion"}
-        yield kind | {"choices": [part]}
+        yield self._chunk_head | {"choices": [part]}
         if not self.unfinished and self._order.body.stream_options.include_usage:
-            yield kind | {"choices": [], "usage": self._usage()}
+            yield self._chunk_head | {"choices": [], "usage": self._usage()}
 
     def whole(self) -> Json:
         """Without a stream, each answer has come as one event."""
         parts = [choice.whole for choice in self._choices]
         for part in parts if self._is_chat else ():
-            part["message"] = part.pop("delta")
+            part["message"] = {"role": "assistant"} | part.pop("delta")
             for call in part["message"].get("tool_calls", ()):
                 del call["index"]
         kind = "chat.completion" if self._is_chat else "text_completion"

@@ -11,7 +11,7 @@ from blockzoo.data.rendering import render_chat
 from blockzoo.data.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError
 from blockzoo.generation.answer_text import without_opening
-from blockzoo.serving.protocol import Function
+from blockzoo.serving.protocol import ApiError, Function
 
 
 class Call(NamedTuple):
@@ -93,10 +93,12 @@ def call_schema(functions: Sequence[Function]) -> dict[str, Any]:
     """That of a call to one of these functions."""
 
     def of(number: int, function: Function) -> dict[str, Any]:
+        parameters = function.parameters or {"properties": {}}
+        if parameters.get("type", "object") != "object":
+            raise ApiError(f"The parameters of {function.name} are no object. Give them that type.", param="tools")
         # With an id of their own, references inside the parameters still lead to their own definitions.
-        arguments = {"$id": f"urn:function:{number}", "type": "object"} | (
-            function.parameters or {"additionalProperties": False}
-        )
+        defaults = {"$id": f"urn:function:{number}", "type": "object"}
+        arguments = defaults | {"additionalProperties": "properties" not in parameters} | parameters
         properties = {"name": {"const": function.name}, "arguments": arguments}
         return {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
 

@@ -25,7 +25,7 @@ class ModelSetup:
         self._task, options = task, task.options
         self._mesh = make_mesh(options[MeshOptions].mesh, default_axis="fsdp")
         self._backend = choose_backend().for_training(options[ExecutionOptions], self._mesh)
-        self._backend.check_attention_kernel()
+        self._backend.check_attention_kernel(options[ExecutionOptions].attention)
         self._reader = None if options[RunOptions].from_scratch else WeightReader(task.metadata)
         if self._reader and task.objective.writes_adapter(options):
             self._reader.note_lineage()

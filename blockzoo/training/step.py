@@ -16,6 +16,7 @@ from blockzoo.data.batch import Batch
 from blockzoo.layers.moe import RouterState
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.objectives.base import Objective
+from blockzoo.ops.matmul import precision_for
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.training import ExecutionOptions, OptimizerOptions
 from blockzoo.sharding.mesh import ROWS, SLOTS, device_count, mesh_of, use_mesh
@@ -75,7 +76,7 @@ class StepProgram:
     def lower(self, platform: str | None = None) -> jax.stages.Lowered:
         shardings = jax.tree.map(lambda x: x.sharding, self.step_shapes.state), self._replicated
         step = jax.jit(Update.apply, static_argnums=0, donate_argnums=1, out_shardings=shardings)
-        with use_mesh(self._mesh):
+        with use_mesh(self._mesh), precision_for(self._backend.compute_dtype):  # for hand-written gradients too
             traced = step.trace(self._update, *self.step_shapes, self.placer.abstract, np.float32(0))
             return traced.lower(lowering_platforms=(platform,) if platform else None)
 

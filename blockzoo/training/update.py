@@ -91,7 +91,8 @@ class Update:
             own, on_device = _where(has_loss, new, old)
             new_params |= own
             sent = {
-                name: x if name == COUNT else jax.device_put(x, jax.memory.Space.Host) for name, x in by_name(on_device).items()
+                name: x if name == COUNT else jax.device_put(x, jax.memory.Space.Host)
+                for name, x in by_name(on_device).items()
             }
         return from_names(params, new_params), from_names(moments, new_moments | sent)
 

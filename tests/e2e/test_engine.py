@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 import tiny
-from engines import SCHEMA, finished, online
+from engines import SCHEMA, SPECIAL, finished, online
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import Oracle
@@ -112,6 +112,16 @@ def test_logits_that_are_not_finite_end_only_their_own_answer(llama):
     broken = requests[0]._replace(prompt=[5, tiny.VOCAB, *[6] * 12])  # an id outside the table gives NaN
     jobs = finished(engine, broken, requests[1], requests[0])
     assert "not finite" in str(jobs[0].error) and [job.result.token_ids for job in jobs[:0:-1]] == expected
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_answer_that_cannot_fit_its_schema_ends(served, kind):
+    engine, build = served(kind)
+    with pytest.raises(blockzoo.BlockzooError, match="JSON schema"):
+        job = engine.submit(build("Tea?", max_new_tokens=20, json_schema=SPECIAL))
+        for _ in range(30):
+            engine.step()
+        raise job.error
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -93,6 +93,8 @@ def test_the_command_takes_a_file_or_json(llama, cli, tmp_path):
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"$ref": "other.json"}, "cannot be followed"),
         ({"description": "x" * 2**16}, "limit is 65,536"),
+        ({"x-guidance": {"lenient": True}}, "x-guidance"),
+        ({"type": "string", "pattern": "^(a{1000}){1000}$"}, "cannot be followed"),
         ({"const": {1, 2}}, "not plain JSON"),
         ("{not JSON", "--json-schema"),
         ("missing.json", "cannot be read"),

@@ -15,7 +15,7 @@ import jsonschema
 import openai
 import pytest
 import tiny
-from engines import SCHEMA
+from engines import SCHEMA, SPECIAL
 from prometheus_client.parser import text_string_to_metric_families
 from templates import real
 
@@ -125,10 +125,11 @@ def test_a_stream_adds_up_to_the_whole_reply(client):
         parts = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
         assert "".join(part.delta.content for part in parts) == choice.message.content and len(parts) > 3
         assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + ["stop"]
-        entries = [entry for part in parts for entry in part.logprobs.content]
+        entries = [entry for part in parts[1:] for entry in part.logprobs.content]
         assert [x.logprob for x in entries] == pytest.approx([x.logprob for x in choice.logprobs.content], abs=1e-4)
         assert "".join(entry.token for entry in entries) == choice.message.content + '"name"'
         assert parts[0].delta.role == "assistant" and {len(entry.top_logprobs) for entry in entries} == {2}
+    assert [chunk.choices[0].index for chunk in chunks[:2]] == [0, 1]
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
 
 
@@ -209,6 +210,16 @@ def test_a_call_that_the_model_writes_is_parsed_whole_and_streamed(client, monke
         (ASK | {"response_format": {"type": "json_schema", "json_schema": {"schema": "schema.json"}}}, 400, "schema"),
         (ASK | {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}}, 400, "schema"),
         (ASK | {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "x"}}}, 400, "tool_choice"),
+        (ASK | {"response_format": {"type": "json_schema", "json_schema": {"schema": SPECIAL}}}, 400, "schema"),
+        (
+            ASK
+            | {
+                "tools": [{"type": "function", "function": {"name": "x", "parameters": {"type": "string"}}}],
+                "tool_choice": "required",
+            },
+            400,
+            "no object",
+        ),
         (b"{", 400, "JSON"),
         pytest.param(b"[" * 10**5, 400, "body", id="deep"),
     ],
@@ -229,7 +240,7 @@ def test_keys_sizes_paths_and_fields_without_effect(server):
     assert fetch(server, CHAT, b"", **{"Content-Length": str(2**20 + 1)})[0] == 413
     assert fetch(server, CHAT, iter([b" " * 2**19] * 2 + [b"{}"]))[0] == 413
     assert fetch(server, "/v1/completions", {"prompt": [tiny.VOCAB]})[0] == 400
-    assert fetch(server, CHAT, ASK | {"presence_penalty": 0.0, "user": "me", "tools": None})[0] == 200
+    assert fetch(server, CHAT, ASK | {"presence_penalty": 0.0, "user": "me", "top_p": 0, "tools": None})[0] == 200
 
 
 def test_a_full_queue_is_refused_and_clients_that_leave_free_their_rows(server, client, monkeypatch):

@@ -108,6 +108,17 @@ def test_kimi_is_exported_as_deepseek_with_its_tiktoken_file(checkpoint, tmp_pat
     assert "convert_tiktoken_to_fast" in cli("generate", model=source, prompt="Hi").err
 
 
+def test_an_export_names_no_tokenizer_code(llama, tmp_path):
+    import transformers
+
+    settings = (source := tiny.edited(llama, tmp_path / "source")) / "tokenizer_config.json"
+    own_code = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | own_code))
+    blockzoo.save(blockzoo.load(source), tmp_path / "out")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out", trust_remote_code=False)
+    assert tokenizer.encode("Tea<end>") == tiny.byte_tokenizer().encode("Tea<end>").ids
+
+
 def test_a_mistral_with_layer_types_is_a_ministral(checkpoint, tmp_path):
     source = tiny.edited(checkpoint("ministral"), tmp_path / "x", model_type="mistral")
     assert_same_logits(blockzoo.load(source), checkpoint("ministral"), IDS)

@@ -17,6 +17,7 @@ SCHEMA = {
     "required": ["drink", "cups", "name"],
     "additionalProperties": False,
 }
+SPECIAL = {"const": "a<end>b"}  # llguidance forces that token, and then refuses it
 
 
 def online(model, batch_size=4, prefix_cache=1, **options):

@@ -32,10 +32,11 @@ class FusedKernel(NamedTuple):
     platform: str
     takes_float32: bool = True
     widest_head: int = 256
+    module: str = "jax"  # that it needs
 
 
-FUSED_KERNELS = {
+FUSED_KERNELS = {  # of those for one platform, the better comes first
     "splash": FusedKernel(fused.splash, "tpu"),
-    "cudnn": FusedKernel(fused.cudnn, "gpu", takes_float32=False),
-    "triton": FusedKernel(triton.triton, "gpu"),
+    "triton": FusedKernel(triton.triton, "gpu", module=triton.BACKEND),
+    "cudnn": FusedKernel(fused.cudnn, "gpu", takes_float32=False, widest_head=128),
 }

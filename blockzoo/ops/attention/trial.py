@@ -42,10 +42,10 @@ def error_of(kernel: Kernel, dtype: str, length: int = 300, size: int = 128, win
 @cache
 def works(name: str, kernel: Kernel) -> bool:
     try:
-        if (error := error_of(kernel, "bfloat16")) <= TOLERANCES["bfloat16"]:
+        if (error := error_of(kernel, "bfloat16", size=64)) <= TOLERANCES["bfloat16"]:
             return True
         reason = f"its results are off by {error:.1e}"
     except Exception as failure:  # each compiler has errors of its own
         reason = str(failure).partition("\n")[0][:200]
-    log.warning("The %s attention kernel fails on this device (%s), so XLA's slower one serves.", name, reason)
+    log.warning("The %s attention kernel fails on this device (%s), so a slower one serves.", name, reason)
     return False

@@ -6,6 +6,7 @@ so its length costs no wait for the host. Inside a kernel, t is the slots of a t
 
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from jax import Array
 
 from blockzoo.contracts.slots import CLEAN, PADDING, Slots
 
+BACKEND = "jax.experimental.pallas.triton"  # JAX 0.12 has dropped it
 _LOWEST = -1e30
 _FAR = 2**29
 
@@ -135,7 +137,6 @@ def _launch(kernel: Callable[..., None], settings: _Settings, own: tuple, other:
     All arrays are [b, h, g, slots, ...], where an h or a g of 1 is shared. The results are tiled as `own` is.
     """
     from jax.experimental import pallas
-    from jax.experimental.pallas import triton as backend
 
     def block(x: Any, slots: int | None, *, is_whole: bool = False) -> Any:
         def place(tile: Array, row: Array, head: Array) -> tuple:
@@ -153,7 +154,7 @@ def _launch(kernel: Callable[..., None], settings: _Settings, own: tuple, other:
         grid=(seen.shape[3], batch, heads * groups),
         in_specs=[jax.tree.map(tiled, own), jax.tree.map(whole, other), block(order, None), block(count, None)],
         out_specs=[*map(tiled, like)],
-        compiler_params=backend.CompilerParams(num_warps=4, num_stages=2),
+        compiler_params=None if settings.interpret else import_module(BACKEND).CompilerParams(num_stages=2),
         interpret=settings.interpret,
     )(own, other, order, count)
 

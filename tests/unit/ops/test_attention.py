@@ -19,7 +19,7 @@ from blockzoo.contracts.slots import Slots
 from blockzoo.data.batch import collate, slots_of
 from blockzoo.data.example import Example
 from blockzoo.objectives.block_diffusion import BlockDiffusion
-from blockzoo.ops.attention import fused, trial
+from blockzoo.ops.attention import FUSED_KERNELS, fused, trial
 from blockzoo.ops.attention.dense import dense, in_strips
 from blockzoo.ops.attention.tiled import seen_pairs, tiled
 from blockzoo.ops.attention.triton import may_see, triton
@@ -118,6 +118,7 @@ def test_a_default_kernel_is_tried_first(caplog):
 )
 @pytest.mark.parametrize("has_sinks", [False, True])
 def test_the_fused_kernels_lower_for_their_hardware(name, platform, call, has_sinks, monkeypatch):
+    pytest.importorskip(FUSED_KERNELS[name].module)
     from jax._src.cudnn import fused_attention_stablehlo as library
 
     monkeypatch.setattr(library, "check_cudnn_version", lambda: 91200)  # these ask the GPU, and there is none
