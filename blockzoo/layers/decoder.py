@@ -78,7 +78,7 @@ class LayerStack(BackendLayer):
     def __call__(self, token_ids: Array, slots: Slots, cache: Cache, taps: tuple[int, ...] = ()) -> ModelOutput:
         x = constrain(self.embed_tokens(token_ids).astype(self.backend.compute_dtype), ROWS, SLOTS)
         apply = _apply_layer_with_remat if self.backend.remat else apply_layer
-        keys, repeat, results = cache.keys(slots), self.repeat, {}
+        keys, repeat, results = cache.keys(slots), self.repeat, dict[int, _Result]()
 
         def run(index: int, x: Array, weights: nnx.State, own_cache: LayerCache) -> tuple[Array, _Result]:
             graph = nnx.graphdef(self.layers[index])

@@ -194,7 +194,7 @@ def choose_backend() -> Backend:
     platform = jax.default_backend()
     backend = next((known for known in (CPU, GPU, TPU) if known.platform == platform), Backend(platform=platform))
     at_hand = (name for name, x in FUSED_KERNELS.items() if x.platform == platform and find_spec(x.module))
-    working = (name for name in at_hand if trial.works(name, FUSED_KERNELS[name].function))
+    working = (name for name in at_hand if trial.works(name))
     return replace(backend, attention_kernel=next(working, "xla"))
 
 

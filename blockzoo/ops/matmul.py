@@ -24,7 +24,7 @@ _FEW_TOKENS = 128  # the most for which the weight goes on the left
 
 def precision_for(dtype: DTypeLike) -> AbstractContextManager:
     """Left alone, a TPU multiplies float32 in bfloat16, and a GPU in TF32. A precision that the user has set stays."""
-    is_open = jnp.dtype(dtype) == jnp.float32 and jax.config.jax_default_matmul_precision is None
+    is_open = jnp.dtype(dtype) == jnp.float32 and jax.default_matmul_precision.value is None
     return jax.default_matmul_precision("highest") if is_open else nullcontext()
 
 

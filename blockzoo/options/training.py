@@ -35,7 +35,7 @@ class OptimizerOptions:
     max_grad_norm: Positive = 1.0
     """Gradients are clipped to this global norm."""
     balance_loss_weight: NonNegative | None = None
-    """The weight of the loss that balances experts. Default: the config's router_aux_loss_coef, if the family uses it."""
+    """The weight of the loss that balances experts. Default: the config's router_aux_loss_coef, where it applies."""
     router_bias_rate: NonNegative | None = None
     """How far a step moves a DeepSeek router's bias. Default: 0.001, or 0 with LoRA."""
 

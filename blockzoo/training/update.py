@@ -80,7 +80,7 @@ class Update:
     ) -> tuple[nnx.State, Any]:
         """The moments of one part come to the device, and go back before those of the next come."""
         old_params, old_moments, by_weight = by_name(params), by_name(moments), by_name(gradients)
-        new_params, new_moments, sent = {}, {}, dict[str, Any]()
+        new_params, new_moments, sent = (dict[str, Any]() for _ in range(3))
         for names in offloaded_parts(old_params):
             own = {name: old_params[name] for name in names}
             on_host = from_names(jax.eval_shape(self.optimizer(own).init, own), old_moments)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from blockzoo.contracts.slots import Slots
-from blockzoo.ops.attention import Kernel, dense
+from blockzoo.ops.attention import FUSED_KERNELS, Kernel, dense
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +40,9 @@ def error_of(kernel: Kernel, dtype: str, length: int = 300, size: int = 128, win
 
 
 @cache
-def works(name: str, kernel: Kernel) -> bool:
+def works(name: str) -> bool:
     try:
-        if (error := error_of(kernel, "bfloat16", size=64)) <= TOLERANCES["bfloat16"]:
+        if (error := error_of(FUSED_KERNELS[name].function, "bfloat16", size=64)) <= TOLERANCES["bfloat16"]:
             return True
         reason = f"its results are off by {error:.1e}"
     except Exception as failure:  # each compiler has errors of its own

@@ -103,13 +103,15 @@ def test_no_tile_that_is_seen_is_skipped(fields, window):
     assert (may_see(slots, slots, 2, window) >= visible.reshape(1, 6, 2, 6, 2).any(axis=(2, 4))).all()
 
 
-def test_a_default_kernel_is_tried_first(caplog):
+def test_a_default_kernel_is_tried_first(caplog, monkeypatch):
     def causal(query, key, value, queries, keys, window, sinks):
         return dense(query, key, value, queries._replace(block=queries.position), keys, window, sinks)
 
-    assert trial.works("triton", KERNELS["triton"]) and not caplog.text
-    assert not trial.works("triton", triton) and "triton attention kernel fails" in caplog.text  # there is no GPU
-    assert not trial.works("causal", causal) and "results are off" in caplog.text
+    for name, kernel in {"emulated": KERNELS["triton"], "causal": causal}.items():
+        monkeypatch.setitem(FUSED_KERNELS, name, FUSED_KERNELS["triton"]._replace(function=kernel))
+    assert trial.works("emulated") and not caplog.text
+    assert not trial.works("triton") and "triton attention kernel fails" in caplog.text  # there is no GPU
+    assert not trial.works("causal") and "results are off" in caplog.text
 
 
 @pytest.mark.parametrize(
