@@ -10,7 +10,7 @@ PYTEST := pytest -n 2 --dist worksteal
 # short files come last and even out the workers.
 PYTEST_BY_FILE := pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo bench test test-one-device test-mesh test-quick lint test-newest test-tunix
+.PHONY: demo bench gpu-check test test-one-device test-mesh test-quick lint test-newest test-tunix
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py --seed $(SEED)
@@ -26,6 +26,10 @@ ifdef LLAMA_CPP
 	.venv-test/bin/pip install --quiet sentencepiece
 	.venv-test/bin/python benchmarks/llama_cpp_speed.py $(LLAMA_CPP)
 endif
+
+# In the environment that is active, which needs blockzoo's dependencies, torch and transformers. GPU_CHECK takes flags.
+gpu-check:
+	PYTHONPATH=.:benchmarks $(PYTHON) -m gpu_check $(GPU_CHECK)
 
 # Side by side, so that no core waits for the end of either.
 test: .venv-test/installed

@@ -55,8 +55,9 @@ class Trainer:
         ]
         self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
 
-    def step(self, examples, rate):
-        mean = loss(self.model, *corrupted(examples))
+    def step(self, examples, rate, autocasts=False):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocasts):
+            mean = loss(self.model, *corrupted(examples))
         mean.backward()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         for group in self.optimizer.param_groups:

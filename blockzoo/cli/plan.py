@@ -42,7 +42,7 @@ def plan(
     limit = None if device_memory is None else _bytes(device_memory)
     from blockzoo.training.plan import plan_memory
 
-    terminal.note("Compiling the training step. For a large model, this takes minutes.")
+    terminal.note("Compiling the training step.")
     result = plan_memory(model, keywords)
     fits = None if limit is None else result.bytes_per_device <= limit
     if json:

@@ -21,7 +21,7 @@ _PREFILL_SLOTS = 64  # between two steps of the running answers, or else one pag
 
 
 class OnlineEngine(Engine):
-    most_steps = 4  # a new request waits for the call to end
+    most_steps = 8  # a new request waits for the call to end
 
     def __init__(self, runner: Runner, tokenizer: Tokenizer, options: ServerOptions, longest: int) -> None:
         super().__init__(runner, tokenizer, options.batch_size, options.prefix_cache)

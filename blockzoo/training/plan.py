@@ -2,7 +2,7 @@
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -26,13 +26,15 @@ from blockzoo.training.state import by_name
 from blockzoo.training.step import StepProgram
 from blockzoo.training.update import offloaded_parts
 
+_RUNTIME_BYTES = 500_000_000  # besides arrays: programs, libraries and what the compiler keeps, as measured on a CPU
+
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryPlan:
     bytes_per_device: int  # the sum of the three below
     weight_bytes: int
     optimizer_bytes: int  # if it is offloaded: the largest part that is on the device at once
-    working_bytes: int  # gradients, activations and the batch
+    working_bytes: int  # gradients, activations, the batch and the runtime
     host_bytes: int  # offloaded optimizer state, for each device
     devices: int
     parameters: int
@@ -55,10 +57,12 @@ def plan_memory(source: Source, options: Keywords) -> MemoryPlan:
         objective.prepare_model(model, options)
         return model
 
-    model = nnx.eval_shape(prepared, metadata.build(choose_backend().for_training(options[ExecutionOptions], mesh)))
+    backend = replace(choose_backend(), scans_layers=True).for_training(options[ExecutionOptions], mesh)
+    model = nnx.eval_shape(prepared, metadata.build(backend))
     Placement(mesh, model.config.sharding_rules).move(model)
     step = StepProgram(model, objective, options, mesh, (batches.rows, row_length))
-    working = step.compile().memory_analysis().temp_size_in_bytes + _bytes(step.placer.abstract)  # type: ignore[union-attr]
+    temporary = step.compile().memory_analysis().temp_size_in_bytes  # type: ignore[union-attr]
+    working = temporary + _bytes(step.placer.abstract) + _RUNTIME_BYTES
     weights, optimizer = _bytes(nnx.state(model)), _bytes(step.shapes.state.optimizer)
     # The CPU's compiler does not report offloaded memory, so that share is counted from the shardings.
     host = optimizer if step.offloads else 0

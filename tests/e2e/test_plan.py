@@ -5,13 +5,15 @@ import sys
 import pytest
 import tiny
 
+from blockzoo.training.plan import _RUNTIME_BYTES
+
 
 def test_plan_counts_the_state_by_its_shardings(llama, tmp_path, cli):
     (tmp_path / "config.json").write_bytes((llama / "config.json").read_bytes())
     flags = {"model": tmp_path, "objective": "block_diffusion", "device_memory": "1KB", "json": True}
     (alone,) = cli("plan", **flags).records
     assert (alone["weight_bytes"], alone["optimizer_bytes"]) == (4 * alone["parameters"], 8 * alone["parameters"] + 4)
-    assert alone["bytes_per_device"] > 16 * alone["parameters"] and alone["fits"] is False
+    assert alone["bytes_per_device"] - _RUNTIME_BYTES > 16 * alone["parameters"] and alone["fits"] is False
 
     flags |= {"mesh": "fsdp=4,tensor=2", "offload_optimizer": True, "device_memory": 1}
     split = json.loads(subprocess.check_output([sys.executable, "-m", "blockzoo", "plan", *tiny.as_flags(flags)]))
