@@ -77,10 +77,11 @@ class Backend:
     def for_training(self, options: ExecutionOptions, mesh: Mesh | None) -> Self:
         dtype = options.compute_dtype or self.training_dtype
         kernels = self.native_kernels() if mesh is None and dtype == "float32" else None
+        default_applies = replace(self, compute_dtype=dtype)._fused(head_size=0) is not None
         return replace(
             self,
             compute_dtype=dtype,
-            attention_kernel=options.attention or self.attention_kernel,
+            attention_kernel=options.attention or (self.attention_kernel if default_applies else "xla"),
             native_attention=NativeAttention(kernels) if kernels else None,
             remat=options.remat,
         )

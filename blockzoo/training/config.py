@@ -18,6 +18,7 @@ from blockzoo.data.store import ExampleStore
 from blockzoo.errors import BlockzooError
 from blockzoo.objectives.base import Objective
 from blockzoo.objectives.registry import choose_objective, get_objective
+from blockzoo.ops.backend import choose_backend
 from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.model import DiffusionOptions, HubOptions
@@ -103,6 +104,7 @@ def fixed_options(task: Task, earlier: RunRecord | None) -> Keywords:
         "batch_size": options[BatchOptions].rows,
         "epochs": None if run.max_steps else run.epochs,
         "max_length": batching.max_length(metadata, options[DataOptions]),
+        "attention": choose_backend().for_training(options[ExecutionOptions], None).attention_kernel,
     }
     if earlier and options[OptimizerOptions].warmup_steps is None:  # a run that is extended keeps its warm-up
         resolved["warmup_steps"] = earlier.config.warmup_steps
