@@ -14,8 +14,8 @@ from pathlib import Path
 
 # A stage, with its model and its share of the time. One may use what those before it have left.
 STAGES = [
-    ("write", None, 4),
     ("kernels", None, 8),
+    ("write", None, 6),
     ("train", "dense", 8),
     ("recipe", "dense", 4),
     ("train", "moe", 6),

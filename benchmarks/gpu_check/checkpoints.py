@@ -14,7 +14,7 @@ CONFIGS = {
     | {"num_experts": 32, "num_experts_per_tok": 4},
 }
 _TINY = {"vocab_size": 288, "hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
-_TINY |= {"num_hidden_layers": 1, "intermediate_size": 32, "moe_intermediate_size": 16}
+_TINY |= {"num_hidden_layers": 3, "intermediate_size": 32, "moe_intermediate_size": 16}
 
 
 def write_checkpoint(folder, config, is_tiny):

@@ -45,18 +45,18 @@ def backend_under_test():
 
 
 def write():
-    import jax
-
-    report("Device", f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, {backend_under_test().attention_kernel}")
     for case, config in CONFIGS.items():
         write_checkpoint(args.folder / case, config, args.tiny)
     write_text(TEXT)
 
 
 def kernels():
+    import jax
+
     from blockzoo.ops.attention.trial import TOLERANCES
     from gpu_check.kernels import checks
 
+    report("Device", f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, {backend_under_test().attention_kernel}")
     for name, dtype, error_of in checks(backend_under_test(), args.tiny):
         try:
             error = error_of()
@@ -79,7 +79,9 @@ def train():
     sizes = {"batch_size": ROWS, "max_length": LENGTH, "row_length": 2 * LENGTH}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in (blocks | sizes).items()]
     command = [sys.executable, "-m", "blockzoo", "plan", "--model", MODEL, "--objective=block_diffusion", "--json"]
-    with subprocess.Popen([*command, *flags], stdout=subprocess.PIPE) as planning:  # on the CPU, while this compiles
+    with subprocess.Popen(
+        [*command, "--accelerator", *flags], stdout=subprocess.PIPE
+    ) as planning:  # on the CPU, while this compiles
         model = blockzoo.to_block_diffusion(blockzoo.load(MODEL, "float32"), **blocks)
         model = model.with_backend(backend_under_test().for_training(ExecutionOptions(), None))
         batch = next(blockzoo.batches(model, TEXT, **sizes))
@@ -91,7 +93,7 @@ def train():
         trainer = Trainer(model, BlockDiffusion(), Keywords({}, *TRAINING_GROUPS), batch["token_ids"].shape)
         del model, weights
         first = trainer.step(batch, 1e-4).loss
-        planned = json.loads(planning.stdout.read())["bytes_per_device"]
+        planned = json.loads(planning.stdout.read() or "{}").get("bytes_per_device", float("nan"))
     seconds, last = timed(lambda: trainer.step(batch, 1e-4).loss)
     device = jax.local_devices()[0]
     used = (device.memory_stats() or {}).get("peak_bytes_in_use")

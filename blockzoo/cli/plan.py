@@ -21,6 +21,9 @@ def plan(
     device_memory: Annotated[
         str | None, Parameter(group=flags.MAIN, help="Such as 80GB or 32GiB; a bare number is in GB.")
     ] = None,
+    accelerator: Annotated[
+        bool, Parameter(group=flags.MAIN, help="Plan for a GPU or a TPU, which computes more at once than a CPU.")
+    ] = False,
     config: flags.Config = None,
     hub: flags.Hub = HubOptions(),
     json: flags.Json = False,
@@ -43,7 +46,7 @@ def plan(
     from blockzoo.training.plan import plan_memory
 
     terminal.note("Compiling the training step.")
-    result = plan_memory(model, keywords)
+    result = plan_memory(model, keywords, for_accelerator=accelerator)
     fits = None if limit is None else result.bytes_per_device <= limit
     if json:
         terminal.emit(asdict(result) | {"fits": fits})
@@ -58,6 +61,8 @@ def plan(
         terminal.say(f"{label:<12}{size / 1e9:10,.2f} GB")
     verdict = "" if fits is None else f"It {'fits' if fits else 'does not fit'} in {device_memory}. "
     terminal.say(f"{verdict}This is an estimate, compiled for the CPU.")
+    if not accelerator:
+        terminal.note("For a GPU or a TPU, add --accelerator.")
 
 
 def _bytes(text: str) -> int:

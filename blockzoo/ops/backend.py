@@ -4,6 +4,7 @@ It is chosen once, when a model is loaded, and the model carries it. Other code 
 device it runs on.
 """
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -190,10 +191,21 @@ CPU = Backend(
 )
 
 
+# What `plan` compiles for an accelerator: its sizes and its experts' kernel, in a program that a CPU's compiler takes.
+LIKE_AN_ACCELERATOR = replace(
+    CPU,
+    has_native_kernels=False,
+    expert_kernel=GPU.expert_kernel,
+    **{name: getattr(GPU, name) for name in ("expert_tile", "loss_chunk", "micro_batch_slots")},
+)
+
+
 def choose_backend() -> Backend:
     """The backend for JAX's default device. This starts JAX, if it has not started yet."""
     platform = jax.default_backend()
     backend = next((known for known in (CPU, GPU, TPU) if known.platform == platform), Backend(platform=platform))
+    if os.environ.get("BLOCKZOO_FUSED_ATTENTION") == "0":
+        return replace(backend, attention_kernel="xla")
     at_hand = (name for name, x in FUSED_KERNELS.items() if x.platform == platform and find_spec(x.module))
     working = (name for name in at_hand if trial.works(name))
     return replace(backend, attention_kernel=next(working, "xla"))

@@ -13,7 +13,7 @@ from blockzoo.checkpoints.tensors import count_parameters
 from blockzoo.errors import BlockzooError
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.objectives.registry import choose_objective
-from blockzoo.ops.backend import choose_backend
+from blockzoo.ops.backend import CPU, LIKE_AN_ACCELERATOR
 from blockzoo.options.data import BatchOptions, DataOptions
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, mesh_sizes
@@ -43,7 +43,7 @@ class MemoryPlan:
     row_length: int
 
 
-def plan_memory(source: Source, options: Keywords) -> MemoryPlan:
+def plan_memory(source: Source, options: Keywords, *, for_accelerator: bool) -> MemoryPlan:
     """This must be the first use of JAX in the process, since it sets the count of devices."""
     spec = options[MeshOptions].mesh
     mesh = make_mesh(spec, None, _simulated_devices(spec))
@@ -57,7 +57,8 @@ def plan_memory(source: Source, options: Keywords) -> MemoryPlan:
         objective.prepare_model(model, options)
         return model
 
-    backend = replace(choose_backend(), scans_layers=True).for_training(options[ExecutionOptions], mesh)
+    backend = replace(LIKE_AN_ACCELERATOR if for_accelerator else CPU, scans_layers=True)
+    backend = backend.for_training(options[ExecutionOptions], mesh)
     model = nnx.eval_shape(prepared, metadata.build(backend))
     Placement(mesh, model.config.sharding_rules).move(model)
     step = StepProgram(model, objective, options, mesh, (batches.rows, row_length))

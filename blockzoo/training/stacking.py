@@ -43,7 +43,10 @@ def stack_arrays(arrays: dict[str, Any], shapes: dict[str, Any], repeat: Repeat)
     """In place and one at a time, so that the state is never held twice. `shapes` describes the result."""
     for name, like in shapes.items():
         if members := member_names(name, repeat):
-            arrays[name] = _program(jnp.stack, like.sharding)([arrays.pop(member) for member in members])
+            parts = [arrays.pop(member) for member in members]
+            arrays[name] = _program(jnp.stack, like.sharding)(parts)
+            for part in parts:  # whoever saved or evaluated it may still refer to it
+                part.delete()
 
 
 def unstack_arrays(arrays: dict[str, Any], shapes: dict[str, Any], repeat: Repeat) -> None:

@@ -70,6 +70,14 @@ def test_a_run_with_scanned_layers_evaluates_saves_and_resumes_without(deep, opt
     assert_close(run("moved", 3, CPU), run("plain", 3, CPU))
 
 
+def test_stacking_holds_no_array_twice(deep):
+    model = blockzoo.load(deep("llama")).with_backend(replace(CPU, scans_layers=True))
+    trainer = trainer_for(model, (1, 8))
+    in_layers = [array for name, array in trainer.arrays().items() if ".layers." in name]
+    trainer._arrange(stacked=True)
+    assert in_layers and all(array.is_deleted() for array in in_layers)
+
+
 @pytest.mark.parametrize("case", ["gemma3", "deepseek"])
 def test_a_prompt_is_read_by_the_fused_kernel(checkpoint, case):
     model, prompts = blockzoo.load(checkpoint(case)), [tiny.token_ids(1, 150)[0].tolist(), [5]]

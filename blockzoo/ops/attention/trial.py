@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 TOLERANCES = {"float32": 1e-4, "bfloat16": 4e-2}
 
 
-def error_of(kernel: Kernel, dtype: str, length: int = 300, size: int = 128, window: int | None = None) -> float:
+def error_of(kernel: Kernel, dtype: str, length: int = 600, size: int = 128, window: int | None = None) -> float:
     """The largest error of the output and of the gradients, each relative to the largest value of dense attention."""
     rng, half = np.random.default_rng(0), length // 2
     shapes = (1, 2, 2, length, size), (1, 2, length, size), (1, 2, length, size), (2, 2)
@@ -42,7 +42,7 @@ def error_of(kernel: Kernel, dtype: str, length: int = 300, size: int = 128, win
 @cache
 def works(name: str) -> bool:
     try:
-        if (error := error_of(FUSED_KERNELS[name].function, "bfloat16", size=64)) <= TOLERANCES["bfloat16"]:
+        if (error := error_of(FUSED_KERNELS[name].function, "bfloat16")) <= TOLERANCES["bfloat16"]:
             return True
         reason = f"its results are off by {error:.1e}"
     except Exception as failure:  # each compiler has errors of its own

@@ -16,6 +16,7 @@ from jax import Array
 from blockzoo.contracts.slots import CLEAN, PADDING, Slots
 
 BACKEND = "jax.experimental.pallas.triton"  # JAX 0.12 has dropped it
+_TILE_BYTES = 2**14  # about six are in shared memory at once
 _LOWEST = -1e30
 _FAR = 2**29
 
@@ -41,10 +42,10 @@ def triton(
 ) -> Array:
     """Padding attends to nothing here, and gets zeros."""
     (*_, length, size), value_size = query.shape, value.shape[-1]
-    tile = 64 if size * query.dtype.itemsize <= 256 else 32  # so that a few tiles fit any GPU's shared memory
+    tile = min(_TILE_BYTES // (_power_of_two(size) * query.dtype.itemsize), 64)
 
     def padded(x: Array) -> Array:
-        features = max(1 << (x.shape[-1] - 1).bit_length(), 16)  # Triton's sizes are powers of two
+        features = _power_of_two(x.shape[-1])
         return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -x.shape[-2] % tile), (0, features - x.shape[-1])])
 
     sinks = jnp.full(query.shape[1:3], _LOWEST, jnp.float32) if sinks is None else sinks
@@ -68,6 +69,11 @@ def may_see(queries: Slots, keys: Slots, tile: int, window: int | None) -> Array
     overlap = Slots(*((a <= d) & (c <= b) for a, b, c, d in zip(low, high, key_low, key_high, strict=True)))
     seen = overlap.example & ((first_clean < high.block) | (overlap.canvas & overlap.block))
     return seen if window is None else seen & (low.position - key_high.position < window)
+
+
+def _power_of_two(size: int) -> int:
+    """Triton takes no other sizes, and its products need 16."""
+    return max(1 << (size - 1).bit_length(), 16)
 
 
 def _dot(left: Array, right: Array) -> Array:

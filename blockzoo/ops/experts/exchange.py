@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from blockzoo.ops.experts.tiles import take
+from blockzoo.options.model import MESH_AXES
 
 _ROOM = 2  # in even shares
 
@@ -37,7 +38,8 @@ def exchanged(
 
     if rounds == 1:
         return one_round(0)
-    most, nothing = jax.lax.pmax(counts.max(), axes), partial(jnp.zeros_like, x)
+    # All devices of the mesh take the same branches, since a TPU may hang if only some enter a collective.
+    most, nothing = jax.lax.pmax(counts.max(), MESH_AXES), partial(jnp.zeros_like, x)
 
     @jax.checkpoint  # or the gradient would keep room for rounds that hardly ever run
     def if_needed(number: Array) -> Array:

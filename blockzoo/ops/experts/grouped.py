@@ -1,27 +1,34 @@
-"""The experts' kernels for accelerators. Each is a few grouped products, with no loop."""
+"""The experts' kernels for accelerators. They are grouped products, in no loop or in one of a fixed length."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from blockzoo.ops.experts.tiles import Expert, Weights, gated, take, tiles_of
+from blockzoo.ops.experts.tiles import Expert, Tiles, Weights, gated, mix_tiles, take, tiles_of
 from blockzoo.ops.matmul import Matmul
 from blockzoo.ops.weights import Weight
 
 
-@partial(jax.checkpoint, static_argnums=(0, 1, 2))  # or the gradient would keep each tile's copy of its weights
 def batched(
     expert: Expert, matmul: Matmul, tile: int, weights: Weights, x: Array, gates: Array, chosen: Array
 ) -> Array:
-    """All tiles in one batched product, with the unused ones. On a GPU, XLA expands `ragged_dot` to all experts."""
-    tiles = tiles_of(chosen, weights[0].shape[0], tile)
-    tokens, own = tiles.assignment // chosen.shape[1], [weight[tiles.expert].astype(x.dtype) for weight in weights]
-    results = jax.vmap(partial(gated, partial(expert, matmul)))(
-        take(x, tokens), take(gates.ravel(), tiles.assignment), own
-    )
-    return jnp.zeros_like(x).at[tokens].add(results, mode="drop")
+    """Batched products over all tiles, the unused ones too. On a GPU, XLA expands `ragged_dot` to all experts.
+
+    Each tile needs a copy of its expert's weights, so a product takes a quarter as many tiles as there are experts.
+    """
+    _, experts, assignment = tiles_of(chosen, count := weights[0].shape[0], tile)
+    group = min(-(-count // 4), len(experts))
+    extra = 0, -len(experts) % group
+    experts, assignment = jnp.pad(experts, extra), jnp.pad(assignment, (extra, (0, 0)), constant_values=chosen.size)
+    groups = Tiles(None, experts.reshape(-1, group), assignment.reshape(-1, group, assignment.shape[1]))
+
+    def compute(x: Array, own: Sequence[Weight]) -> Array:
+        return jax.vmap(partial(expert, matmul))(x, [weight.astype(x.dtype) for weight in own])
+
+    return mix_tiles(compute, x, gates.ravel(), weights, groups)
 
 
 def ragged(expert: Expert, matmul: Matmul, tile: int, weights: Weights, x: Array, gates: Array, chosen: Array) -> Array:

@@ -22,17 +22,23 @@ Compute = Callable[[Array, Sequence[Weight]], Array]
 ExpertKernel = Callable[[Expert, Matmul, int, Weights, Array, Array, Array], Array]
 
 
-class _Tiles(NamedTuple):
-    used: Array  # the count of tiles that hold an assignment
+class Tiles(NamedTuple):
+    """A turn of the loop takes one index along the first axis: a tile, or with one more axis, a group of tiles."""
+
+    used: Array | None  # the count of tiles that hold an assignment; with None, the loop runs over all
     expert: Array  # [tiles]
     assignment: Array  # [tiles, t]: an index into the n * k assignments, or past them in an empty place
 
+    @property
+    def turns(self) -> Array | int:
+        return len(self.expert) if self.used is None else self.used
+
 
 def looped(expert: Expert, matmul: Matmul, tile: int, weights: Weights, x: Array, gates: Array, chosen: Array) -> Array:
-    return _mix(partial(expert, matmul), x, gates.ravel(), weights, tiles_of(chosen, weights[0].shape[0], tile))
+    return mix_tiles(partial(expert, matmul), x, gates.ravel(), weights, tiles_of(chosen, weights[0].shape[0], tile))
 
 
-def tiles_of(chosen: Array, experts: int, largest: int) -> _Tiles:
+def tiles_of(chosen: Array, experts: int, largest: int) -> Tiles:
     # Half an expert's average share wastes little on part-filled tiles, and still makes a good matrix product.
     # A token picks an expert once at most.
     size, chosen = min(max(chosen.size // experts // 2, 8), largest, len(chosen)), chosen.ravel()
@@ -45,10 +51,10 @@ def tiles_of(chosen: Array, experts: int, largest: int) -> _Tiles:
     first = (ends - counts)[expert] + (tile - (tile_ends - tile_counts)[expert]) * size
     place = first[:, None] + jnp.arange(size)
     assignment = jnp.where(place < ends[expert, None], jnp.argsort(chosen)[place], len(chosen))
-    return _Tiles(tile_ends[-1], expert, assignment)
+    return Tiles(tile_ends[-1], expert, assignment)
 
 
-def _places(x: Array, gates: Array, tiles: _Tiles, index: Array) -> tuple[Array, Array, Array]:
+def _places(x: Array, gates: Array, tiles: Tiles, index: Array) -> tuple[Array, Array, Array]:
     """A tile's indices into x, gates and the weights. Those of empty places are past the end, and read as zero."""
     assignment = tiles.assignment[index]
     return assignment // (len(gates) // len(x)), assignment, tiles.expert[index]
@@ -65,20 +71,20 @@ def _add(whole: Array, index: Array, part: Array) -> Array:
 
 
 def gated(compute: Compute, x: Array, gates: Array, weights: Sequence[Weight]) -> Array:
-    return compute(x, weights) * gates[:, None]
+    return compute(x, weights) * gates[..., None]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _mix(compute: Compute, x: Array, gates: Array, weights: Weights, tiles: _Tiles) -> Array:
+def mix_tiles(compute: Compute, x: Array, gates: Array, weights: Weights, tiles: Tiles) -> Array:
     def add_tile(index: Array, y: Array) -> Array:
         tokens, assignment, expert = _places(x, gates, tiles, index)
         own = [OneOf(weight, expert) for weight in weights]
         return _add(y, tokens, gated(compute, take(x, tokens), take(gates, assignment), own))
 
-    return jax.lax.fori_loop(0, tiles.used, add_tile, jnp.zeros_like(x))
+    return jax.lax.fori_loop(0, tiles.turns, add_tile, jnp.zeros_like(x))
 
 
-def _backward(compute: Compute, saved: tuple[Array, Array, Weights, _Tiles], cotangent: Array) -> tuple:
+def _backward(compute: Compute, saved: tuple[Array, Array, Weights, Tiles], cotangent: Array) -> tuple:
     x, gates, weights, tiles = saved
 
     def add_tile(index: Array, gradients: Any) -> Any:
@@ -87,7 +93,7 @@ def _backward(compute: Compute, saved: tuple[Array, Array, Weights, _Tiles], cot
         pull_back = jax.vjp(partial(gated, compute), *jax.tree.map(take, (x, gates, weights), places))[1]
         return jax.tree.map(_add, gradients, places, pull_back(take(cotangent, tokens)))
 
-    return *jax.lax.fori_loop(0, tiles.used, add_tile, jax.tree.map(jnp.zeros_like, (x, gates, weights))), None
+    return *jax.lax.fori_loop(0, tiles.turns, add_tile, jax.tree.map(jnp.zeros_like, (x, gates, weights))), None
 
 
-_mix.defvjp(lambda compute, *inputs: (_mix(compute, *inputs), inputs), _backward)
+mix_tiles.defvjp(lambda compute, *inputs: (mix_tiles(compute, *inputs), inputs), _backward)
