@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import shutil
+import time
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _ITEM = "default"  # the subfolder of a step that holds the arrays
 _METADATA = "_CHECKPOINT_METADATA"  # Orbax's own file of a step, which reading does not need
+_LATE_WRITE_SECONDS = 2
 _UNFINISHED = ("*.partial", "*.orbax-checkpoint-tmp*")
 # In Orbax's metadata of a step. It tells a step that lost its checksums from one that a release saved without any.
 _MARK = {"checksums": CHECKSUMS}
@@ -80,7 +82,9 @@ class StateStore:
         except BlockzooError:
             raise
         except (OSError, ValueError) as error:  # TensorStore raises a ValueError that holds the system's error code
-            self._remove_unfinished()
+            for pause in (0, _LATE_WRITE_SECONDS):  # a write that is still on its way makes its folder anew
+                time.sleep(pause)
+                self._remove_unfinished()
             code = re.search(r"(?:os_error_code='|Errno )(\d+)", str(error))
             cause = os.strerror(int(code[1])) if code else _first_line(error)
             raise OSError(f"step {step} could not be saved ({cause})") from None

@@ -164,7 +164,7 @@ def test_the_planner_changes_plans_inside_an_answer_and_keeps_its_tokens(joint, 
     def rotate(self, batch_size, capacity, fits):
         choose(self, batch_size, capacity, fits)  # the passes are really timed, whatever comes of it
         chosen.append(plans[len(chosen) % 3])
-        return replace(self._plain, schedule=chosen[-1][0], limit=chosen[-1][1])
+        return replace(self.plain, schedule=chosen[-1][0], limit=chosen[-1][1])
 
     plans, choose = [("tail", 3), ("plain", 1), ("fused", 1)], planner.Planner.choose
     monkeypatch.setattr(planner, "FEWEST_PARAMETERS", 0)

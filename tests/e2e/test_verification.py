@@ -71,7 +71,7 @@ def outer(queries, keys, name):
     ],
 )
 def test_check_names_a_wrong_mask(llama, broken, mask, fault):
-    broken(slots.Slots, "sees", mask)
+    broken(slots.Slots, "sees", lambda queries, keys, window=None: mask(queries, keys))
     assert fault in failures(llama, contract=tiny.SHIFTED)[0]
 
 
@@ -104,7 +104,7 @@ def test_parity_names_a_permuted_projection(llama):
 
 @needs_torch
 def test_parity_names_a_mask_that_is_wrong_only_in_blocks(llama, broken, cli):
-    broken(slots.Slots, "sees", lambda q, k: jnp.greater_equal(*outer(q, k, "position")))
+    broken(slots.Slots, "sees", lambda q, k, window=None: jnp.greater_equal(*outer(q, k, "position")))
     result = cli("parity", model=llama)
     assert result.status == 1
     assert result.out.splitlines()[-2].endswith("passed")
