@@ -1,5 +1,6 @@
 import gc
 import json
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -9,6 +10,7 @@ environment.prepare()
 
 import heads
 import hypothesis
+import jax
 import pytest
 import tiny
 
@@ -22,6 +24,13 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_collection_finish():
     gc.freeze()  # what has been imported stays, so the collector need not look at it again
+
+
+def pytest_runtest_logfinish():
+    """Each compiled program maps memory, and JAX crashes at Linux's limit of 65,530 mappings a process."""
+    if (mappings := Path("/proc/self/maps")).exists() and mappings.read_bytes().count(b"\n") > 35_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 def pytest_sessionfinish():
