@@ -15,7 +15,7 @@ from jax import Array
 
 from blockzoo.contracts.slots import CLEAN, PADDING, Slots
 
-BACKEND = "jax.experimental.pallas.triton"  # JAX 0.12 has dropped it
+BACKEND = "jax.experimental.pallas.triton"  # JAX 0.12.2 has dropped it
 _TILE_BYTES = 2**14  # about six are in shared memory at once
 _LOWEST = -1e30
 _FAR = 2**29

@@ -129,7 +129,9 @@ def test_the_fused_kernels_lower_for_their_hardware(name, platform, call, has_si
     kernel = partial(KERNELS[name].func, window=128, sinks=jnp.ones((2, 2)) if has_sinks else None)
     gradient = jax.grad(lambda *arrays: kernel(*arrays).astype("float32").sum(), (0, 1, 2))
     slots = slots_of(packed(2304, 4))
-    with jax.default_matmul_precision("default"):
+    card = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda") if name == "triton" else None
+    mesh = jax.sharding.AbstractMesh((), (), abstract_device=card)
+    with jax.default_matmul_precision("default"), jax.sharding.use_abstract_mesh(mesh):
         traced = jax.jit(gradient).trace(*inputs(2304, "bfloat16", (64, 64) if has_sinks else (192, 128)), slots, slots)
         text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert text.count(call) >= 2 and not re.search("2304x2304|3072x2304", text)
