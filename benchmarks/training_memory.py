@@ -34,19 +34,20 @@ def train(folder: Path, data: Path, *flags: object) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["data", "plan"])
-    what, idle = parser.parse_args().what, idle_bytes() / 1e9
+    parser.add_argument("--model", default=MODEL)
+    args, idle = parser.parse_args(), idle_bytes() / 1e9
     print(f"idle: {idle:.2f} GB")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "config.json").write_text(json.dumps(SMALL))
-        small = ("--model", folder, "--from-scratch", "--tokenizer", MODEL)
+        small = ("--model", folder, "--from-scratch", "--tokenizer", args.model)
         text = generated(folder / "text.jsonl", 200_000, 12_000)
-        if what == "data":
+        if args.what == "data":
             for megabytes in (50, 500):
                 data = generated(folder / "data.jsonl", megabytes * 10**6, 200)
                 print(f"{megabytes} MB: {train(folder, data, *small):.2f} GB")
         else:
-            flags = ("--model", MODEL, "--row-length", 1024)
+            flags = ("--model", args.model, "--row-length", 1024)
             command = map(str, (sys.executable, "-m", "blockzoo", "plan", "--json", *RUN, *flags))
             estimate = json.loads(subprocess.check_output(list(command)))["bytes_per_device"] / 1e9
             print(f"estimate {estimate:.2f} GB, measured {train(folder, text, *flags) - idle:.2f} GB over idle")
