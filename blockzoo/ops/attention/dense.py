@@ -1,5 +1,6 @@
 """Attention that computes all scores of its queries: for short rows, a decoding pass, or a strip of a long row."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -46,12 +47,19 @@ def in_strips(
     tile: int,
 ) -> Array:
     """`tile` queries at a time. It skips nothing, and so its loop has a fixed length."""
+    return over_strips(lambda part, slots: dense(part, key, value, slots, keys, window, sinks), query, queries, tile)
+
+
+def over_strips(attend: Callable[[Array, Slots], Array], query: Array, queries: Slots, size: int) -> Array:
+    """Calls `attend` on `size` queries [b, h, g, size, d] and their slots at a time."""
     length = query.shape[3]
     strips = (
-        rearrange(padded(query, tile), "b h g (n t) d -> n b h g t d", t=tile),
-        jax.tree.map(lambda field: rearrange(field, "b (n t) -> n b t", t=tile), queries.padded(tile)),
+        rearrange(padded(query, size), "b h g (n t) d -> n b h g t d", t=size),
+        jax.tree.map(lambda field: rearrange(field, "b (n t) -> n b t", t=size), queries.padded(size)),
     )
-    mixed = jax.lax.map(jax.checkpoint(lambda x: dense(x[0], key, value, x[1], keys, window, sinks)), strips)
+    # With several strips, the backward pass computes each again, or the masks and scores of all would be kept.
+    in_strip = jax.checkpoint(attend) if length > size else attend
+    mixed = jax.lax.map(lambda strip: in_strip(*strip), strips)
     return rearrange(mixed, "n b h g t e -> b h g (n t) e")[..., :length, :]
 
 

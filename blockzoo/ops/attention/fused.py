@@ -5,7 +5,6 @@ Both take the mask as an array. Queries are processed in strips, so that no mask
 
 from collections.abc import Callable
 from functools import partial
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ from einops import rearrange
 from jax import Array
 
 from blockzoo.contracts.slots import Slots
+from blockzoo.ops.attention.dense import over_strips
 from blockzoo.ops.attention.tiled import padded
 
 _BLOCK = 128  # the TPU's lane count; cuDNN needs even lengths too
@@ -63,6 +63,8 @@ def cudnn(
     *,
     interpret: bool = False,
 ) -> Array:
+    from unittest import mock  # it is slow to import
+
     def masked(query: Array, key: Array, value: Array, visible: Array) -> Array:
         if sinks is not None:
             query, key, value, visible = _with_sink_key(query, key, value, visible, sinks.ravel())
@@ -102,14 +104,10 @@ def _in_strips(
     size = min(_STRIP, length + -length % query_block)
     key, value, keys = padded(key, key_block), padded(value, key_block), keys.padded(key_block)
 
-    def in_strip(strip: tuple[Array, Slots]) -> Array:
-        visible = strip[1].sees(keys, window)
-        return masked(strip[0], key, value, visible.at[:, :, 0].set(visible[:, :, 0] | ~visible.any(-1)))  # no NaN
+    def in_strip(part: Array, slots: Slots) -> Array:
+        visible = slots.sees(keys, window)
+        visible = visible.at[:, :, 0].set(visible[:, :, 0] | ~visible.any(-1))  # or padding would give NaN
+        mixed = masked(rearrange(part, "b h g t d -> b (h g) t d"), key, value, visible)
+        return rearrange(mixed, "b (h g) t e -> b h g t e", h=heads)
 
-    strips = (
-        rearrange(padded(query, size), "b h g (n t) d -> n b (h g) t d", t=size),
-        jax.tree.map(lambda field: rearrange(field, "b (n t) -> n b t", t=size), queries.padded(size)),
-    )
-    # With several strips, the backward pass builds each mask again, or all would be kept.
-    mixed = jax.lax.map(jax.checkpoint(in_strip) if length > size else in_strip, strips)
-    return rearrange(mixed, "n b (h g) t e -> b h g (n t) e", h=heads)[..., :length, :]
+    return over_strips(in_strip, query, queries, size)
