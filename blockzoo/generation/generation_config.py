@@ -18,7 +18,7 @@ from blockzoo.options.types import Count, Fraction, Natural, NonNegative, Positi
 log = logging.getLogger(__name__)
 
 _FILE = "generation_config.json"
-_TRANSFORMERS_TOP_K = 50
+TRANSFORMERS_TOP_K = 50
 _OUR_DEFAULTS = {
     "temperature": 0,
     "top_k": 0,
@@ -69,16 +69,21 @@ class _Fields:
     max_new_tokens: Annotated[Count, Strict()] | None = None
 
 
+def stored_settings(metadata: CheckpointMetadata) -> tuple[str, dict[str, Any]]:
+    """The file that holds a checkpoint's sampling settings, and those that it sets."""
+    content = dict(metadata.files).get(_FILE)
+    whole = metadata.json if content is None else parse_json_object(content, f"{metadata.source}/{_FILE}")
+    stored = {key: value for key, value in whole.items() if key in _KNOWN and value is not None}
+    return CONFIG if content is None else _FILE, stored
+
+
 def resolve_sampling(metadata: CheckpointMetadata, options: SamplingOptions) -> SamplingOptions:
     """The options to decode with. `generation_config` adopts the file, False skips it, and None only notes it."""
     if options.generation_config is False:
         return options
-    content = dict(metadata.files).get(_FILE)
-    file = CONFIG if content is None else _FILE
+    file, stored = stored_settings(metadata)
     name = f"{metadata.source}/{file}"
-    whole = metadata.json if content is None else parse_json_object(content, name)
-    stored = {key: value for key, value in whole.items() if key in _KNOWN and value is not None}
-    if content is None and not stored and options.generation_config:
+    if file == CONFIG and not stored and options.generation_config:
         log.warning("%s holds no %s, so --generation-config changes nothing.", metadata.source, _FILE)
     try:
         changes = _changes(stored, options, name)
@@ -118,7 +123,7 @@ def _changes(stored: Mapping[str, Any], options: SamplingOptions, name: str) -> 
     if settings.get("temperature", options.temperature):  # greedy decoding truncates nothing
         settings |= read("top_k", "top_p")
         if do_sample and settings.get("top_k", 0) is None:
-            settings["top_k"] = _TRANSFORMERS_TOP_K
+            settings["top_k"] = TRANSFORMERS_TOP_K
     settings |= read("repetition_penalty", "max_new_tokens")
     return {key: value for key, value in settings.items() if value not in (None, _OUR_DEFAULTS[key])}
 

@@ -7,7 +7,7 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.errors import BlockzooError, validated
-from blockzoo.files import parse_json_object
+from blockzoo.generation.generation_config import TRANSFORMERS_TOP_K, stored_settings
 from blockzoo.generation.job import Generation
 from blockzoo.generation.request import Request, RequestBuilder
 from blockzoo.integrations.lm_eval.arguments import Arguments
@@ -16,8 +16,6 @@ from blockzoo.options.generation import DEFAULT_NEW_TOKENS, LONGEST_STOP, MOST_S
 _FOLLOWED = ("until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "seed")
 # Task files spell out some settings that blockzoo lacks, at the value that changes nothing.
 _NEUTRAL = {"num_beams": 1, "num_return_sequences": 1, "min_p": 0, "min_new_tokens": 0, "no_repeat_ngram_size": 0}
-_TRANSFORMERS_TOP_K = 50
-_GENERATION_CONFIG = "generation_config.json"
 
 
 class AnswerRules:
@@ -37,8 +35,8 @@ class AnswerRules:
                 "Lower it with --gen_kwargs, or raise max_length."
             )
         defaults = {"temperature": 0, "seed": arguments.seed, "threshold": arguments.threshold}
-        if settings.pop("do_sample") and arguments.generation_config and not _sets_top_k(metadata):
-            defaults["top_k"] = _TRANSFORMERS_TOP_K
+        if settings.pop("do_sample") and arguments.generation_config and "top_k" not in stored_settings(metadata)[1]:
+            defaults["top_k"] = TRANSFORMERS_TOP_K
         fixed: dict[str, Any] = {"raw": True, "max_new_tokens": new_tokens}
         fixed["generation_config"] = arguments.generation_config
         if self._think_end is None:  # reasoning may hold a stop string
@@ -84,9 +82,3 @@ def _checked(kwargs: Mapping[str, Any]) -> dict[str, Any]:
     if settings["do_sample"] and not settings.get("temperature"):
         raise BlockzooError("do_sample needs a temperature above 0. Add one to generation_kwargs.")
     return settings
-
-
-def _sets_top_k(metadata: CheckpointMetadata) -> bool:
-    content = dict(metadata.files).get(_GENERATION_CONFIG)
-    stored = metadata.json if content is None else parse_json_object(content, _GENERATION_CONFIG)
-    return stored.get("top_k") is not None
