@@ -32,9 +32,9 @@ def stack_layers(model: LanguageModel) -> Repeat | None:
     return repeat
 
 
-def member_names(name: str, repeat: Repeat | None) -> list[str]:
+def member_names(name: str, repeat: Repeat) -> list[str]:
     """Those of the arrays that a stacked one holds. There are none if it is not stacked."""
-    if not (repeat and (layer := _LAYER.search(name)) and int(layer[0]) in repeat.leaders):
+    if not ((layer := _LAYER.search(name)) and int(layer[0]) in repeat.leaders):
         return []
     return [_LAYER.sub(str(index), name, count=1) for index in repeat.members(int(layer[0]))]
 

@@ -20,18 +20,18 @@ class TrainState(NamedTuple):
 
 
 def by_name(tree: Any) -> dict[str, Any]:
-    return {name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    return {stored_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def from_names(like: T, arrays: Mapping[str, Any]) -> T:
     def leaf(path: tuple, _: Any) -> Any:
         # The optimizers share one stored count of steps. Each needs its own copy, since a step donates it.
-        return jnp.copy(arrays[name]) if (name := name_of(path)) == COUNT else arrays[name]
+        return jnp.copy(arrays[name]) if (name := stored_name(path)) == COUNT else arrays[name]
 
     return jax.tree.map_with_path(leaf, like)
 
 
-def name_of(path: tuple) -> str:
+def stored_name(path: tuple) -> str:
     """An array's name in a checkpoint. Optax's nesting is left out, so that the names outlast a change of it."""
     name = jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
     return re.sub(r"^.*\.inner_state\.", "adam.", name)

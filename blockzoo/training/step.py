@@ -22,7 +22,7 @@ from blockzoo.options.training import ExecutionOptions, OptimizerOptions
 from blockzoo.sharding.mesh import ROWS, SLOTS, device_count, mesh_of, use_mesh
 from blockzoo.training.device_batch import BatchPlacer
 from blockzoo.training.stacking import stack_arrays, stack_layers, unstack_arrays
-from blockzoo.training.state import TrainState, by_name, from_names, name_of
+from blockzoo.training.state import TrainState, by_name, from_names, stored_name
 from blockzoo.training.update import StepResult, Update
 
 
@@ -92,7 +92,7 @@ class StepProgram:
 
         def placed(path: tuple, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             sharding = self._replicated
-            if moment := re.fullmatch(r"adam\.[mn]u\.(.*)", name_of(path)):
+            if moment := re.fullmatch(r"adam\.[mn]u\.(.*)", stored_name(path)):
                 sharding = weights[moment[1]].sharding
                 sharding = sharding.with_memory_kind("pinned_host") if self.offloads else sharding
             return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
