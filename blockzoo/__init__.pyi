@@ -6,6 +6,11 @@ from .generation.api import generate as generate
 from .generation.api import stream as stream
 from .models.registry import register_architecture as register_architecture
 from .models.registry import register_contract as register_contract
+from .objectives.lora import add_lora as add_lora
+from .objectives.predictions import logits as logits
+from .objectives.predictions import token_logprobs as token_logprobs
+from .objectives.registry import register_objective as register_objective
+from .objectives.replay import replay as replay
 from .objectives.token_loss import loss as loss
 from .training.batching import batches as batches
 from .training.evaluate import evaluate as evaluate

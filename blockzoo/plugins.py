@@ -1,4 +1,4 @@
-"""Installed packages that register architectures or contracts."""
+"""Installed packages that register architectures, contracts or objectives."""
 
 from functools import cache
 from importlib import import_module

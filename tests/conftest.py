@@ -17,6 +17,7 @@ import tiny
 import blockzoo.cli
 from blockzoo.contracts.registry import _CONTRACTS
 from blockzoo.models.registry import ARCHITECTURES
+from blockzoo.objectives.registry import OBJECTIVES
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -57,7 +58,7 @@ def random_head(llama, tmp_path_factory):
 @pytest.fixture
 def own_registries():
     """What a test registers is forgotten after it."""
-    with mock.patch.dict(ARCHITECTURES), mock.patch.dict(_CONTRACTS):
+    with mock.patch.dict(ARCHITECTURES), mock.patch.dict(_CONTRACTS), mock.patch.dict(OBJECTIVES):
         yield
 
 

@@ -63,7 +63,9 @@ class AdaptedEmbedding(Embedding):
         return self.weight[...].astype(jnp.float32).at[self.token_id].set(self.row[...])
 
 
-def add_lora(model: LanguageModel, *, rank: int, alpha: float, seed: int, targets: Sequence[str] | None = None) -> None:
+def adapt_layers(
+    model: LanguageModel, *, rank: int, alpha: float, seed: int, targets: Sequence[str] | None = None
+) -> None:
     rng = np.random.default_rng(seed)
     for parent, name, linear in targeted_layers(model, targets):
         setattr(parent, name, AdaptedLinear(linear, LowRank(linear, rank, alpha, rng)))

@@ -19,6 +19,7 @@ from blockzoo.checkpoints.peft_changes import vocab_size_with
 from blockzoo.checkpoints.third_party import THIRD_PARTY, ThirdPartyFamily
 from blockzoo.contracts.self_draft import SELF_DRAFT_KEY, SelfDraftSettings
 from blockzoo.contracts.settings import CONFIG_KEY, DiffusionSettings
+from blockzoo.data.model_tokenizer import ModelTokenizer
 from blockzoo.data.tokenizer import TOKENIZER_FILES, Tokenizer
 from blockzoo.errors import BlockzooError, located
 from blockzoo.files import parse_json_object
@@ -192,6 +193,10 @@ class CheckpointMetadata:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(dict(self.files), self.json, self.source, self.date)
+
+    @cached_property
+    def model_tokenizer(self) -> ModelTokenizer:
+        return ModelTokenizer(self.tokenizer)
 
     @property
     def hub_id(self) -> str | None:

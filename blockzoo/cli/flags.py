@@ -13,6 +13,7 @@ from blockzoo.options.training import (
     EvalOptions,
     ExecutionOptions,
     OptimizerOptions,
+    PostTrainingOptions,
     RunOptions,
     ScoringOptions,
 )
@@ -34,6 +35,7 @@ Config = Annotated[str | None, Parameter(group=MAIN, help="A YAML file of these 
 Json = Annotated[bool, Parameter(group=MAIN, help="Print JSON, one object a line.")]
 
 Run = Annotated[RunOptions, _group("Run"), Parameter(consume_multiple=True)]
+PostTraining = Annotated[PostTrainingOptions, _group("Post-training, with distill or grpo")]
 Diffusion = Annotated[DiffusionOptions, _group("Diffusion")]
 Source = Annotated[SourceOptions, _group("Source")]
 Reading = Annotated[DataOptions, _group("Data")]

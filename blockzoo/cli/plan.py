@@ -9,7 +9,13 @@ from blockzoo.errors import BlockzooError
 from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.keywords import Keywords, flatten
 from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions
-from blockzoo.options.training import TRAINING_GROUPS, ExecutionOptions, OptimizerOptions, RunOptions
+from blockzoo.options.training import (
+    TRAINING_GROUPS,
+    ExecutionOptions,
+    OptimizerOptions,
+    PostTrainingOptions,
+    RunOptions,
+)
 
 # These flags are accepted and ignored, so that a train command or config file can be planned unchanged.
 _UNUSED = Parameter(show=False, consume_multiple=True)
@@ -31,6 +37,7 @@ def plan(
     eval_data: Annotated[list[str] | None, _UNUSED] = None,
     output_dir: Annotated[list[str] | None, _UNUSED] = None,
     run: flags.Run = RunOptions(),
+    post_training: flags.PostTraining = PostTrainingOptions(),
     diffusion: flags.Diffusion = DiffusionOptions(),
     source: flags.Source = SourceOptions(),
     reading: flags.Reading = DataOptions(),
@@ -40,7 +47,7 @@ def plan(
     devices: flags.Devices = MeshOptions(),
 ) -> None:
     """Estimate a run's memory for each device, from the model's config alone."""
-    values = flatten(hub, run, diffusion, source, reading, batching, optimizer, execution, devices)
+    values = flatten(hub, run, post_training, diffusion, source, reading, batching, optimizer, execution, devices)
     keywords = Keywords(values, *TRAINING_GROUPS)
     limit = None if device_memory is None else _bytes(device_memory)
     from blockzoo.training.plan import plan_memory

@@ -9,7 +9,7 @@ from blockzoo.cli.progress import Bar
 from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.keywords import flatten
 from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions
-from blockzoo.options.training import ExecutionOptions, OptimizerOptions, RunOptions
+from blockzoo.options.training import ExecutionOptions, OptimizerOptions, PostTrainingOptions, RunOptions
 
 
 def train(
@@ -30,6 +30,7 @@ def train(
     hub: flags.Hub = HubOptions(),
     json: flags.Json = False,
     run: flags.Run = RunOptions(),
+    post_training: flags.PostTraining = PostTrainingOptions(),
     diffusion: flags.Diffusion = DiffusionOptions(),
     source: flags.Source = SourceOptions(),
     reading: flags.Reading = DataOptions(),
@@ -40,14 +41,15 @@ def train(
     hosts: flags.Hosts = HostFlags(),
 ) -> None:
     """Fine-tune a model, and export it. Run the same command again to resume."""
-    settings = flatten(hub, run, diffusion, source, reading, batching, optimizer, execution, devices)
+    settings = flatten(hub, run, post_training, diffusion, source, reading, batching, optimizer, execution, devices)
     reports = join(hosts)
     with Bar("step") as bar:
 
         def on_step(metrics: dict[str, Any], steps: int) -> None:
-            bar.show(
-                metrics["step"], steps, f"loss {metrics['loss']:.3f}  {metrics['tokens_per_second']:,.0f} tokens/s"
-            )
+            shown = f"loss {metrics['loss']:.3f}  {metrics['tokens_per_second']:,.0f} tokens/s"
+            if _has_answers(metrics):
+                shown += f"  reward {metrics['reward']:.3f}  {metrics['tokens_per_pass']:.2f} tokens a pass"
+            bar.show(metrics["step"], steps, shown)
             if json:
                 terminal.emit(metrics)
 
@@ -63,7 +65,13 @@ def train(
         )
     if reports and result.metrics and not json:
         first, last = result.metrics[0], result.metrics[-1]
+        key = "reward" if _has_answers(last) else "loss"
         terminal.say(
             f"Trained {last['step']:,} steps on {last['num_tokens']:,} tokens. "
-            f"The loss was {first['loss']:.3f} in the first step and {last['loss']:.3f} in the last."
+            f"The {key} was {first[key]:.3f} in the first step and {last[key]:.3f} in the last."
         )
+
+
+def _has_answers(metrics: dict[str, Any]) -> bool:
+    """Whether the step trained on the model's own answers. Its loss then says little."""
+    return metrics.keys() >= {"reward", "tokens_per_pass"}

@@ -4,6 +4,7 @@ A slot is one index along the length of a batch. It differs from a position, sin
 and a canvas (a masked copy of a block) repeats the positions of clean tokens. See docs/concepts.md.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -76,6 +77,18 @@ def source_slots(slots: Slots, offset: int) -> Array:
         return jnp.zeros_like(order).at[order].set(order[jnp.where(same_canvas, behind, clean)])
 
     return jax.vmap(in_row)(slots)
+
+
+def within_canvases(function: Callable[[Array], Array], values: Array, slots: Slots, block_size: int) -> Array:
+    """Applies a function of [canvases, block_size] to values [batch, length]. Slots outside a canvas get 0."""
+
+    def in_row(values: Array, row: Slots) -> Array:
+        in_canvas = (row.canvas != CLEAN) & (row.example != PADDING)
+        order = jnp.lexsort((row.position, row.canvas, row.example, ~in_canvas))  # whole canvases, and then the rest
+        results = function(jnp.pad(values[order], (0, -len(order) % block_size)).reshape(-1, block_size))
+        return jnp.where(in_canvas, results.ravel()[order.argsort()], 0)
+
+    return jax.vmap(in_row)(values, slots)
 
 
 def following_slots(slots: Slots, starts: Array, count: int) -> Array:

@@ -26,11 +26,18 @@ FIELDS = {
     "corruption_mask": np.bool_,  # the input was replaced by the mask token
     "targets_loss_mask": np.float32,  # the token's weight in the loss; 0 if it is not scored
 }
+# Only a replayed generation has these two: what each scored token had when it was committed, and at what temperature.
+LOGPROBS, TEMPERATURE = "logprobs", "temperature"
 
 
-def collate(rows: Sequence[Sequence[Segment]], batch_size: int, row_length: int) -> Batch:
+def fields_with(extra: Sequence[str]) -> dict[str, Any]:
+    """The type of each field. An objective's own ones are float32."""
+    return FIELDS | dict.fromkeys(extra, np.float32)
+
+
+def collate(rows: Sequence[Sequence[Segment]], batch_size: int, row_length: int, extra: Sequence[str] = ()) -> Batch:
     """Writes each row's examples one after another, and pads the batch to [batch_size, row_length]."""
-    batch: Batch = {name: np.zeros((batch_size, row_length), dtype) for name, dtype in FIELDS.items()}
+    batch: Batch = {name: np.zeros((batch_size, row_length), dtype) for name, dtype in fields_with(extra).items()}
     batch["example"][:] = PADDING
     for row, segments in enumerate(rows):
         end = 0

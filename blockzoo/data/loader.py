@@ -32,7 +32,7 @@ class Loader:
     def __init__(self, store: ExampleStore, options: BatchOptions, *, windowed: bool = False) -> None:
         self.store, self.batch_size, self.seed = store, options.rows, options.seed
         self.row_length = options.row_length or _default_row_length(max(store.slots), store.builder)
-        self.windowed = windowed
+        self.windowed, self.shape = windowed, (self.batch_size, self.row_length)
 
     def steps(self, epochs: float) -> int:
         return math.ceil(self._count_rows(epochs) / self.batch_size)

@@ -31,12 +31,9 @@ class AnswerScorer:
         self._references = 0
         for question in prompts.questions():
             self._references += question.reference is not None
-            if question.reference is not None and self._compared(question.reference) is None:
+            if question.reference is not None:
                 with located(question.place):
-                    raise BlockzooError(
-                        f"--answer-pattern finds nothing in the reference, which ends {question.reference[-60:]!r}. "
-                        "Give a pattern that every reference holds."
-                    )
+                    check_reference(question.reference, self._pattern)
         if pattern is not None and not self._references:
             raise BlockzooError("--answer-pattern needs rows that end in an answer, and none does. Leave it out.")
         if 0 < self._references < prompts.count:
@@ -78,9 +75,21 @@ class AnswerScorer:
         )
 
     def _compared(self, answer: str) -> str | None:
-        """The text after any reasoning, or the pattern's last match in it: its first group, if it has one."""
-        text = split_reasoning(answer)[1]
-        if self._pattern is None:
-            return text.strip()
-        matches = [match[min(self._pattern.groups, 1)] for match in self._pattern.finditer(text)]
-        return next((match.strip() for match in reversed(matches) if match), None)
+        return compared_part(answer, self._pattern)
+
+
+def compared_part(answer: str, pattern: re.Pattern[str] | None) -> str | None:
+    """The text after any reasoning, or the pattern's last match in it: its first group, if it has one."""
+    text = split_reasoning(answer)[1]
+    if pattern is None:
+        return text.strip()
+    matches = [match[min(pattern.groups, 1)] for match in pattern.finditer(text)]
+    return next((match.strip() for match in reversed(matches) if match), None)
+
+
+def check_reference(reference: str, pattern: re.Pattern[str] | None) -> None:
+    if compared_part(reference, pattern) is None:
+        raise BlockzooError(
+            f"--answer-pattern finds nothing in the reference, which ends {reference[-60:]!r}. "
+            "Give a pattern that every reference holds."
+        )

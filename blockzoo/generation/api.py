@@ -20,9 +20,10 @@ def generate(model: LanguageModel | Source, prompts: Sequence[Prompt], **options
 def generate(model: LanguageModel | Source, prompts: str | Sequence[Prompt], **options: Any) -> Any:
     """Answer one string, or a list of prompts: each a string, a list of messages, or a list of token ids.
 
-    Options: `raw`, `chat_template_kwargs`, `generation_config`, `max_new_tokens`, `threshold`, `repetition_penalty`,
-    `temperature`, `top_k`, `top_p`, `seed`, `stop`, `json_schema`, `logprobs`, `batch_size`, `prefix_cache`, `draft`,
-    `schedule`, `quantize`, and what `load` takes.
+    Options: `raw`, `chat_template_kwargs`, `generation_config`, `max_new_tokens`, `threshold`, `unmask`,
+    `unmask_count`, `entropy_bound`, `repetition_penalty`, `temperature`, `top_k`, `top_p`, `seed`, `stop`,
+    `json_schema`, `logprobs`, `trace`, `batch_size`, `prefix_cache`, `draft`, `schedule`, `quantize`, and what `load`
+    takes.
     """
     listed = list_prompts(prompts)
     setup = GenerationSetup(model, Keywords(options, *GENERATION_GROUPS))

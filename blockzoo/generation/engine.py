@@ -36,14 +36,16 @@ class Engine:
 
     most_steps = 32  # in one call, since Python sees Ctrl-C only between calls
 
-    def __init__(self, runner: Runner, tokenizer: Tokenizer, batch_size: int, prefix_megabytes: int) -> None:
+    def __init__(
+        self, runner: Runner, tokenizer: Tokenizer, batch_size: int, prefix_megabytes: int, longest: int = 0
+    ) -> None:
         self.runner, self.batch_size, self._tokenizer = runner, batch_size, tokenizer
         self.decoder = runner.decoder  # or the planner's latest choice
         self._guided = self.decoder.guided(MOST_MASKS - 1) if isinstance(self.decoder, SpeculativeDecoder) else None
         self.pages, self.keeps_pages = Pages(prefix_megabytes * 10**6), False
         self.waiting, self.prefilling, self.running = deque[Job](), list[Job](), list[Job]()
         self.counters: dict[str, np.ndarray] = {}  # the decoder's, summed over all rows so far
-        self._longest = 0  # the most tokens, of a prompt and its answer, that a row has room for
+        self._longest = longest  # the most tokens, of a prompt and its answer, that a row has room for
         self._advanced: list[Job] = []
         self._seconds, self._lap = 0.0, 0.0
 

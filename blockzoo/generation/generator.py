@@ -22,6 +22,7 @@ from blockzoo.generation.job import Generation, Job, Update
 from blockzoo.generation.pass_costs import PassCosts
 from blockzoo.generation.request import Request, RequestBuilder
 from blockzoo.generation.runner import Runner
+from blockzoo.generation.unmasking import choose_rule
 from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.options.generation import DraftOptions, SamplingOptions
@@ -48,6 +49,7 @@ class GenerationSetup:
                 "--schedule is for a model that drafts: one trained with --objective joint, or one with a draft head. "
                 "Add --draft, or leave it out."
             )
+        self._rule = choose_rule(self.metadata, keywords[SamplingOptions])
         self.requests = RequestBuilder(self.metadata, keywords[SamplingOptions])
 
     def load_model(self) -> LanguageModel:
@@ -73,7 +75,7 @@ class GenerationSetup:
         drafter = self._drafter
         drafting_model = self._head.attached(model) if self._head else model  # this refuses a wrong base
         if self._schedule == "plain" or model.diffusion or not (drafter or guides):
-            return Runner(model, BlockDecoder())
+            return Runner(model, BlockDecoder(self._rule))
         if drafter is None:
             return Runner(model, SpeculativeDecoder(Drafter(_FORCED_DRAFTS), "plain"))
         plans = plans and not self._schedule and count_parameters(model) >= planner.FEWEST_PARAMETERS

@@ -16,6 +16,7 @@ from blockzoo.generation.logprobs import RecentLogprobs, TokenLogprob
 from blockzoo.generation.request import Request
 from blockzoo.generation.runner import Progress
 from blockzoo.generation.sampling import NO_TOKEN, Allowed, SamplingParams
+from blockzoo.generation.trace import Trace, TraceState
 from blockzoo.models.language_model import LanguageModel
 
 
@@ -28,6 +29,7 @@ class Generation:
     seconds: float  # of its whole batch, prefill included and compiling left out
     stopped: bool  # by a stop id or a stop string, and not by the length limit
     logprobs: list[TokenLogprob] | None = None  # for each token, if they were asked for
+    trace: Trace | None = None  # if it was asked for
 
     def as_json(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}
@@ -84,6 +86,8 @@ class Job:
         }
         fields: dict[str, Any] = {"tokens": tokens, "is_open": np.arange(capacity)[None] >= len(prompt)}
         fields |= {name: np.array([value], np.int32) for name, value in numbers.items()}
+        if self.request.options.trace:
+            fields["trace"] = TraceState.empty(capacity, float(self.params.temperature[0]) or 1)
         self.row, self.started, self.progress = row, now, Progress(Sequences(**fields), own=None)
 
     def with_logprobs(self, size: int | None) -> Progress:
@@ -166,4 +170,13 @@ class Job:
             seconds=now - self.started,
             stopped=is_stop or cut is not None,
             logprobs=self.logprobs,
+            trace=self._trace(),
         )
+
+    def _trace(self) -> Trace | None:
+        sequences, end = self.progress.sequences, self._position
+        if sequences.trace is None:
+            return None
+        rest_of_block = range(end, end + -end % self._model.grid.block_size)
+        overrun = {at: int(sequences.tokens[0, at]) for at in rest_of_block if not sequences.is_open[0, at]}
+        return sequences.trace.of_answer(len(self.request.prompt), end, overrun)

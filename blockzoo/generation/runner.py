@@ -51,10 +51,7 @@ class Runner:
     def __init__(self, model: LanguageModel, decoder: Decoder) -> None:
         self.decoder, self._mesh = decoder, mesh_of(model)
         self.planner: Planner | None = None  # if there is one, it picks other schedules than the decoder's
-        self.model = for_decoding(model)
-        graph, state = nnx.split(self.model)
-        self._weights, structure = jax.tree.flatten(state)
-        self._blank = _Blank(graph, structure)
+        self.load(model)
         self.page_size = prefill_chunk(self.model)
         self._reach = decoder.widest_pass(model) + model.grid.block_size  # no step has written further past a start
         self.rows = self.capacity = 0
@@ -63,6 +60,18 @@ class Runner:
         self.programs: dict[Hashable, Future[jax.stages.Compiled]] = {}  # for the present buffers
         self._results: dict[Hashable, Any] = {}  # their shapes
         self.compiling_seconds = 0.0
+
+    def load(self, model: LanguageModel) -> None:
+        """Take these weights. The programs stay, so a later model may differ from the first only in its values."""
+        self.model = for_decoding(model)
+        graph, state = nnx.split(self.model)
+        self._weights, structure = jax.tree.flatten(state)
+        self._blank = _Blank(graph, structure)
+
+    def unload(self) -> None:
+        """Let go of the weights and the KV cache, until the next `load`."""
+        del self.model, self._weights
+        self._buffers = None
 
     def buffer_shapes(self, rows: int, capacity: int) -> Buffers:
         started = time.perf_counter()

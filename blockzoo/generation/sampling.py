@@ -34,7 +34,7 @@ class SamplingParams(NamedTuple):
     temperature: Array  # 0 is greedy
     top_k: Array  # 0 keeps all tokens
     top_p: Array
-    threshold: Array  # block decoding commits every token that is at least this confident
+    unmask_number: Array  # what the unmasking rule goes by, such as its threshold
     key: Array  # [b, 2]: the row's own random key, so that its samples do not depend on the other rows
     allowed: Allowed | None = None
 
@@ -50,7 +50,7 @@ class SamplingParams(NamedTuple):
             np.array(temperatures, np.float32),
             np.array([min(row.top_k or 0, np.iinfo(np.int32).max) for row in options], np.int32),
             np.array([row.top_p or 1 for row in options], np.float32),
-            np.array([min(row.threshold, 2) for row in options], np.float32),
+            np.array([min(row.unmask_number, 1e30) for row in options], np.float32),
             np.stack([np.random.SeedSequence(seed).generate_state(2) for seed in seeds]),
         )
         return cls(*fields)  # type: ignore[arg-type]

@@ -66,6 +66,9 @@ class _LinenAsModel(Model):
     def logits(self, hidden: Array) -> Array:
         return hidden.astype(jnp.float32) if self._gives_logits else super().logits(hidden)
 
+    def logits_by_token(self, hidden: Array) -> Array:
+        return jnp.moveaxis(self.logits(hidden), -1, 0) if self._gives_logits else super().logits_by_token(hidden)
+
     def score(self, aligned: Array, targets: Array, weights: Array) -> Scores:
         return (cross_entropy_of_logits if self._gives_logits else super().score)(aligned, targets, weights)
 

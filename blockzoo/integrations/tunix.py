@@ -11,7 +11,7 @@ from jax import Array
 from blockzoo.data.batch import FIELDS, Batch, check_batch, faults, weights_of
 from blockzoo.errors import BlockzooError
 from blockzoo.models.base import Model
-from blockzoo.objectives.token_loss import aligned_outputs
+from blockzoo.objectives.predictions import logits
 
 __all__ = ["create_trainer"]
 
@@ -30,7 +30,8 @@ def create_trainer(model: Model, optimizer: Any, config: Any, *, offload_optimiz
             f'This needs google-tunix 0.1.8 or later ({error}). On Python 3.12, in the checkout: pip install ".[tunix]"'
         ) from None
     adapter = partial(_adapt, model.diffusion, model.config.vocab_size)
-    return configure_diffusion_sft(PeftTrainer(model, optimizer, config, **rest), adapter, _aligned_logits)
+    # Tunix takes logits for every slot, so this path does hold a [batch, length, vocab] array.
+    return configure_diffusion_sft(PeftTrainer(model, optimizer, config, **rest), adapter, logits)
 
 
 def _adapt(diffusion: Any, vocab_size: int, batch: Batch) -> Any:
@@ -51,8 +52,3 @@ def _refuse_any(found: dict[str, Array]) -> np.ndarray:
     if names := [fault for fault, is_found in found.items() if np.asarray(is_found)]:
         raise BlockzooError(f"The batch has {', and '.join(names)}. Build batches with blockzoo.batches.")
     return np.ones((), np.float32)
-
-
-def _aligned_logits(model: Model, model_inputs: Batch) -> Array:
-    """Tunix takes logits for every slot, so this path does hold a [batch, length, vocab] array."""
-    return model.logits(aligned_outputs(model, model_inputs)[0])

@@ -18,6 +18,7 @@ from blockzoo.layers.decoder import ModelOutput
 from blockzoo.models.config import DecoderConfig
 from blockzoo.ops.backend import Backend
 from blockzoo.ops.cross_entropy import Scores, cross_entropy
+from blockzoo.ops.matmul import precision_for
 
 
 class Model(BackendLayer):
@@ -55,9 +56,25 @@ class Model(BackendLayer):
         """The logits before the family's own transform."""
         return self.backend.matmul(hidden, self.unembedding).astype(jnp.float32)
 
+    def logits_by_token(self, hidden: Array) -> Array:
+        """[vocab, batch, length], for losses. As in `score`, they are not rounded to the compute type on the way."""
+        with precision_for(hidden.dtype):
+            table = self.unembedding.astype(hidden.dtype)
+            logits = jnp.einsum("vd,bld->vbl", table, hidden, preferred_element_type=jnp.float32)
+        return self.config.transform_logits(logits)
+
     def score(self, aligned: Array, targets: Array, weights: Array) -> Scores:
         """The weighted cross-entropy of hidden states that stand at the slots whose tokens they predict."""
         return cross_entropy(aligned, self.unembedding, targets, weights, self.backend, self.config.transform_logits)
+
+    @property
+    def tokenizer(self) -> Any:
+        """The checkpoint's, with `encode`, `decode` and `stop_ids`."""
+        if self.origin is None:
+            raise BlockzooError(
+                "Inside a training step, a model has no tokenizer. Encode what a loss needs beforehand."
+            )
+        return self.origin.model_tokenizer  # type: ignore[attr-defined]
 
     @property
     def grid(self) -> Grid:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from blockzoo.adapters.lora import Adapter, adapt_token, add_lora
+from blockzoo.adapters.lora import Adapter
 from blockzoo.checkpoints.diffusion import refuse_diffusion_options
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.checkpoints.peft_export import AdapterExport
@@ -20,6 +20,7 @@ from blockzoo.errors import BlockzooError
 from blockzoo.layers.moe import Routing
 from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
+from blockzoo.objectives.lora import add_lora
 from blockzoo.objectives.token_loss import token_scores
 from blockzoo.options.data import BatchOptions
 from blockzoo.options.keywords import Keywords, given
@@ -39,6 +40,7 @@ class Loss(NamedTuple):
     per_slot: Array  # [rows, slots]: before the loss weights, and without a gradient; evaluation reads it
     metrics: dict[str, Array]  # further sums, which are logged under their names
     routing: dict[int, Routing]  # by layer, if the model's experts are to be balanced
+    weight: Array | None = None  # only if the objective's `weight` is None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +56,8 @@ class Objective:
     held_out_is_bound: ClassVar[bool] = False  # its held-out loss is an upper bound, and not the loss itself
     needs_mask_token: ClassVar[bool] = False
     imitates_base: ClassVar[bool] = False  # it learns what the base would write, so --regenerate suits it
+    is_on_policy: ClassVar[bool] = False  # it is an `OnPolicy`, and trains on the model's own answers
+    extra_fields: ClassVar[tuple[str, ...]] = ()  # of its batches
 
     @classmethod
     def create(cls, metadata: CheckpointMetadata, given: dict[str, Any]) -> "Objective":
@@ -91,13 +95,20 @@ class Objective:
     def row_builder(self, metadata: CheckpointMetadata, scope: Scope) -> RowBuilder:
         return RowBuilder(scope=scope)
 
+    def for_held_out(self, metadata: CheckpointMetadata) -> "Objective":
+        """The objective whose loss is taken on held-out data."""
+        return self
+
+    def reference_checkpoint(self, metadata: CheckpointMetadata) -> CheckpointMetadata | None:
+        """A second, frozen model that its loss needs, such as a teacher."""
+        return None
+
     def prepare_model(self, model: LanguageModel, options: Keywords) -> None:
-        """Add to the newly loaded model what training needs, such as adapters or a frozen teacher."""
+        """Add to the newly loaded model what training needs, such as adapters."""
         if (run := options[RunOptions]).lora_rank:
-            masking, seed = CheckpointMetadata.of(model).masking, options[BatchOptions].seed
-            add_lora(model, rank=run.lora_rank, alpha=run.adapter_alpha, seed=seed, targets=run.lora_targets)
-            if masking:
-                adapt_token(model, masking.mask_token_id)
+            add_lora(
+                model, run.lora_rank, alpha=run.lora_alpha, targets=run.lora_targets, seed=options[BatchOptions].seed
+            )
 
     def needs_trained_output_rows(self, options: Keywords) -> bool:
         """Whether it teaches the data's tokens through a frozen output matrix, which an untrained row defeats."""
@@ -110,12 +121,16 @@ class Objective:
     def optimizer_for(self, variable: nnx.Variable) -> OptimizerName:
         return "adamw"
 
+    def with_reference(self, reference: Model) -> "Objective":
+        """Inside a step, a copy that holds the model of `reference_checkpoint`."""
+        raise NotImplementedError
+
     def weighted(self, batch: Batch) -> Batch:
         """The whole batch, with any loss weights that depend on all of it. It is split into microbatches afterwards."""
         return batch
 
-    def weight(self, batch: Batch) -> Array:
-        """What the summed loss is divided by. It needs no model, so it is known before the first microbatch."""
+    def weight(self, batch: Batch) -> Array | None:
+        """What the summed loss is divided by, or None if only `loss` can tell."""
         return jnp.sum(weights_of(batch))
 
     def loss(self, model: Model, batch: Batch) -> Loss:

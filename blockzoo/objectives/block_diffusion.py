@@ -13,7 +13,7 @@ from blockzoo.contracts.settings import DiffusionSettings, Grid, grid_of
 from blockzoo.data.batch import Segment
 from blockzoo.data.canvases import Blocks, canvas_blocks, corrupted, with_canvases
 from blockzoo.data.example import Example, covered
-from blockzoo.data.noise import all_noise, draw_noise
+from blockzoo.data.noise import NoiseSchedule, all_noise, draw_noise
 from blockzoo.data.row_builder import HeldOutSegment, RowBuilder
 from blockzoo.errors import BlockzooError
 from blockzoo.models.language_model import LanguageModel
@@ -34,12 +34,17 @@ class BlockDiffusion(Objective):
 
     loss_weighting: Weighting = "uniform"
     min_noise: float = 0.001
+    noise: str | None = None
 
     @classmethod
     def is_default_for(cls, metadata: CheckpointMetadata) -> bool:
         return metadata.is_diffusion
 
     def prepare_checkpoint(self, metadata: CheckpointMetadata, options: DiffusionOptions) -> CheckpointMetadata:
+        if self.noise and self.loss_weighting != BlockDiffusion.loss_weighting:
+            raise BlockzooError("--noise and --loss-weighting both say how masks are drawn. Give one of them.")
+        if self.noise not in (None, "complementary") and self.min_noise != BlockDiffusion.min_noise:
+            raise BlockzooError("--min-noise is for the built-in schedules. Leave it out.")
         return resolve_diffusion(metadata, options)
 
     def row_builder(self, metadata: CheckpointMetadata, scope: Scope) -> RowBuilder:
@@ -47,8 +52,12 @@ class BlockDiffusion(Objective):
         return self.rows_for(metadata.diffusion, scope)
 
     def rows_for(self, settings: DiffusionSettings, scope: Scope = "completion") -> "DiffusionRows":
-        kind = CanvasRows if settings.context == "clean" else NoisyRows
-        return kind(scope=scope, settings=settings, weighting=self.loss_weighting, min_noise=self.min_noise)
+        noise = NoiseSchedule(self.noise, self.loss_weighting, self.min_noise, settings.block_size)
+        if noise.canvases > 1 and settings.context == "noisy":
+            raise BlockzooError(
+                f"--noise {self.noise} needs several canvases, and --context noisy has none. Give one of them."
+            )
+        return (CanvasRows if settings.context == "clean" else NoisyRows)(scope=scope, settings=settings, noise=noise)
 
     def prepare_model(self, model: LanguageModel, options: Keywords) -> None:
         convert_in_place(model, CheckpointMetadata.of(model))  # a fresh mask token gets its row before LoRA copies it
@@ -58,8 +67,7 @@ class BlockDiffusion(Objective):
 @dataclass(frozen=True, kw_only=True)
 class DiffusionRows(RowBuilder):
     settings: DiffusionSettings
-    weighting: Weighting
-    min_noise: float
+    noise: NoiseSchedule
 
     @cached_property
     def grid(self) -> Grid:
@@ -68,7 +76,7 @@ class DiffusionRows(RowBuilder):
     def for_held_out(self) -> "CanvasRows":
         """The bound is that of the model as it is sampled, so it takes clean context however the model was trained."""
         settings = dataclasses.replace(self.settings, context="clean")
-        return CanvasRows(scope=self.scope, settings=settings, weighting=self.weighting, min_noise=self.min_noise)
+        return CanvasRows(scope=self.scope, settings=settings, noise=dataclasses.replace(self.noise, name=None))
 
 
 class CanvasRows(DiffusionRows):
@@ -76,18 +84,20 @@ class CanvasRows(DiffusionRows):
 
     @property
     def slots_per_token(self) -> int:
-        return 2
+        return 1 + self.noise.canvases
 
     def slots(self, example: Example) -> int:
         size = self.grid.block_size
         canvases = sum((end - 1) // size - start // size + 1 for start, end in self.spans(example))
-        return len(example.token_ids) + canvases * size
+        return len(example.token_ids) + self.noise.canvases * canvases * size
 
     def lay_out(self, example: Example, rng: np.random.Generator) -> Segment:
         blocks = canvas_blocks(example, self)
-        masked, weights = draw_noise(blocks.eligible, self.weighting, self.min_noise, rng)
-        mask_id = self.settings.mask_token_id
-        return with_canvases(example, self, blocks, masked, weights + blocks.seed, mask_token_id=mask_id)
+        masked, weights = self.noise(blocks.eligible, rng)
+        weights[0] += blocks.seed  # a seed counts once
+        copies = blocks.take(np.tile(np.arange(len(blocks.position)), len(masked)))
+        masked, weights, mask_id = np.concatenate(masked), np.concatenate(weights), self.settings.mask_token_id
+        return with_canvases(example, self, copies, masked, weights, mask_token_id=mask_id)
 
     def held_out_slots(self, options: EvalOptions) -> int:
         size = self.grid.block_size
@@ -144,6 +154,6 @@ class NoisyRows(DiffusionRows):
         length, size = len(example.token_ids), self.grid.block_size
         position = np.arange(length + -length % size).reshape(-1, size)
         blocks = Blocks.at(self.grid, position, position, covered(self.spans(example), position.size)[position])
-        masked, weights = draw_noise(blocks.eligible, self.weighting, self.min_noise, rng)
+        masked, weights = self.noise(blocks.eligible, rng)
         segment = self.one_stream(example, (weights + blocks.seed).ravel()[:length])
         return corrupted(segment, masked.ravel()[:length], self.settings.mask_token_id)

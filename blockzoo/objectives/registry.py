@@ -1,22 +1,51 @@
-"""The objectives by name. This is the only list of them."""
+"""The objectives by name: the built-in ones, and those that users register."""
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.errors import BlockzooError, suggestion
 from blockzoo.objectives.base import Objective
 from blockzoo.objectives.block_diffusion import BlockDiffusion
 from blockzoo.objectives.causal import CausalLM
+from blockzoo.objectives.distill import Distill
+from blockzoo.objectives.grpo import GRPO
 from blockzoo.objectives.head_types import AnyHead
 from blockzoo.objectives.joint import Joint
+from blockzoo.objectives.user_loss import LossFunction, UserLoss, with_loss
 from blockzoo.options.keywords import flag, refuse_unsupported_mode
+from blockzoo.plugins import load_plugins
 
-OBJECTIVES: dict[str, type[Objective]] = {kind.name: kind for kind in (CausalLM, Joint, BlockDiffusion, AnyHead)}
+OBJECTIVES: dict[str, type[Objective]] = {}
+_BASES = {kind.name: kind for kind in (CausalLM, BlockDiffusion)}  # those whose batches `blockzoo.batches` gives
+
+
+def register_objective(name: str, loss: LossFunction | type[Objective], *, base: str | None = None) -> None:
+    """Make `name` a value of --objective, which trains as `base` does, but with this loss.
+
+    `loss(model, batch)` gives a sum and its weight, as `blockzoo.loss` does, and may add a dict of further sums to log.
+    A built-in objective passes its class in place of the two.
+    """
+    if not (isinstance(name, str) and name):
+        raise BlockzooError("register_objective takes a name, and then a loss function.")
+    if name in OBJECTIVES and not issubclass(OBJECTIVES[name], UserLoss):
+        raise BlockzooError(f"{name} is a built-in objective. Choose another name.")
+    if isinstance(loss, type) and issubclass(loss, Objective):
+        OBJECTIVES[name] = loss
+    elif isinstance(base, str) and base in _BASES:
+        OBJECTIVES[name] = with_loss(_BASES[base], name, cast(LossFunction, loss))
+    else:
+        raise BlockzooError(f"Say which batches {name} trains on, with base={' or base='.join(map(repr, _BASES))}.")
+
+
+for built_in in (CausalLM, Joint, BlockDiffusion, AnyHead, Distill, GRPO):
+    register_objective(built_in.name, built_in)
 
 
 def get_objective(name: str) -> type[Objective]:
+    if name not in OBJECTIVES:
+        load_plugins()
     if name not in OBJECTIVES:
         refuse_unsupported_mode(name)
         raise BlockzooError(f"Unknown --objective {name!r}. {suggestion(name, OBJECTIVES)}")
@@ -41,4 +70,7 @@ def choose_objective(metadata: CheckpointMetadata, options: Mapping[str, Any]) -
     if options.get("regenerate") and not chosen.imitates_base:
         owners = " or ".join(other for other, kind in OBJECTIVES.items() if kind.imitates_base)
         raise BlockzooError(f"--regenerate is for a draft head. Add --objective {owners}, or leave it out.")
+    if options.get("max_new_tokens") and not (options.get("regenerate") or chosen.is_on_policy):
+        owners = " or ".join(other for other, kind in OBJECTIVES.items() if kind.is_on_policy)
+        raise BlockzooError(f"--max-new-tokens is for the answers of --regenerate, or of {owners}. Leave it out.")
     return chosen.create(metadata, given[name])

@@ -21,12 +21,17 @@ def loss(model: Model, batch: Batch) -> tuple[Array, Array]:
 
     Add each up over all microbatches before dividing. The weight is 0 for a batch with nothing to score.
     """
+    check_arguments("loss", model, batch)
+    return token_scores(model, batch)[0].total, jnp.sum(weights_of(batch))
+
+
+def check_arguments(function: str, model: Model, batch: Batch) -> None:
+    """For a public function that takes these two."""
     if not isinstance(model, Model):
-        raise BlockzooError("loss takes the model that blockzoo.load returned, and then a batch.")
+        raise BlockzooError(f"{function} takes the model that blockzoo.load returned, and then a batch.")
     if isinstance(batch, Mapping):
         _check_types(batch)
     check_batch(batch, model.diffusion, model.config.vocab_size)
-    return token_scores(model, batch)[0].total, jnp.sum(weights_of(batch))
 
 
 def _check_types(batch: Batch) -> None:

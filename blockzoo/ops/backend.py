@@ -69,6 +69,7 @@ class Backend:
     micro_batch_slots: int = 8192
     evaluation_slots: int = 4096  # at least one row is always taken
     prefill_chunk: int = 256
+    rollout_slots: int = 4096  # bounds the answers that are written at once during training
 
     # Compiler and memory
     training_compiler_options: CompilerOptions = ()
@@ -86,6 +87,10 @@ class Backend:
             native_attention=NativeAttention(kernels) if kernels else None,
             remat=options.remat,
         )
+
+    def without_gradients(self) -> Self:
+        """For a model in training that is only run."""
+        return replace(self, native_attention=None, remat=False)
 
     def for_decoding(self) -> Self:
         """With the kernels for passes on one device that need no gradient."""
@@ -185,6 +190,7 @@ CPU = Backend(
     micro_batch_slots=1024,
     evaluation_slots=1,
     prefill_chunk=32,  # a CPU pays for padding
+    rollout_slots=128,  # and for rows that have finished
     training_compiler_options=(_LOW_MEMORY_SCHEDULER, _NO_YNNPACK),
     decoding_compiler_options=(_LOW_MEMORY_SCHEDULER,),
     uses_host_memory=True,

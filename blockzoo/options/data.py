@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from blockzoo.errors import BlockzooError, suggestion
+from blockzoo.options.functions import Function
 from blockzoo.options.types import Count, Fraction, Scope, Seed, Weighting
 
 ROW_KEYS = "text prompt completion messages conversations instruction input output history system tools".split()  # noqa: SIM905
@@ -59,13 +60,15 @@ class DataOptions:
 @dataclass(frozen=True, kw_only=True)
 class BatchOptions:
     batch_size: Count | None = None
-    """Rows in one optimizer step. Default: 8; 1 for a draft head."""
+    """Rows in one optimizer step, or for distill and grpo prompts. Default: 8; 1 for a draft head."""
     row_length: Count | None = None
     """Slots in a packed row, canvases included. Default: the longest example fits; twice for a draft head."""
     loss_weighting: Weighting | None = None
     """How masks are drawn and weighted. Default: uniform."""
     min_noise: Fraction | None = None
     """The lowest masking rate under uniform weighting. Default: 0.001."""
+    noise: Function = None
+    """Another noise schedule: complementary, which masks each token in one of two canvases, or module:function."""
     seed: Seed = 0
     """The random seed for the data order and the masks."""
 

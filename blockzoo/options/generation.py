@@ -13,6 +13,8 @@ from pydantic_core import PydanticCustomError
 
 from blockzoo.errors import BlockzooError
 from blockzoo.files import parse_json_object
+from blockzoo.options.functions import Function
+from blockzoo.options.keywords import flag
 from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
 from blockzoo.options.types import Count, Fraction, Natural, NonNegative, PathText, Positive, Schedule, Seed
 
@@ -21,6 +23,8 @@ DEFAULT_PREFIX_CACHE = 512  # megabytes
 MOST_ALTERNATIVES = 20
 MOST_STOPS, LONGEST_STOP = 64, 1024
 LARGEST_SCHEMA = 2**16  # characters of JSON
+# The unmasking rules that do not take --threshold: the option that each takes in its place, and the default.
+_OWN_NUMBERS = {"fixed_count": ("unmask_count", 1), "entropy_bound": ("entropy_bound", 0.1)}
 
 
 def _template_variables(given: Any) -> dict[str, Any] | None:
@@ -62,7 +66,24 @@ Stops = Annotated[
 
 
 @dataclass(frozen=True, kw_only=True)
-class SamplingOptions:
+class UnmaskOptions:
+    """Every group of options that has --threshold inherits these."""
+
+    unmask: Function = None
+    """What a pass commits: threshold (default), fixed_count, left_to_right, margin, entropy_bound, module:function."""
+    unmask_count: Count | None = None
+    """With --unmask fixed_count: the tokens that a pass commits. Default: 1."""
+    entropy_bound: NonNegative | None = None
+    """With --unmask entropy_bound: the most nats of a pass's tokens, less the least certain one's. Default: 0.1."""
+
+    def __post_init__(self) -> None:
+        for rule, (name, _) in _OWN_NUMBERS.items():
+            if getattr(self, name) is not None and self.unmask != rule:
+                raise BlockzooError(f"{flag(name)} is for --unmask {rule}. Add that, or leave it out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingOptions(UnmaskOptions):
     # What generation_config.json can set is None unless the user gives it, since a given value wins over the file.
     raw: bool = False
     """Continue the prompt as it is, without the chat template."""
@@ -90,14 +111,28 @@ class SamplingOptions:
     """Write only JSON that fits this schema: a JSON object, or a file."""
     logprobs: Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)] | None = None
     """With --json: give each token's log-probability, and this many likeliest alternatives."""
+    trace: bool = False
+    """With --json: give the pass that committed each token, and its log-probability then."""
     batch_size: Count = 8
     """Prompts decoded together. When one ends, the next takes its row."""
     prefix_cache: Natural = DEFAULT_PREFIX_CACHE
     """Megabytes for the keys and values of text that was read before. 0 switches it off."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.raw and self.chat_template_kwargs:
             raise BlockzooError("--chat-template-kwargs is for the chat template, which --raw skips. Leave one out.")
+        if self.json_schema is not None and self.unmask not in (None, "left_to_right"):
+            raise BlockzooError("Under --json-schema, tokens are committed from left to right. Leave --unmask out.")
+        if self.unmask in _OWN_NUMBERS and self.threshold != SamplingOptions.threshold:
+            own = flag(_OWN_NUMBERS[self.unmask][0])
+            raise BlockzooError(f"--unmask {self.unmask} takes {own}, and no --threshold. Leave that out.")
+
+    @property
+    def unmask_number(self) -> float:
+        """What the unmasking rule gets as its last argument."""
+        name, default = _OWN_NUMBERS.get(self.unmask or "", ("threshold", None))
+        return default if (number := getattr(self, name)) is None else number  # type: ignore[return-value]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,8 @@ from pydantic import Field
 
 from blockzoo.errors import BlockzooError
 from blockzoo.options.data import BATCH_GROUPS, DataOptions, SourceOptions
-from blockzoo.options.generation import DraftOptions
+from blockzoo.options.functions import Function
+from blockzoo.options.generation import DraftOptions, UnmaskOptions
 from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
 from blockzoo.options.types import (
     MAX_DRAFT_SLOTS,
@@ -27,7 +28,7 @@ from blockzoo.options.types import (
 @dataclass(frozen=True, kw_only=True)
 class OptimizerOptions:
     learning_rate: Positive | None = None
-    """The peak; it decays to a tenth. Default: 5e-5; LoRA 2e-4; from scratch 6e-4; a draft head 2e-3 or less."""
+    """The peak; it decays to a tenth. Default: 5e-5; LoRA 2e-4; from scratch 6e-4; heads 2e-3; post-training less."""
     warmup_steps: Natural | None = None
     """Steps of linear warm-up. Default: a tenth of the run, and 100 at most."""
     weight_decay: NonNegative = 0.01
@@ -67,7 +68,7 @@ class ExecutionOptions:
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
     objective: str | None = None
-    """causal_lm, joint, block_diffusion, or block_draft for a draft head. Default: the model's own kind."""
+    """causal_lm, joint, block_diffusion, block_draft for a draft head, distill or grpo. Default: the model's kind."""
     max_steps: Count | None = None
     """Optimizer steps. The data repeats as needed."""
     epochs: Positive | None = None
@@ -97,7 +98,7 @@ class RunOptions:
     regenerate: bool = False
     """For a draft head: first let the base write the data's answers itself, turn by turn."""
     max_new_tokens: Count | None = None
-    """With --regenerate: the most tokens in an answer. Default: 256."""
+    """With --regenerate, distill or grpo: the most tokens in an answer. Default: 256."""
     from_scratch: bool = False
     """Start from random weights. --model then needs only a config and a tokenizer."""
     tokenizer: str | None = None
@@ -108,8 +109,6 @@ class RunOptions:
     def __post_init__(self) -> None:
         if self.lora_rank and self.from_scratch:
             raise BlockzooError("--lora-rank would freeze the random weights of --from-scratch. Give one of them.")
-        if self.max_new_tokens and not self.regenerate:
-            raise BlockzooError("--max-new-tokens is for the answers of --regenerate. Add that, or leave it out.")
         if self.tokenizer and not self.from_scratch:
             raise BlockzooError(
                 "Trained weights need their own tokenizer. Leave --tokenizer out, or add --from-scratch."
@@ -118,6 +117,38 @@ class RunOptions:
     @property
     def adapter_alpha(self) -> float:
         return self.lora_alpha or 2.0 * (self.lora_rank or 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PostTrainingOptions(UnmaskOptions):
+    """Of the objectives in which the model answers prompts, and learns from its own answers."""
+
+    teacher: PathText = None
+    """For distill: the Hub id or folder of a causal model with the same tokenizer."""
+    certainty_weight: NonNegative | None = None
+    """For distill: the weight of the entropy of the predictions that are right already. Default: 0."""
+    reward: Function = None
+    """exact_match, json, or module:function with TRL's signature. grpo learns from it, and distill logs it."""
+    answer_pattern: str | None = None
+    """For exact_match: compare only the last match of this regular expression, or its first group."""
+    group_size: Annotated[int, Field(ge=2)] | None = None
+    """For grpo: the answers to each prompt. Default: 8."""
+    updates_per_step: Count | None = None
+    """For grpo: how often the optimizer runs on the answers of a step. Default: 1."""
+    clip_range: Positive | None = None
+    """For grpo: a token's probability ratio is clipped to 1 plus or minus this. Default: 0.2."""
+    kl_weight: NonNegative | None = None
+    """For grpo: the weight of the KL divergence from the starting model, which is then loaded twice. Default: 0."""
+    temperature: NonNegative | None = None
+    """At which answers are sampled. Default: 1 for grpo; 0, which is greedy, for distill."""
+    threshold: NonNegative | None = None
+    """Block decoding keeps each token with at least this probability. Default: 0.9."""
+    raw: bool | None = None
+    """Continue prompts that are strings as they are, without the chat template."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_pattern(self.answer_pattern)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,7 +162,7 @@ class EvalOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class AnswerOptions:
+class AnswerOptions(UnmaskOptions):
     """How `eval` answers the questions in its data, with --generate or --draft."""
 
     raw: bool | None = None
@@ -156,15 +187,20 @@ class ScoringOptions:
     """Write each answer beside its reference here, as JSON Lines."""
 
     def __post_init__(self) -> None:
-        try:
-            re.compile(self.answer_pattern or "")
-        except (re.error, RecursionError, OverflowError) as error:
-            raise BlockzooError(f"--answer-pattern is no regular expression ({error}). Mend it.") from None
+        _check_pattern(self.answer_pattern)
+
+
+def _check_pattern(pattern: str | None) -> None:
+    try:
+        re.compile(pattern or "")
+    except (re.error, RecursionError, OverflowError) as error:
+        raise BlockzooError(f"--answer-pattern is no regular expression ({error}). Mend it.") from None
 
 
 TRAINING_GROUPS = (
     HubOptions,
     RunOptions,
+    PostTrainingOptions,
     DiffusionOptions,
     *BATCH_GROUPS,
     OptimizerOptions,

@@ -22,6 +22,11 @@ def gathered(*numbers: int) -> np.ndarray:
     return own[None] if jax.process_count() == 1 else np.asarray(multihost_utils.process_allgather(own))
 
 
+def from_leader(values: np.ndarray) -> np.ndarray:
+    """The values of process 0, bit for bit. Every process must call it, with an array of the same shape and type."""
+    return gathered(*values.ravel().view(np.int32))[0].view(values.dtype).reshape(values.shape)
+
+
 @contextmanager
 def together() -> Iterator[None]:
     """Ends in a barrier. If one process raises inside the block, all of them raise, so that none waits forever."""

@@ -31,6 +31,10 @@ def loss_plot(history: Sequence[Metrics], held_out_label: str) -> bytes:
     if held_out:
         axes.plot(*zip(*held_out, strict=True), "o:", color="C1", label=held_out_label)
     axes.set(xlabel="step", ylabel="loss (nats a token)")
+    if rewards := [(line["step"], line["reward"]) for line in history if "reward" in line]:
+        right = axes.twinx()
+        right.plot(*zip(*rewards, strict=True), color="C2", alpha=0.6)
+        right.set_ylabel("reward", color="C2")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.2)

@@ -12,19 +12,23 @@ from typing import Any, NamedTuple
 from blockzoo.adapters.lora import targeted_layers
 from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
 from blockzoo.data.loader import Loader, enough_for
+from blockzoo.data.prompt_loader import PromptLoader
 from blockzoo.data.readers import Data, is_named
 from blockzoo.data.row_builder import RowBuilder
 from blockzoo.data.store import ExampleStore
 from blockzoo.errors import BlockzooError
 from blockzoo.objectives.base import Objective
+from blockzoo.objectives.on_policy import OnPolicy
 from blockzoo.objectives.registry import choose_objective, get_objective
 from blockzoo.ops.backend import choose_backend
 from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
+from blockzoo.options.functions import PassedFunction
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.model import DiffusionOptions, HubOptions
 from blockzoo.options.training import ExecutionOptions, OptimizerOptions, RunOptions
 from blockzoo.options.types import ALL_LINEAR
 from blockzoo.training import batching
+from blockzoo.training.rollouts import read_prompts
 from blockzoo.training.run_record import RunRecord
 
 log = logging.getLogger(__name__)
@@ -46,22 +50,26 @@ class Task(NamedTuple):
 
 @dataclass(frozen=True)
 class RunConfig:
+    metadata: CheckpointMetadata
     objective: Objective
     options: Keywords  # with every default filled in
     sources: dict[str, Any]  # the model and the data, as a config file names them
-    loader: Loader
+    loader: Loader | PromptLoader
     held_out: ExampleStore | None
     steps: int
 
     @property
     def settings(self) -> dict[str, Any]:
         """Passed to `train`, these repeat the run."""
-        return self.sources | self.options.flat
+        options = self.options.flat.items()
+        return self.sources | {
+            name: str(value) if isinstance(value, PassedFunction) else value for name, value in options
+        }
 
 
 def resolve_task(source: Source, options: Keywords) -> Task:
-    if options[RunOptions].draft:
-        options = options.replace(draft=_named(options[RunOptions].draft))
+    paths = {name: options.flat[name] for name in ("draft", "teacher")}
+    options = options.replace(**{name: _named(path) for name, path in paths.items() if path})
     run, asked = options[RunOptions], options.flat
     if run.objective is not None:
         get_objective(run.objective)  # a wrong name is refused before anything is downloaded
@@ -126,10 +134,10 @@ def resolve_run(
     if options[OptimizerOptions].warmup_steps is None:
         options = options.replace(warmup_steps=min(math.ceil(steps / 10), 100))
     sources = {"model": _named(task.metadata.source), "data": _named(data), "eval_data": _named(eval_data)}
-    return RunConfig(task.objective, options, sources, loader, held_out, steps)
+    return RunConfig(task.metadata, task.objective, options, sources, loader, held_out, steps)
 
 
-def _steps_for(epochs: float, loader: Loader, earlier: RunRecord | None) -> int:
+def _steps_for(epochs: float, loader: Loader | PromptLoader, earlier: RunRecord | None) -> int:
     """If a run's data has shrunk, it keeps its length and so its schedule, and the data repeats as needed."""
     if earlier and earlier.config.epochs and epochs >= earlier.config.epochs:
         return max(loader.steps(epochs), earlier.steps)
@@ -138,7 +146,7 @@ def _steps_for(epochs: float, loader: Loader, earlier: RunRecord | None) -> int:
 
 def _read_data(
     task: Task, data: Data, eval_data: Data | None, earlier_row_length: int | None, regenerate: Regenerate | None
-) -> tuple[Loader, ExampleStore | None]:
+) -> tuple[Loader | PromptLoader, ExampleStore | None]:
     """The training batches, and the held-out examples if there are any."""
     metadata, options, builder = task.metadata, task.options, task.row_builder
     run, held_out = options[RunOptions], None
@@ -152,6 +160,10 @@ def _read_data(
         if eval_data is None:
             options = options.replace(split=options[SourceOptions].split or "train")
     splits = held_out is None and bool(run.eval_fraction or options[ExecutionOptions].eval_every)
+    if isinstance(task.objective, OnPolicy):
+        if splits:
+            raise BlockzooError("Prompts are not split at random. Name held-out data with --eval-data or --eval-split.")
+        return read_prompts(metadata, task.objective, data, options), held_out
     # An iterable without a length may have no end.
     streams = options[SourceOptions].streaming or not (is_named(data) or isinstance(data, Sized))
     if streams and splits:

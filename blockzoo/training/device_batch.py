@@ -1,6 +1,6 @@
 """Bring a batch from the hosts to the devices."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from blockzoo.data.batch import FIELDS, Batch
+from blockzoo.data.batch import Batch, fields_with
 from blockzoo.sharding.mesh import ROWS, SLOTS, device_count
 from blockzoo.sharding.specs import spec
 
@@ -18,11 +18,11 @@ T = TypeVar("T")
 class BatchPlacer:
     """Pads a batch to a shape that the mesh divides, and reorders its slots for context parallelism.
 
-    Neither changes a result. `tile` is the size of an attention tile.
+    Neither changes a result. `tile` is the size of an attention tile, and `extra` names an objective's own fields.
     """
 
-    def __init__(self, mesh: Mesh | None, rows: int, row_length: int, tile: int) -> None:
-        self._rows, self._row_length = rows, row_length
+    def __init__(self, mesh: Mesh | None, rows: int, row_length: int, tile: int, extra: Sequence[str] = ()) -> None:
+        self._rows, self._row_length, self._fields = rows, row_length, fields_with(extra)
         self._order = balanced_order(row_length, device_count(SLOTS, mesh), tile)
         self.shape = (rows + -rows % device_count(ROWS, mesh), len(self._order))
         self._sharding = NamedSharding(mesh, spec(ROWS, SLOTS)) if mesh else None
@@ -39,7 +39,8 @@ class BatchPlacer:
     def abstract(self) -> Batch:
         """The shapes and shardings of what `put` returns."""
         return {
-            name: jax.ShapeDtypeStruct(self.shape, dtype, sharding=self._sharding) for name, dtype in FIELDS.items()
+            name: jax.ShapeDtypeStruct(self.shape, dtype, sharding=self._sharding)
+            for name, dtype in self._fields.items()
         }
 
     def put(self, batch: Batch) -> Batch:

@@ -4,14 +4,19 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from signal import SIGTERM
 from typing import Any
 
-from blockzoo.data.batch import Batch
+import jax
+
+from blockzoo.data.loader import Loader
+from blockzoo.data.prompt_loader import PromptLoader
 from blockzoo.errors import BlockzooError
 from blockzoo.objectives.base import Objective
+from blockzoo.objectives.on_policy import OnPolicy
 from blockzoo.options.data import BatchOptions
+from blockzoo.options.functions import FunctionError
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.training import EvalOptions, ExecutionOptions, OptimizerOptions
 from blockzoo.sharding import hosts
@@ -23,6 +28,7 @@ from blockzoo.training.interrupts import deferred_signals
 from blockzoo.training.memory import check_step_fits
 from blockzoo.training.metrics import Metrics, TrainResult, summarise_run
 from blockzoo.training.optimizer import learning_rate
+from blockzoo.training.rollouts import Rollouts
 from blockzoo.training.run_folder import TENSORBOARD, RunFolder
 from blockzoo.training.run_record import RunRecord, Stage
 from blockzoo.training.setup import ModelSetup
@@ -41,24 +47,28 @@ class Run:
     def __init__(self, run_config: RunConfig, folder: RunFolder, setup: ModelSetup) -> None:
         self._config, self._folder = run_config, folder
         self._execution = run_config.options[ExecutionOptions]
-        self._evaluator = (
-            Evaluator(run_config.objective, run_config.held_out, EvalOptions()) if run_config.held_out else None
-        )
-        loader = run_config.loader
-        log.info(
-            "Training on %s examples (%s tokens) for %s steps, each of %d x %d slots.",
-            *(f"{number:,}" for number in (len(loader.store), loader.store.tokens, run_config.steps)),
-            *(loader.batch_size, loader.row_length),
-        )
-        model, shape = setup.model(), (loader.batch_size, loader.row_length)
-        if run_config.objective.needs_trained_output_rows(run_config.options):
+        objective, loader = run_config.objective, run_config.loader
+        self._held_out = objective.for_held_out(run_config.metadata)
+        self._evaluator = Evaluator(self._held_out, run_config.held_out, EvalOptions()) if run_config.held_out else None
+        self._rollouts, self._updates = None, 1
+        counts = (f"{number:,}" for number in (len(loader.store), loader.store.tokens, run_config.steps))
+        if isinstance(loader, PromptLoader):
+            assert isinstance(objective, OnPolicy)
+            self._rollouts = Rollouts(run_config.metadata, objective, loader, run_config.options[BatchOptions].seed)
+            self._updates = objective.updates
+            log.info("Training on %s prompts (%s tokens) for %s steps, each of %d answers.", *counts, loader.shape[0])
+        else:
+            log.info("Training on %s examples (%s tokens) for %s steps, each of %d x %d slots.", *counts, *loader.shape)
+        model = setup.model()
+        if isinstance(loader, Loader) and objective.needs_trained_output_rows(run_config.options):
             warn_of_untrained_tokens(model, loader.store)
-        self._trainer = Trainer(model, run_config.objective, run_config.options, shape)
+        self._trainer = Trainer(model, objective, run_config.options, loader.shape, setup.reference())
         self._backend = model.backend
         check_step_fits(self._trainer.compiled, model.backend)
         self._logs_to_tensorboard = self._execution.tensorboard and hosts.is_leader()
         self._initial_eval_loss: float | None = None
         self._tokens = _restore(self._trainer, folder) if folder.saved_step else 0
+        self._done = folder.saved_step
 
     def train_to_end(self, record: RunRecord, on_step: OnStep | None) -> TrainResult:
         folder = self._folder
@@ -75,17 +85,17 @@ class Run:
         _export(self._trainer, self._config.objective, self._config.options, folder)
         self._draw(history)
         folder.update_record(finished=True)
-        return summarise_run(history, self._initial_eval_loss)
+        return summarise_run(history, self._initial_eval_loss, by_reward=self._config.objective.is_on_policy)
 
     def _draw(self, history: list[Metrics]) -> None:
-        self._folder.draw(history, is_bound=self._config.objective.held_out_is_bound)
+        self._folder.draw(history, is_bound=self._held_out.held_out_is_bound)
 
     def _run_steps(self, stages: list[Stage], history: list[Metrics], listeners: list[OnStep]) -> None:
         run_config, folder, every = self._config, self._folder, self._execution.save_every
         saved_at = drawn_at = time.monotonic()
-        with deferred_signals() as signals:
-            for step, stage, batch in prefetched(self._steps_after(folder.saved_step, stages)):
-                history.append(metrics := self._step(step, stage.steps, *batch))
+        with deferred_signals() as signals, self._saving_if_a_function_fails():
+            for step, stage, data in prefetched(self._steps_after(folder.saved_step, stages)):
+                history.append(metrics := self._step(step, stage.steps, data))
                 folder.log(metrics)
                 failure = _notify(listeners, metrics, run_config.steps)
                 signal = signals[0] if signals else SIGTERM if failure else 0
@@ -93,8 +103,7 @@ class Run:
                 # Hosts have their own clocks and signals, and all must save together.
                 is_due, signal = hosts.gathered(is_due, signal).max(axis=0).tolist()
                 if is_due or signal or step == run_config.steps:
-                    folder.sync_log()
-                    folder.store.save(step, self._arrays(), self._execution.keep_checkpoints)
+                    self._save(step)
                     saved_at = time.monotonic()
                 if signal or time.monotonic() - drawn_at > _SECONDS_BETWEEN_PLOTS:
                     self._draw(history)
@@ -106,37 +115,58 @@ class Run:
                     signals.append(signal)
                     return
 
-    def _steps_after(self, done: int, stages: list[Stage]) -> Iterator[tuple[int, Stage, tuple[Batch, int]]]:
+    def _steps_after(self, done: int, stages: list[Stage]) -> Iterator[tuple[int, Stage, Any]]:
         loader = self._config.loader
+        # A user's noise schedule may fail, and must then do so on every host.
+        own_rows = None if self._config.options[BatchOptions].noise else self._trainer.placer.own_rows
         for stage in stages:
             if stage.until > done:
                 # Data that has shrunk since the run began repeats past its epochs.
                 epochs = stage.epochs if stage.epochs and loader.steps(stage.epochs) >= stage.steps else None
-                batches = loader.batches(done, epochs, self._trainer.placer.own_rows)
+                batches = loader.batches(done, epochs, own_rows)
                 for step, batch in zip(range(done + 1, stage.until + 1), batches, strict=False):
                     yield step, stage, batch
                 done = stage.until
 
-    def _arrays(self) -> dict[str, Any]:
+    def _save(self, step: int) -> None:
         """The step's number fixes the noise and the place in the data, so these are all that a checkpoint needs."""
-        return self._trainer.arrays() | {"num_tokens": self._tokens}
+        self._folder.sync_log()
+        arrays = self._trainer.arrays() | {"num_tokens": self._tokens}
+        self._folder.store.save(step, arrays, self._execution.keep_checkpoints)
 
-    def _step(self, step: int, steps: int, batch: Batch, tokens: int) -> Metrics:
+    @contextmanager
+    def _saving_if_a_function_fails(self) -> Iterator[None]:
+        """Rewards and noise are computed between steps, so the weights are then those of the last whole one."""
+        try:
+            yield
+        except FunctionError as error:
+            if self._done > self._folder.saved_step:
+                self._save(self._done)
+            kept = f"The run stopped in step {self._done + 1}. {self._folder.what_is_kept}"
+            raise BlockzooError(f"{error} {kept} The same command goes on from there.") from error.__cause__
+
+    def _step(self, step: int, steps: int, data: Any) -> Metrics:
+        """`data` is the loader's: a batch with its count of tokens, or prompts to answer."""
         optimizer = self._config.options[OptimizerOptions]
         peak, warmup = optimizer.learning_rate, optimizer.warmup_steps
         assert peak and warmup is not None  # the run's config has every default filled in
         rate = learning_rate(step, peak=peak, warmup=warmup, steps=steps, in_float64=self._backend.has_float64)
         started = time.perf_counter()
-        loss, grad_norm, objective_metrics = self._trainer.step(batch, rate)
+        if self._rollouts:
+            batch, tokens, of_answers = self._rollouts(self._trainer.model(), data, step, self._config.steps)
+        else:
+            (batch, tokens), of_answers = data, {}
+        results = [self._trainer.step(batch, rate) for _ in range(self._updates)]
+        loss, grad_norm, objective_metrics = jax.tree.map(lambda *values: sum(values) / len(values), *results)
         if not math.isfinite(loss + grad_norm):
             raise BlockzooError(
                 f"The loss or its gradient is not finite at step {step}, so the run stopped. "
                 f"{self._folder.what_is_kept} Start again in another --output-dir, with a lower --learning-rate."
             )
-        self._tokens += tokens
+        self._tokens, self._done = self._tokens + tokens, step
         metrics = {"step": step, "loss": loss, "learning_rate": rate, "grad_norm": grad_norm}
         metrics |= {"num_tokens": self._tokens, "tokens_per_second": tokens / (time.perf_counter() - started)}
-        metrics |= objective_metrics
+        metrics |= objective_metrics | of_answers
         if self._evaluator and step == 1:
             metrics["initial_eval_loss"] = self._initial_eval_loss
         if self._evaluator and (step == steps or step % (self._execution.eval_every or steps) == 0):
@@ -166,7 +196,7 @@ def export_saved(objective: Objective, options: Keywords, folder: RunFolder, set
             "Run the command without --export-only to train the lost steps again.",
             *(folder.saved_step, record.steps),
         )
-    return summarise_run(folder.saved_history, record.initial_eval_loss)
+    return summarise_run(folder.saved_history, record.initial_eval_loss, by_reward=objective.is_on_policy)
 
 
 def _restore(trainer: Trainer, folder: RunFolder) -> int:

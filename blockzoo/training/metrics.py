@@ -57,9 +57,14 @@ def read_metrics(file: Path, last_step: int, *, skip_damaged: bool = False) -> l
     return history
 
 
-def summarise_run(history: list[Metrics], initial_eval_loss: float | None) -> TrainResult:
-    """It warns if the loss has not fallen: the held-out loss if there is one, and otherwise the training loss."""
+def summarise_run(history: list[Metrics], initial_eval_loss: float | None, *, by_reward: bool = False) -> TrainResult:
+    """It warns if the loss has not fallen: the held-out loss if there is one, and otherwise the training loss.
+
+    A loss on the model's own answers moves with them, so such a run is judged `by_reward`.
+    """
     before, after = initial_eval_loss, history[-1].get("eval_loss") if history else None
+    if by_reward:
+        return TrainResult(metrics=history, initial_eval_loss=before, eval_loss=after, loss_fell=_reward_rose(history))
     if before is not None and after is not None:
         kind, first, last, fell = "held-out", before, after, after < before - 1e-3
     else:
@@ -71,6 +76,22 @@ def summarise_run(history: list[Metrics], initial_eval_loss: float | None) -> Tr
             *(kind, first, last),
         )
     return TrainResult(metrics=history, initial_eval_loss=before, eval_loss=after, loss_fell=fell)
+
+
+def _reward_rose(history: list[Metrics]) -> bool:
+    first, last, rose = training_loss_change([-line.get("reward", 0) for line in history] or [0.0])
+    if {line.get("reward_std") for line in history} == {0}:
+        log.warning(
+            "In every group, all answers got the same reward, so there was nothing to learn. Fine-tune the model until "
+            "it is sometimes right, give partial rewards, or raise --temperature or --group-size."
+        )
+    elif not rose:
+        log.warning(
+            "The reward has not risen, or not beyond its noise: it went from about %.3f to %.3f. "
+            "If it fell, try a lower --learning-rate; if it stayed level, a higher one or more steps.",
+            *(0 - first, 0 - last),  # unlike a minus sign, this gives no "-0.000"
+        )
+    return rose
 
 
 def training_loss_change(losses: Sequence[float]) -> tuple[float, float, bool]:

@@ -12,16 +12,18 @@ from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
 from blockzoo.checkpoints.tensors import count_parameters
 from blockzoo.errors import BlockzooError
 from blockzoo.models.language_model import LanguageModel
+from blockzoo.objectives.on_policy import OnPolicy
 from blockzoo.objectives.registry import choose_objective
 from blockzoo.ops.backend import CPU, LIKE_AN_ACCELERATOR
 from blockzoo.options.data import BatchOptions, DataOptions
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, mesh_sizes
-from blockzoo.options.training import ExecutionOptions
+from blockzoo.options.training import ExecutionOptions, RunOptions
 from blockzoo.sharding.mesh import make_mesh
 from blockzoo.sharding.parameters import Placement
 from blockzoo.training import batching
 from blockzoo.training.config import Task, resolve_task
+from blockzoo.training.rollouts import batch_shape, longest_text
 from blockzoo.training.state import by_name
 from blockzoo.training.step import StepProgram
 from blockzoo.training.update import offloaded_parts
@@ -51,7 +53,11 @@ def plan_memory(source: Source, options: Keywords, *, for_accelerator: bool) -> 
     metadata, objective, options = task
     builder, batches = task.row_builder, options[BatchOptions]
     longest = batching.max_length(metadata, options[DataOptions])
-    row_length = batches.row_length or longest * builder.slots_per_token * builder.examples_per_row
+    shape = batches.rows, batches.row_length or longest * builder.slots_per_token * builder.examples_per_row
+    if isinstance(objective, OnPolicy):
+        longest = longest_text(metadata, objective, options)
+        new_tokens = min(options[RunOptions].max_new_tokens or longest, longest - 1)
+        shape = batch_shape(metadata, objective, batches, {(longest - new_tokens, new_tokens)})
 
     def prepared(model: LanguageModel) -> LanguageModel:
         objective.prepare_model(model, options)
@@ -61,10 +67,13 @@ def plan_memory(source: Source, options: Keywords, *, for_accelerator: bool) -> 
     backend = backend.for_training(options[ExecutionOptions], mesh)
     model = nnx.eval_shape(prepared, metadata.build(backend))
     Placement(mesh, model.config.sharding_rules).move(model)
-    step = StepProgram(model, objective, options, mesh, (batches.rows, row_length))
+    checkpoint = objective.reference_checkpoint(metadata)
+    if reference := checkpoint.build(backend) if checkpoint else None:
+        Placement(mesh, reference.config.sharding_rules).move(reference)
+    step = StepProgram(model, objective, options, mesh, shape, reference)
     temporary = step.compile().memory_analysis().temp_size_in_bytes  # type: ignore[union-attr]
     working = temporary + _bytes(step.placer.abstract) + _RUNTIME_BYTES
-    weights, optimizer = _bytes(nnx.state(model)), _bytes(step.shapes.state.optimizer)
+    weights, optimizer = _bytes([model, reference]), _bytes(step.shapes.state.optimizer)
     # The CPU's compiler does not report offloaded memory, so that share is counted from the shardings.
     host = optimizer if step.offloads else 0
     if step.offloads:
@@ -78,9 +87,9 @@ def plan_memory(source: Source, options: Keywords, *, for_accelerator: bool) -> 
         host_bytes=host,
         devices=mesh.size if mesh else 1,
         parameters=count_parameters(model),
-        batch_size=batches.rows,
+        batch_size=shape[0],
         micro_batch_size=step.micro_batch_size,
-        row_length=row_length,
+        row_length=shape[1],
     )
 
 

@@ -10,7 +10,10 @@ import numpy as np
 from blockzoo.checkpoints.metadata import Source
 from blockzoo.data.loader import ExampleUse
 from blockzoo.data.readers import Data
+from blockzoo.errors import BlockzooError
+from blockzoo.objectives.registry import get_objective
 from blockzoo.options.keywords import Keywords
+from blockzoo.options.training import RunOptions
 from blockzoo.training.batching import open_loader
 from blockzoo.training.config import resolve_task
 
@@ -24,6 +27,10 @@ class Token(NamedTuple):
 
 class Preview:
     def __init__(self, model: Source, data: Data, options: Keywords) -> None:
+        if (name := options[RunOptions].objective) and get_objective(name).is_on_policy:
+            raise BlockzooError(
+                f"{name} trains on answers that are not written yet. `blockzoo generate --data` shows some."
+            )
         task = resolve_task(model, options)
         metadata = task.metadata
         self._tokenizer, self._loader = metadata.tokenizer, open_loader(metadata, data, task.row_builder, task.options)
@@ -39,7 +46,10 @@ class Preview:
         """Each example in the order of the data, with the masks of its first epoch."""
         for index, example in enumerate(self._store):
             segment = self._loader.segment(ExampleUse(0, index), example)
-            masked = set(segment["position"][segment["corruption_mask"]].tolist())
+            # Of several canvases at a position, the first is shown.
+            shown = segment["canvas"] >= min(segment["canvas"].max(), 1)
+            positions, first = np.unique(segment["position"][shown], return_index=True)
+            masked = set(positions[segment["corruption_mask"][shown][first]].tolist())
             is_answer, size = self._builder.completion_mask(example), self._builder.grid.block_size
             yield [
                 Token(text, is_answer[at], at in masked, self.is_diffusion and at > 0 and at % size == 0)

@@ -17,8 +17,8 @@ from blockzoo.training.setup import ModelSetup
 
 log = logging.getLogger(__name__)
 
-# A run's length is compared in steps. Its model and data are compared by their content, so they may move.
-_FREE_TO_CHANGE = {"max_steps", "epochs", "mesh", "dtype", "no_merge", "revision"} | {
+# A run's length is compared in steps. Its model, teacher and data are compared by their content, so they may move.
+_FREE_TO_CHANGE = {"max_steps", "epochs", "mesh", "dtype", "no_merge", "revision", "teacher"} | {
     field.name for field in dataclasses.fields(ExecutionOptions)
 }
 # These say only what the data is, so they may change with it.
@@ -33,16 +33,18 @@ class StoredRun:
     def __init__(self, folder: RunFolder, record: RunRecord, *, data_may_change: bool) -> None:
         self._folder, self._record, self._data_may_change = folder, record, data_may_change
 
-    def reopen(self, task: Task) -> tuple[Task, ModelSetup]:
+    def reopen(self, task: Task, *, only_exports: bool = False) -> tuple[Task, ModelSetup]:
         """The task as the run was started, if its settings and its model are the same. No data is read."""
         self._check_settings(task)
         # Some chat templates write the date, and a run that resumes tomorrow must read the same data.
         metadata = task.metadata.with_date(self._record.started)
         mask_token = recorded_mask_token(self._record, metadata)
         task = task._replace(metadata=with_mask_token(metadata, mask_token))
-        setup = ModelSetup(task)
+        setup = ModelSetup(task, only_exports=only_exports)
         if setup.digest != self._record.digests.model:
             raise self._started_otherwise("the model differs")
+        if not only_exports and setup.reference_digest != self._record.digests.reference:
+            raise self._started_otherwise("the teacher differs")
         if mask_token and mask_token != mask_token_of(metadata):
             _warn_if_taken(mask_token.id, metadata)
         return task, setup
@@ -74,7 +76,7 @@ class StoredRun:
         return new.model_copy(update=kept)
 
     def _check_settings(self, task: Task) -> None:
-        earlier = {"lora_targets": None} | self._record.settings  # a run from before that flag adapts every layer
+        earlier = {"lora_targets": None, "noise": None} | self._record.settings  # a run from before these had neither
         free = _FREE_TO_CHANGE | (_OF_THE_DATA if self._data_may_change else set())
         if earlier.get("draft") and task.options[RunOptions].draft:  # it may move; the checkpoint replaces its values
             free |= {"draft"}

@@ -42,6 +42,7 @@ class Digests(_Part):
     model: str
     data: str
     held_out: str | None = Field(validation_alias="held-out data", serialization_alias="held-out data")
+    reference: str | None = None  # of an objective's frozen model, such as a teacher
 
 
 class MaskToken(_Part):

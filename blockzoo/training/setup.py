@@ -21,14 +21,16 @@ from blockzoo.training.config import Task
 class ModelSetup:
     """Making one checks the devices and the weights' names and shapes. `model` does the slow loading."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, *, only_exports: bool = False) -> None:
         self._task, options = task, task.options
         self._mesh = make_mesh(options[MeshOptions].mesh, default_axis="fsdp")
         self._backend = choose_backend().for_training(options[ExecutionOptions], self._mesh)
         self._backend.check_attention_kernel(options[ExecutionOptions].attention)
+        reference = None if only_exports else task.objective.reference_checkpoint(task.metadata)
         self._reader = None if options[RunOptions].from_scratch else WeightReader(task.metadata)
         if self._reader and task.objective.writes_adapter(options):
             self._reader.note_lineage()
+        self._reference_reader = WeightReader(reference) if reference else None
 
     @cached_property
     def digest(self) -> str:
@@ -36,6 +38,17 @@ class ModelSetup:
         if self._reader:
             return self._reader.digest()
         return hashlib.sha256(json.dumps(as_digested(self._task.metadata.json)).encode()).hexdigest()
+
+    @cached_property
+    def reference_digest(self) -> str | None:
+        return self._reference_reader.digest() if self._reference_reader else None
+
+    def reference(self) -> LanguageModel | None:
+        """The objective's frozen model, such as a teacher."""
+        if self._reference_reader is None:
+            return None
+        dtype = "float32" if self._backend.widens_weights else None
+        return load_weights(self._reference_reader, dtype, self._mesh, self._backend)
 
     def model(self) -> LanguageModel:
         metadata, objective, options = self._task

@@ -35,23 +35,31 @@ class StepProgram:
     """The step for one model and one shape of batch. It needs only the shapes and shardings of the model's tensors."""
 
     def __init__(
-        self, model: LanguageModel, objective: Objective, options: Keywords, mesh: Mesh | None, shape: tuple[int, int]
+        self,
+        model: LanguageModel,
+        objective: Objective,
+        options: Keywords,
+        mesh: Mesh | None,
+        shape: tuple[int, int],
+        reference: LanguageModel | None = None,
     ) -> None:
         execution, optimizer = options[ExecutionOptions], options[OptimizerOptions]
         self._mesh, self._backend, self.offloads = mesh, model.backend, execution.offload_optimizer
-        self.placer = BatchPlacer(mesh, *shape, tile=model.backend.attention_tile)
+        self.placer = BatchPlacer(mesh, *shape, model.backend.attention_tile, objective.extra_fields)
         self.micro_batch_size = self._micro_batch_size(execution.micro_batch_size)
         self.graph, self.filters = nnx.graphdef(model), (objective.trained_variables(options), RouterState, ...)
         self._replicated = NamedSharding(mesh, PartitionSpec()) if mesh else jax.device_put(0).sharding
 
         model = nnx.merge(nnx.graphdef(model.without_origin()), jax.tree.map(self._described, nnx.state(model)))
         weights = by_name(nnx.state(model))
+        self._reference_shapes = reference and jax.tree.map(self._described, nnx.state(reference))
 
         def described() -> tuple[Update, Shapes]:
             params, biases, frozen = nnx.state(model, *self.filters)
             variables = (variable for _, variable in nnx.to_flat_state(params))
             update = Update(
                 graph=nnx.graphdef(model),
+                reference_graph=nnx.graphdef(reference.without_origin()) if reference else None,
                 objective=objective,
                 rules=tuple(
                     (name, objective.optimizer_for(variable), weights[name].ndim > 1 and not name.endswith("bias"))
@@ -77,7 +85,8 @@ class StepProgram:
         shardings = jax.tree.map(lambda x: x.sharding, self.step_shapes.state), self._replicated
         step = jax.jit(Update.apply, static_argnums=0, donate_argnums=1, out_shardings=shardings)
         with use_mesh(self._mesh), precision_for(self._backend.compute_dtype):  # for hand-written gradients too
-            traced = step.trace(self._update, *self.step_shapes, self.placer.abstract, np.float32(0))
+            arguments = *self.step_shapes, self._reference_shapes, self.placer.abstract, np.float32(0)
+            traced = step.trace(self._update, *arguments)
             return traced.lower(lowering_platforms=(platform,) if platform else None)
 
     def compile(self) -> jax.stages.Compiled:
@@ -112,8 +121,16 @@ class StepProgram:
 class Trainer:
     """Owns the weights and the optimizer's state. It takes over the memory of the model that it is given."""
 
-    def __init__(self, model: LanguageModel, objective: Objective, options: Keywords, shape: tuple[int, int]) -> None:
-        program = StepProgram(model, objective, options, mesh_of(model), shape)
+    def __init__(
+        self,
+        model: LanguageModel,
+        objective: Objective,
+        options: Keywords,
+        shape: tuple[int, int],
+        reference: LanguageModel | None = None,
+    ) -> None:
+        program = StepProgram(model, objective, options, mesh_of(model), shape, reference)
+        self._reference = reference and nnx.state(reference)
         self._program, self.placer = program, program.placer
         params, biases, self._frozen = nnx.state(model, *program.filters)
         self._state = TrainState(params, biases, jax.tree.map(_zeros, program.shapes.state.optimizer))
@@ -127,7 +144,9 @@ class Trainer:
     def step(self, batch: Batch, rate: float) -> StepResult:
         """The result is in Python floats."""
         self._arrange(stacked=True)
-        self._state, result = self.compiled(self._state, self._frozen, self.placer.put(batch), np.float32(rate))
+        self._state, result = self.compiled(
+            self._state, self._frozen, self._reference, self.placer.put(batch), np.float32(rate)
+        )
         return jax.tree.map(float, result)
 
     def model(self) -> LanguageModel:

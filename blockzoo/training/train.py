@@ -105,7 +105,7 @@ def _export(task: Task, folder: RunFolder) -> TrainResult:
     with hosts.together():
         if not folder.record:
             raise BlockzooError(f"{folder.path} holds no checkpoint to export. Leave --export-only out.")
-        task, setup = StoredRun(folder, folder.record, data_may_change=True).reopen(task)
+        task, setup = StoredRun(folder, folder.record, data_may_change=True).reopen(task, only_exports=True)
     options = fixed_options(task, folder.record)
     hosts.require_agreement((folder.newest_step, options.flat, setup.digest))
     return export_saved(task.objective, options, folder, setup)
@@ -118,7 +118,12 @@ def _new_record(task: Task, setup: ModelSetup, config: RunConfig) -> RunRecord:
     return RunRecord(
         format=FORMAT,
         config=Settings(**config.settings),
-        digests=Digests(model=setup.digest, data=store.digest(len(store)), held_out=held_out_digest),
+        digests=Digests(
+            model=setup.digest,
+            data=store.digest(len(store)),
+            held_out=held_out_digest,
+            reference=setup.reference_digest,
+        ),
         examples=len(store),
         row_length=config.loader.row_length,
         steps=config.steps,

@@ -34,6 +34,7 @@ class Update:
     """Equal ones share their traced and compiled program."""
 
     graph: nnx.GraphDef = field(hash=False)  # a plug-in's config may hold a list, which has no hash
+    reference_graph: nnx.GraphDef | None = field(hash=False)
     objective: Objective
     rules: tuple[tuple[str, str, bool], ...]  # each trained array's name, its optimizer, and whether it decays
     shardings: tuple[NamedSharding, ...]  # of each trained array, on a mesh
@@ -49,20 +50,25 @@ class Update:
         labels, decays = (from_names(params, {rule[0]: rule[column] for rule in self.rules}) for column in (1, 2))
         return make_optimizer(labels, decays, rate, grad_norm, self.max_grad_norm, self.weight_decay)
 
-    def apply(self, state: TrainState, frozen: nnx.State, batch: Batch, rate: Array) -> tuple[TrainState, StepResult]:
+    def apply(
+        self, state: TrainState, frozen: nnx.State, reference: nnx.State | None, batch: Batch, rate: Array
+    ) -> tuple[TrainState, StepResult]:
         def model_of(params: nnx.State) -> LanguageModel:
             if self.shardings:  # this holds for gradients too, so that each device keeps only its part of them
                 shardings = jax.tree.unflatten(jax.tree.structure(params), self.shardings)
                 params = jax.lax.with_sharding_constraint(params, shardings)
             return nnx.merge(self.graph, params, state.biases, frozen, copy=True)
 
+        objective = self.objective
+        if self.reference_graph:
+            objective = objective.with_reference(nnx.merge(self.reference_graph, reference))
         gradient = batch_gradient(
-            self.objective, model_of, state.params, batch, self.micro_batch_size, self.balance_loss_weight
+            objective, model_of, state.params, batch, self.micro_batch_size, self.balance_loss_weight
         )
         grad_norm = optax.tree.norm(gradient.of_params)
         rebalance_routers(model := model_of(state.params), gradient.loads, self.router_bias_rate)
         # With nothing to score, weight decay and momentum would still move the weights.
-        has_loss = self.objective.weight(batch) > 0
+        has_loss = gradient.weight > 0
         biases = _where(has_loss, nnx.state(model, RouterState), state.biases)
         descend, old = partial(self._descend, rate, grad_norm, gradient.of_params), (state.params, state.optimizer)
         if self.offloads:

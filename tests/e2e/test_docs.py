@@ -19,7 +19,8 @@ NEEDS = {"tunix": "tunix", "blockzoo parity": "torch", "from transformers": "tor
 
 def blocks(page, language):
     text = page.read_text(encoding="utf-8").replace("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2")
-    text = re.sub(r"(max.steps.)60", r"\g<1>2", text).replace("--max-new-tokens 200", "--max-new-tokens 9")
+    text = re.sub(r"(max.steps.)[69]0", r"\g<1>2", text)
+    text = re.sub(r"--max-new-tokens (200|44)", "--max-new-tokens 9", text)
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
@@ -78,6 +79,10 @@ def test_python(code):
 def test_the_pages_can_be_followed_in_one_folder():
     outputs = [name for page in PAGES for name in re.findall(r"--output(?:-dir)? (\S+)", "".join(blocks(page, "sh")))]
     assert len(outputs) == len(set(outputs)) > 5
+
+
+def test_the_research_examples_are_short():
+    assert max(code.count("\n") for code in blocks(ROOT / "docs/research.md", "python")) < 30
 
 
 def test_links_lead_somewhere():

@@ -65,3 +65,21 @@ def test_hosts_agree_on_a_draft_plan_and_the_leader_writes_the_answers(chats, tm
     assert (leader[2], follower[2]) == (0, 0), leader[1] + follower[1]
     blockzoo.evaluate(joint, chats, schedule="plain", output=tmp_path / "one.jsonl", **options)
     assert tiny.read_rows(tmp_path / "two.jsonl") == tiny.read_rows(tmp_path / "one.jsonl")
+
+
+def test_only_the_leader_asks_for_rewards(llama, chats, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "leaders_reward.py").write_text(
+        "import jax\n"
+        "def first(completion_ids, **_):\n"
+        "    assert jax.process_index() == 0\n"
+        "    return [ids[0] / 7 for ids in completion_ids]\n"
+    )
+    options = {"objective": "grpo", "reward": "leaders_reward:first", "group_size": 2, "max_new_tokens": 4}
+    options |= {"model": llama, "data": chats, "batch_size": 2, "max_steps": 2}
+    leader, follower = on_two_hosts("train", **options, output_dir=tmp_path / "two")
+    assert (leader[2], follower[2]) == (0, 0), leader[1] + follower[1]
+    one = blockzoo.train(**options, output_dir=tmp_path / "one").metrics
+    for key in ("reward", "grad_norm"):
+        assert [line[key] for line in logged(tmp_path / "two")] == pytest.approx([line[key] for line in one], rel=1e-4)

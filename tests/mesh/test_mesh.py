@@ -188,3 +188,30 @@ def test_a_joint_model_trains_and_plans_its_drafts_on_a_mesh(checkpoint, case, m
     plain = blockzoo.generate(blockzoo.load(tmp_path / "one"), prompts, schedule="plain", **options)
     drafted = blockzoo.generate(tmp_path / "one", prompts, mesh=mesh, **options)
     assert [answer.token_ids for answer in drafted] == [answer.token_ids for answer in plain]
+
+
+@pytest.mark.parametrize(
+    ("mesh", "options"),
+    [
+        ("fsdp=2,tensor=2", {"objective": "distill", "certainty_weight": 0.5}),
+        ("data=2,context=2", {"objective": "grpo", "group_size": 3, "kl_weight": 0.1, "lora_rank": 2}),
+        ("fsdp=2,context=2", {"objective": "own"}),
+    ],
+)
+@pytest.mark.usefixtures("own_registries")
+def test_post_training_and_a_registered_loss_on_a_mesh(llama, mesh, options, tmp_path):
+    def own(model, batch):
+        return -blockzoo.token_logprobs(model, batch).sum(), batch["targets_loss_mask"].sum()
+
+    def run(name, mesh):
+        shared = {"max_steps": 2, "batch_size": 3, "learning_rate": 1e-3, "mesh": mesh}
+        result = blockzoo.train(tmp_path / "student", tiny.CHATS, tmp_path / name, **shared, **options)
+        return [(line["loss"], line["grad_norm"], line.get("reward", 0)) for line in result.metrics]
+
+    blockzoo.register_objective("own", own, base="block_diffusion")
+    blockzoo.save(blockzoo.to_block_diffusion(blockzoo.load(llama)), tmp_path / "student")
+    options = options | {
+        "distill": {"teacher": llama, "max_new_tokens": 6},
+        "grpo": {"reward": lambda completion_ids, **_: list(map(sum, completion_ids)), "max_new_tokens": 6},
+    }.get(options["objective"], {})
+    np.testing.assert_allclose(run("many", mesh), run("one", "data=1"), rtol=1e-4, atol=1e-5)

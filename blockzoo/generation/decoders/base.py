@@ -13,6 +13,7 @@ from jax import Array
 
 from blockzoo.generation.logprobs import RecentLogprobs
 from blockzoo.generation.sampling import SamplingParams
+from blockzoo.generation.trace import TraceState
 from blockzoo.layers.cache import KVCache
 from blockzoo.models.language_model import LanguageModel
 
@@ -30,6 +31,7 @@ class Sequences(NamedTuple):
     stop_ids: Array  # [b, any]
     forwards: Array  # passes after the prefill, while the row was unfinished
     logprobs: RecentLogprobs | None = None
+    trace: TraceState | None = None
 
     @property
     def unfinished(self) -> Array:
@@ -51,6 +53,7 @@ class Sequences(NamedTuple):
             is_open=self.is_open.at[row, index].set(False, mode="drop"),
             end=jnp.minimum(self.end, jnp.where(stops, position + 1, self.end[:, None]).min(axis=1)),
             logprobs=self.logprobs and self.logprobs.noted(position, tokens, is_kept, logits),
+            trace=self.trace and self.trace.noted(index, tokens, logits, self.forwards),
         )
 
 

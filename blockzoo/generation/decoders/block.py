@@ -1,4 +1,4 @@
-"""Block decoding: each pass fills in the confident slots of a row's current block.
+"""Block decoding: each pass fills in some slots of a row's current block, which an unmasking rule picks.
 
 Every pass writes its block into the KV cache, so the last pass over a block, once it holds no mask, leaves the cache
 exact. Rows move from block to block at their own pace. Causal decoding is the case of blocks of one token, all seeds.
@@ -16,7 +16,8 @@ from jax import Array
 
 from blockzoo.contracts.slots import Slots
 from blockzoo.generation.decoders.base import DecodeState, Sequences, repeat_while, window
-from blockzoo.generation.sampling import SamplingParams, penalise, probability_of, restrict, sample
+from blockzoo.generation.sampling import SamplingParams, argmax, penalise, restrict, sample
+from blockzoo.generation.unmasking import Rule, committed, left_to_right, softly_committed, threshold
 from blockzoo.layers.cache import KVCache
 from blockzoo.layers.decoder import ModelOutput
 from blockzoo.models.language_model import LanguageModel
@@ -25,6 +26,11 @@ from blockzoo.models.language_model import LanguageModel
 @dataclass(frozen=True)
 class BlockDecoder:
     """Its own state is `stale` [b]: the block before `start` is finished, but was cached while it still held masks."""
+
+    rule: Rule = threshold
+    # The rule judges each slot's likeliest token, and not the drawn one. What is committed is then a fair sample.
+    picks_before_drawing: bool = False
+    has_soft_threshold: bool = False  # in the place of the rule
 
     def room_after_end(self, model: LanguageModel) -> int:
         return 2 * model.grid.block_size  # the last block is always full, and the next one's seeds follow it
@@ -38,12 +44,12 @@ class BlockDecoder:
         size, offset = model.grid
         if offset:  # the prompt's last whole block predicts the first seeds
             previous = sequences._replace(start=sequences.start - size)
-            sequences = _unmask(model, previous, hidden, params)._replace(start=sequences.start)
+            sequences = _unmask(self, model, previous, hidden, params)._replace(start=sequences.start)
         return sequences, jnp.zeros(len(sequences.start), bool)
 
     def step(self, model: LanguageModel, state: DecodeState, params: SamplingParams) -> DecodeState:
         """One pass. If a row's previous block is stale, the pass covers that block too, and so makes it exact."""
-        narrow, wide = (partial(_one_pass, model, params, blocks=blocks) for blocks in (1, 2))
+        narrow, wide = (partial(_one_pass, self, model, params, blocks=blocks) for blocks in (1, 2))
         if model.grid.offset:  # a block with seeds gets a pass of its own once it is full, so none is ever stale
             return narrow(state)
         is_wide = (state.own & state.sequences.unfinished).any()
@@ -78,16 +84,20 @@ def reopened(model: LanguageModel, row: Sequences, position: int, end: int) -> t
     return row._replace(**fields), np.zeros(1, bool)
 
 
-def _one_pass(model: LanguageModel, params: SamplingParams, state: DecodeState, *, blocks: int) -> DecodeState:
+def _one_pass(
+    decoder: BlockDecoder, model: LanguageModel, params: SamplingParams, state: DecodeState, *, blocks: int
+) -> DecodeState:
     """A pass over each row's current block, and with `blocks=2` over the one before it too."""
     (size, offset), before = model.grid, state.sequences
     first = jnp.maximum(before.start - (blocks - 1) * size, 0)
     output = run_window(model, before.tokens, state.cache, first, blocks * size)
-    after = _unmask(model, before.after_pass(), window(output.hidden, before.start - first, size), params)
+    after = _unmask(decoder, model, before.after_pass(), window(output.hidden, before.start - first, size), params)
     return DecodeState(after, output.cache, own=(after.start > before.start) & (offset == 0))
 
 
-def _unmask(model: LanguageModel, sequences: Sequences, hidden: Array, params: SamplingParams) -> Sequences:
+def _unmask(
+    decoder: BlockDecoder, model: LanguageModel, sequences: Sequences, hidden: Array, params: SamplingParams
+) -> Sequences:
     """Commit tokens from the outputs [b, s, d] of each row's current block, and move on where it is finished."""
     size, offset = model.grid
     position = sequences.start[:, None] + offset + jnp.arange(size)  # of the token that each output predicts
@@ -98,27 +108,19 @@ def _unmask(model: LanguageModel, sequences: Sequences, hidden: Array, params: S
     logits = penalise(params, restrict(params, unchanged, position), sequences.tokens, ~sequences.is_open[:, None])
     tokens = sample(params, logits, draw=sequences.forwards)
 
-    in_block = jnp.arange(size) + offset < size  # the other outputs predict the next block's seeds
     is_open = jnp.take_along_axis(sequences.is_open, position, axis=1, mode="clip")
     is_open &= (position >= 0) & sequences.unfinished[:, None]
-    was_full = ~(is_open & in_block).any(axis=1)
-    arguments = probability_of(tokens, logits), is_open & in_block, params.threshold
-    confident = _confident(*arguments)
-    if params.allowed is not None:
-        confident = jnp.where(params.allowed.known[:, None] > 0, _left_to_right(*arguments), confident)
-    is_kept = jnp.where(was_full[:, None], is_open, confident)
+    is_kept, in_block = is_open, size - offset  # the other outputs predict the next block's seeds
+    was_full = ~is_open[:, :in_block].any(axis=1)
+    if in_block:
+        judged = argmax(logits) if decoder.picks_before_drawing else tokens
+        arguments = logits[:, :in_block], judged[:, :in_block], is_open[:, :in_block], params.unmask_number
+        picked = committed(decoder.rule, *arguments)
+        if decoder.has_soft_threshold:
+            picked = softly_committed(*arguments, params.key, sequences.forwards)
+        if params.allowed is not None:  # the host takes back what its grammar refuses, and all that follows it
+            picked = jnp.where(params.allowed.known[:, None] > 0, committed(left_to_right, *arguments), picked)
+        is_kept = jnp.where(was_full[:, None], is_open, jnp.pad(picked, [(0, 0), (0, offset)]))
     # Seeds are predicted by a pass over the full block. Without seeds, a row moves on as soon as its block fills up.
     moves_on = sequences.unfinished & (was_full if offset else (is_kept == is_open).all(axis=1))
     return sequences.commit(position, tokens, is_kept, unchanged)._replace(start=sequences.start + size * moves_on)
-
-
-def _confident(confidence: Array, is_open: Array, threshold: Array) -> Array:
-    """[b, s]: the open slots whose confidence reaches the threshold, and always the most confident one."""
-    is_best = jnp.arange(is_open.shape[1]) == jnp.where(is_open, confidence, -1).argmax(axis=1, keepdims=True)
-    return is_open & (is_best | (confidence >= threshold[:, None]))
-
-
-def _left_to_right(confidence: Array, is_open: Array, threshold: Array) -> Array:
-    """[b, s]: the first open slot, and the confident ones after it. The host takes back what its grammar refuses."""
-    is_doubted = is_open & (jnp.cumsum(is_open, axis=1) > 1) & (confidence < threshold[:, None])
-    return is_open & (jnp.cumsum(is_doubted, axis=1) == 0)

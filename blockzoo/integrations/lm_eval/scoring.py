@@ -5,7 +5,6 @@ from functools import partial
 from itertools import islice
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
@@ -16,7 +15,9 @@ from blockzoo.data.packing import pack
 from blockzoo.errors import BlockzooError
 from blockzoo.integrations.lm_eval.layouts import Layout, Pair, Piece
 from blockzoo.models.base import Model
+from blockzoo.objectives.predictions import picked, without_mask_token
 from blockzoo.objectives.token_loss import aligned_outputs
+from blockzoo.ops.scored_slots import at_scored_slots
 from blockzoo.sharding.mesh import ROWS, device_count, mesh_of, use_mesh
 from blockzoo.sharding.specs import constrain
 from blockzoo.training.device_batch import BatchPlacer
@@ -64,25 +65,14 @@ def _marked(piece: Piece) -> dict[str, np.ndarray]:
 
 @partial(jax.jit, static_argnums=0)
 def _slot_scores(graph: nnx.GraphDef, state: nnx.State, batch: Batch) -> tuple[Array, Array]:
-    """[rows, slots]: the log-probability of each marked slot's token, and whether it is the likeliest.
-
-    As in `ops/cross_entropy.py`, only marked slots get logits, a chunk at a time.
-    """
+    """[rows, slots]: the log-probability of each marked slot's token, and whether it is the likeliest."""
     model = nnx.merge(graph, state)
-    shape, marked = batch["target_ids"].shape, batch["targets_loss_mask"].ravel() != 0
-    hidden, targets = aligned_outputs(model, batch)[0].reshape(marked.size, -1), batch["target_ids"].ravel()
-    table, size = model.unembedding.astype(hidden.dtype), min(model.backend.loss_chunk, marked.size)
-    order = jnp.argsort(~marked, stable=True)
 
-    def add_chunk(index: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
-        chosen = jax.lax.dynamic_slice_in_dim(order, index * size, size)  # the last may overlap the one before
-        logits = model.config.transform_logits(jnp.matmul(table, hidden[chosen].T, preferred_element_type=jnp.float32))
-        log_probs = jnp.take_along_axis(jax.nn.log_softmax(logits, axis=0), targets[chosen][None], axis=0)[0]
-        if model.diffusion:  # the sampler never writes the mask token
-            logits = logits.at[model.diffusion.mask_token_id].set(-jnp.inf)
-        is_top = logits.argmax(axis=0) == targets[chosen]
-        return results[0].at[chosen].set(jnp.where(marked[chosen], log_probs, 0)), results[1].at[chosen].set(is_top)
+    def of_chunk(hidden: Array, targets: Array) -> tuple[Array, Array]:
+        logits = model.logits_by_token(hidden)
+        is_top = without_mask_token(model, logits).argmax(axis=0) == targets
+        return picked(jax.nn.log_softmax(logits, axis=0), targets), is_top
 
-    empty = jnp.zeros(marked.size, jnp.float32), jnp.zeros_like(marked)
-    log_probs, is_top = jax.lax.fori_loop(0, -(-marked.sum() // size), add_chunk, empty)
-    return constrain(log_probs.reshape(shape)), constrain(is_top.reshape(shape))  # replicated
+    inputs = aligned_outputs(model, batch)[0], batch["target_ids"]
+    scores = at_scored_slots(of_chunk, batch["targets_loss_mask"] != 0, *inputs, chunk=model.backend.loss_chunk)
+    return jax.tree.map(constrain, scores)  # replicated

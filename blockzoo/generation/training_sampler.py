@@ -1,0 +1,48 @@
+"""The engine for a model that is being trained: its weights change between calls, and its programs do not."""
+
+from blockzoo.checkpoints.metadata import CheckpointMetadata
+from blockzoo.generation.decoders.base import Decoder
+from blockzoo.generation.decoders.block import BlockDecoder
+from blockzoo.generation.decoders.speculative import SpeculativeDecoder
+from blockzoo.generation.drafters.choice import choose_drafter
+from blockzoo.generation.engine import Engine
+from blockzoo.generation.generator import Generator
+from blockzoo.generation.job import Generation
+from blockzoo.generation.request import Request
+from blockzoo.generation.runner import Runner
+from blockzoo.generation.unmasking import choose_rule
+from blockzoo.models.language_model import LanguageModel
+from blockzoo.options.generation import SamplingOptions
+
+
+class TrainingSampler:
+    """No choice depends on the clock or on earlier calls, so a resumed run gets the same answers to the last bit."""
+
+    def __init__(
+        self, metadata: CheckpointMetadata, options: SamplingOptions, longest: int, *, has_soft_threshold: bool = False
+    ) -> None:
+        """`longest` is the most tokens that any prompt and its answer will have."""
+        self._metadata, self._options, self._longest = metadata, options, longest
+        self._has_soft_threshold = has_soft_threshold
+        self._runner: Runner | None = None
+
+    def __call__(self, model: LanguageModel, requests: list[Request]) -> list[Generation]:
+        model = model.with_backend(model.backend.without_gradients())
+        if self._runner is None:
+            self._runner = Runner(model, self._decoder(model))
+        else:
+            self._runner.load(model)
+        rows = max(model.backend.rollout_slots // self._runner.decoder.room_after_end(model), 1)
+        # The engine is new, since its prefix cache holds for one set of weights. A group shares its prompt through it.
+        engine = Engine(self._runner, self._metadata.tokenizer, rows, self._options.prefix_cache, self._longest)
+        try:
+            return list(Generator(engine).answer(requests))
+        finally:
+            self._runner.unload()
+
+    def _decoder(self, model: LanguageModel) -> Decoder:
+        if drafter := choose_drafter(self._metadata, None):
+            return SpeculativeDecoder(drafter, model.backend.draft_schedule)
+        # A rule that sees the draws keeps mostly likely ones, and a policy gradient over those would be biased.
+        rule = choose_rule(self._metadata, self._options)
+        return BlockDecoder(rule, picks_before_drawing=True, has_soft_threshold=self._has_soft_threshold)

@@ -1,0 +1,44 @@
+"""`add_lora`: the adapters that `train --lora-rank` adds, also for a loop of one's own."""
+
+from collections.abc import Sequence
+
+from flax import nnx
+
+from blockzoo.adapters.lora import Adapter, adapt_layers, adapt_token
+from blockzoo.checkpoints.metadata import CheckpointMetadata, kind_of
+from blockzoo.errors import BlockzooError
+from blockzoo.models.language_model import LanguageModel
+from blockzoo.options.data import BatchOptions
+from blockzoo.options.keywords import Keywords
+from blockzoo.options.training import RunOptions
+from blockzoo.options.types import ALL_LINEAR
+from blockzoo.sharding.mesh import mesh_of
+from blockzoo.sharding.parameters import Placement, named_variables
+
+
+def add_lora(
+    model: LanguageModel,
+    rank: int,
+    *,
+    alpha: float | None = None,
+    targets: str | Sequence[str] | None = None,
+    seed: int = 0,
+) -> nnx.filterlib.Filter:
+    """Add adapters in place, and return the NNX filter for what is then to be trained. `save` merges them.
+
+    A model with a mask token also gets that token's row to train, so convert it first.
+    """
+    if not isinstance(model, LanguageModel):
+        raise BlockzooError(f"add_lora takes the model that blockzoo.load returned, not {kind_of(model)}.")
+    if named_variables(model, Adapter):
+        raise BlockzooError("This model has adapters already. To add others, save it and load it again.")
+    asked = {"lora_rank": rank or 0, "lora_alpha": alpha, "lora_targets": targets, "seed": seed}
+    options, mesh = Keywords(asked, RunOptions, BatchOptions), mesh_of(model)
+    run = options[RunOptions]
+    assert run.lora_rank
+    names = None if ALL_LINEAR in (run.lora_targets or ()) else run.lora_targets
+    adapt_layers(model, rank=run.lora_rank, alpha=run.adapter_alpha, seed=options[BatchOptions].seed, targets=names)
+    if masking := CheckpointMetadata.of(model).masking:
+        adapt_token(model, masking.mask_token_id)
+    Placement(mesh, model.config.sharding_rules).move(model)
+    return Adapter

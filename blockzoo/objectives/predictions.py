@@ -1,0 +1,63 @@
+"""`logits` and `token_logprobs`: what a model predicts for the targets of a batch, under packing and canvases.
+
+The helpers keep the vocabulary as the first axis, over which a CPU reduces twice as fast as over the last.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from blockzoo.data.batch import TEMPERATURE, Batch, weights_of
+from blockzoo.models.base import Model
+from blockzoo.objectives.token_loss import aligned_outputs, check_arguments
+from blockzoo.ops.scored_slots import at_scored_slots
+
+NEVER = -1e30  # the logit of a token that cannot be written; with minus infinity, 0 times its log would be NaN
+
+
+def logits(model: Model, batch: Batch) -> Array:
+    """[rows, slots, vocab]: at each slot, the logits that predict its `target_ids`.
+
+    For a replayed batch, they are the sampler's: at its temperature, and without the mask token.
+    """
+    check_arguments("logits", model, batch)
+    return jnp.moveaxis(_logits(model, aligned_outputs(model, batch)[0], batch.get(TEMPERATURE)), 0, -1)
+
+
+def token_logprobs(model: Model, batch: Batch) -> Array:
+    """[rows, slots]: the log-probability of each scored slot's target under `logits`, and 0 at the other slots.
+
+    It has a gradient, and holds the logits of only a few slots at a time.
+    """
+    check_arguments("token_logprobs", model, batch)
+    return target_logprobs(model, aligned_outputs(model, batch)[0], batch, weights_of(batch) != 0)
+
+
+def target_logprobs(model: Model, aligned: Array, batch: Batch, is_scored: Array) -> Array:
+    """From hidden states that stand at the slots whose tokens they predict."""
+
+    def of_chunk(hidden: Array, targets: Array, temperature: Array | None = None) -> Array:
+        return picked(jax.nn.log_softmax(_logits(model, hidden, temperature), axis=0), targets)
+
+    inputs = (jnp.asarray(batch[name]) for name in ("target_ids", TEMPERATURE) if name in batch)
+    return at_scored_slots(of_chunk, is_scored, aligned, *inputs, chunk=model.backend.loss_chunk)
+
+
+def without_mask_token(model: Model, logits: Array) -> Array:
+    return jnp.where(_token_ids(logits) == model.diffusion.mask_token_id, NEVER, logits) if model.diffusion else logits
+
+
+def picked(values: Array, targets: Array) -> Array:
+    """[rows, slots]: each target's value. Unlike a gather, a sum suits a vocabulary that a mesh splits."""
+    return jnp.sum(values, axis=0, where=_token_ids(values) == targets)
+
+
+def _logits(model: Model, hidden: Array, temperature: Array | None) -> Array:
+    logits = model.logits_by_token(hidden)
+    if temperature is None:
+        return logits
+    return without_mask_token(model, logits / jnp.where(temperature > 0, temperature, 1))  # padding has 0
+
+
+def _token_ids(values: Array) -> Array:
+    return jnp.arange(len(values))[:, None, None]
