@@ -16,7 +16,7 @@ import numpy as np
 
 from blockzoo.data.marks import split_reasoning
 from blockzoo.data.prompt_loader import TrainingPrompt
-from blockzoo.errors import BlockzooError, located
+from blockzoo.errors import BlockzooError, located, some
 from blockzoo.generation.answer_scores import check_reference, compared_part
 from blockzoo.generation.job import Generation
 from blockzoo.options.functions import find_function
@@ -106,14 +106,14 @@ class Reward:
         except (TypeError, ValueError) as error:
             raise BlockzooError(
                 f"--reward {self._name} cannot be called as TRL calls it: {error}. "
-                "Write it as (completions, **kwargs), and name no other argument that is not a column of the data."
+                f"Give it **kwargs, and name only these arguments: {some([*_OWN_ARGUMENTS, *self._columns], 20)}."
             ) from None
 
     def _check_reference(self, reference: str | None) -> None:
         if reference is None:
             raise BlockzooError(
                 "--reward exact_match needs an answer in each row, and this has none. "
-                "If it stands in another column, map that, as in --columns prompt=question,completion=answer."
+                "If it stands in another column, map that, as in --columns completion=answer."
             )
         check_reference(reference, self._pattern)
 
