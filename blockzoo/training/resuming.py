@@ -43,7 +43,7 @@ class StoredRun:
         setup = ModelSetup(task, only_exports=only_exports)
         if setup.digest != self._record.digests.model:
             raise self._started_otherwise("the model differs")
-        if not only_exports and setup.reference_digest != self._record.digests.reference:
+        if not only_exports and setup.reference_digest != self._record.reference_digest:
             raise self._started_otherwise("the teacher differs")
         if mask_token and mask_token != mask_token_of(metadata):
             _warn_if_taken(mask_token.id, metadata)

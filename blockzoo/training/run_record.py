@@ -42,7 +42,6 @@ class Digests(_Part):
     model: str
     data: str
     held_out: str | None = Field(validation_alias="held-out data", serialization_alias="held-out data")
-    reference: str | None = None  # of an objective's frozen model, such as a teacher
 
 
 class MaskToken(_Part):
@@ -73,6 +72,7 @@ class RunRecord(_Part):
     encoding_version: Count = 1
     held_out_examples: Natural | None = None
     mask_token: MaskToken | None = None
+    reference_digest: str | None = None  # of an objective's frozen model, such as a teacher
     earlier_stages: list[Stage] = Field(default_factory=list)  # one for each time that the run was extended
     exported_step: Count | None = None  # of the weights that were last exported into the run's folder
 

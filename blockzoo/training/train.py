@@ -97,7 +97,7 @@ def _train(
             setup = ModelSetup(task)
             config = resolve_run(task, data, eval_data, None, regeneration(task, setup))
             record = _new_record(task, setup, config)
-    hosts.require_agreement((folder.newest_step, config.options.flat, record.digests))
+    hosts.require_agreement((folder.newest_step, config.options.flat, record.digests, record.reference_digest))
     return Run(config, folder, setup).train_to_end(record, on_step)
 
 
@@ -118,12 +118,7 @@ def _new_record(task: Task, setup: ModelSetup, config: RunConfig) -> RunRecord:
     return RunRecord(
         format=FORMAT,
         config=Settings(**config.settings),
-        digests=Digests(
-            model=setup.digest,
-            data=store.digest(len(store)),
-            held_out=held_out_digest,
-            reference=setup.reference_digest,
-        ),
+        digests=Digests(model=setup.digest, data=store.digest(len(store)), held_out=held_out_digest),
         examples=len(store),
         row_length=config.loader.row_length,
         steps=config.steps,
@@ -132,4 +127,5 @@ def _new_record(task: Task, setup: ModelSetup, config: RunConfig) -> RunRecord:
         encoding_version=ENCODING_VERSION,
         held_out_examples=len(held_out or ()),
         mask_token=mask_token_of(task.metadata),
+        reference_digest=setup.reference_digest,
     )
