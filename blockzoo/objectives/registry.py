@@ -65,7 +65,8 @@ def choose_objective(metadata: CheckpointMetadata, options: Mapping[str, Any]) -
         for other, kind in OBJECTIVES.items()
     }
     if foreign := sorted(set().union(*given.values()) - given[name].keys()):
-        owners = " or ".join(sorted(other for other, values in given.items() if foreign[0] in values))
+        takers = (other for other, values in given.items() if foreign[0] in values)
+        owners = " or ".join(sorted(takers, key=lambda other: (OBJECTIVES[other].is_on_policy, other)))
         raise BlockzooError(f"{flag(foreign[0])} does not apply to {name}. Add --objective {owners}, or leave it out.")
     if options.get("regenerate") and not chosen.imitates_base:
         owners = " or ".join(other for other, kind in OBJECTIVES.items() if kind.imitates_base)
