@@ -115,9 +115,10 @@ def _unmask(
     if in_block:
         judged = argmax(logits) if decoder.picks_before_drawing else tokens
         arguments = logits[:, :in_block], judged[:, :in_block], is_open[:, :in_block], params.unmask_number
-        picked = committed(decoder.rule, *arguments)
         if decoder.has_soft_threshold:
             picked = softly_committed(*arguments, params.key, sequences.forwards)
+        else:
+            picked = committed(decoder.rule, *arguments)
         if params.allowed is not None:  # the host takes back what its grammar refuses, and all that follows it
             picked = jnp.where(params.allowed.known[:, None] > 0, committed(left_to_right, *arguments), picked)
         is_kept = jnp.where(was_full[:, None], is_open, jnp.pad(picked, [(0, 0), (0, offset)]))
