@@ -22,8 +22,9 @@ from blockzoo.layers.cache import NO_CACHE, PrefixCache
 from blockzoo.layers.rope import Rope
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.objectives.base import OptimizerName
-from blockzoo.objectives.draft import BlockDraft, Canvases, gather
+from blockzoo.objectives.draft import BlockDraft, Canvases
 from blockzoo.ops.cross_entropy import Scores, cross_entropy
+from blockzoo.ops.scored_slots import gather
 from blockzoo.ops.weights import checksum_of
 from blockzoo.options.data import BatchOptions
 from blockzoo.options.keywords import Keywords

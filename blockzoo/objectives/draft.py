@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -27,6 +26,7 @@ from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.objectives.base import Loss, Objective
 from blockzoo.ops.cross_entropy import Scores
+from blockzoo.ops.scored_slots import gather
 from blockzoo.options.keywords import Keywords, flag, given
 from blockzoo.options.model import DiffusionOptions
 from blockzoo.options.training import OptimizerOptions, RunOptions
@@ -163,8 +163,3 @@ def require_as_stored(asked: Mapping[str, Any], stored: dict[str, Any], source: 
         if asked.get(name) not in (None, value):
             raise BlockzooError(f"The head {source} has {flag(name)} {value}, which cannot change. Leave the flag out.")
     return stored
-
-
-def gather(field: Array, slots: Array) -> Array:
-    """Of each row of the field, the entries at that row's `slots`."""
-    return jax.vmap(lambda row, index: row[index])(field, slots)

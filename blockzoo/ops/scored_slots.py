@@ -25,7 +25,7 @@ def at_scored_slots(function: Callable[..., Any], is_scored: Array, *inputs: Arr
     order = jnp.argsort(~is_scored, axis=1, stable=True)  # scored slots first, so that later chunks can be skipped
 
     def in_chunks(x: Array) -> Array:
-        padded = jnp.pad(_gather(x, order), [(0, 0), (0, -length % width)] + [(0, 0)] * (x.ndim - 2))
+        padded = jnp.pad(gather(x, order), [(0, 0), (0, -length % width)] + [(0, 0)] * (x.ndim - 2))
         return constrain(padded.reshape(rows, -1, width, *x.shape[2:]).swapaxes(0, 1), WHOLE, ROWS, SLOTS)
 
     @jax.checkpoint
@@ -36,11 +36,12 @@ def at_scored_slots(function: Callable[..., Any], is_scored: Array, *inputs: Arr
         return jax.lax.cond(parts[0].any(), function, zeros, *parts[1:])
 
     def restored(chunks: Array) -> Array:
-        by_slot = _gather(chunks.swapaxes(0, 1).reshape(rows, -1), order.argsort(axis=1))
+        by_slot = gather(chunks.swapaxes(0, 1).reshape(rows, -1), order.argsort(axis=1))
         return jnp.where(is_scored, by_slot, jnp.zeros_like(by_slot))
 
     return jax.tree.map(restored, jax.lax.map(of_chunk, [in_chunks(x) for x in (is_scored, *inputs)]))
 
 
-def _gather(x: Array, slots: Array) -> Array:
-    return jax.vmap(lambda row, index: row[index])(x, slots)
+def gather(field: Array, slots: Array) -> Array:
+    """Of each row of the field, the entries at that row's `slots`."""
+    return jax.vmap(lambda row, index: row[index])(field, slots)
