@@ -29,6 +29,8 @@ class Extras(NamedTuple):
 
     logprobs: bool
     masks: bool
+    penalty: bool = True
+    temperature: bool = True
 
 
 class Engine:
@@ -149,7 +151,9 @@ class Engine:
         rows = np.full(size, self.runner.rows, np.int32)
         rows[list(places.values())] = [job.row for job in places]
         progress, params = _stacked(list(inputs.values()), list(places.values()), size)
-        params.repetition_penalty[rows == self.runner.rows] = params.top_p[rows == self.runner.rows] = 1  # is off
+        for field in (params.repetition_penalty, params.top_p):
+            if field is not None:
+                field[rows == self.runner.rows] = 1  # is off
         decoder, count = self._decoder_for(params), self._step_count()
         after = self.runner.steps(decoder, rows, progress, params, count)
         self._count(count, progress, after)
@@ -162,13 +166,24 @@ class Engine:
         return self.runner.rows
 
     def _extras(self, jobs: list[Job]) -> Extras:
-        return Extras(any(job.logprobs is not None for job in jobs), any(job.constraint for job in jobs))
+        extras = Extras(any(job.logprobs is not None for job in jobs), any(job.constraint for job in jobs))
+        if self.runner.model.backend.has_free_loops:  # one program then branches around what a batch does not use
+            return extras
+        return extras._replace(
+            penalty=any(job.params.repetition_penalty != 1 for job in jobs),
+            temperature=any(job.params.temperature for job in jobs),
+        )
 
     def _inputs(self, job: Job, extras: Extras, most_ahead: int = 0) -> tuple[Progress, SamplingParams]:
         allowed = job.allowed(most_ahead, takes_drafts=bool(most_ahead and self._is_drafting)) if extras.masks else None
         # A step writes fewer tokens than this.
         size = 2 + self.runner.decoder.room_after_end(self.runner.model) if extras.logprobs else None
-        return job.with_logprobs(size), job.params._replace(allowed=allowed)
+        params = job.params._replace(
+            allowed=allowed,
+            repetition_penalty=job.params.repetition_penalty if extras.penalty else None,
+            temperature=job.params.temperature if extras.temperature else None,
+        )
+        return job.with_logprobs(size), params
 
     @property
     def _is_drafting(self) -> bool:

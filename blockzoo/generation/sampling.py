@@ -1,6 +1,7 @@
 """From logits to tokens: a grammar's masks, the repetition penalty, temperature, top-k and top-p.
 
 The parameters are arrays with one value a row, so rows of a batch may differ, and a new value compiles nothing.
+A batch skips a stage that no row uses: by a branch, or by a program without it if its parameter is None.
 Shapes: b rows, n slots, v vocabulary, t tokens of a row.
 """
 
@@ -30,8 +31,8 @@ class Allowed(NamedTuple):
 class SamplingParams(NamedTuple):
     """Each field leads with the batch axis."""
 
-    repetition_penalty: Array  # 1 is none
-    temperature: Array  # 0 is greedy
+    repetition_penalty: Array | None  # 1 is none
+    temperature: Array | None  # 0 is greedy
     top_k: Array  # 0 keeps all tokens
     top_p: Array
     unmask_number: Array  # what the unmasking rule goes by, such as its threshold
@@ -77,6 +78,8 @@ def penalise(params: SamplingParams, logits: Array, tokens: Array, is_seen: Arra
 
     `is_seen` [b, n, t] or [b, 1, t] says which of its row's `tokens` [b, t] count for each slot.
     """
+    if params.repetition_penalty is None:
+        return logits
     rows, slots, vocab_size = logits.shape
     penalty = params.repetition_penalty[:, None, None]
 
@@ -102,15 +105,18 @@ def sample(params: SamplingParams, logits: Array, draw: Array) -> Array:
     def noise_for(key: Array, draw: Array) -> Array:
         return jax.random.gumbel(jax.random.fold_in(key, draw), shape)
 
-    def at_random() -> Array:
-        temperature = params.temperature[:, None, None]
+    def at_random(temperature: Array) -> Array:
         is_sampled = temperature > 0
         scaled = (logits - _nan_on_top(logits).max(-1, keepdims=True)) / jnp.where(is_sampled, temperature, 1)
         noise = jax.vmap(noise_for if draw.ndim == 1 else jax.vmap(noise_for, (None, 0)))(params.key, draw)
         # The largest sum of a logit and Gumbel noise is a sample of the softmax.
         return argmax(jnp.where(scaled < _cutoff(scaled, params), -jnp.inf, scaled + noise * is_sampled))
 
-    tokens = jax.lax.cond((params.temperature > 0).any(), at_random, lambda: argmax(logits))
+    if params.temperature is None:
+        tokens = argmax(logits)
+    else:
+        temperature = params.temperature[:, None, None]
+        tokens = jax.lax.cond((temperature > 0).any(), at_random, lambda _: argmax(logits), temperature)
     return jnp.where(jnp.isfinite(jnp.take_along_axis(logits, tokens[..., None], axis=-1)[..., 0]), tokens, NO_TOKEN)
 
 

@@ -13,13 +13,14 @@ from jax import Array
 from blockzoo.contracts.slots import PADDING, Slots
 from blockzoo.layers.attention import View
 from blockzoo.layers.base import BackendLayer
-from blockzoo.layers.cache import Cache, LayerCache, RingLayer, States
+from blockzoo.layers.cache import Cache, KVLayer, LayerCache, RingLayer, States
 from blockzoo.layers.linear import Embedding
 from blockzoo.layers.moe import MixtureOfExperts, Routing
 from blockzoo.layers.norms import RMSNorm
 from blockzoo.layers.repeat import Repeat
 from blockzoo.ops.backend import Backend
 from blockzoo.ops.matmul import precision_for
+from blockzoo.ops.residuals import PRODUCTS_ONLY
 from blockzoo.sharding.mesh import ROWS, SLOTS
 from blockzoo.sharding.specs import constrain
 
@@ -127,6 +128,22 @@ def apply_layer(
     cache: LayerCache,
 ) -> tuple[Array, Routing | None, States]:
     """Under its own `jit`, each kind of layer is traced once, however deep the model is. XLA inlines the calls."""
+    layer = partial(_run_layer, backend, window, graph)
+    if backend.keeps_products_only and not backend.remat and not isinstance(cache, KVLayer):
+        layer = jax.checkpoint(layer, policy=PRODUCTS_ONLY, prevent_cse=False)
+    return layer(weights, x, queries, keys, cache)
+
+
+def _run_layer(
+    backend: Backend,
+    window: int | None,
+    graph: nnx.GraphDef,
+    weights: nnx.State,
+    x: Array,
+    queries: Slots,
+    keys: Slots,
+    cache: LayerCache,
+) -> tuple[Array, Routing | None, States]:
     view = View(queries, cache.held(keys, x.shape[1]) if isinstance(cache, RingLayer) else keys, cache, backend, window)
     with precision_for(x.dtype):
         result = nnx.merge(graph, weights)(x, view)

@@ -103,6 +103,10 @@ class Objective:
         """A second, frozen model that its loss needs, such as a teacher."""
         return None
 
+    def freezes_base(self, options: Keywords) -> bool:
+        """Whether the checkpoint's own weights are only read. They then need no float32 copy."""
+        return bool(options[RunOptions].lora_rank)
+
     def prepare_model(self, model: LanguageModel, options: Keywords) -> None:
         """Add to the newly loaded model what training needs, such as adapters."""
         if (run := options[RunOptions]).lora_rank:

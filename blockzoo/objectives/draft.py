@@ -99,6 +99,9 @@ class BlockDraft(Objective):
     def row_builder(self, metadata: CheckpointMetadata, scope: Scope) -> RowBuilder:
         return DraftRows(scope=scope, tokens_per_canvas=self.tokens_per_canvas)
 
+    def freezes_base(self, options: Keywords) -> bool:
+        return True
+
     def needs_trained_output_rows(self, options: Keywords) -> bool:
         return False  # a head learns what its base would write, and not what the data holds
 

@@ -45,7 +45,6 @@ class Backend:
     compute_dtype: str = "float32"  # of the activations
     training_dtype: str = "bfloat16"  # the default of --compute-dtype
     widens_weights: bool = False  # weights that are only read are loaded as float32, and not as they are stored
-    has_float64: bool = False  # the learning rate is then exact, and not rounded to float32 on the way
 
     # Kernels
     matmul: Matmul = plain_matmul
@@ -59,6 +58,7 @@ class Backend:
     scans_layers: bool = True  # in training
     native_attention: Kernel | None = None  # for whole rows, in the place of XLA's
     remat: bool = False  # compute each layer again in the backward pass, instead of storing its activations
+    keeps_products_only: bool = True  # of the activations, without `remat`
     remat_needs_branch: bool = False  # the compiler ignores the barrier that `jax.checkpoint` relies on
     draft_schedule: Schedule = "fused"
 
@@ -175,13 +175,13 @@ CPU = Backend(
     platform="cpu",
     training_dtype="float32",
     widens_weights=True,
-    has_float64=True,
     matmul=cpu_matmul,
     bfloat16_matmul=cpu_bfloat16_matmul,
     has_native_kernels=True,
     expert_kernel=tiles.looped,
     has_free_loops=True,
     scans_layers=False,
+    keeps_products_only=False,
     remat_needs_branch=True,
     draft_schedule="separate",  # a CPU pays for every slot of a wide pass, while an accelerator mostly waits on memory
     attention_tile=128,

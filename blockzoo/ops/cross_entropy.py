@@ -1,7 +1,7 @@
 """Chunked cross-entropy, which every model and objective shares. Only slots with a loss weight get logits.
 
-Shapes are fixed, so a run compiles once. Where a loop may vary in length, it stops after the last chunk that holds a
-scored slot. JAX cannot differentiate such a loop, so it computes the gradients while it has a chunk's logits.
+A chunk has a fixed capacity, so a run compiles once, and the loop stops after the last chunk that holds a scored slot.
+JAX cannot differentiate such a loop, so it computes the gradients while it has a chunk's logits.
 On a mesh, devices that share slots each hold a part of the vocabulary, and agree only on a few numbers a slot.
 Shapes: n slots in the batch, c slots in a chunk, d hidden size, v vocabulary.
 """
@@ -18,6 +18,7 @@ from jax import Array
 from blockzoo.contracts.slots import Slots, source_slots
 from blockzoo.ops.backend import Backend
 from blockzoo.ops.matmul import precision_for
+from blockzoo.options.model import MESH_AXES
 from blockzoo.sharding.mesh import HEADS, ROWS, SLOTS, STORAGE, current_mesh, device_count
 from blockzoo.sharding.specs import dividing_axes, on_each_device, spec
 
@@ -32,7 +33,6 @@ class Scores(NamedTuple):
 class _Head(NamedTuple):
     transform: Transform
     chunk: int
-    stops_early: bool
     axes: tuple[str, ...]  # of the mesh, which split the vocabulary
 
     def total(self, x: Array) -> Array:
@@ -68,7 +68,7 @@ def cross_entropy(
         dividing_axes(tuple(axis for axis in axes if axis not in vocabulary), length)
         for axes, length in zip((ROWS, (*SLOTS, *HEADS)), weights.shape, strict=True)
     )
-    head, own = _Head(transform, backend.loss_chunk, backend.has_free_loops, vocabulary), spec(rows, slots)
+    head, own = _Head(transform, backend.loss_chunk, vocabulary), spec(rows, slots)
     specs = (own, spec(vocabulary), own, own), (spec(rows, slots, vocabulary), own)
     totals, per_slot = on_each_device(partial(_on_device, head), *specs)(aligned, unembedding, targets, weights)
     return Scores(totals.sum(), per_slot)
@@ -146,7 +146,9 @@ def _loop_over_chunks(
             gradients = gradients[0].at[chosen].set(error.T @ table), gradients[1] + by_table.astype(unembedding.dtype)
         return losses, gradients
 
-    needed = -(-jnp.count_nonzero(weights) // chunks.shape[1]) if head.stops_early else len(chunks)
+    needed = -(-jnp.count_nonzero(weights) // chunks.shape[1])
+    if head.axes:  # a TPU may hang if only some of its devices enter a collective
+        needed = jax.lax.pmax(needed, MESH_AXES)
     with precision_for(hidden.dtype):
         losses, gradients = jax.lax.fori_loop(0, needed, add_chunk, (jnp.zeros_like(weights), gradients))
     return (jnp.sum(losses * weights), head.total(losses)), gradients

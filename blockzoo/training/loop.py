@@ -150,7 +150,7 @@ class Run:
         optimizer = self._config.options[OptimizerOptions]
         peak, warmup = optimizer.learning_rate, optimizer.warmup_steps
         assert peak and warmup is not None  # the run's config has every default filled in
-        rate = learning_rate(step, peak=peak, warmup=warmup, steps=steps, in_float64=self._backend.has_float64)
+        rate = learning_rate(step, peak=peak, warmup=warmup, steps=steps)
         started = time.perf_counter()
         if self._rollouts:
             batch, tokens, of_answers = self._rollouts(self._trainer.model(), data, step, self._config.steps)

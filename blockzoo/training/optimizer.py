@@ -1,5 +1,6 @@
 """The learning rate schedule, and the optimizer: gradient clipping, AdamW or Muon, and decoupled weight decay."""
 
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -13,12 +14,13 @@ _BETAS = (0.9, 0.95)
 _MUON_RMS = 0.5  # of the entries of a Muon direction, which puts the learning rate on AdamW's scale
 
 
-def learning_rate(step: int, *, peak: float, warmup: int, steps: int, in_float64: bool = True) -> float:
+def learning_rate(step: int, *, peak: float, warmup: int, steps: int) -> float:
     """The rate of step 1, 2 and so on: a linear warm-up, and then a cosine from the peak to its final share."""
-    schedule = optax.warmup_cosine_decay_schedule(0.0, 1.0, warmup, max(steps - 1, warmup + 1), _FINAL_RATE)
-    with jax.enable_x64(in_float64):
-        # The last step of the warm-up and the first of the cosine both have the peak rate.
-        return peak * float(schedule(step if step <= warmup else step - 1))
+    # Optax's schedules run on the device, where they would wait behind the step before.
+    if step <= warmup:
+        return peak * (step / warmup)
+    progress = (step - warmup - 1) / max(steps - warmup - 1, 1)  # the cosine's first step has the peak rate too
+    return peak * (_FINAL_RATE + (1 - _FINAL_RATE) * (1 + math.cos(math.pi * progress)) / 2)
 
 
 def make_optimizer(

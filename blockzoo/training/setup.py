@@ -56,7 +56,7 @@ class ModelSetup:
             model = initialise(metadata.build(self._backend), options[BatchOptions].seed, self._mesh)
         else:
             # Trained weights are float32. Frozen ones may stay as they are stored, if the device computes in that type.
-            keeps_type = options[RunOptions].lora_rank and not self._backend.widens_weights
+            keeps_type = objective.freezes_base(options) and not self._backend.widens_weights
             model = load_weights(self._reader, None if keeps_type else "float32", self._mesh, self._backend)
         objective.prepare_model(model, options)
         Placement(self._mesh, model.config.sharding_rules).move(model)

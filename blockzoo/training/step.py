@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
@@ -142,12 +143,12 @@ class Trainer:
         return self._program.compile()
 
     def step(self, batch: Batch, rate: float) -> StepResult:
-        """The result is in Python floats."""
+        """Start a step. The result is on the device, and reading it waits for the step's end."""
         self._arrange(stacked=True)
         self._state, result = self.compiled(
             self._state, self._frozen, self._reference, self.placer.put(batch), np.float32(rate)
         )
-        return jax.tree.map(float, result)
+        return result
 
     def model(self) -> LanguageModel:
         """The model as it stands. It is valid until the next step."""
@@ -183,5 +184,7 @@ class Trainer:
 
 
 def _zeros(like: jax.ShapeDtypeStruct) -> Array:
+    if like.sharding.memory_kind != "pinned_host":
+        return jnp.zeros(like.shape, like.dtype, device=like.sharding)
     part = like.sharding.shard_shape(like.shape)
     return jax.make_array_from_callback(like.shape, like.sharding, lambda _: np.zeros(part, like.dtype))

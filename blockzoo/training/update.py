@@ -70,11 +70,11 @@ class Update:
         # With nothing to score, weight decay and momentum would still move the weights.
         has_loss = gradient.weight > 0
         biases = _where(has_loss, nnx.state(model, RouterState), state.biases)
-        descend, old = partial(self._descend, rate, grad_norm, gradient.of_params), (state.params, state.optimizer)
+        old = state.params, state.optimizer
         if self.offloads:
             params, moments = self._descend_in_parts(rate, grad_norm, gradient.of_params, *old, has_loss)
         else:
-            params, moments = jax.lax.cond(has_loss, descend, lambda *same: same, *old)
+            params, moments = _where(has_loss, self._descend(rate, grad_norm, gradient.of_params, *old), old)
         return TrainState(params, biases, moments), StepResult(gradient.loss, grad_norm, gradient.metrics)
 
     def _descend(self, rate: Array, grad_norm: Array, gradients: Any, params: Any, moments: Any) -> tuple[Any, Any]:

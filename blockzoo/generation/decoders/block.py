@@ -52,6 +52,8 @@ class BlockDecoder:
         narrow, wide = (partial(_one_pass, self, model, params, blocks=blocks) for blocks in (1, 2))
         if model.grid.offset:  # a block with seeds gets a pass of its own once it is full, so none is ever stale
             return narrow(state)
+        if not model.backend.has_free_loops:  # a branch would cost more than the wide pass does
+            return wide(state)
         is_wide = (state.own & state.sequences.unfinished).any()
         state = repeat_while(lambda _: ~is_wide, narrow, state, at_most=1)
         return repeat_while(lambda _: is_wide, wide, state, at_most=1)

@@ -96,12 +96,14 @@ class SpeculativeDecoder:
             return one_pass(TAIL if self.drafter.canvas_size else VERIFY, state)
         if self.schedule in ("plain", "fused"):
             return one_pass(_WIDEST[self.schedule], state)
+        verify = partial(one_pass, _WIDEST[self.schedule])
         if self.schedule == "separate":
             state = one_pass(DRAFT, state)
-        else:
+        if not model.backend.has_free_loops:  # the branches below only save slots, and would cost more than those
+            return verify(state)
+        if self.schedule == "tail":
             has_drafts = (state.sequences.unfinished & (state.own.ready > 0)).any()
             state = repeat_while(lambda _: ~has_drafts, partial(one_pass, DRAFT), state, at_most=1)
-        verify = partial(one_pass, _WIDEST[self.schedule])
         return repeat_while(lambda state: state.sequences.unfinished.any(), verify, state, at_most=1)
 
     def counters(self, own: Speculation) -> dict[str, Array]:

@@ -10,6 +10,7 @@ from jax import Array
 
 from blockzoo.contracts.slots import Slots
 from blockzoo.ops.attention.tiled import padded
+from blockzoo.ops.residuals import kept
 
 # [b, h, m, n] by [b, h, n, p]. An einsum may swap the two, and XLA then transposes the whole cache in every pass.
 _product = partial(jax.lax.dot_general, dimension_numbers=(((3,), (2,)), ((0, 1), (0, 1))))
@@ -59,7 +60,7 @@ def over_strips(attend: Callable[[Array, Slots], Array], query: Array, queries: 
     )
     # With several strips, the backward pass computes each again, or the masks and scores of all would be kept.
     in_strip = jax.checkpoint(attend) if length > size else attend
-    mixed = jax.lax.map(lambda strip: in_strip(*strip), strips)
+    mixed = kept(jax.lax.map(lambda strip: in_strip(*strip), strips))
     return rearrange(mixed, "n b h g t e -> b h g (n t) e")[..., :length, :]
 
 

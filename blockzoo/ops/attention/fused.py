@@ -83,6 +83,29 @@ def cudnn(
     return _in_strips(masked, query, key, value, queries, keys, window, _BLOCK)
 
 
+def mosaic(
+    query: Array,
+    key: Array,
+    value: Array,
+    queries: Slots,
+    keys: Slots,
+    window: int | None = None,
+    sinks: Array | None = None,
+    *,
+    interpret: bool = False,
+) -> Array:
+    import tokamax
+
+    def masked(query: Array, key: Array, value: Array, visible: Array) -> Array:
+        if sinks is not None:
+            query, key, value, visible = _with_sink_key(query, key, value, visible, sinks.ravel())
+        inputs = (x.swapaxes(1, 2) for x in (query, key, value))
+        attend = partial(tokamax.dot_product_attention, mask=visible[:, None], scale=1.0)
+        return attend(*inputs, implementation="xla" if interpret else "mosaic").swapaxes(1, 2)
+
+    return _in_strips(masked, query, key, value, queries, keys, window, _BLOCK)
+
+
 def _with_sink_key(query: Array, key: Array, value: Array, visible: Array, sinks: Array) -> tuple[Array, ...]:
     """cuDNN has no sinks. So all queries see one more key, which has a feature of its own and a value of zero."""
     count, more_keys = key.shape[2], [(0, 0), (0, 0), (0, _BLOCK)]

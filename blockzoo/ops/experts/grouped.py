@@ -1,15 +1,18 @@
 """The experts' kernels for accelerators. They are grouped products, in no loop or in one of a fixed length."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from blockzoo.ops.experts.tiles import Expert, Tiles, Weights, gated, mix_tiles, take, tiles_of
+from blockzoo.ops.experts.tiles import Expert, Tiles, Weights, mix_tiles, tiles_of
 from blockzoo.ops.matmul import Matmul
+from blockzoo.ops.residuals import kept
 from blockzoo.ops.weights import Weight
+
+RaggedDot = Callable[[Array, Array, Array], Array]  # as `jax.lax.ragged_dot`
 
 
 def batched(
@@ -31,16 +34,44 @@ def batched(
     return mix_tiles(compute, x, gates.ravel(), weights, groups)
 
 
-def ragged(expert: Expert, matmul: Matmul, tile: int, weights: Weights, x: Array, gates: Array, chosen: Array) -> Array:
-    """A TPU has a kernel for assignments that are sorted by expert."""
+def ragged(
+    expert: Expert,
+    matmul: Matmul,
+    tile: int,
+    weights: Weights,
+    x: Array,
+    gates: Array,
+    chosen: Array,
+    ragged_dot: RaggedDot = jax.lax.ragged_dot,
+) -> Array:
+    """One product for each weight, over the assignments sorted by expert. A TPU has a kernel for that."""
     count, order = weights[0].shape[0], jnp.argsort(chosen.ravel())
-    experts, sizes = chosen.ravel()[order], jnp.bincount(chosen.ravel(), length=count).astype(jnp.int32)
-    tokens = jnp.where(experts < count, order // chosen.shape[1], len(x))
+    places = jnp.argsort(order).reshape(chosen.shape)
+    experts = chosen.ravel()[order]
+    sizes = jnp.diff(jnp.searchsorted(experts, jnp.arange(count + 1), method="compare_all")).astype(jnp.int32)
+    is_assigned = experts[:, None] < count  # rows past the last group are not defined, in gradients either
 
     def product(sorted_x: Array, stack: Weight) -> Array:
-        result = jax.lax.ragged_dot(sorted_x, stack.astype(x.dtype).mT, sizes)
-        return jnp.where(experts[:, None] < count, result, 0)  # rows past the last group are not defined
+        result = kept(ragged_dot(jnp.where(is_assigned, sorted_x, 0), stack.astype(x.dtype).mT, sizes))
+        return jnp.where(is_assigned, result, 0)
 
     own = [weight if len(weight.shape) == 3 else weight[experts] for weight in weights]  # a bias for each assignment
-    results = gated(partial(expert, product), take(x, tokens), gates.ravel()[order], own)
-    return jnp.zeros_like(x).at[tokens].add(results, mode="drop")
+    results = expert(product, _spread(x, order, places), own)
+    return _collected(results * gates.ravel()[order, None], order, places)
+
+
+# These two are each other's gradient. JAX would derive a scatter, which a GPU runs slowly and in no fixed order.
+@jax.custom_vjp
+def _spread(x: Array, order: Array, places: Array) -> Array:
+    """[n * k, d]: each token of x, at the `places` [n, k] of its assignments."""
+    return x[order // places.shape[1]]
+
+
+@jax.custom_vjp
+def _collected(results: Array, order: Array, places: Array) -> Array:
+    """[n, d]: the sum of each token's results."""
+    return results[places].sum(axis=1)
+
+
+_spread.defvjp(lambda x, *own: (_spread(x, *own), own), lambda own, by_y: (_collected(by_y, *own), None, None))
+_collected.defvjp(lambda x, *own: (_collected(x, *own), own), lambda own, by_y: (_spread(by_y, *own), None, None))

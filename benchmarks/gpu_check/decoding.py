@@ -1,0 +1,65 @@
+"""The time of a decoding pass, through the engine that `generate` uses.
+
+Untrained drafts pass only by chance, so it is the time of a pass that carries over to a real model.
+"""
+
+import time
+
+import measuring
+
+from blockzoo.checkpoints.metadata import CheckpointMetadata
+from blockzoo.contracts.self_draft import SelfDraftSettings
+from blockzoo.generation.generator import GenerationSetup
+from blockzoo.options.generation import GENERATION_GROUPS
+from blockzoo.options.keywords import Keywords
+from gpu_check import profile
+from gpu_check.models import with_random_weights
+
+
+def random_model(folder, backend):
+    return with_random_weights(CheckpointMetadata.read(folder).build(backend.for_weights_in("bfloat16")), "bfloat16")
+
+
+class Decoding:
+    """With k `drafts`, a joint model's fused pass has (k + 1) ** 2 slots. Without, it decodes plainly."""
+
+    def __init__(self, model, prompt_length, new_tokens, *, drafts=0, rows=1, **options):
+        settings = SelfDraftSettings(slots=drafts, mask_token_id=measuring.MASK_ID) if drafts else None
+        model = model.with_backend(model.backend)
+        model.origin = model.origin.with_self_draft(settings)
+        model.origin.tokenizer.stop_ids = (model.config.vocab_size,)  # never written, so answers have their full length
+        options = {"schedule": "fused" if drafts else "plain", "max_new_tokens": new_tokens, **options}
+        setup = GenerationSetup(model, Keywords(options | {"batch_size": rows, "prefix_cache": 0}, *GENERATION_GROUPS))
+        prompts = [[40 + (row + at) % 200 for at in range(prompt_length)] for row in range(rows)]
+        self._requests = [setup.requests.build(prompt, number) for number, prompt in enumerate(prompts)]
+        self.generator = setup.generator(model)
+
+    def answers(self):
+        return list(self.generator.answer(self._requests))
+
+    def streamed(self):
+        return [list(self.generator.stream(self._requests[0]))[-1].result]
+
+    def timed(self, run):
+        """The best of three: seconds a pass, in which the prompts' time is spread, and tokens a second."""
+        seconds = []
+        for _ in range(3):
+            started, answers = time.perf_counter(), run()
+            seconds.append(time.perf_counter() - started)
+        passes, tokens = 1 + max(x.forwards for x in answers), sum(len(x.token_ids) for x in answers)
+        return min(seconds) / passes, tokens / min(seconds), passes
+
+
+def measure(folder, backend, sizes, report):
+    model, plain_seconds = random_model(folder, backend), None
+    for work, options in sizes.decodings.items():
+        started = time.perf_counter()
+        decoding = Decoding(model, sizes.prompt_length, sizes.new_tokens, **options)
+        first = time.perf_counter() - started + decoding.generator.seconds
+        decoding.answers()
+        first += decoding.generator.runner.compiling_seconds
+        seconds, speed, passes = decoding.timed(decoding.answers)
+        plain_seconds = plain_seconds or seconds
+        result = f"{1e3 * seconds:.2f} ms a pass, {seconds / plain_seconds:.2f} plain passes, {first:.0f} s to compile"
+        kernels = profile.by_kernel(profile.kernel_runs(decoding.answers), passes)
+        report(f"{folder.name}, {work}", result, speed=None if "drafts" in options else speed, profile=kernels)
