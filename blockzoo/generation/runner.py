@@ -29,6 +29,8 @@ from blockzoo.sharding.specs import constrain, fit_spec
 
 Buffers = tuple[States, ...]
 
+_MOST_NEW_TOKENS = 64  # a call takes no further step once a row has more, which bounds what goes back to the host
+
 
 class Progress(NamedTuple):
     """What a step changes in some rows, besides the cache."""
@@ -105,8 +107,9 @@ class Runner:
     def steps(
         self, decoder: Decoder, rows: np.ndarray, progress: Progress, params: SamplingParams, count: int
     ) -> Progress:
-        """Up to `count` steps, or until a row finishes."""
-        return self._call(_steps, (decoder, self._blank), self._weights, rows, progress, params, np.int32(count))
+        """Up to `count` steps, or until a row finishes. Of the tokens, only the new ones come back to the host."""
+        after = self._call(_steps, (decoder, self._blank), self._weights, rows, progress, params, np.int32(count))
+        return after._replace(sequences=progress.sequences.updated(after.sequences))
 
     def prepare(
         self, decoders: list[tuple[Decoder, int]], sequences: Sequences, params: SamplingParams, *, waits: bool
@@ -140,7 +143,7 @@ class Runner:
         program = self._compiled(self._compile(function, static, *arguments))
         buffers, self._buffers = self._buffers, None
         self._buffers, result = program(buffers, *arguments)
-        return jax.tree.map(np.array, result) if to_host else result
+        return jax.tree.map(np.array, jax.device_get(result)) if to_host else result
 
     def _compile(self, function: Any, static: tuple, *arguments: Any) -> Hashable:
         """Start compiling a program, unless that was done. Returns its key, which has the batch size."""
@@ -204,11 +207,18 @@ def _steps(
     params: SamplingParams,
     count: Array,
 ) -> tuple[Buffers, Progress]:
-    model, running = blank.filled(weights), progress.sequences.unfinished
-    cache = KVCache.over(buffers, rows, progress.sequences.tokens.shape[1], model.grid.block_size)
-    state, step = DecodeState(progress.sequences, cache, progress.own), partial(decoder.step, model, params=params)
-    state = repeat_while(lambda state: (state.sequences.unfinished == running).all(), step, state, at_most=count)
-    return _sharded(state.cache.layers, Progress(state.sequences, state.own))
+    model, before = blank.filled(weights), progress.sequences
+    running = before.unfinished
+
+    def goes_on(state: DecodeState) -> Array:
+        now = state.sequences
+        return ((now.unfinished == running) & (now.start - before.start <= _MOST_NEW_TOKENS)).all()
+
+    cache = KVCache.over(buffers, rows, before.tokens.shape[1], model.grid.block_size)
+    step = partial(decoder.step, model, params=params)
+    state = repeat_while(goes_on, step, DecodeState(before, cache, progress.own), at_most=count)
+    new = state.sequences.cut(before.start, _MOST_NEW_TOKENS + 1 + decoder.room_after_end(model))
+    return _sharded(state.cache.layers, Progress(new, state.own))
 
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)

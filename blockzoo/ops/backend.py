@@ -61,6 +61,7 @@ class Backend:
     keeps_products_only: bool = True  # of the activations, without `remat`
     remat_needs_branch: bool = False  # the compiler ignores the barrier that `jax.checkpoint` relies on
     draft_schedule: Schedule = "fused"
+    steps_ahead: int = 1  # of training, which are started before the last loss is read, so that the device never waits
 
     # Sizes, in slots unless the name says otherwise
     attention_tile: int = 512
@@ -184,6 +185,7 @@ CPU = Backend(
     keeps_products_only=False,
     remat_needs_branch=True,
     draft_schedule="separate",  # a CPU pays for every slot of a wide pass, while an accelerator mostly waits on memory
+    steps_ahead=0,
     attention_tile=128,
     expert_tile=128,
     loss_chunk=128,

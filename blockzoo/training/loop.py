@@ -3,10 +3,11 @@
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from signal import SIGTERM
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -34,6 +35,7 @@ from blockzoo.training.run_record import RunRecord, Stage
 from blockzoo.training.setup import ModelSetup
 from blockzoo.training.step import Trainer
 from blockzoo.training.untrained_tokens import warn_of_untrained_tokens
+from blockzoo.training.update import StepResult
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +43,17 @@ _SECONDS_BETWEEN_SAVES = 600
 _SECONDS_BETWEEN_PLOTS = 120
 
 OnStep = Callable[[Metrics, int], None]
+
+
+class _RunningStep(NamedTuple):
+    """A step that the device has been given, and whose results have not been read."""
+
+    step: int
+    steps: int  # of its stage
+    rate: float
+    tokens: int
+    results: list[StepResult]  # of each update
+    of_answers: Metrics
 
 
 class Run:
@@ -69,11 +82,16 @@ class Run:
         self._initial_eval_loss: float | None = None
         self._tokens = _restore(self._trainer, folder) if folder.saved_step else 0
         self._done = folder.saved_step
+        self._running = deque[_RunningStep]()
+        self._clock = 0.0  # when the device began the oldest running step
+        self._history: list[Metrics] = []
+        self._listeners: list[OnStep] = []
+        self._failure: Exception | None = None  # of a listener
 
     def train_to_end(self, record: RunRecord, on_step: OnStep | None) -> TrainResult:
         folder = self._folder
         with hosts.together():
-            history = folder.begin(record, self._config.settings)
+            self._history = history = folder.begin(record, self._config.settings)
         self._initial_eval_loss = record.initial_eval_loss
         if not folder.saved_step:
             self._initial_eval_loss = self._evaluate("before training")
@@ -81,37 +99,38 @@ class Run:
         with (
             charts.tensorboard(folder.path / TENSORBOARD, history) if self._logs_to_tensorboard else nullcontext()
         ) as board:
-            self._run_steps(record.stages, history, [listener for listener in (board, on_step) if listener])
+            self._listeners = [listener for listener in (board, on_step) if listener]
+            self._run_steps(record.stages)
         _export(self._trainer, self._config.objective, self._config.options, folder)
-        self._draw(history)
+        self._draw()
         folder.update_record(finished=True)
         return summarise_run(history, self._initial_eval_loss, by_reward=self._config.objective.is_on_policy)
 
-    def _draw(self, history: list[Metrics]) -> None:
-        self._folder.draw(history, is_bound=self._held_out.held_out_is_bound)
+    def _draw(self) -> None:
+        self._folder.draw(self._history, is_bound=self._held_out.held_out_is_bound)
 
-    def _run_steps(self, stages: list[Stage], history: list[Metrics], listeners: list[OnStep]) -> None:
-        run_config, folder, every = self._config, self._folder, self._execution.save_every
+    def _run_steps(self, stages: list[Stage]) -> None:
+        folder, every, last = self._folder, self._execution.save_every, self._config.steps
         saved_at = drawn_at = time.monotonic()
         with deferred_signals() as signals, self._saving_if_a_function_fails():
             for step, stage, data in prefetched(self._steps_after(folder.saved_step, stages)):
-                history.append(metrics := self._step(step, stage.steps, data))
-                folder.log(metrics)
-                failure = _notify(listeners, metrics, run_config.steps)
-                signal = signals[0] if signals else SIGTERM if failure else 0
+                self._running.append(self._start(step, stage.steps, data))
+                needs_weights = self._rollouts or step == last or self._evaluates(step, stage.steps)
+                self._finish_steps(leaving=0 if needs_weights else self._backend.steps_ahead)
+                signal = signals[0] if signals else SIGTERM if self._failure else 0
                 is_due = step % every == 0 if every else time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
                 # Hosts have their own clocks and signals, and all must save together.
                 is_due, signal = hosts.gathered(is_due, signal).max(axis=0).tolist()
-                if is_due or signal or step == run_config.steps:
-                    self._save(step)
+                if is_due or signal or step == last:
+                    self._save()
                     saved_at = time.monotonic()
                 if signal or time.monotonic() - drawn_at > _SECONDS_BETWEEN_PLOTS:
-                    self._draw(history)
+                    self._draw()
                     drawn_at = time.monotonic()
                 if signal:
                     log.warning("Stopped, and saved step %d. Run the same command again to resume.", step)
-                    if failure and not signals:
-                        raise failure
+                    if self._failure and not signals:
+                        raise self._failure
                     signals.append(signal)
                     return
 
@@ -128,11 +147,12 @@ class Run:
                     yield step, stage, batch
                 done = stage.until
 
-    def _save(self, step: int) -> None:
+    def _save(self) -> None:
         """The step's number fixes the noise and the place in the data, so these are all that a checkpoint needs."""
+        self._finish_steps()  # so that no step is saved before its loss is known to be finite
         self._folder.sync_log()
         arrays = self._trainer.arrays() | {"num_tokens": self._tokens}
-        self._folder.store.save(step, arrays, self._execution.keep_checkpoints)
+        self._folder.store.save(self._done, arrays, self._execution.keep_checkpoints)
 
     @contextmanager
     def _saving_if_a_function_fails(self) -> Iterator[None]:
@@ -140,38 +160,56 @@ class Run:
         try:
             yield
         except FunctionError as error:
-            if self._done > self._folder.saved_step:
-                self._save(self._done)
+            if self._running or self._done > self._folder.saved_step:
+                self._save()
             kept = f"The run stopped in step {self._done + 1}. {self._folder.what_is_kept}"
             raise BlockzooError(f"{error} {kept} The same command goes on from there.") from error.__cause__
 
-    def _step(self, step: int, steps: int, data: Any) -> Metrics:
+    def _start(self, step: int, steps: int, data: Any) -> _RunningStep:
         """`data` is the loader's: a batch with its count of tokens, or prompts to answer."""
         optimizer = self._config.options[OptimizerOptions]
         peak, warmup = optimizer.learning_rate, optimizer.warmup_steps
         assert peak and warmup is not None  # the run's config has every default filled in
         rate = learning_rate(step, peak=peak, warmup=warmup, steps=steps)
-        started = time.perf_counter()
+        if not self._running:
+            self._clock = time.perf_counter()
         if self._rollouts:
             batch, tokens, of_answers = self._rollouts(self._trainer.model(), data, step, self._config.steps)
         else:
             (batch, tokens), of_answers = data, {}
         results = [self._trainer.step(batch, rate) for _ in range(self._updates)]
-        loss, grad_norm, objective_metrics = jax.tree.map(lambda *values: sum(values) / len(values), *results)
+        return _RunningStep(step, steps, rate, tokens, results, of_answers)
+
+    def _finish_steps(self, leaving: int = 0) -> None:
+        """Wait for the running steps but the latest `leaving`, and report them."""
+        while len(self._running) > leaving:
+            self._history.append(metrics := self._metrics_of(self._running.popleft()))
+            self._folder.log(metrics)
+            self._failure = self._failure or _notify(self._listeners, metrics, self._config.steps)
+
+    def _metrics_of(self, running: _RunningStep) -> Metrics:
+        step, results = running.step, jax.device_get(running.results)
+        loss, grad_norm, objective_metrics = jax.tree.map(lambda *x: sum(map(float, x)) / len(x), *results)
         if not math.isfinite(loss + grad_norm):
             raise BlockzooError(
                 f"The loss or its gradient is not finite at step {step}, so the run stopped. "
                 f"{self._folder.what_is_kept} Start again in another --output-dir, with a lower --learning-rate."
             )
-        self._tokens, self._done = self._tokens + tokens, step
-        metrics = {"step": step, "loss": loss, "learning_rate": rate, "grad_norm": grad_norm}
-        metrics |= {"num_tokens": self._tokens, "tokens_per_second": tokens / (time.perf_counter() - started)}
-        metrics |= objective_metrics | of_answers
+        seconds = time.perf_counter() - self._clock
+        self._clock += seconds
+        self._tokens += running.tokens
+        self._done = step
+        metrics = {"step": step, "loss": loss, "learning_rate": running.rate, "grad_norm": grad_norm}
+        metrics |= {"num_tokens": self._tokens, "tokens_per_second": running.tokens / seconds}
+        metrics |= objective_metrics | running.of_answers
         if self._evaluator and step == 1:
             metrics["initial_eval_loss"] = self._initial_eval_loss
-        if self._evaluator and (step == steps or step % (self._execution.eval_every or steps) == 0):
+        if self._evaluates(step, running.steps):
             metrics["eval_loss"] = self._evaluate(f"at step {step}")
         return metrics
+
+    def _evaluates(self, step: int, steps: int) -> bool:
+        return self._evaluator is not None and (step == steps or step % (self._execution.eval_every or steps) == 0)
 
     def _evaluate(self, when: str) -> float | None:
         if self._evaluator is None:

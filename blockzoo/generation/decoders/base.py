@@ -56,6 +56,20 @@ class Sequences(NamedTuple):
             trace=self.trace and self.trace.noted(index, tokens, logits, self.forwards),
         )
 
+    def cut(self, first: Array, width: int) -> "Sequences":
+        """With only `width` positions of each row: those from `first` [b] on, or else the last."""
+        width = min(width, self.tokens.shape[1])
+        return self._replace(tokens=window(self.tokens, first, width), is_open=window(self.is_open, first, width))
+
+    def updated(self, later: "Sequences") -> "Sequences":
+        """On the host: `later` sequences that were `cut` at these ones' start, made whole again."""
+        (rows, capacity), width = self.tokens.shape, later.tokens.shape[1]
+        place = np.arange(rows)[:, None], np.minimum(self.start, capacity - width)[:, None] + np.arange(width)
+        whole: dict[str, Any] = {"tokens": np.array(self.tokens), "is_open": np.array(self.is_open)}
+        for name, field in whole.items():
+            field[place] = getattr(later, name)
+        return later._replace(**whole)
+
 
 class DecodeState(NamedTuple):
     sequences: Sequences
