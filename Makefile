@@ -80,7 +80,7 @@ test-tunix: .venv-tunix/installed
 # As a user gets it: a built wheel, no torch, and whatever versions are newest.
 .venv-newest/installed: $(SOURCES) $(KERNELS)
 	$(PYTHON_NEWEST) -m venv .venv-newest
-	.venv-newest/bin/pip install --quiet ".[tensorboard]" hypothesis pytest pytest-xdist
+	.venv-newest/bin/pip install --quiet ".[gpu,tensorboard]" hypothesis pytest pytest-xdist
 	touch $@
 
 # Tunix pins older versions of JAX and safetensors.

@@ -1,4 +1,4 @@
-"""Check the accelerator's kernels, then time training and decoding beside PyTorch. It needs no network.
+"""Check the accelerator's kernels, then time and profile decoding and training. It needs no network.
 
 Each stage is a process of its own, so that it has the whole card, and so that one failure costs only its own rows.
 """
@@ -12,23 +12,22 @@ import tempfile
 import time
 from pathlib import Path
 
-# A stage, with its model and its share of the time. One may use what those before it have left.
-STAGES = [
-    ("kernels", None, 8),
-    ("write", None, 6),
-    ("train", "dense", 8),
-    ("recipe", "dense", 4),
-    ("train", "moe", 6),
-    ("recipe", "moe", 2),
-    ("decode", "dense", 13),
-    ("transformers", "dense", 3),
-]
-BASELINES = {"train": "recipe", "decode": "transformers"}
+OBJECTIVES = ["joint", "block diffusion", "DSpark head"]
+# Each stage's share of the time, and its arguments. One may use what those before it have left.
+STAGES = {
+    "kernels": (5, ["kernels"]),
+    "decode-1.7B": (8, ["decode", "Qwen3-1.7B", "plain", "16 slots", "64 slots"]),
+    "decode-8B": (11, ["decode", "Qwen3-8B", "plain", "batch", "16 slots", "64 slots"]),
+    "train": (13, ["train", "Qwen3-1.7B", *OBJECTIVES]),
+    "experts": (3, ["experts", "Qwen3-30B-A3B"]),
+    "peer": (9, ["peer", "Qwen3-1.7B", *OBJECTIVES]),
+}
+PEER = ", PyTorch"
 
 
-def run_stage(name, case, folder, is_tiny, seconds):
-    """Its records, as far as it got, and what went wrong."""
-    command = [sys.executable, "-m", "gpu_check.stages", name, folder, case or "", *["--tiny"] * is_tiny]
+def run_stage(name, is_tiny, seconds):
+    """Its records, as far as it got."""
+    command = [sys.executable, "-m", "gpu_check.stages", *STAGES[name][1], *["--tiny"] * is_tiny]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "HF_HUB_OFFLINE": "1"}
     with tempfile.TemporaryFile() as output:
         try:
@@ -37,38 +36,39 @@ def run_stage(name, case, folder, is_tiny, seconds):
         except subprocess.TimeoutExpired:
             fault = f"it took over {seconds:.0f} seconds"
         output.seek(0)
-        return [json.loads(line) for line in output if line.startswith(b"{")], fault
+        records = [json.loads(line) for line in output if line.startswith(b"{")]
+    return records + ([{"work": name, "result": fault, "failed": True}] if fault else [])
 
 
-def table(results):
-    yield "| Work | Result | Tokens a second | To the baseline |\n|---|---|---|---|"
-    for (name, case), (records, fault) in results.items():
-        baseline, _ = results.get((BASELINES.get(name), case), ([], None))
-        for record in records:
-            speed, result = record.get("speed"), record["result"] + ", **FAILED**" * record.get("failed", False)
-            ratio = f"{speed / baseline[0]['speed']:.2f}x" if baseline else ""
-            yield f"| {record['work']} | {result} | {f'{speed:,.0f}' if speed else ''} | {ratio} |"
-        if fault:
-            yield f"| {name} {case or ''} | **FAILED**: {fault} | | |"
+def tables(records):
+    speeds = {record["work"]: record.get("speed") for record in records}
+    yield "| Work | Result | Tokens a second | To PyTorch |\n|---|---|---|---|"
+    for record in records:
+        speed, peer = speeds[record["work"]], speeds.get(record["work"] + PEER)
+        cells = f"{speed:,.0f}" if speed else "", f"{speed / peer:.2f}x" if speed and peer else ""
+        result = record["result"] + ", **FAILED**" * record.get("failed", False)
+        yield f"| {record['work']} | {result} | {' | '.join(cells)} |"
+    for record in (record for record in records if "profile" in record):
+        yield f"\n| {record['work']} | Calls | Milliseconds |\n|---|---|---|"
+        for kernel, calls, milliseconds in record["profile"]:
+            yield f"| {kernel} | {calls:.0f} | {milliseconds:.3f} |"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="tiny models and emulated kernels, which a CPU can run")
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
     parser.add_argument("--minutes", type=float, default=7.8, help="stages are cut off so that it ends by then")
     parser.add_argument("--output", type=Path, default=Path("gpu-check.md"))
     args = parser.parse_args()
 
-    results, end = {}, time.monotonic() + 60 * args.minutes
-    with tempfile.TemporaryDirectory() as folder:
-        for index, (name, case, share) in enumerate(STAGES):
-            print(f"Stage {index + 1} of {len(STAGES)}: {name} {case or ''}", file=sys.stderr)
-            left = end - time.monotonic()
-            seconds = min(left, 1.5 * left * share / sum(later[2] for later in STAGES[index:]))
-            results[name, case] = run_stage(name, case, folder, args.tiny, max(seconds, 1))
-            if name == "write" and results[name, case][1]:
-                break
-    args.output.write_text(text := "\n".join(table(results)) + "\n")
+    records, end = [], time.monotonic() + 60 * args.minutes
+    for index, name in enumerate(args.stages):
+        started, shares = time.monotonic(), [STAGES[later][0] for later in args.stages[index:]]
+        seconds = (end - started) * min(1.5 * shares[0] / sum(shares), 1)
+        records += run_stage(name, args.tiny, max(seconds, 1))
+        args.output.write_text(text := "\n".join(tables(records)) + "\n")
+        print(f"Stage {index + 1} of {len(args.stages)}, {name}: {time.monotonic() - started:.0f} s", file=sys.stderr)
     print(text, end="")
     sys.exit("FAILED" in text)
 

@@ -40,26 +40,32 @@ class Decoding:
     def streamed(self):
         return [list(self.generator.stream(self._requests[0]))[-1].result]
 
+    def kernel_runs(self):
+        return profile.kernel_runs(self.answers)
+
     def timed(self, run):
-        """The best of three: seconds a pass, in which the prompts' time is spread, and tokens a second."""
+        """The better of two runs: its seconds a pass, with the prompts' time spread over those, and tokens a second."""
         seconds = []
-        for _ in range(3):
+        for _ in range(2):
             started, answers = time.perf_counter(), run()
             seconds.append(time.perf_counter() - started)
         passes, tokens = 1 + max(x.forwards for x in answers), sum(len(x.token_ids) for x in answers)
         return min(seconds) / passes, tokens / min(seconds), passes
 
 
-def measure(folder, backend, sizes, report):
+def measure(folder, cases, backend, sizes, report):
+    """The first case must be plain decoding."""
     model, plain_seconds = random_model(folder, backend), None
-    for work, options in sizes.decodings.items():
-        started = time.perf_counter()
+    by_case = {"plain": {}, "16 slots": {"drafts": 3}, "64 slots": {"drafts": 7}, "batch": {"rows": sizes.batch}}
+    by_case["sampled"] = {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
+    for case in cases:
+        started, options = time.perf_counter(), by_case[case]
+        work = f"batch {sizes.batch}" if case == "batch" else case
         decoding = Decoding(model, sizes.prompt_length, sizes.new_tokens, **options)
-        first = time.perf_counter() - started + decoding.generator.seconds
         decoding.answers()
-        first += decoding.generator.runner.compiling_seconds
+        first = time.perf_counter() - started - decoding.generator.seconds
         seconds, speed, passes = decoding.timed(decoding.answers)
         plain_seconds = plain_seconds or seconds
         result = f"{1e3 * seconds:.2f} ms a pass, {seconds / plain_seconds:.2f} plain passes, {first:.0f} s to compile"
-        kernels = profile.by_kernel(profile.kernel_runs(decoding.answers), passes)
+        kernels = profile.by_kernel(decoding.kernel_runs(), passes)
         report(f"{folder.name}, {work}", result, speed=None if "drafts" in options else speed, profile=kernels)

@@ -34,7 +34,15 @@ class Layer(nn.Module):
         super().__init__()
         size, inner, self.head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
         queries, keys = config["num_attention_heads"] * self.head, config["num_key_value_heads"] * self.head
-        shapes = (size, queries), (size, keys), (size, keys), (queries, size), (size, inner), (size, inner), (inner, size)
+        shapes = (
+            (size, queries),
+            (size, keys),
+            (size, keys),
+            (queries, size),
+            (size, inner),
+            (size, inner),
+            (inner, size),
+        )
         self.q, self.k, self.v, self.o, self.gate, self.up, self.down = (nn.Linear(*x, bias=False) for x in shapes)
         self.norms = nn.ModuleList(nn.RMSNorm(width, 1e-6) for width in (size, size, self.head, self.head))
 
@@ -52,7 +60,9 @@ class Layer(nn.Module):
         seen = normed if context is None else torch.cat([context, normed], 1)
         query, key = self.heads(self.q(normed), self.norms[2], turn), self.heads(self.k(seen), self.norms[3], turn)
         attend = flex_attention if ON_GPU else functional.scaled_dot_product_attention
-        mixed = attend(query, key, self.heads(self.v(seen)), enable_gqa=True, **{"block_mask" if ON_GPU else "attn_mask": mask})
+        mixed = attend(
+            query, key, self.heads(self.v(seen)), enable_gqa=True, **{"block_mask" if ON_GPU else "attn_mask": mask}
+        )
         x = x + self.o(mixed.transpose(1, 2).flatten(2))
         normed = self.norms[1](x.float()).to(x.dtype)
         return x + self.down(functional.silu(self.gate(normed)) * self.up(normed))
@@ -113,8 +123,12 @@ class ModelWithHead(nn.Module):
         context = self.norm(self.fc(torch.cat([outputs[tap] for tap in self.taps], -1)).float()).bfloat16()
         hidden = self.stack(table[batch["block_ids"]], blocks, torch.cat([slots, blocks], 2), context)[0].flatten(0, 1)
         previous = functional.embedding(batch["token_ids"].flatten()[batch["sources"]], self.markov[0])
-        parts = (x.split(_LOSS_CHUNK) for x in (hidden, teacher.flatten(0, 1)[batch["sources"]], previous, batch["weights"]))
-        return sum(distillation_loss(*own, table, self.markov[1], weights) for *own, weights in zip(*parts, strict=True))
+        parts = (
+            x.split(_LOSS_CHUNK) for x in (hidden, teacher.flatten(0, 1)[batch["sources"]], previous, batch["weights"])
+        )
+        return sum(
+            distillation_loss(*own, table, self.markov[1], weights) for *own, weights in zip(*parts, strict=True)
+        )
 
 
 def measure(name, config, head, microbatches, tokens, sizes, report):

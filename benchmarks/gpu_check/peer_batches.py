@@ -4,10 +4,20 @@ import numpy as np
 
 from blockzoo.contracts.slots import CLEAN, Slots, source_slots
 from blockzoo.data.batch import slots_of
+from blockzoo.ops.backend import GPU
 
 
-def microbatches(task, batch, rows):
-    """The weights of all come to 1."""
+def head_of(task):
+    """The sizes of the head that the task trains, if it does."""
+    if not task.objective.imitates_base:
+        return None
+    head = task.objective.head_config(task.metadata)
+    return {"target_layer_ids": head.target_layer_ids, "layers": head.num_hidden_layers, "rank": head.markov_rank}
+
+
+def microbatches(task, batch):
+    """Of as many slots as blockzoo's. The weights of all come to 1."""
+    rows = GPU.micro_batch_slots // batch["token_ids"].shape[1]
     lay_out = _for_head if task.objective.imitates_base else _for_model
     starts = range(0, len(batch["token_ids"]), rows)
     parts = [lay_out(task, {name: x[at : at + rows] for name, x in batch.items()}) for at in starts]

@@ -76,8 +76,16 @@ def measure(folder, text, objective, backend, sizes, report):
     last = steps(sizes.steps)
     seconds, device = (time.perf_counter() - compiled) / sizes.steps, jax.local_devices()[0]
     notes = [f"loss {first:.2f} to {last:.2f}", f"{operations / seconds / 1e12:.0f} useful TFLOP/s"]
-    notes += [f"{operations / seconds / x:.1%} of the peak" for name, x in PEAKS.items() if name in device.device_kind][:1]
+    notes += [f"{operations / seconds / x:.1%} of the peak" for name, x in PEAKS.items() if name in device.device_kind][
+        :1
+    ]
     notes += [f"{stats['peak_bytes_in_use'] / 1e9:.0f} GB"] if (stats := device.memory_stats()) else []
     notes += [f"{compiled - started:.0f} s to the first step"]
     kernels = profile.by_kernel(profile.kernel_runs(lambda: steps(2)), 2)
-    report(f"{folder.name}, {objective}", ", ".join(notes), speed=tokens / seconds, failed=not last < first, profile=kernels)
+    report(
+        f"{folder.name}, {objective}",
+        ", ".join(notes),
+        speed=tokens / seconds,
+        failed=not last < first,
+        profile=kernels,
+    )

@@ -66,7 +66,7 @@ class DFlashDraft(BlockDraft):
     def prepare_model(self, model: LanguageModel, options: Keywords) -> None:
         metadata = CheckpointMetadata.of(model)
         if self.draft is None:
-            head = DFlashHead(self._config(metadata))
+            head = DFlashHead(self.head_config(metadata))
             add_dflash_head(model, head, _initial_tensors(model, head, options[BatchOptions].seed))
             return
         stored = open_head(self.draft, metadata)
@@ -93,7 +93,7 @@ class DFlashDraft(BlockDraft):
     def export(self, model: LanguageModel, folder: Path, options: Keywords) -> None:
         export_dflash_head(model, folder, options[RunOptions].dtype)
 
-    def _config(self, metadata: CheckpointMetadata) -> DFlashConfig:
+    def head_config(self, metadata: CheckpointMetadata) -> DFlashConfig:
         base = metadata.config
         # The last layer is left out, since engines differ in whether its output is normalised.
         last = base.num_hidden_layers - 2

@@ -19,7 +19,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from blockzoo.errors import BlockzooError
-from blockzoo.ops.attention import FUSED_KERNELS, Kernel, trial
+from blockzoo.ops import trial
+from blockzoo.ops.attention import FUSED_KERNELS, Kernel
 from blockzoo.ops.attention.dense import dense, in_strips, on_cache_rows
 from blockzoo.ops.attention.native import NativeAttention
 from blockzoo.ops.attention.tiled import tiled
@@ -33,6 +34,7 @@ CompilerOptions = tuple[tuple[str, Any], ...]  # pairs, since a backend must be 
 
 _LONGEST_DENSE = 256  # keys; up to here, a loop over tiles costs more than it saves
 _FEWEST_FUSED_QUERIES = 128  # with a KV cache: a page of a prompt has as many, and a decoding pass has fewer
+_USUAL_HEAD, _WIDEST_HEAD = 128, 256  # some kernels take the wider heads only on a newer card, so each has a trial
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +55,7 @@ class Backend:
     cached_attention: Callable[..., Array] = on_cache_rows  # decoding has few queries, so all scores fit at once
     attention_kernel: str = "xla"
     interprets_kernels: bool = False  # fused ones are then emulated, which runs on any device
+    tries_kernels: bool = False  # those that only some models and passes need, when one first does
     expert_kernel: tiles.ExpertKernel = grouped.batched
     has_free_loops: bool = False  # a GPU waits for the host at each turn of a loop whose length depends on the data
     scans_layers: bool = True  # in training
@@ -103,6 +106,9 @@ class Backend:
                 prefill_chunk=16,  # they are as efficient on 16 tokens as on more, so this only saves padding
                 decoding_compiler_options=(*self.decoding_compiler_options, _ONE_THREAD),
             )
+        on_cache = FUSED_KERNELS[name].on_cache if (name := self.attention_kernel) in FUSED_KERNELS else None
+        if on_cache and (not self.tries_kernels or trial.decoding_works(name)):
+            return replace(self, cached_attention=_bound(on_cache, self.interprets_kernels))
         return replace(self, matmul=self.bfloat16_matmul) if self.bfloat16_matmul and self.reads_bfloat16() else self
 
     def for_weights_in(self, dtype: str) -> Self:
@@ -121,11 +127,20 @@ class Backend:
 
     def _fused(self, head_size: int) -> Kernel | None:
         kernel = FUSED_KERNELS.get(self.attention_kernel)
-        if kernel is None or head_size > kernel.widest_head:
+        if kernel is None or head_size > _WIDEST_HEAD:
             return None
         if self.compute_dtype == "float32" and not kernel.takes_float32:
             return None
-        return partial(kernel.function, interpret=self.interprets_kernels)  # type: ignore[call-arg]
+        needs_trial = self.tries_kernels and head_size > _USUAL_HEAD
+        if needs_trial and not trial.attention_works(self.attention_kernel, _WIDEST_HEAD):
+            return None
+        return _bound(kernel.function, self.interprets_kernels)
+
+    def expert_kernel_for(self, weights: tiles.Weights, x: Array, chosen: Array) -> tiles.ExpertKernel:
+        is_at_hand = self.tries_kernels and self.platform == "gpu" and find_spec("tokamax")
+        if is_at_hand and grouped.suits_tokamax(weights, x, chosen) and trial.experts_work():
+            return grouped.tokamax
+        return self.expert_kernel
 
     def check_attention_kernel(self, asked: str | None) -> None:
         if (kernel := FUSED_KERNELS.get(asked or "")) is None:
@@ -134,7 +149,7 @@ class Backend:
         if kernel.platform != self.platform:
             raise BlockzooError(f"{flag} needs a {kernel.platform.upper()}. Leave the flag out.")
         if find_spec(kernel.module) is None:
-            raise BlockzooError(f"{flag} needs {kernel.module}, which this JAX lacks. Leave the flag out.")
+            raise BlockzooError(f"{flag} needs {kernel.module}, which is not installed. {kernel.advice}")
         if self.compute_dtype == "float32" and not kernel.takes_float32:
             raise BlockzooError(f"{flag} cannot compute in float32. Leave one of the two flags out.")
 
@@ -205,6 +220,7 @@ LIKE_AN_ACCELERATOR = replace(
     has_native_kernels=False,
     expert_kernel=GPU.expert_kernel,
     **{name: getattr(GPU, name) for name in ("expert_tile", "loss_chunk", "micro_batch_slots")},
+    keeps_products_only=True,
 )
 
 
@@ -212,11 +228,17 @@ def choose_backend() -> Backend:
     """The backend for JAX's default device. This starts JAX, if it has not started yet."""
     platform = jax.default_backend()
     backend = next((known for known in (CPU, GPU, TPU) if known.platform == platform), Backend(platform=platform))
+    backend = replace(backend, tries_kernels=backend is not CPU)
     if os.environ.get("BLOCKZOO_FUSED_ATTENTION") == "0":
         return replace(backend, attention_kernel="xla")
     at_hand = (name for name, x in FUSED_KERNELS.items() if x.platform == platform and find_spec(x.module))
-    working = (name for name in at_hand if trial.works(name))
+    working = (name for name in at_hand if trial.attention_works(name, _USUAL_HEAD))
     return replace(backend, attention_kernel=next(working, "xla"))
+
+
+@cache  # compiled programs are looked up by their backend, and a `partial` equals only itself
+def _bound(kernel: Callable[..., Array], interpret: bool) -> Callable[..., Array]:
+    return partial(kernel, interpret=interpret)
 
 
 @cache

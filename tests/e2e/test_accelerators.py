@@ -11,8 +11,12 @@ import tiny
 from steps import emulated, step_program, trainer_for
 
 import blockzoo
+from blockzoo.generation.generator import GenerationSetup
 from blockzoo.layers.repeat import Repeat
 from blockzoo.ops.backend import CPU, GPU, TPU
+from blockzoo.options.generation import GENERATION_GROUPS
+from blockzoo.options.keywords import Keywords
+from blockzoo.training.step import Trainer
 
 DEPTH = 6
 
@@ -102,15 +106,100 @@ def loops_of_unknown_length(text):
 @pytest.mark.parametrize(
     ("backend", "platform"), [(GPU, "cuda"), (replace(GPU, attention_kernel="xla"), "cuda"), (TPU, "tpu")]
 )
-def test_a_step_has_no_loop_of_unknown_length_and_rounds_no_float32(deep, backend, platform):
+def test_a_step_waits_only_in_the_scoring_head_and_rounds_no_float32(deep, backend, platform):
     text = lowered(deep("deepseek"), backend, platform)
-    assert "stablehlo.while" in text and loops_of_unknown_length(text) == 0
+    assert loops_of_unknown_length(text) == 1 and "stablehlo.case" not in text
     products = re.findall(r"(?:stablehlo.dot_general|chlo.ragged_dot).*", text)
     assert products and not [product for product in products if "HIGHEST" not in product]
 
 
-def test_the_cpus_step_has_such_loops(llama):
-    assert loops_of_unknown_length(lowered(llama, CPU, "cpu")) >= 1
+def test_a_layer_keeps_only_its_products_for_the_backward_pass(deep):
+    def working_bytes(**changes):
+        backend = replace(GPU, attention_kernel="xla", compute_dtype="bfloat16", **changes)
+        model = blockzoo.load(deep("llama")).with_backend(backend)
+        return step_program(model, (64, 8)).compile().memory_analysis().temp_size_in_bytes
+
+    assert working_bytes() < 0.6 * working_bytes(keeps_products_only=False)
+
+
+@pytest.fixture
+def run_ahead(llama, tmp_path, monkeypatch):
+    """Train with this many steps ahead. It gives the result, and the order in which steps began and were reported."""
+
+    def run(name, ahead, on_step=None, **options):
+        events, step = [], Trainer.step
+        with monkeypatch.context() as patch:
+            patch.setattr("blockzoo.training.setup.choose_backend", lambda: replace(CPU, steps_ahead=ahead))
+            patch.setattr(Trainer, "step", lambda *inputs: events.append("begin") or step(*inputs))
+            on_step = on_step or (lambda metrics, _: events.append(metrics["step"]))
+            sizes = {"max_steps": 5, "batch_size": 1, "eval_data": tiny.CHATS, "on_step": on_step}
+            result = blockzoo.train(llama, tiny.CHATS, tmp_path / name, **sizes, **options)
+        return [line | {"tokens_per_second": None} for line in result.metrics], events
+
+    return run
+
+
+def test_a_step_begins_before_the_last_loss_is_read(run_ahead):
+    found, events = run_ahead("ahead", 1, eval_every=3)
+    assert events == ["begin", "begin", 1, "begin", 2, 3, "begin", "begin", 4, 5]
+    assert found == run_ahead("plain", 0, eval_every=3)[0]
+
+
+def test_a_run_that_stops_saves_the_step_that_was_ahead(run_ahead):
+    with pytest.raises(ZeroDivisionError):
+        run_ahead("stopped", 1, on_step=lambda metrics, _: 1 / (metrics["step"] - 2))
+    found, events = run_ahead("stopped", 1)
+    assert events == ["begin", "begin", 4, 5] and found == run_ahead("plain", 0)[0]
+
+
+def test_a_step_that_diverged_while_ahead_is_not_saved(run_ahead, tmp_path):
+    with pytest.raises(blockzoo.BlockzooError, match="not finite at step 2"):
+        run_ahead("diverged", 1, learning_rate=1e30, warmup_steps=0, save_every=2)
+    assert not (tmp_path / "diverged" / "state" / "2").exists()
+
+
+def decoded_on(backend, model, prompts, **options):
+    """The answers' tokens and passes, and the runner that wrote them."""
+    setup = GenerationSetup(model, Keywords(options, *GENERATION_GROUPS))
+    generator = setup.generator(model.with_backend(backend))
+    answers = generator.answer(setup.requests.build(prompt, number) for number, prompt in enumerate(prompts))
+    return [answer.token_ids for answer in answers], generator.runner
+
+
+def steps_of(runner):
+    (program,) = (program.result() for key, program in runner.programs.items() if key[0].__name__ == "_steps")
+    return program
+
+
+@pytest.mark.parametrize("way", ["plain", "separate", "tail", "fused", "blocks"])
+def test_greedy_decoding_has_no_branch_and_gives_the_tokens_of_the_cpu(llama, way, tmp_path):
+    if way == "blocks":
+        model, options = blockzoo.to_block_diffusion(blockzoo.load(llama), contract=tiny.SAME_POSITION), {"threshold": 0.02}
+    else:
+        drafting = {"format": 1, "slots": 2, "mask_token_id": 3}
+        model, options = blockzoo.load(tiny.edited(llama, tmp_path / "joint", self_draft=drafting)), {"schedule": way}
+    inputs, options = (model, [[5, 6, 7], [8] * 21]), options | {"max_new_tokens": 11}
+    found, runner = decoded_on(replace(emulated(GPU), attention_kernel="xla", prefill_chunk=16), *inputs, **options)
+    assert found == decoded_on(CPU, *inputs, **options)[0]
+    text = steps_of(runner).as_text()
+    unknown = [line for line in text.splitlines() if " while(" in line and "known_trip_count" not in line]
+    assert len(unknown) == 1 and " conditional(" not in text  # the loop over steps
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0.9, "top_k": 9}, {"repetition_penalty": 1.7}])
+def test_a_program_without_the_unused_stages_samples_as_the_cpus_does(llama, options):
+    inputs, options = (blockzoo.load(llama), [[5, 6, 7], [8] * 21]), options | {"max_new_tokens": 11}
+    found, _ = decoded_on(replace(emulated(GPU), prefill_chunk=16), *inputs, **options)
+    assert found == decoded_on(CPU, *inputs, **options)[0]
+
+
+def test_what_a_step_sends_to_the_host_does_not_grow_with_the_cache(llama):
+    def sent(length):
+        _, runner = decoded_on(CPU, blockzoo.load(llama), [[5] * length], max_new_tokens=2)
+        return runner.capacity, sum(x.size for x in jax.tree.leaves(steps_of(runner).out_info[1]))
+
+    (capacity, short), (more, long) = sent(3), sent(200)
+    assert capacity < more and short == long
 
 
 def test_a_scanned_step_does_not_grow_with_depth(deep, tmp_path):

@@ -1,6 +1,6 @@
-"""Splash attention for TPUs and cuDNN's for GPUs.
+"""The libraries' attention kernels: Splash for TPUs, and cuDNN's and tokamax's for GPUs.
 
-Both take the mask as an array. Queries are processed in strips, so that no mask is [length, length].
+All take the mask as an array. Queries are processed in strips, so that no mask is [length, length].
 """
 
 from collections.abc import Callable
@@ -65,25 +65,13 @@ def cudnn(
 ) -> Array:
     from unittest import mock  # it is slow to import
 
-    def masked(query: Array, key: Array, value: Array, visible: Array) -> Array:
-        if sinks is not None:
-            query, key, value, visible = _with_sink_key(query, key, value, visible, sinks.ravel())
-        # cuDNN needs one feature size for all three, a multiple of 8. Padding with zeros changes no score.
-        size = -(-max(query.shape[-1], value.shape[-1]) // 8) * 8
-        inputs = (jnp.pad(x, [(0, 0)] * 3 + [(0, size - x.shape[-1])]).swapaxes(1, 2) for x in (query, key, value))
-        attend = partial(jax.nn.dot_product_attention, mask=visible[:, None], scale=1.0)
-        # JAX turns the mask into a bias, and has no public way to say that its gradient is not wanted.
-        with mock.patch(
-            "jax._src.cudnn.fused_attention_stablehlo.should_export_dbias", return_value=False, create=True
-        ):
-            return attend(*inputs, implementation="xla" if interpret else "cudnn").swapaxes(1, 2)[
-                ..., : value.shape[-1]
-            ]
-
-    return _in_strips(masked, query, key, value, queries, keys, window, _BLOCK)
+    attend = partial(jax.nn.dot_product_attention, implementation="xla" if interpret else "cudnn")
+    # JAX turns the mask into a bias, and has no public way to say that its gradient is not wanted.
+    with mock.patch("jax._src.cudnn.fused_attention_stablehlo.should_export_dbias", return_value=False, create=True):
+        return _in_strips(partial(_by_library, attend, 8, sinks), query, key, value, queries, keys, window, _BLOCK)
 
 
-def mosaic(
+def tokamax(
     query: Array,
     key: Array,
     value: Array,
@@ -94,20 +82,31 @@ def mosaic(
     *,
     interpret: bool = False,
 ) -> Array:
-    import tokamax
+    from tokamax import dot_product_attention
 
-    def masked(query: Array, key: Array, value: Array, visible: Array) -> Array:
-        if sinks is not None:
-            query, key, value, visible = _with_sink_key(query, key, value, visible, sinks.ravel())
-        inputs = (x.swapaxes(1, 2) for x in (query, key, value))
-        attend = partial(tokamax.dot_product_attention, mask=visible[:, None], scale=1.0)
-        return attend(*inputs, implementation="xla" if interpret else "mosaic").swapaxes(1, 2)
+    attend = partial(dot_product_attention, implementation="xla" if interpret else "mosaic")
+    return _in_strips(partial(_by_library, attend, 64, sinks), query, key, value, queries, keys, window, _BLOCK)
 
-    return _in_strips(masked, query, key, value, queries, keys, window, _BLOCK)
+
+def _by_library(
+    attend: Callable[..., Array],
+    multiple: int,
+    sinks: Array | None,
+    query: Array,
+    key: Array,
+    value: Array,
+    visible: Array,
+) -> Array:
+    """Calls a function like `jax.nn.dot_product_attention`, which needs one feature size that is such a `multiple`."""
+    if sinks is not None:
+        query, key, value, visible = _with_sink_key(query, key, value, visible, sinks.ravel())
+    size = -(-max(query.shape[-1], value.shape[-1]) // multiple) * multiple  # padding with zeros changes no score
+    inputs = (jnp.pad(x, [(0, 0)] * 3 + [(0, size - x.shape[-1])]).swapaxes(1, 2) for x in (query, key, value))
+    return attend(*inputs, mask=visible[:, None], scale=1.0).swapaxes(1, 2)[..., : value.shape[-1]]
 
 
 def _with_sink_key(query: Array, key: Array, value: Array, visible: Array, sinks: Array) -> tuple[Array, ...]:
-    """cuDNN has no sinks. So all queries see one more key, which has a feature of its own and a value of zero."""
+    """In the place of sinks, all queries see one more key, which has a feature of its own and a value of zero."""
     count, more_keys = key.shape[2], [(0, 0), (0, 0), (0, _BLOCK)]
     feature = jnp.broadcast_to(sinks[:, None, None].astype(query.dtype), (*query.shape[:3], 1))
     return (

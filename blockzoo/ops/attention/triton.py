@@ -91,7 +91,10 @@ def tile_pairs(queries: Slots, keys: Slots, query_tile: int, key_tile: int, wind
 
         return extreme(jnp.min, _FAR), extreme(jnp.max, -_FAR)
 
-    of_queries, of_keys = partial(ranges, queries, tile=query_tile, axis=2), partial(ranges, keys, tile=key_tile, axis=1)
+    of_queries, of_keys = (
+        partial(ranges, queries, tile=query_tile, axis=2),
+        partial(ranges, keys, tile=key_tile, axis=1),
+    )
     low, high = of_queries(queries.example != PADDING)
     key_low, key_high = of_keys(keys.example != PADDING)
     first_clean = of_keys((keys.example != PADDING) & (keys.canvas == CLEAN))[0].block
@@ -118,7 +121,7 @@ def dot(left: Array, right: Array) -> Array:
 
 
 def softmax_step(carry: tuple[Array, ...], scores: Array, value: Array) -> tuple[Array, ...]:
-    """Add a tile of keys to an online softmax. `carry` is the sum of the values, the peak score and the total weight."""
+    """Add a tile of keys to an online softmax. `carry` is the sum of values, the peak score and the total weight."""
     mixed, peak, total = carry
     new_peak = jnp.maximum(peak, scores.max(axis=1))
     weights, fade = jnp.exp2(scores - new_peak[:, None]), jnp.exp2(peak - new_peak)

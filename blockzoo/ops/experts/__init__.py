@@ -42,7 +42,9 @@ def mix_experts(
 
     def on_device(x: Array, gates: Array, chosen: Array, weights: Weights) -> Array:
         held, flat = weights[0].shape[0], [part.reshape(-1, part.shape[-1]) for part in (x, gates, chosen)]
-        mix = partial(backend.expert_kernel, expert, backend.matmul, backend.expert_tile, weights)
+        mix = partial(
+            backend.expert_kernel_for(weights, x, chosen), expert, backend.matmul, backend.expert_tile, weights
+        )
         if exchanges:
             y = exchanged(mix, flat[0], flat[1].astype(x.dtype), flat[2], held, experts)
         else:

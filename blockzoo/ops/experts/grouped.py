@@ -14,6 +14,8 @@ from blockzoo.ops.weights import Weight
 
 RaggedDot = Callable[[Array, Array, Array], Array]  # as `jax.lax.ragged_dot`
 
+_MIN_ASSIGNMENTS = 32  # for each expert
+
 
 def batched(
     expert: Expert, matmul: Matmul, tile: int, weights: Weights, x: Array, gates: Array, chosen: Array
@@ -58,6 +60,22 @@ def ragged(
     own = [weight if len(weight.shape) == 3 else weight[experts] for weight in weights]  # a bias for each assignment
     results = expert(product, _spread(x, order, places), own)
     return _collected(results * gates.ravel()[order, None], order, places)
+
+
+def tokamax(
+    expert: Expert, matmul: Matmul, tile: int, weights: Weights, x: Array, gates: Array, chosen: Array
+) -> Array:
+    """`ragged` for a GPU, with tokamax's Mosaic kernel."""
+    from tokamax import ragged_dot
+
+    return ragged(expert, matmul, tile, weights, x, gates, chosen, partial(ragged_dot, implementation="mosaic"))
+
+
+def suits_tokamax(weights: Weights, x: Array, chosen: Array) -> bool:
+    """Its kernel copies all experts into a layout of its own, which only many assignments pay for."""
+    count, *sizes = weights[-1].shape
+    is_plain = x.dtype == jnp.bfloat16 and all(isinstance(weight, Array) for weight in weights)
+    return is_plain and chosen.size >= _MIN_ASSIGNMENTS * count and all(size % 128 == 0 for size in sizes)
 
 
 # These two are each other's gradient. JAX would derive a scatter, which a GPU runs slowly and in no fixed order.

@@ -1,6 +1,7 @@
 """Every kernel equals the dense mask, with gradients."""
 
 import re
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -11,7 +12,7 @@ import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from steps import step_program
+from steps import lowered_for_hopper, step_program
 
 import blockzoo
 from blockzoo.contracts.settings import DiffusionSettings
@@ -19,10 +20,13 @@ from blockzoo.contracts.slots import Slots
 from blockzoo.data.batch import collate, slots_of
 from blockzoo.data.example import Example
 from blockzoo.objectives.block_diffusion import BlockDiffusion
-from blockzoo.ops.attention import FUSED_KERNELS, fused, trial
-from blockzoo.ops.attention.dense import dense, in_strips
+from blockzoo.ops import trial
+from blockzoo.ops.attention import FUSED_KERNELS, fused
+from blockzoo.ops.attention.dense import dense, in_strips, on_cache_rows
 from blockzoo.ops.attention.tiled import seen_pairs, tiled
-from blockzoo.ops.attention.triton import may_see, triton
+from blockzoo.ops.attention.triton import tile_pairs, triton
+from blockzoo.ops.attention.triton_decoding import triton_decoding
+from blockzoo.ops.backend import GPU
 
 KERNELS = {
     "dense": dense,
@@ -31,6 +35,7 @@ KERNELS = {
     "triton": partial(triton, interpret=True),
     "splash": partial(fused.splash, interpret=True),
     "cudnn": partial(fused.cudnn, interpret=True),
+    "tokamax": partial(fused.tokamax, interpret=True),
 }
 
 
@@ -56,6 +61,8 @@ def inputs(length, dtype="float32", sizes=(6, 5)):
     ("length", "block_size", "window", "has_sinks"), [(12, 3, 2, False), (130, 4, None, False), (400, 4, 37, True)]
 )
 def test_a_kernel_equals_the_dense_mask(name, length, block_size, window, has_sinks, monkeypatch):
+    if name in FUSED_KERNELS:
+        pytest.importorskip(FUSED_KERNELS[name].module)
     monkeypatch.setattr(fused, "_STRIP", 256)
     batch = packed(length, block_size)
 
@@ -84,7 +91,36 @@ def test_a_kernel_equals_the_dense_mask(name, length, block_size, window, has_si
     jax.tree.map(compare, with_gradients(KERNELS[name]), with_gradients(by_hand))
 
 
-@pytest.mark.parametrize("count", [lambda *x: seen_pairs(*x).seen, lambda *x: may_see(*x).sum()], ids=["xla", "triton"])
+@pytest.mark.parametrize(
+    ("rows", "width", "capacity", "window", "has_sinks"),
+    [
+        ([2], 1, 256, None, False),
+        ([0, 1, 2], 5, 192, 9, True),
+        ([2, 3] * 32, 1, 128, None, False),
+        ([1], 40, 96, 50, True),
+    ],
+)
+def test_the_decoding_kernel_equals_dense_attention(rows, width, capacity, window, has_sinks):
+    rng, rows = np.random.default_rng(0), jnp.array(rows)  # row 3 is past the buffers, as an idle one is
+    shapes = (len(rows), 2, 2, width, 16), (3, 2, capacity, 16), (3, 2, capacity, 32), (2, 2)
+    query, key, value, sinks = (jnp.asarray(rng.normal(size=shape), "float32") for shape in shapes)
+    first = rng.integers(capacity - width, size=(len(rows), 1))
+    queries, keys = Slots.at(first + jnp.arange(width), 1), Slots.at(0 * first + jnp.arange(capacity), 1)
+    inputs = query, key, value, queries, keys, window, sinks if has_sinks else None, rows
+    np.testing.assert_allclose(triton_decoding(*inputs, interpret=True), on_cache_rows(*inputs), atol=2e-5, rtol=1e-4)
+
+
+def test_the_decoding_kernel_reads_no_tile_past_a_rows_end():
+    query, key = jnp.ones((1, 1, 1, 1, 16)), jnp.ones((1, 1, 256, 16)).at[:, :, 128:].set(jnp.nan)
+    slots = Slots.at(jnp.array([[100]]), 1), Slots.at(jnp.arange(256)[None], 1)
+    np.testing.assert_allclose(triton_decoding(query, key, key, *slots, interpret=True), 1, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "count",
+    [lambda *x: seen_pairs(*x).seen, lambda a, b, tile, window: tile_pairs(a, b, tile, tile, window).seen.sum()],
+    ids=["xla", "triton"],
+)
 def test_tiles_that_nothing_sees_are_skipped(count):
     position = jnp.arange(64)[None]
     causal = Slots.at(position, 1)
@@ -97,10 +133,18 @@ def test_tiles_that_nothing_sees_are_skipped(count):
 
 
 @given(arrays(np.int32, (4, 1, 12), elements=st.integers(0, 3), fill=st.nothing()), st.sampled_from([None, 1, 2]))
-def test_no_tile_that_is_seen_is_skipped(fields, window):
+def test_no_tile_that_is_seen_is_skipped_and_none_loses_a_mask_that_it_needs(fields, window):
     slots = Slots(fields[0] - 1, *fields[1:])
     visible = slots.sees(slots, window) & (slots.example >= 0)[..., None]
-    assert (may_see(slots, slots, 2, window) >= visible.reshape(1, 6, 2, 6, 2).any(axis=(2, 4))).all()
+    for query_tile, key_tile in ((1, 2), (2, 1), (2, 3)):
+        by_tile = visible.reshape(1, -1, query_tile, 12 // key_tile, key_tile)
+        seen, whole = tile_pairs(slots, slots, query_tile, key_tile, window)
+        assert (seen >= by_tile.any(axis=(2, 4))).all() and (whole <= by_tile.all(axis=(2, 4))).all()
+
+
+def test_tiles_of_history_need_no_mask():
+    causal = Slots.at(jnp.arange(64)[None], 1)
+    assert tile_pairs(causal, causal, 8, 8, None).whole.sum() == 7 * 8 // 2
 
 
 def test_a_default_kernel_is_tried_first(caplog, monkeypatch):
@@ -109,14 +153,37 @@ def test_a_default_kernel_is_tried_first(caplog, monkeypatch):
 
     for name, kernel in {"emulated": KERNELS["triton"], "causal": causal}.items():
         monkeypatch.setitem(FUSED_KERNELS, name, FUSED_KERNELS["triton"]._replace(function=kernel))
-    assert trial.works("emulated") and not caplog.text
-    assert not trial.works("triton") and "triton attention kernel fails" in caplog.text  # there is no GPU
-    assert not trial.works("causal") and "results are off" in caplog.text
+    assert trial.attention_works("emulated", 24) and not caplog.text
+    assert not trial.attention_works("triton", 24) and "triton attention kernel fails" in caplog.text  # there is no GPU
+    assert not trial.attention_works("causal", 24) and "results are off" in caplog.text
+
+
+def test_a_decoding_kernel_that_fails_its_trial_is_not_used(caplog):
+    assert GPU.for_decoding().cached_attention is not on_cache_rows
+    assert replace(GPU, tries_kernels=True).for_decoding().cached_attention is on_cache_rows  # there is no GPU
+    assert "triton decoding kernel fails" in caplog.text
+
+
+@pytest.mark.parametrize("widest", [128, 256])
+def test_wide_heads_get_the_fused_kernel_if_the_card_takes_them(widest, monkeypatch):
+    def kernel(query, *others):
+        assert query.shape[-1] <= widest
+        return dense(query, *others)
+
+    monkeypatch.setitem(FUSED_KERNELS, f"up to {widest}", FUSED_KERNELS["cudnn"]._replace(function=kernel))
+    backend = replace(GPU, attention_kernel=f"up to {widest}", compute_dtype="bfloat16", tries_kernels=True)
+    fused_sizes = [size for size in (128, 192, 256, 576) if backend.row_attention(1024, size).func is kernel]
+    assert fused_sizes == [size for size in (128, 192, 256) if size <= widest]
 
 
 @pytest.mark.parametrize(
     ("name", "platform", "call"),
-    [("splash", "tpu", "tpu_custom_call"), ("cudnn", "cuda", "__cudnn$fmha"), ("triton", "cuda", "triton")],
+    [
+        ("splash", "tpu", "tpu_custom_call"),
+        ("cudnn", "cuda", "__cudnn$fmha"),
+        ("triton", "cuda", "triton"),
+        ("tokamax", "cuda", "mosaic_gpu"),
+    ],
 )
 @pytest.mark.parametrize("has_sinks", [False, True])
 def test_the_fused_kernels_lower_for_their_hardware(name, platform, call, has_sinks, monkeypatch):
@@ -129,11 +196,12 @@ def test_the_fused_kernels_lower_for_their_hardware(name, platform, call, has_si
     kernel = partial(KERNELS[name].func, window=128, sinks=jnp.ones((2, 2)) if has_sinks else None)
     gradient = jax.grad(lambda *arrays: kernel(*arrays).astype("float32").sum(), (0, 1, 2))
     slots = slots_of(packed(2304, 4))
-    card = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda") if name == "triton" else None
-    mesh = jax.sharding.AbstractMesh((), (), abstract_device=card)
-    with jax.default_matmul_precision("default"), jax.sharding.use_abstract_mesh(mesh):
-        traced = jax.jit(gradient).trace(*inputs(2304, "bfloat16", (64, 64) if has_sinks else (192, 128)), slots, slots)
-        text = traced.lower(lowering_platforms=(platform,)).as_text()
+    arrays = *inputs(2304, "bfloat16", (64, 64) if has_sinks else (192, 128)), slots, slots
+    if name in ("triton", "tokamax"):
+        text = lowered_for_hopper(gradient, *arrays)
+    else:
+        with jax.default_matmul_precision("default"):
+            text = jax.jit(gradient).trace(*arrays).lower(lowering_platforms=(platform,)).as_text()
     assert text.count(call) >= 2 and not re.search("2304x2304|3072x2304", text)
     for results in re.findall(r"__cudnn.*Backward.* -> (.*)", text):
         assert results.count("tensor<") == 4  # three gradients and the workspace, so none for the mask
