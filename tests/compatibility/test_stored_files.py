@@ -5,11 +5,13 @@ import shutil
 
 import pytest
 import released
+import released_drafters
 from released import FIXTURES
 
 import blockzoo
 
 RESULTS = json.loads((FIXTURES / "results.json").read_text())
+DRAFTER_RESULTS = json.loads((released_drafters.FIXTURES / "results.json").read_text())
 
 
 def to_rounding(expected):
@@ -50,5 +52,17 @@ def test_a_stopped_run_whose_data_encodes_differently_exports_and_goes_on(tmp_pa
     assert rates[0] == pytest.approx(rates[1], rel=1e-6)
 
 
-def test_the_fixtures_stay_small():
-    assert sum(file.stat().st_size for file in FIXTURES.rglob("*") if file.is_file()) < 10**6
+@pytest.mark.parametrize("name", [*released_drafters.MODELS, *released_drafters.HEADS])
+def test_an_export_an_adapter_or_a_head_gives_the_same_answers_in_the_same_passes(name):
+    assert released_drafters.answers(released_drafters.FIXTURES, name) == DRAFTER_RESULTS[name]
+
+
+@pytest.mark.parametrize("name", released_drafters.RUNS)
+def test_a_stopped_run_with_checksums_resumes_to_the_same_weights(name, tmp_path):
+    found = released_drafters.run_results(released_drafters.FIXTURES, name, tmp_path)
+    assert found == to_rounding(DRAFTER_RESULTS[name])
+
+
+@pytest.mark.parametrize("folder", [FIXTURES, released_drafters.FIXTURES], ids=lambda folder: folder.name)
+def test_the_fixtures_stay_small(folder):
+    assert sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) < 10**6
