@@ -31,14 +31,14 @@ def output_path(given: object, name: str) -> Path:
     return path
 
 
-def parse_json_object(content: bytes, name: str) -> dict[str, Any]:
-    """`name` says where the content is from, for messages."""
+def parse_json_object(content: bytes, name: str, fix: str = "Mend it, or download it again.") -> dict[str, Any]:
+    """`name` says where the content is from, and `fix` what to do about it, for messages."""
     try:
         value = json.loads(content)
     except (ValueError, RecursionError) as error:
-        raise BlockzooError(f"{name} is not valid JSON ({error}). Mend it, or download it again.") from None
+        raise BlockzooError(f"{name} is not valid JSON ({error}). {fix}") from None
     if not isinstance(value, dict):
-        raise BlockzooError(f"{name} must hold a JSON object. Mend it, or download it again.")
+        raise BlockzooError(f"{name} must hold a JSON object. {fix}")
     return value
 
 

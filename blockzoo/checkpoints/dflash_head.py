@@ -130,7 +130,7 @@ def export_dflash_head(model: LanguageModel, folder: Path, dtype: str) -> None:
     }
     config = written_config(head.config, base.config.num_hidden_layers) | {"torch_dtype": dtype, RECORD_KEY: record}
     if jax.process_index() == 0:
-        with staged_export(folder, is_run_folder=True) as staging:
+        with staged_export(folder) as staging:
             shards.write_shards({shards.SINGLE: list(tensors)}, tensors.__getitem__, staging)  # engines open one file
             (staging / CARD).write_text(dflash_card(base, head.config), encoding="utf-8")
             (staging / CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")

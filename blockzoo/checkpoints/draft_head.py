@@ -92,7 +92,7 @@ def export_draft_head(model: LanguageModel, folder: Path, dtype: str, *, rank: i
     adapters = named_variables(model, Adapter)
     tensors = {name: finite.for_export(name, model.backend.to_host(x[...])) for name, x in adapters.items()}
     if jax.process_index() == 0:
-        with staged_export(folder, is_run_folder=True) as staging:
+        with staged_export(folder) as staging:
             shards.write_tensors({name: finite.cast(name, x, dtype) for name, x in tensors.items()}, staging)
             (staging / CARD).write_text(draft_head_card(base), encoding="utf-8")
             config = {DRAFT_HEAD_KEY: {"format": FORMAT, **dataclasses.asdict(record)}}

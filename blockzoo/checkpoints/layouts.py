@@ -3,15 +3,16 @@
 blockzoo only copies the files in `shipped/`. It never imports them, nor any code from a checkpoint.
 """
 
+import json
 import logging
 from collections.abc import Callable
 from importlib import resources
 from typing import Any, NamedTuple
 
 from blockzoo.checkpoints.metadata import CheckpointMetadata
-from blockzoo.checkpoints.model_card import STOCK_ENGINES, sdar_engines
+from blockzoo.checkpoints.model_card import OWN_TYPE_ENGINES, STOCK_ENGINES, sdar_engines
 from blockzoo.checkpoints.third_party import THIRD_PARTY
-from blockzoo.contracts.settings import grid_of
+from blockzoo.contracts.settings import BASE_TYPE_KEY, CONFIG_KEY, grid_of
 from blockzoo.errors import BlockzooError
 from blockzoo.options.types import ExportFormat
 
@@ -19,7 +20,8 @@ log = logging.getLogger(__name__)
 
 SAMPLER = "custom_generate/generate.py"
 _SDAR_CODE = ("configuration_sdar.py", "modeling_sdar.py")
-CODE_FILES = (SAMPLER, *_SDAR_CODE)
+_OWN_CODE = ("configuration_block_diffusion.py", "modeling_block_diffusion.py")
+CODE_FILES = (SAMPLER, *_OWN_CODE, *_SDAR_CODE)
 _SDAR_TYPES = {
     "qwen3": ("sdar", "SDAR"),
     "qwen3_moe": ("sdar_moe", "SDARMoe"),
@@ -30,6 +32,26 @@ class Layout(NamedTuple):
     config: dict[str, Any]  # replaces keys of the checkpoint's own
     code: dict[str, str]  # by relative name
     card: str  # what the model card says of other engines
+
+
+def default_layout(metadata: CheckpointMetadata) -> Layout:
+    """A block-diffusion model gets a type of its own, so that an engine which would decode it causally refuses it."""
+    if metadata.diffusion is None:
+        return stock_layout(metadata)
+    family = metadata.architecture.model_type
+    config = {
+        "model_type": f"block_diffusion_{family}",
+        "architectures": ["BlockDiffusionLM"],
+        "auto_map": {
+            "AutoConfig": "configuration_block_diffusion.BlockDiffusionConfig",
+            "AutoModelForCausalLM": "modeling_block_diffusion.BlockDiffusionLM",
+        },
+        CONFIG_KEY: metadata.diffusion.to_record() | {BASE_TYPE_KEY: family},
+    }
+    code = {
+        name: _shipped(name).replace('\nFAMILY = "llama"', f"\nFAMILY = {json.dumps(family)}") for name in _OWN_CODE
+    }
+    return Layout(config, code | {SAMPLER: _sampler(metadata)}, OWN_TYPE_ENGINES)
 
 
 def stock_layout(metadata: CheckpointMetadata) -> Layout:
@@ -83,7 +105,11 @@ def sdar_layout(metadata: CheckpointMetadata) -> Layout:
     )
 
 
-LAYOUTS: dict[ExportFormat, Callable[[CheckpointMetadata], Layout]] = {"hf": stock_layout, "sdar": sdar_layout}
+LAYOUTS: dict[ExportFormat, Callable[[CheckpointMetadata], Layout]] = {
+    "hf": default_layout,
+    "stock": stock_layout,
+    "sdar": sdar_layout,
+}
 
 
 def _sampler(metadata: CheckpointMetadata) -> str:

@@ -18,7 +18,8 @@ from blockzoo.checkpoints.lineage import Lineage
 from blockzoo.checkpoints.peft_changes import vocab_size_with
 from blockzoo.checkpoints.third_party import THIRD_PARTY, ThirdPartyFamily
 from blockzoo.contracts.self_draft import SELF_DRAFT_KEY, SelfDraftSettings
-from blockzoo.contracts.settings import CONFIG_KEY, DiffusionSettings
+from blockzoo.contracts.settings import BASE_TYPE_KEY, CONFIG_KEY, DiffusionSettings
+from blockzoo.data import template_files
 from blockzoo.data.model_tokenizer import ModelTokenizer
 from blockzoo.data.tokenizer import TOKENIZER_FILES, Tokenizer
 from blockzoo.errors import BlockzooError, located
@@ -122,6 +123,8 @@ class CheckpointMetadata:
             raise BlockzooError(f"{source} is a draft head, not a model. Pass it as --draft, and its base as --model.")
         record = config.pop(CONFIG_KEY, None)
         diffusion = None if record is None else DiffusionSettings.from_record(record)
+        if diffusion and BASE_TYPE_KEY in record:
+            config["model_type"] = record[BASE_TYPE_KEY]
         self_draft = SelfDraftSettings.from_record(config.pop(SELF_DRAFT_KEY)) if SELF_DRAFT_KEY in config else None
         if third_party := THIRD_PARTY.get(str(config.get("model_type"))):
             config["model_type"] = third_party.backbone
@@ -233,13 +236,7 @@ class CheckpointMetadata:
 
     @property
     def exported_files(self) -> dict[str, bytes]:
-        """No export carries a tokenizer's own code, so a config that names some is pointed at `tokenizer.json`."""
-        files, name = dict(self.files), "tokenizer_config.json"
-        if self.has_tokenizer and b'"auto_map"' in files.get(name, b""):
-            settings = parse_json_object(files[name], name)
-            if settings.pop("auto_map", None):
-                files[name] = json.dumps(settings | {"tokenizer_class": "PreTrainedTokenizerFast"}, indent=2).encode()
-        return files
+        return template_files.for_export(dict(self.files), self.source)
 
     def with_config(self, **changes: Any) -> "CheckpointMetadata":
         return dataclasses.replace(self, config_text=json.dumps(self.json | changes))

@@ -15,8 +15,11 @@ tokenizer = AutoTokenizer.from_pretrained(".", trust_remote_code=True)
 model = AutoModelForCausalLM.from_pretrained(".", trust_remote_code=True, dtype="float32")
 chat = [{"role": "user", "content": "Hello"}]
 inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")
-print(tokenizer.decode(model.generate(**inputs, max_new_tokens=64, threshold=0.9)[0]))
+print(tokenizer.decode(model.generate(**inputs, max_new_tokens=64)[0]))
 ```
+"""
+OWN_TYPE_ENGINES = f"""{_IN_TRANSFORMERS}
+Its `model_type` is its own, so that engines which would take it for a causal model refuse it.
 """
 STOCK_ENGINES = f"""{_IN_TRANSFORMERS}
 **Other engines decode it wrongly, without a warning.** vLLM, SGLang, llama.cpp, and `transformers` without
@@ -78,7 +81,7 @@ def model_card(metadata: CheckpointMetadata, other_engines: str) -> str:
     )
 
 
-def adapter_card(metadata: CheckpointMetadata) -> str:
+def adapter_card(metadata: CheckpointMetadata, *, resizes: bool) -> str:
     root, size = metadata.root, metadata.config.vocab_size
     lines = ["---", "library_name: peft", "tags: [blockzoo, lora]"]
     lines += [*([f"base_model: {root.hub_id}"] if root.hub_id else []), "---", ""]
@@ -88,7 +91,7 @@ def adapter_card(metadata: CheckpointMetadata) -> str:
     revision = f', revision="{root.folder.name}"' if root.hub_id else ""
     lines += ["```python", "from peft import PeftModel", "from transformers import AutoModelForCausalLM", ""]
     lines += [f'base = AutoModelForCausalLM.from_pretrained("{root.hub_id or "BASE"}"{revision}, dtype="float32")']
-    lines += [f"base.resize_token_embeddings({size})"] * (size != metadata.root_vocab_size)
+    lines += [f"base.resize_token_embeddings({size})"] * resizes
     lines += ['model = PeftModel.from_pretrained(base, ".")', "```", ""]
     if settings := metadata.diffusion:
         lines += [

@@ -1,18 +1,26 @@
 """Put a finished export in place, so that a reader finds a whole model or none."""
 
+import filecmp
+import logging
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 from blockzoo.checkpoints import shards
 from blockzoo.checkpoints.layouts import CODE_FILES, SAMPLER
+from blockzoo.checkpoints.manifest import MANIFEST, Manifest, write_manifest
 from blockzoo.checkpoints.metadata import CONFIG, COPIED_FILES, NAMED_TEMPLATES, find_files
 from blockzoo.errors import BlockzooError, some
 from blockzoo.files import flush_to_disk
 
+log = logging.getLogger(__name__)
+
 CARD = "README.md"
+EXPORTED_PATTERNS = (CONFIG, CARD, MANIFEST, *shards.PATTERNS, *COPIED_FILES, *CODE_FILES)
+_EDITED = "edited"
 _STAGING = ".blockzoo-staging"
 _SUBFOLDERS = (Path(NAMED_TEMPLATES).parent, Path(SAMPLER).parent)
 
@@ -31,26 +39,40 @@ def check_destination(folder: Path) -> None:
             )
 
 
+def check_replaceable(folder: Path, fingerprint: str, how_to_insist: str) -> None:
+    """Refuse to replace an export, unless it is of the weights with this `fingerprint`, and untouched."""
+    if not folder.exists() or not (names := _exported_files(folder)):
+        return
+    if (manifest := Manifest.read(folder)).model != fingerprint:
+        found = "the export of another model" if manifest.model else "an export that may be of another model"
+    elif edited := manifest.changed(folder, names):
+        found = f"an export whose files were changed since: {some(edited)}"
+    else:
+        return
+    raise BlockzooError(f"{folder} holds {found}. Choose another folder, or {how_to_insist} to replace it.")
+
+
 @contextmanager
-def staged_export(folder: Path, *, is_run_folder: bool = False, config: str = CONFIG) -> Iterator[Path]:
+def staged_export(folder: Path, *, fingerprint: str | None = None, config: str = CONFIG) -> Iterator[Path]:
     """Yield an empty folder to write into. If all goes well, its files become those of `folder`.
 
-    A run's folder may hold other files too. Any other must be empty, or an earlier export.
-    `config` is the file without which nothing loads.
+    With a `fingerprint` of the weights, the caller has checked what is replaced. A run's export has none, and cannot
+    refuse after hours of training, so it keeps a copy of each edited file. Nothing loads without the file `config`.
     """
-    if not is_run_folder:
-        check_destination(folder)
     is_new = not folder.exists()
     staging = folder.with_name(f".{folder.name}{_STAGING}") if is_new else folder / _STAGING
     shutil.rmtree(staging, ignore_errors=True)  # left by a killed process
     try:
         staging.mkdir(parents=True)
         yield staging
+        write_manifest(staging, _entries(staging), fingerprint)
         for name in _entries(staging):
             flush_to_disk(staging / name)
         if is_new:
             staging.rename(folder)
         else:
+            if fingerprint is None:
+                _set_edited_files_aside(folder, _entries(staging) | _exported_files(folder), staging)
             _replace_files(staging, folder, config)
     except OSError as error:
         raise BlockzooError(f"Could not write {folder}: {error}. Free some space, or choose another place.") from None
@@ -60,9 +82,22 @@ def staged_export(folder: Path, *, is_run_folder: bool = False, config: str = CO
 
 def remove_export(folder: Path) -> None:
     """The config goes first, so that no part loads. The weights go last, since they mark the other files as ours."""
+    _set_edited_files_aside(folder, _exported_files(folder))
     for name in sorted(_exported_files(folder), key=lambda name: (name != CONFIG, name.endswith(".safetensors"))):
         (folder / name).unlink()
     _remove_empty_subfolders(folder)
+
+
+def _set_edited_files_aside(folder: Path, names: set[str], staging: Path | None = None) -> None:
+    """Weights are left out, since a run's checkpoints hold them. So is a file that `staging` has with equal bytes."""
+    small = (name for name in names & _entries(folder) if ".safetensors" not in name)
+    for name in Manifest.read(folder).changed(folder, small):
+        if not (staging and (staging / name).is_file() and filecmp.cmp(folder / name, staging / name, shallow=False)):
+            copies = (folder / _EDITED / str(number) / name for number in count(1))
+            copy = next(copy for copy in copies if not copy.exists())
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(folder / name, copy)
+            log.warning("%s may have been edited, and the new export replaces it. A copy is in %s.", name, copy.parent)
 
 
 def _replace_files(staging: Path, folder: Path, config: str) -> None:
@@ -97,5 +132,5 @@ def _entries(folder: Path) -> set[str]:
 
 def _exported_files(folder: Path) -> set[str]:
     weights = {file.name for file in folder.glob(shards.PATTERNS[0]) if shards.written_by_blockzoo(file)}
-    rest = _entries(folder).intersection(find_files(folder, (CONFIG, CARD, shards.INDEX, *COPIED_FILES, *CODE_FILES)))
-    return weights | rest if weights else set()
+    rest = _entries(folder).intersection(find_files(folder, EXPORTED_PATTERNS))
+    return weights | {name for name in rest if not name.endswith(".safetensors")} if weights else set()

@@ -15,7 +15,9 @@ from blockzoo.files import check_format_version, parse_json_object
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 RECORD = "blockzoo_adapter.json"  # a file of its own, since peft warns of keys that it does not know
-FORMAT = 1
+MASK_ROWS = "blockzoo_mask_rows.safetensors"  # of a joint model; vLLM refuses an adapter with rows in its own file
+MASK_TOKENS_KEY = "mask_token_indices"  # in the record: for those rows, what trainable_token_indices is in the config
+FORMAT = 2  # 1 is the same, without `MASK_ROWS`
 SUBFOLDER = "adapter"  # of a run
 PREFIX = "base_model.model."  # of each tensor's name
 
@@ -40,19 +42,33 @@ class StoredAdapter:
                 f"{source} holds a PEFT adapter ({some(found)}) without its {ADAPTER_CONFIG}. Restore that file. "
                 "To use a model in the same folder alone, move the adapter's files away."
             )
-        settings = LoraSettings.from_json(_read_json(folder, source, ADAPTER_CONFIG), source)
+        config = _read_json(folder, source, ADAPTER_CONFIG)
+        settings = LoraSettings.from_json(config, source)
         if not is_local:  # the weights come now, since their shapes may resize the vocabulary
-            hub.fetch(source, [ADAPTER_CONFIG, ADAPTER_WEIGHTS, RECORD], folder.name)
+            hub.fetch(
+                source, [ADAPTER_CONFIG, ADAPTER_WEIGHTS, RECORD, MASK_ROWS], folder.name, optional={MASK_ROWS: ""}
+            )
         if not (folder / ADAPTER_WEIGHTS).is_file():
             raise BlockzooError(
                 f"The adapter {source} holds no {ADAPTER_WEIGHTS}. A pickled adapter_model.bin is never opened, since "
                 "it can run code. If you trust it, load it in peft and call save_pretrained."
             )
         record = _read_json(folder, source, RECORD) if (folder / RECORD).is_file() else None
-        if record is not None:
+        if record is not None and record.get("format") != 1:
             check_format_version(record, FORMAT, f"{source}/{RECORD}")
+        tensors = list(shards.tensors_in(folder / ADAPTER_WEIGHTS))
+        if record and record.get(MASK_TOKENS_KEY):
+            if not (folder / MASK_ROWS).is_file():
+                raise BlockzooError(f"The adapter {source} lacks {MASK_ROWS}, which its drafts need. Copy it again.")
+            settings = LoraSettings.from_json(config | {"trainable_token_indices": record[MASK_TOKENS_KEY]}, source)
+            tensors += shards.tensors_in(folder / MASK_ROWS)
         has_weights = any(fnmatch.filter(files, pattern) for pattern in ("model*.safetensors", "pytorch_model*.bin"))
-        return cls(source, folder, settings, record, tuple(shards.tensors_in(folder / ADAPTER_WEIGHTS)), has_weights)
+        return cls(source, folder, settings, record, tuple(tensors), has_weights)
+
+    @property
+    def mask_tokens(self) -> set[int]:
+        """Those whose rows only blockzoo reads."""
+        return {token for tokens in ((self.record or {}).get(MASK_TOKENS_KEY) or {}).values() for token in tokens}
 
     def locate_base(self) -> tuple[str, str | None]:
         """Its source and revision. A relative path starts from the working folder, as in peft, or else from here."""

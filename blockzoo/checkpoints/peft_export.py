@@ -15,7 +15,16 @@ from blockzoo.checkpoints import finite, shards
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.checkpoints.model_card import adapter_card
 from blockzoo.checkpoints.output_folder import CARD, remove_export, staged_export
-from blockzoo.checkpoints.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, FORMAT, PREFIX, RECORD, SUBFOLDER
+from blockzoo.checkpoints.peft import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    FORMAT,
+    MASK_ROWS,
+    MASK_TOKENS_KEY,
+    PREFIX,
+    RECORD,
+    SUBFOLDER,
+)
 from blockzoo.checkpoints.tensors import EMBEDDING, OUTPUT_MATRIX, describe
 from blockzoo.contracts.self_draft import SELF_DRAFT_KEY
 from blockzoo.contracts.settings import CONFIG_KEY
@@ -27,6 +36,12 @@ from blockzoo.sharding.parameters import name_of, named_variables
 log = logging.getLogger(__name__)
 
 _NO_TARGETS = "dummy-target-modules"  # peft's word for it, where every adapted layer is stored whole
+_PRIVATE = "/edited\n"
+_PRIVATE_CONFIG = f"""\
+# This file names the local path of the base. To publish the adapter, put the base's Hub id in its place, as
+# base_model_name_or_path, and remove the next line.
+/{ADAPTER_CONFIG}
+"""
 
 
 class AdapterExport:
@@ -41,6 +56,8 @@ class AdapterExport:
         self._tables = tuple(map(model.config.tensor_name, (EMBEDDING, OUTPUT_MATRIX)))
         self._paths.setdefault(self._tables[1], EMBEDDING)
         self._tensors: dict[str, np.ndarray] = {}
+        self._mask_rows: dict[str, np.ndarray] = {}
+        self._mask_tokens: dict[str, list[int]] = {}  # by table
         self._config: dict[str, Any] = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -73,20 +90,27 @@ class AdapterExport:
             "base_digest": self._lineage.base_digest,
             CONFIG_KEY: metadata.diffusion and metadata.diffusion.to_record(),
             SELF_DRAFT_KEY: metadata.self_draft and metadata.self_draft.to_record(),
+            MASK_TOKENS_KEY: self._mask_tokens,
         }
-        with staged_export(run / SUBFOLDER, is_run_folder=True, config=ADAPTER_CONFIG) as staging:
+        resizes = metadata.config.vocab_size != metadata.root_vocab_size and not self._mask_rows
+        with staged_export(run / SUBFOLDER, config=ADAPTER_CONFIG) as staging:
             shards.write_shards({ADAPTER_WEIGHTS: list(self._tensors)}, self._tensors.__getitem__, staging)
+            if self._mask_rows:
+                shards.write_shards({MASK_ROWS: list(self._mask_rows)}, self._mask_rows.__getitem__, staging)
+            (staging / ".gitignore").write_text(_PRIVATE + ("" if self._root.hub_id else _PRIVATE_CONFIG))
             for name, content in metadata.exported_files.items():
                 (staging / name).parent.mkdir(exist_ok=True)
                 (staging / name).write_bytes(content)
-            (staging / CARD).write_text(adapter_card(metadata), encoding="utf-8")
+            (staging / CARD).write_text(adapter_card(metadata, resizes=resizes), encoding="utf-8")
             for name, values in {RECORD: record, ADAPTER_CONFIG: self._config}.items():
                 (staging / name).write_text(json.dumps(values, indent=2) + "\n")
             if alone:
                 remove_export(run)
         log.info("Wrote the PEFT adapter to %s.", run / SUBFOLDER)
-        if (size := metadata.config.vocab_size) != metadata.root_vocab_size:
-            log.info("Before peft loads it, call resize_token_embeddings(%d) on the base.", size)
+        if resizes:
+            log.info("Before peft loads it, call resize_token_embeddings(%d) on the base.", metadata.config.vocab_size)
+        if not self._root.hub_id:
+            log.info("Its %s names a local path, so uploads leave it out. Its .gitignore says more.", ADAPTER_CONFIG)
 
     def _tokens(self, table: str) -> list[int]:
         """Those whose rows differ from the base's. The output matrix is frozen, but a new row of it must be stored."""
@@ -97,13 +121,19 @@ class AdapterExport:
         return sorted(tokens)
 
     def _add_rows(self) -> None:
-        indices = {}
+        """Where masks of drafts are the only rows, plain decoding needs none, and so they stay out of peft's files."""
+        indices, rows = {}, {}
         for table in self._tables[: 1 if self._model.config.tie_word_embeddings else 2]:
             if tokens := self._tokens(table):
                 indices[self._module_name(table).rpartition(".")[2]] = tokens
-                rows = self._array(table)[np.array(tokens)]
-                self._add(table, "token_adapter.trainable_tokens_delta", self._on_host(table, rows))
-        if indices:
+                name = self._stored_name(table, "token_adapter.trainable_tokens_delta")
+                rows[name] = self._on_host(table, self._array(table)[np.array(tokens)])
+        masks = {settings.mask_token_id} if (settings := self._metadata.self_draft) else set()
+        masks.update(*(adapter.mask_tokens for adapter, _ in self._metadata.adapters))
+        if not self._metadata.diffusion and all(masks.issuperset(tokens) for tokens in indices.values()):
+            self._mask_rows, self._mask_tokens = rows, indices
+        else:
+            self._tensors |= rows
             self._config["trainable_token_indices"] = indices
 
     def _add_whole_modules(self, changed: set[str]) -> set[str]:
@@ -162,4 +192,7 @@ class AdapterExport:
         return finite.for_export(name, self._model.backend.to_host(array)).astype(np.float32)
 
     def _add(self, tensor: str, suffix: str, values: np.ndarray) -> None:
-        self._tensors[f"{PREFIX}{self._module_name(tensor)}.{suffix}"] = values
+        self._tensors[self._stored_name(tensor, suffix)] = values
+
+    def _stored_name(self, tensor: str, suffix: str) -> str:
+        return f"{PREFIX}{self._module_name(tensor)}.{suffix}"

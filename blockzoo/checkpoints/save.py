@@ -1,5 +1,6 @@
-"""Write stock Hugging Face folders, from a model in memory or straight from another checkpoint."""
+"""Write Hugging Face folders, from a model in memory or straight from another checkpoint."""
 
+import hashlib
 import json
 import math
 from collections.abc import Callable
@@ -14,11 +15,11 @@ from flax import nnx
 
 from blockzoo.checkpoints import finite, shards
 from blockzoo.checkpoints.diffusion import resolve_diffusion
-from blockzoo.checkpoints.layouts import LAYOUTS, Layout, stock_layout
+from blockzoo.checkpoints.layouts import LAYOUTS, Layout, default_layout
 from blockzoo.checkpoints.load import dtype_name
 from blockzoo.checkpoints.metadata import CONFIG, CheckpointMetadata, Source, kind_of
 from blockzoo.checkpoints.model_card import model_card
-from blockzoo.checkpoints.output_folder import CARD, check_destination, staged_export
+from blockzoo.checkpoints.output_folder import CARD, check_destination, check_replaceable, staged_export
 from blockzoo.checkpoints.peft import SUBFOLDER
 from blockzoo.checkpoints.tensors import Tensor, describe
 from blockzoo.checkpoints.weight_reader import WeightReader
@@ -27,26 +28,40 @@ from blockzoo.contracts.settings import CONFIG_KEY
 from blockzoo.errors import BlockzooError
 from blockzoo.files import output_path
 from blockzoo.layers.linear import Matrix
+from blockzoo.layers.narrow import as_stored
 from blockzoo.models.language_model import LanguageModel
+from blockzoo.ops.weights import checksum_of
 from blockzoo.options.keywords import given
 from blockzoo.options.model import DiffusionOptions
 from blockzoo.options.types import ExportFormat
-from blockzoo.sharding.parameters import name_of
+from blockzoo.sharding.parameters import name_of, named_variables
 
-# These describe the source's code and storage, not the export's.
-_DROPPED_KEYS = ("auto_map", "attn_implementation", "quantization_config")
+# These describe the source's code, storage and place, not the export's.
+_DROPPED_KEYS = ("auto_map", "attn_implementation", "quantization_config", "_name_or_path", "name_or_path")
 
 
-def save(model: LanguageModel, output_dir: Source, dtype: Any = None) -> None:
-    """Export to a new or empty folder, or over an earlier export. Weights keep their type unless `dtype` is given."""
+def save(model: LanguageModel, output_dir: Source, dtype: Any = None, *, overwrite: bool = False) -> None:
+    """Export to a new or empty folder. Weights keep their type unless `dtype` is given.
+
+    An untouched export of the same weights is replaced, and with `overwrite` any other export too.
+    """
     if not isinstance(model, LanguageModel):
         raise BlockzooError(
             f"save takes the model that blockzoo.load returned, and then the folder. It got {kind_of(model)}."
         )
-    export(model, output_path(output_dir, "output_dir"), dtype_name(dtype))
+    folder, dtype, fingerprint = output_path(output_dir, "output_dir"), dtype_name(dtype), _fingerprint(model)
+    check_destination(folder)
+    if not overwrite:
+        check_replaceable(folder, fingerprint, "pass overwrite=True")
+    export(model, folder, dtype, fingerprint)
 
 
-def export(model: LanguageModel, folder: Path, dtype: str | None, *, is_run_folder: bool = False) -> None:
+def _fingerprint(model: LanguageModel) -> str:
+    sums = [int(checksum_of(as_stored(variable))) for variable in named_variables(model).values()]
+    return hashlib.sha256(json.dumps(sums).encode()).hexdigest()
+
+
+def export(model: LanguageModel, folder: Path, dtype: str | None, fingerprint: str | None = None) -> None:
     """Write a model that is in memory, with its adapters merged. Every process must call it."""
     modules: dict[str, Any] = {name_of(path): module for path, module in nnx.iter_modules(model)}
 
@@ -63,7 +78,7 @@ def export(model: LanguageModel, folder: Path, dtype: str | None, *, is_run_fold
 
     plan = _plan(model, lambda tensor: tensor.dtype_for(dtype) or tensor.variable.dtype)
     if jax.process_index() == 0:
-        _write(model, plan, values_of, folder, stock_layout(CheckpointMetadata.of(model)), is_run_folder=is_run_folder)
+        _write(model, plan, values_of, folder, default_layout(CheckpointMetadata.of(model)), fingerprint)
     else:  # the other processes only send their parts, in the order in which the first one writes them
         for tensor in chain.from_iterable(plan.values()):
             on_host(tensor.path)
@@ -76,6 +91,8 @@ def convert(
     options: DiffusionOptions,
     revision: str | None = None,
     export_format: ExportFormat = "hf",
+    *,
+    overwrite: bool = False,
 ) -> CheckpointMetadata:
     """Check a checkpoint and write it again, a tensor at a time. Any diffusion option makes it a diffusion one."""
     metadata = CheckpointMetadata.read(source, revision)
@@ -85,9 +102,11 @@ def convert(
     check_apart(metadata, folder)
     check_destination(folder)
     reader = WeightReader(metadata)
+    if not overwrite:
+        check_replaceable(folder, reader.weights_digest(), "add --overwrite")
     model = reader.metadata.build()
     plan = _plan(model, lambda tensor: tensor.dtype_for(dtype) or reader.natural_dtype(tensor.name))
-    _write(model, plan, partial(reader.read, dtype=dtype), folder, layout)
+    _write(model, plan, partial(reader.read, dtype=dtype), folder, layout, reader.weights_digest())
     return reader.metadata
 
 
@@ -112,8 +131,7 @@ def _write(
     values_of: Callable[[Tensor], np.ndarray],
     folder: Path,
     layout: Layout,
-    *,
-    is_run_folder: bool = False,
+    fingerprint: str | None,
 ) -> None:
     metadata, dtypes = CheckpointMetadata.of(model), set()
     tensors = {tensor.name: tensor for tensor in chain.from_iterable(plan.values())}
@@ -124,17 +142,17 @@ def _write(
             dtypes.add(values.dtype.name)
         return values
 
-    with staged_export(folder, is_run_folder=is_run_folder) as staging:
+    with staged_export(folder, fingerprint=fingerprint) as staging:
         shards.write_shards({file: [tensor.name for tensor in group] for file, group in plan.items()}, read, staging)
         for name, content in (metadata.exported_files | {name: x.encode() for name, x in layout.code.items()}).items():
             (staging / name).parent.mkdir(exist_ok=True)
             (staging / name).write_bytes(content)
         (staging / CARD).write_text(model_card(metadata, layout.card), encoding="utf-8")
-        config = {key: value for key, value in metadata.json.items() if key not in _DROPPED_KEYS} | layout.config
+        config = {key: value for key, value in metadata.json.items() if key not in _DROPPED_KEYS}
         # transformers rounds every tensor to the recorded type, so a mixture is recorded as the one that holds all.
         config["torch_dtype"] = dtypes.pop() if len(dtypes) == 1 else "float32"
         if metadata.diffusion:
             config[CONFIG_KEY] = metadata.diffusion.to_record()
         if metadata.self_draft:
             config[SELF_DRAFT_KEY] = metadata.self_draft.to_record()
-        (staging / CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+        (staging / CONFIG).write_text(json.dumps(config | layout.config, indent=2, sort_keys=True) + "\n")

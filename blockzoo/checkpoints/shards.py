@@ -123,8 +123,19 @@ def _write_shard(file: Path, names: list[str], read: Callable[[str], np.ndarray]
         safetensors.numpy.save_file(tensors, file, _METADATA)
     except safetensors.SafetensorError as error:
         raise OSError(str(error)) from None
+    _order_metadata(file)
     file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors leaves it private
     return sum(tensor.nbytes for tensor in tensors.values())
+
+
+def _order_metadata(file: Path) -> None:
+    """safetensors writes those keys in a random order, so equal weights would get different hashes."""
+    opening = json.dumps({"__metadata__": _METADATA}, separators=(",", ":")).encode().removesuffix(b"}")
+    with file.open("r+b") as stream:
+        length, found = stream.read(8), stream.read(len(opening))
+        if sorted(found) == sorted(opening):
+            stream.seek(len(length))
+            stream.write(opening)
 
 
 def _is_single(folder: Path) -> bool:

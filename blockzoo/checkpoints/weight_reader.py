@@ -33,7 +33,7 @@ class WeightReader:
         self._embedding, self._output_matrix = named(EMBEDDING), named(OUTPUT_MATRIX)
         shapes = _stored_shapes(metadata)
         self._stored: dict[str, shards.StoredTensor] = {}
-        for whole in shards.list_tensors(self.folder, root.source):
+        for whole in _with_prefix(list(shards.list_tensors(self.folder, root.source))):
             for tensor in [whole] if named(whole.name) in shapes else weight_formats.unfused(whole):
                 if (other := self._stored.setdefault(named(tensor.name), tensor)) is not tensor:
                     raise BlockzooError(
@@ -92,6 +92,10 @@ class WeightReader:
         for part in chain(self._first_bytes(), self._merger.fingerprints()):
             digest.update(part)
         return digest.hexdigest()
+
+    def weights_digest(self) -> str:
+        """As `digest`, but of the weights alone, so that it is the same under any diffusion settings."""
+        return hashlib.sha256(b"".join(chain(self._first_bytes(), self._merger.fingerprints()))).hexdigest()
 
     def note_lineage(self) -> None:
         """Add to `metadata` what a new adapter must know of this checkpoint, whose files may change during a run."""
@@ -168,6 +172,13 @@ class WeightReader:
                 f"The weights of {self.metadata.root.source} do not fit its config.json.{''.join(lines)}\n"
                 "Check that the config and the weights belong to the same model."
             )
+
+
+def _with_prefix(tensors: list[shards.StoredTensor]) -> list[shards.StoredTensor]:
+    """transformers' AutoModel saves the layers without `model.`. If the tables are tied, that is the whole model."""
+    if all(tensor.name != EMBEDDING.removeprefix("model.") for tensor in tensors):
+        return tensors
+    return [x if x.name.startswith("lm_head.") else dataclasses.replace(x, name=f"model.{x.name}") for x in tensors]
 
 
 def _stored_shapes(metadata: CheckpointMetadata) -> dict[str, tuple[int, ...]]:

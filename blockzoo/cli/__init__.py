@@ -65,7 +65,7 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def _dispatch(arguments: list[str]) -> None:
-    if arguments[:1] in (["train"], ["plan"]):
+    if arguments[:1] in (["train"], ["data"], ["plan"]):
         arguments = with_config(arguments)
     try:
         command, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)

@@ -8,20 +8,26 @@ from blockzoo.options.keywords import Keywords, flatten
 from blockzoo.options.model import DiffusionOptions, HubOptions
 from blockzoo.options.types import Dtype, ExportFormat
 
+_FORMATS = (
+    "For a block-diffusion model: hf has a model_type of its own, stock has the family's, which other engines decode "
+    "wrongly, and sdar is what SGLang and LMDeploy serve."
+)
+
 
 def convert(
     *,
     model: flags.Model,
     output_dir: flags.OutputDir,
     dtype: Annotated[Dtype | None, Parameter(group=flags.MAIN, help="Default: as stored.")] = None,
-    format: Annotated[
-        ExportFormat, Parameter(group=flags.MAIN, help="sdar is the layout that SGLang and LMDeploy serve.")
-    ] = "hf",
+    format: Annotated[ExportFormat, Parameter(group=flags.MAIN, help=_FORMATS)] = "hf",
+    overwrite: Annotated[
+        bool, Parameter(group=flags.MAIN, help="Replace the folder's export, even if it is edited or another model's.")
+    ] = False,
     hub: flags.Hub = HubOptions(),
     json: flags.Json = False,
     diffusion: flags.Diffusion = DiffusionOptions(),
 ) -> None:
-    """Check a checkpoint and write it as a stock Hugging Face folder.
+    """Check a checkpoint and write it as a Hugging Face folder.
 
     Any diffusion flag records diffusion settings in it. No weight changes.
     """
@@ -29,7 +35,7 @@ def convert(
     from blockzoo.checkpoints import save
 
     folder = output_path(output_dir, "--output-dir")
-    settings = save.convert(model, folder, dtype, asked, hub.revision, format).diffusion
+    settings = save.convert(model, folder, dtype, asked, hub.revision, format, overwrite=overwrite).diffusion
     if json:
         terminal.emit({"output_dir": output_dir, "block_diffusion": settings and settings.to_record()})
     else:

@@ -7,30 +7,44 @@ from rich.text import Text
 from blockzoo.cli import flags, terminal
 from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.keywords import Keywords, flatten
-from blockzoo.options.model import DiffusionOptions, HubOptions
-from blockzoo.options.training import TRAINING_GROUPS
+from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions
+from blockzoo.options.training import (
+    TRAINING_GROUPS,
+    ExecutionOptions,
+    OptimizerOptions,
+    PostTrainingOptions,
+    RunOptions,
+)
 
 if TYPE_CHECKING:
     from blockzoo.training.preview import Token
 
 _PROMPT, _ANSWER, _MASKED, _EDGE = "dim", "green", "black on yellow", "blue"
+_UNUSED = Parameter(group=flags.MAIN, help="Not used. It is taken so that a train command runs unchanged.")
 
 
 def data(
     *,
     model: flags.Model,
     data: flags.Data,
-    objective: Annotated[str | None, Parameter(group=flags.MAIN, help="As for train.")] = None,
     show: Annotated[int, Parameter(group=flags.MAIN, validator=validators.Number(gte=0), help="Examples to draw.")] = 3,
+    output_dir: Annotated[str | None, _UNUSED] = None,
+    eval_data: Annotated[list[str] | None, _UNUSED, Parameter(consume_multiple=True)] = None,
+    config: flags.Config = None,
     hub: flags.Hub = HubOptions(),
     json: flags.Json = False,
+    run: flags.Run = RunOptions(),
+    post_training: flags.PostTraining = PostTrainingOptions(),
     source: flags.Source = SourceOptions(),
     reading: flags.Reading = DataOptions(),
     diffusion: flags.Diffusion = DiffusionOptions(),
     batching: flags.Batching = BatchOptions(),
+    optimizer: flags.Optimizer = OptimizerOptions(),
+    execution: flags.Execution = ExecutionOptions(),
+    devices: flags.Devices = MeshOptions(),
 ) -> None:
-    """Show what would be trained on. With --json, print every example."""
-    values = flatten(hub, source, reading, diffusion, batching) | {"objective": objective}
+    """Show what train would learn, given the same flags. With --json, print every example."""
+    values = flatten(hub, run, post_training, diffusion, source, reading, batching, optimizer, execution, devices)
     keywords = Keywords(values, *TRAINING_GROUPS)
     from blockzoo.training.preview import Preview
 
@@ -41,7 +55,8 @@ def data(
         return
     legend = Text.assemble(("prompt", _PROMPT), "  ", ("⟦answer⟧", _ANSWER))
     if preview.is_diffusion:
-        legend += Text.assemble("  ", ("masked in one draw", _MASKED), "  ", ("│", _EDGE), " block edge")
+        masked = "masked in one draw" if terminal.out.color_system else "░ masked in one draw"
+        legend += Text.assemble("  ", (masked, _MASKED), "  ", ("│", _EDGE), " block edge")
     terminal.out.print(legend)
     for number, tokens in enumerate(islice(preview.tokens(), show), 1):
         terminal.out.print(Text(f"\nExample {number}, {len(tokens)} tokens", "bold"))

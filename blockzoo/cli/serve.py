@@ -14,7 +14,7 @@ from blockzoo.options.serving import SERVING_GROUPS, ServerOptions
 def serve(
     *,
     model: flags.Model,
-    server: Annotated[ServerOptions, Parameter(name="*", group=flags.MAIN)] = ServerOptions(),
+    server: Annotated[ServerOptions, Parameter(name="*", group=flags.MAIN, consume_multiple=True)] = ServerOptions(),
     hub: flags.Hub = HubOptions(),
     json: flags.Json = False,
     drafting: flags.Drafting = DraftOptions(),

@@ -12,6 +12,7 @@ from blockzoo.files import check_format_version
 from blockzoo.options.types import Context
 
 CONFIG_KEY = "block_diffusion"
+BASE_TYPE_KEY = "base_model_type"  # in the record, if the config has a model_type of its own
 FORMAT = 1
 
 
@@ -48,7 +49,7 @@ class DiffusionSettings:
         if not isinstance(record, dict) or "format" not in record:
             raise BlockzooError(f"{where} must be an object with a 'format'. Restore it, or remove it and convert.")
         check_format_version(record, FORMAT, where)
-        if unknown := record.keys() - {"format", *(field.name for field in dataclasses.fields(cls))}:
+        if unknown := record.keys() - {"format", BASE_TYPE_KEY, *(field.name for field in dataclasses.fields(cls))}:
             raise BlockzooError(f"{where} has the unknown key {min(unknown)!r}. Remove it, or upgrade blockzoo.")
         return validated(cls, record, lambda key: f"{key!r} of {where}")
 

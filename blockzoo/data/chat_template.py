@@ -1,6 +1,7 @@
 """A checkpoint's chat templates. They get what `transformers` gives them, and run in `template_worker`."""
 
 import atexit
+import copy
 import json
 import os
 import subprocess
@@ -30,6 +31,11 @@ class ChatTemplate:
         """`sources` has each template by its name. `now` is fixed, so that two renderings of a chat agree."""
         self._sources, self._special_tokens, self._now = sources, special_tokens, now
         self._names: dict[str, frozenset[str]] = {}
+
+    def at(self, now: datetime) -> "ChatTemplate":
+        later = copy.copy(self)
+        later._now = now
+        return later
 
     def render(
         self, messages: Sequence[Message], variables: Mapping[str, Any], *, add_generation_prompt: bool = False

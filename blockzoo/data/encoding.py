@@ -71,6 +71,8 @@ class ExampleEncoder:
         elif not is_answered(record):
             self._omissions.add(_EMPTY)
         else:
+            if _has_empty_prompt(record):
+                self._omissions.add("have an empty prompt, so their answers are learned from nothing")
             yield from self._fitted(self._chat(record) if isinstance(record, Chat) else self._completion(record))
 
     def _fitted(self, encoded: EncodedChat) -> Iterator[Example]:
@@ -157,6 +159,12 @@ class ExampleEncoder:
 
     def _fits(self, example: Example) -> bool:
         return len(example.token_ids) <= self.max_length and self.builder.slots(example) <= (self.row_length or np.inf)
+
+
+def _has_empty_prompt(record: Chat | Completion) -> bool:
+    if isinstance(record, Completion):
+        return not record.prompt.strip()
+    return any(message["role"] == "user" and not (message["content"] or "").strip() for message in record.messages)
 
 
 def _text(ids: list[int]) -> Example:

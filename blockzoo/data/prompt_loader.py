@@ -11,7 +11,7 @@ import numpy as np
 
 from blockzoo.data.formats import Chat, Columns, Document, recognise
 from blockzoo.data.omissions import Omissions
-from blockzoo.data.prompts import encode_prompt, question_of, reference_of
+from blockzoo.data.prompts import encode_prompt, lead_of, question_of, reference_of
 from blockzoo.data.readers.text import Located
 from blockzoo.data.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError, located
@@ -24,6 +24,7 @@ class TrainingPrompt(NamedTuple):
     asked: str | Chat  # as the row gives it
     reference: str | None  # the row's own answer
     row: Mapping[str, Any]
+    lead: str = ""  # as in a `Request`
 
 
 class PromptStore(list[TrainingPrompt]):
@@ -60,7 +61,8 @@ class PromptStore(list[TrainingPrompt]):
             else:
                 if (room := lengths.stop - len(ids)) < new_tokens:
                     omissions.add(f"have room for fewer than {new_tokens} new tokens in --max-length {lengths.stop}")
-                store.append(TrainingPrompt(place, ids, min(new_tokens, room), asked, reference_of(record), row))
+                lead = lead_of(tokenizer, asked, raw=raw)
+                store.append(TrainingPrompt(place, ids, min(new_tokens, room), asked, reference_of(record), row, lead))
         if not store:
             raise BlockzooError(
                 f"The data has no prompt to answer. {' '.join(omissions.notes()) or 'It holds no rows.'}"

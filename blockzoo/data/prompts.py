@@ -39,12 +39,21 @@ def encode_prompt(
         if all(isinstance(token, int | np.integer) for token in prompt):
             return tokenizer.checked(np.asarray(prompt).tolist())
         prompt = Chat(read_messages(prompt))
-    template = tokenizer.require_template()
+    template = tokenizer.template_for_prompt()
     rendering = render_chat(template, prompt.messages, {**variables, **prompt.variables}, as_prompt=True)
     for lost in lost_parts(template, prompt, rendering):
         if lost != "reasoning":  # templates cut that of earlier answers on purpose
             log.warning("The chat template leaves %s out of a prompt.", lost)
     return tokenizer.encode(rendering.text, add_special_tokens=False)
+
+
+def lead_of(tokenizer: Tokenizer, prompt: Prompt | Chat, *, raw: bool) -> str:
+    """What may stand before the answer to a chat and be no part of it. A plain continuation has no such thing."""
+    if isinstance(prompt, str):
+        is_chat = not raw
+    else:
+        is_chat = isinstance(prompt, Chat) or not all(isinstance(token, int | np.integer) for token in prompt)
+    return " " if is_chat and tokenizer.opens_answers_with_space else ""
 
 
 def question_of(record: Record, *, raw: bool) -> str | Chat:

@@ -1,19 +1,20 @@
 """A checkpoint's tokenizer, special tokens and chat template, read without `transformers`."""
 
+import codecs
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
-from pathlib import PurePosixPath
 from typing import Any
 
 import tokenizers
-from tokenizers.decoders import DecodeStream
 
 from blockzoo.data.added_tokens import add_numbered, add_special, named_tokens
 from blockzoo.data.chat_template import ChatTemplate
 from blockzoo.data.pieces import pieces_of
+from blockzoo.data.template_files import template_sources
 from blockzoo.errors import BlockzooError
 from blockzoo.files import parse_json_object
 
@@ -30,6 +31,11 @@ TOKENIZER_FILES = (
     "tokenizer.model",
     "tiktoken.model",
 )
+
+# A byte-level vocabulary writes a printable byte as itself, and the others as the characters from 256 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
+_BYTE_OF |= {chr(code): byte for code, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}), 256)}
 
 
 class Tokenizer:
@@ -60,7 +66,8 @@ class Tokenizer:
         self.core.no_truncation()
         self.core.no_padding()
         self._files, self._source, self._vocab_size = files, source, config["vocab_size"]
-        self._date = date or datetime.now()
+        self._date = date
+        self._bytes: dict[int, bytes] = {}
         self._settings = self._json("special_tokens_map.json") | {
             key: value for key, value in self._json("tokenizer_config.json").items() if value is not None
         }
@@ -90,20 +97,24 @@ class Tokenizer:
 
     @cached_property
     def template(self) -> ChatTemplate | None:
-        """As in transformers, template files beat the key in the settings, which may hold several by name."""
-        given = self._json("chat_template.json").get("chat_template") or self._settings.get("chat_template")
-        if isinstance(given, list) and all(isinstance(entry, dict) for entry in given):
-            given = {entry.get("name"): entry.get("template") for entry in given}
-        named: dict[Any, Any] = given if isinstance(given, dict) else {"default": given}
-        sources = {} if "chat_template.jinja" in self._files else dict(named)
-        for name, content in self._files.items():
-            if name.endswith(".jinja"):
-                key = "default" if name == "chat_template.jinja" else PurePosixPath(name).stem
-                sources[key] = content.decode("utf-8-sig", errors="replace")
-        sources = {name: source for name, source in sources.items() if source}
-        if not all(isinstance(source, str) for source in sources.values()):
-            raise BlockzooError(f"The chat template of {self._source} is not text. Download its files again.")
-        return ChatTemplate(sources, self.special_tokens, self._date) if sources else None
+        sources = template_sources(self._files, self._settings, self._source)
+        return ChatTemplate(sources, self.special_tokens, self._date or datetime.now()) if sources else None
+
+    def template_for_prompt(self) -> ChatTemplate:
+        """It sees the time of this call, unless the tokenizer has a date."""
+        return self.require_template().at(self._date or datetime.now())
+
+    @cached_property
+    def opens_answers_with_space(self) -> bool:
+        """Whether a space before a chat's answer is the template's or the tokenizer's, and no part of the text."""
+        spaced = self.encode(" b", add_special_tokens=False)
+        if self.decode_after(spaced) == " " + self.decode(spaced):
+            return True
+        with suppress(BlockzooError):
+            template, asked = self.require_template(), [{"role": "user", "content": "a"}]
+            prompt = template.render(asked, {}, add_generation_prompt=True)
+            return template.render([*asked, {"role": "assistant", "content": "b"}], {}).startswith(prompt + " b")
+        return False
 
     def require_template(self) -> ChatTemplate:
         if self.template is None:
@@ -154,10 +165,26 @@ class Tokenizer:
         stream = TextStream(self)
         return [stream.add([token_id]) for token_id in token_ids]
 
-    def decode_after(self, prompt: Sequence[int], token_ids: Sequence[int]) -> str:
-        """The text of a continuation. Decoded alone, it would lose a leading space under some tokenizers."""
-        before, whole = self.decode(prompt), self.decode([*prompt, *token_ids])
-        return whole.removeprefix(before) if whole.startswith(before) else self.decode(token_ids)
+    def decode_after(self, token_ids: Sequence[int]) -> str:
+        """The text of a continuation. `decode` may drop its first space, or a whole run of bytes for one cut short."""
+        return b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds to a text, which may be only a part of a character."""
+        if token_id not in self._bytes:
+            piece, before = self.core.id_to_token(token_id) or "", self._letter
+            text = self.decode([*before, token_id]).removeprefix(self.decode(before))
+            if "\ufffd" not in text or "\ufffd" in piece:
+                self._bytes[token_id] = text.encode()
+            elif fallback := re.fullmatch("<0x(..)>", piece):
+                self._bytes[token_id] = bytes.fromhex(fallback[1])
+            else:
+                self._bytes[token_id] = bytes(_BYTE_OF[symbol] for symbol in piece)
+        return self._bytes[token_id]
+
+    @cached_property
+    def _letter(self) -> list[int]:
+        return self._encoding("a").ids
 
     def checked(self, token_ids: Sequence[int]) -> list[int]:
         """The ids, if all are in the vocabulary. JAX would not raise for an index out of range."""
@@ -212,21 +239,11 @@ class Tokenizer:
 
 
 class TextStream:
-    """Incremental detokenization: the text that each new token adds after a prompt."""
+    """Incremental detokenization: the text that each new token adds."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = ()) -> None:
-        # The stream would repeat a prompt that ends inside a character, so such a prompt gives no context.
-        context = [] if tokenizer.decode(prompt).endswith("\ufffd") else list(prompt)
-        self._core, self._stream = tokenizer.core, DecodeStream(context, skip_special_tokens=False)
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._utf8 = tokenizer, codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def add(self, token_ids: Sequence[int]) -> str:
         """The new text. If a token ends inside a character, that character waits for the next one."""
-        return "".join(map(self._add_one, token_ids))
-
-    def _add_one(self, token_id: int) -> str:
-        try:
-            return self._stream.step(self._core, token_id) or ""
-        except Exception:  # the library raises nothing narrower
-            # Invalid bytes have changed text that was given already. The stream goes on from this token.
-            self._stream = DecodeStream(skip_special_tokens=False)
-            return self._stream.step(self._core, token_id) or ""
+        return self._utf8.decode(b"".join(map(self._tokenizer.token_bytes, token_ids)))

@@ -6,13 +6,16 @@ from blockzoo.data.tokenizer import TextStream, Tokenizer
 
 
 class AnswerText:
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
-        self._stream, self._stops = TextStream(tokenizer, prompt), stops
+    def __init__(self, tokenizer: Tokenizer, lead: str, stops: Sequence[str]) -> None:
+        self._stream, self._stops = TextStream(tokenizer), stops
+        self._lead = lead
         self.text, self.has_stopped = "", False
 
     def add(self, token_id: int) -> None:
         known = len(self.text)
-        self.text += self._stream.add([token_id])
+        if new := self._stream.add([token_id]):
+            self.text += new.removeprefix(self._lead)
+            self._lead = ""
         places = (self.text.find(stop, max(known - len(stop) + 1, 0)) for stop in self._stops)
         if found := [place for place in places if place >= 0]:
             self.text, self.has_stopped = self.text[: min(found)], True

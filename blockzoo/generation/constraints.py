@@ -1,6 +1,7 @@
 """Output that fits a JSON schema. llguidance says which tokens may come next, and which must."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -95,14 +96,37 @@ def _vocabulary(tokenizer: Tokenizer, vocab_size: int) -> "LLTokenizer":
         dict.fromkeys([tokenizer.eos_id, *(token for token in tokenizer.stop_ids if 0 <= token < vocab_size)])
     )
     try:
-        return llguidance.LLTokenizer(tokenizer.core.to_str(), max(vocab_size, tokenizer.size), stop_ids)
+        return llguidance.LLTokenizer(_with_tags_as_text(tokenizer), max(vocab_size, tokenizer.size), stop_ids)
     except ValueError as error:
         raise BlockzooError(
             f"llguidance cannot read this model's tokenizer ({error}). Leave the JSON schema out."
         ) from None
 
 
+def _with_tags_as_text(tokenizer: Tokenizer) -> str:
+    """The tokenizer as JSON. llguidance takes any added token like <b> for a special one, which no string may hold.
+
+    So those become entries of the vocabulary itself.
+    """
+    stored = json.loads(tokenizer.core.to_str())
+    vocabulary, added = stored["model"]["vocab"], stored["added_tokens"]
+    if isinstance(vocabulary, dict):
+        tags = [
+            x
+            for x in added
+            if not x["special"] and re.fullmatch("<[!-~]*>", x["content"]) and x["id"] not in tokenizer.stop_ids
+        ]
+        vocabulary |= {token["content"]: token["id"] for token in added}  # so that the others keep their ids
+        stored["added_tokens"] = [token for token in added if token not in tags]
+    return json.dumps(stored)
+
+
 def _unusable(reason: str) -> SchemaError:
+    if "oneOf" in reason:  # llguidance would advise one of its own options
+        return SchemaError(
+            "The JSON schema has a oneOf whose choices may overlap, which cannot be followed token by token. "
+            "Use anyOf, or give each choice its own type or a required const."
+        )
     return SchemaError(
         f"The JSON schema cannot be followed ({reason.strip().splitlines()[0][:200]}). Mend or simplify it."
     )

@@ -52,7 +52,7 @@ class Job:
         options = request.options
         self.params = SamplingParams.of([options], [request.number])
         self.constraint = request.grammar and request.grammar.start()
-        self._text = AnswerText(tokenizer, request.prompt, options.stop or ()) if streams or options.stop else None
+        self._text = AnswerText(tokenizer, request.lead, options.stop or ()) if streams or options.stop else None
         self._shown = 0  # characters
         self._refused_at: int | None = None  # the position of the last token that its grammar refused
         self.token_ids: list[int] = []
@@ -87,7 +87,7 @@ class Job:
         fields: dict[str, Any] = {"tokens": tokens, "is_open": np.arange(capacity)[None] >= len(prompt)}
         fields |= {name: np.array([value], np.int32) for name, value in numbers.items()}
         if self.request.options.trace:
-            fields["trace"] = TraceState.empty(capacity, float(self.params.temperature[0]) or 1)
+            fields["trace"] = TraceState.empty(capacity, np.asarray(self.params.temperature).item() or 1)
         self.row, self.started, self.progress = row, now, Progress(Sequences(**fields), own=None)
 
     def with_logprobs(self, size: int | None) -> Progress:
@@ -161,9 +161,10 @@ class Job:
     def _finish(self, now: float, *, is_stop: bool) -> None:
         prompt, ids = self.request.prompt, self.token_ids
         cut = self._text.text if self._text and self._text.has_stopped else None
+        whole = self._tokenizer.decode_after(ids[:-1] if is_stop else ids).removeprefix(self.request.lead)
         self.ended = now
         self.result = Generation(
-            text=self._tokenizer.decode_after(prompt, ids[:-1] if is_stop else ids) if cut is None else cut,
+            text=whole if cut is None else cut,
             token_ids=ids,
             prompt_token_ids=prompt,
             forwards=int(self.progress.sequences.forwards[0]),

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.contracts.settings import grid_of
 from blockzoo.data.formats import Chat
-from blockzoo.data.prompts import Prompt, encode_prompt
+from blockzoo.data.prompts import Prompt, encode_prompt, lead_of
 from blockzoo.errors import BlockzooError, some
 from blockzoo.generation.constraints import Grammar
 from blockzoo.generation.generation_config import resolve_sampling
@@ -21,6 +21,7 @@ class Request(NamedTuple):
     number: int  # its place among all prompts, which fixes its random numbers whatever the batch
     options: SamplingOptions
     grammar: Grammar | None = None
+    lead: str = ""  # if the answer starts with this, that belongs to the prompt's template and not to the text
 
     @property
     def end(self) -> int:
@@ -51,7 +52,8 @@ class RequestBuilder:
             self._metadata.config.require_rope_for(len(ids) + max(new_tokens, 1), "The prompt with its answer")
             fix = f"Use --max-new-tokens {room} or less." if room > 0 else "Shorten the prompt."
             raise BlockzooError(f"The prompt takes {len(ids)} of the {context} tokens in the model's context. {fix}")
-        return Request(ids, new_tokens, number, self._options, self.grammar)
+        lead = lead_of(self._metadata.tokenizer, prompt, raw=self.raw)
+        return Request(ids, new_tokens, number, self._options, self.grammar, lead)
 
     def _check_variables(self) -> None:
         source, tokenizer = self._metadata.source, self._metadata.tokenizer

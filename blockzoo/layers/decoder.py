@@ -128,7 +128,7 @@ def apply_layer(
     cache: LayerCache,
 ) -> tuple[Array, Routing | None, States]:
     """Under its own `jit`, each kind of layer is traced once, however deep the model is. XLA inlines the calls."""
-    layer = partial(_run_layer, backend, window, graph)
+    layer: Callable = partial(_run_layer, backend, window, graph)
     if backend.keeps_products_only and not backend.remat and not isinstance(cache, KVLayer):
         layer = jax.checkpoint(layer, policy=PRODUCTS_ONLY, prevent_cse=False)
     return layer(weights, x, queries, keys, cache)

@@ -61,7 +61,7 @@ class AdapterDraft(BlockDraft):
         return model.score(hidden, canvases.teacher(base.hidden), canvases.weights)
 
     def export(self, model: LanguageModel, folder: Path, options: Keywords) -> None:
-        export_draft_head(model, folder, options[RunOptions].dtype, **_adapter_sizes(options))
+        export_draft_head(model, folder, options[RunOptions].dtype or "float32", **_adapter_sizes(options))
 
     def _stored(self, metadata: CheckpointMetadata) -> DraftHead:
         stored = open_head(str(self.draft), metadata)

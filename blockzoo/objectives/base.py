@@ -148,7 +148,7 @@ class Objective:
             with_routers = bool(options[OptimizerOptions].router_bias_rate)
             adapter = AdapterExport(model, rank=run.lora_rank, alpha=run.adapter_alpha, with_routers=with_routers)
         if not run.no_merge:  # before the adapter, so that merged weights are never the older of the two
-            export(model, folder, run.dtype, is_run_folder=True)
+            export(model, folder, run.dtype)
         if adapter:
             adapter.write(folder, alone=run.no_merge)
         if run.no_merge and run.dtype != "float32":

@@ -91,7 +91,7 @@ class DFlashDraft(BlockDraft):
         return cross_entropy(hidden, table, teacher, canvases.weights, model.backend, model.config.transform_logits)
 
     def export(self, model: LanguageModel, folder: Path, options: Keywords) -> None:
-        export_dflash_head(model, folder, options[RunOptions].dtype)
+        export_dflash_head(model, folder, options[RunOptions].dtype or "float32")
 
     def head_config(self, metadata: CheckpointMetadata) -> DFlashConfig:
         base = metadata.config

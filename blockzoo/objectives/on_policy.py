@@ -22,7 +22,7 @@ from blockzoo.objectives.causal import CausalLM
 from blockzoo.objectives.replay import REPLAY_FIELDS, most_replayed_slots
 from blockzoo.objectives.rewards import Reward
 from blockzoo.options.data import DataOptions
-from blockzoo.options.generation import DEFAULT_NEW_TOKENS, SamplingOptions, UnmaskOptions
+from blockzoo.options.generation import DEFAULT_NEW_TOKENS, OWN_NUMBERS, SamplingOptions, UnmaskOptions
 from blockzoo.options.keywords import Keywords, given
 from blockzoo.options.model import DiffusionOptions
 from blockzoo.options.training import RunOptions
@@ -37,7 +37,7 @@ class OnPolicy(Objective):
     extra_fields: ClassVar[tuple[str, ...]] = REPLAY_FIELDS
 
     temperature: float = 0.0
-    threshold: float = SamplingOptions.threshold
+    threshold: float = 0.9  # lower than that of `generate`, since these runs learn from committing several tokens
     unmask: str | None = None
     unmask_count: int | None = None
     entropy_bound: float | None = None
@@ -62,8 +62,9 @@ class OnPolicy(Objective):
 
     def sampling(self) -> dict[str, Any]:
         """The options of `generate` that it sets."""
-        names = ("temperature", "threshold", *(field.name for field in fields(UnmaskOptions)))
-        return {name: getattr(self, name) for name in names}
+        options = {name: getattr(self, name) for name in ("temperature", *(x.name for x in fields(UnmaskOptions)))}
+        is_unused = self.unmask in OWN_NUMBERS and self.threshold == OnPolicy.threshold
+        return options if is_unused else options | {"threshold": self.threshold}
 
     @cached_property
     def judge(self) -> Reward | None:

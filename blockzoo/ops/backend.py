@@ -134,7 +134,7 @@ class Backend:
         needs_trial = self.tries_kernels and head_size > _USUAL_HEAD
         if needs_trial and not trial.attention_works(self.attention_kernel, _WIDEST_HEAD):
             return None
-        return _bound(kernel.function, self.interprets_kernels)
+        return partial(kernel.function, interpret=self.interprets_kernels)  # type: ignore[call-arg]
 
     def expert_kernel_for(self, weights: tiles.Weights, x: Array, chosen: Array) -> tiles.ExpertKernel:
         is_at_hand = self.tries_kernels and self.platform == "gpu" and find_spec("tokamax")

@@ -24,7 +24,7 @@ MOST_ALTERNATIVES = 20
 MOST_STOPS, LONGEST_STOP = 64, 1024
 LARGEST_SCHEMA = 2**16  # characters of JSON
 # The unmasking rules that do not take --threshold: the option that each takes in its place, and the default.
-_OWN_NUMBERS = {"fixed_count": ("unmask_count", 1), "entropy_bound": ("entropy_bound", 0.1)}
+OWN_NUMBERS = {"fixed_count": ("unmask_count", 1), "entropy_bound": ("entropy_bound", 0.1)}
 
 
 def _template_variables(given: Any) -> dict[str, Any] | None:
@@ -48,11 +48,11 @@ def _schema(given: Any) -> dict[str, Any] | None:
     """The command line gives it as JSON or as the name of a file, and Python may give a mapping."""
     if isinstance(given, PathLike) or (isinstance(given, str) and not given.lstrip().startswith("{")):
         try:
-            given = parse_json_object(Path(given).read_bytes(), str(given))
+            given = parse_json_object(Path(given).read_bytes(), str(given), "Mend it.")
         except OSError as error:
             raise BlockzooError(f"The JSON schema cannot be read ({error}). Give a file, or a JSON object.") from None
     elif isinstance(given, str):
-        given = parse_json_object(given.encode(errors="replace"), "--json-schema")
+        given = parse_json_object(given.encode(errors="replace"), "--json-schema", "Mend it.")
     if not isinstance(given, Mapping | None):
         raise PydanticCustomError("schema", "It should be a JSON object, or in Python a dict")
     return None if given is None else dict(given)
@@ -77,7 +77,7 @@ class UnmaskOptions:
     """With --unmask entropy_bound: the most nats of a pass's tokens, less the least certain one's. Default: 0.1."""
 
     def __post_init__(self) -> None:
-        for rule, (name, _) in _OWN_NUMBERS.items():
+        for rule, (name, _) in OWN_NUMBERS.items():
             if getattr(self, name) is not None and self.unmask != rule:
                 raise BlockzooError(f"{flag(name)} is for --unmask {rule}. Add that, or leave it out.")
 
@@ -93,7 +93,7 @@ class SamplingOptions(UnmaskOptions):
     """Take the sampling settings that no flag gives from the model's generation_config.json."""
     max_new_tokens: Count | None = None
     """The most tokens to write. Default: 256, or what is left of the model's context."""
-    threshold: NonNegative = 0.9
+    threshold: NonNegative = 0.99
     """Block decoding keeps each token with at least this probability, and always the likeliest one of a pass."""
     repetition_penalty: Positive | None = None
     """Above 1, tokens that the prompt or the answer already holds become less likely. Default: 1, which is off."""
@@ -124,14 +124,14 @@ class SamplingOptions(UnmaskOptions):
             raise BlockzooError("--chat-template-kwargs is for the chat template, which --raw skips. Leave one out.")
         if self.json_schema is not None and self.unmask not in (None, "left_to_right"):
             raise BlockzooError("Under --json-schema, tokens are committed from left to right. Leave --unmask out.")
-        if self.unmask in _OWN_NUMBERS and self.threshold != SamplingOptions.threshold:
-            own = flag(_OWN_NUMBERS[self.unmask][0])
+        if self.unmask in OWN_NUMBERS and self.threshold != SamplingOptions.threshold:
+            own = flag(OWN_NUMBERS[self.unmask][0])
             raise BlockzooError(f"--unmask {self.unmask} takes {own}, and no --threshold. Leave that out.")
 
     @property
     def unmask_number(self) -> float:
         """What the unmasking rule gets as its last argument."""
-        name, default = _OWN_NUMBERS.get(self.unmask or "", ("threshold", None))
+        name, default = OWN_NUMBERS.get(self.unmask or "", ("threshold", None))
         return default if (number := getattr(self, name)) is None else number  # type: ignore[return-value]
 
 

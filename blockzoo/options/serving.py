@@ -20,6 +20,10 @@ class ServerOptions:
     """0 takes a free one."""
     api_key: Annotated[str, Field(min_length=1)] | None = None
     """Clients must send this as a bearer token. Default: the variable BLOCKZOO_API_KEY, or else none."""
+    allowed_hosts: list[Annotated[str, Field(min_length=1)]] | None = None
+    """Names that clients may use for the server, besides localhost. Without a key, loopback answers to no other."""
+    allowed_origins: list[Annotated[str, Field(pattern=r"^(\*|[\w+.-]+://[^/]+/?)$")]] | None = None
+    """Web pages that may use the server, such as http://localhost:3000. Default: none."""
     served_model_name: Annotated[str, Field(min_length=1)] | None = None
     """The name that clients ask for. Default: --model."""
     batch_size: Count = 8

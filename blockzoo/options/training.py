@@ -103,8 +103,8 @@ class RunOptions:
     """Start from random weights. --model then needs only a config and a tokenizer."""
     tokenizer: str | None = None
     """With --from-scratch: a Hub id or folder to take the tokenizer from. Default: --model."""
-    dtype: Dtype = "float32"
-    """The type of the exported weights. On a CPU, bfloat16 ones decode faster."""
+    dtype: Dtype | None = None
+    """The type of the exported weights. Default: float32, or for a draft head its base's. bfloat16 decodes faster."""
 
     def __post_init__(self) -> None:
         if self.lora_rank and self.from_scratch:

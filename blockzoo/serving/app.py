@@ -5,13 +5,14 @@ import json
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack
 from typing import Any
 
 import prometheus_client
 from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -20,6 +21,7 @@ from blockzoo.data.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError
 from blockzoo.generation.constraints import SchemaError
 from blockzoo.options.serving import ServerOptions
+from blockzoo.serving.access import Access
 from blockzoo.serving.metrics import Metrics
 from blockzoo.serving.orders import OrderReader, choice_count
 from blockzoo.serving.protocol import ApiError, Body, ChatBody, CompletionBody
@@ -32,6 +34,8 @@ LARGEST_BODY = 2**20  # bytes
 _BODY_SECONDS = 30  # a client that stalls would hold up a shutdown
 _CLIENT_LEFT = 499  # as nginx counts it; nobody gets this status
 
+_Endpoint = Callable[[Request], Awaitable[Response]]
+
 
 class Endpoints:
     """`options` has the served name and the API key filled in."""
@@ -43,16 +47,25 @@ class Endpoints:
         self._options, self._name, self._started = options, str(options.served_model_name), int(time.time())
         self._answers = 0  # that are being read, waiting or running
 
-    def app(self) -> FastAPI:
+    def app(self, access: Access) -> FastAPI:
+        def guarded(endpoint: _Endpoint) -> _Endpoint:
+            async def checked(request: Request) -> Response:
+                access.check(request)
+                return await endpoint(request)
+
+            return checked
+
         app = FastAPI(
             openapi_url=None, exception_handlers={HTTPException: _on_error, Exception: _on_error, ApiError: _on_error}
         )
-        app.add_route("/v1/chat/completions", self._chat, ["POST"])
-        app.add_route("/v1/completions", self._completion, ["POST"])
-        app.add_route("/v1/models", self._models)
-        app.add_route("/v1/models/{name:path}", self._models)
-        app.add_route("/health", self._health)
-        app.add_route("/metrics", self._show_metrics)
+        app.add_route("/v1/chat/completions", guarded(self._chat), ["POST"])
+        app.add_route("/v1/completions", guarded(self._completion), ["POST"])
+        app.add_route("/v1/models", guarded(self._models))
+        app.add_route("/v1/models/{name:path}", guarded(self._models))
+        app.add_route("/health", guarded(self._health))
+        app.add_route("/metrics", guarded(self._show_metrics))
+        if access.origins:
+            app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
         return app
 
     async def _health(self, request: Request) -> Response:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.contracts.settings import grid_of
 from blockzoo.data.formats import Chat, recognise
-from blockzoo.data.prompts import Prompt, encode_prompt
+from blockzoo.data.prompts import Prompt, encode_prompt, lead_of
 from blockzoo.generation.constraints import Grammar
 from blockzoo.generation.request import Request
 from blockzoo.options.generation import SamplingOptions
@@ -111,7 +111,10 @@ class OrderReader:
                     code="context_length_exceeded",
                 )
             new_tokens = count or min(default_count, self._longest - len(ids))
-            requests += [Request(ids, new_tokens, len(requests) + index, options, grammar) for index in range(body.n)]
+            request = Request(
+                ids, new_tokens, len(requests), options, grammar, lead_of(self._tokenizer, prompt, raw=True)
+            )
+            requests += [request._replace(number=request.number + index) for index in range(body.n)]
         return requests
 
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from blockzoo.errors import BlockzooError
 from blockzoo.files import parse_json_object
-from blockzoo.options.generation import MOST_ALTERNATIVES, Stops
+from blockzoo.options.generation import MOST_ALTERNATIVES, SamplingOptions, Stops
 from blockzoo.options.types import Count, NonNegative, Positive
 
 MOST_CHOICES = 128  # of one request
@@ -85,11 +85,11 @@ class Body(_Object):
     # Beyond OpenAI's fields
     top_k: Annotated[int, Field(ge=-1)] = 0  # vLLM's clients send -1 for all
     repetition_penalty: Positive = 1
-    threshold: NonNegative = 0.9
+    threshold: NonNegative = SamplingOptions.threshold
 
     @classmethod
     def read(cls, content: bytes) -> Self:
-        given = parse_json_object(content, "The request's body")
+        given = parse_json_object(content, "The request's body", "Mend it.")
         fields = {
             name: value
             for name, value in given.items()

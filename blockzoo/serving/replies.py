@@ -35,7 +35,6 @@ class Reply:
         self._choices = [_Choice() for _ in order.requests]
         self.unfinished = len(order.requests)
         self._written = self._reused = 0
-        self._before_token = tokenizer.encode("a", add_special_tokens=False)
 
     def openings(self) -> Iterator[Json]:
         """OpenAI's client needs a chat's choices to begin in their order."""
@@ -111,13 +110,16 @@ class Reply:
 
     def _chat_logprob(self, entry: TokenLogprob) -> Json:
         def described(token_id: int, logprob: float) -> Json:
-            text = self._token(token_id)
-            return {"token": text, "logprob": logprob, "bytes": None if "\ufffd" in text else list(text.encode())}
+            return {
+                "token": self._token(token_id),
+                "logprob": logprob,
+                "bytes": [*self._tokenizer.token_bytes(token_id)],
+            }
 
         return described(entry.token_id, entry.logprob) | {"top_logprobs": [described(*pair) for pair in entry.top]}
 
     def _token(self, token_id: int) -> str:
-        return self._tokenizer.decode_after(self._before_token, [token_id])
+        return self._tokenizer.decode_after([token_id])
 
     def _usage(self) -> Json:
         read = sum(len(request.prompt) for request in self._order.requests[:: self._order.body.n])

@@ -1,6 +1,5 @@
 """Start a server: take the port, load and compile the model, and only then listen."""
 
-import ipaddress
 import logging
 import os
 import socket
@@ -16,6 +15,7 @@ from blockzoo.generation.generator import GenerationSetup
 from blockzoo.options.generation import GENERATION_GROUPS
 from blockzoo.options.keywords import Keywords, flatten
 from blockzoo.options.serving import DEFAULT_MAX_LENGTH, SERVING_GROUPS, ServerOptions
+from blockzoo.serving.access import Access, is_loopback
 from blockzoo.serving.app import Endpoints
 from blockzoo.serving.metrics import Metrics
 from blockzoo.serving.online import OnlineEngine
@@ -52,7 +52,8 @@ class Server:
             endpoints = Endpoints(
                 worker, OrderReader(metadata, self._longest), metadata.tokenizer, metrics, self._options
             )
-            self.http = uvicorn.Server(uvicorn.Config(endpoints.app(), log_level="error", lifespan="off", ws="none"))
+            app = endpoints.app(Access(self._options, self._socket.getsockname()[0]))
+            self.http = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="off", ws="none"))
             try:
                 self._socket.listen()
             except OSError as error:
@@ -95,5 +96,5 @@ class Server:
 
 
 def warn_if_open(address: str, api_key: str | None) -> None:
-    if not (api_key or ipaddress.ip_address(address).is_loopback):
+    if not (api_key or is_loopback(address)):
         log.warning("Anyone who can reach %s can use this server, since it has no key. Add --api-key.", address)

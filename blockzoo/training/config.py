@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Callable, Sized
 from contextlib import closing
 from dataclasses import asdict, dataclass
@@ -79,6 +80,7 @@ def resolve_task(source: Source, options: Keywords) -> Task:
     objective = choose_objective(metadata, asked)
     defaults = {
         "objective": objective.name,
+        "dtype": "float32",
         "learning_rate": 6e-4 if run.from_scratch else 2e-4 if run.lora_rank else 5e-5,
         "epochs": None if run.max_steps else 1.0,
         "balance_loss_weight": metadata.config.balance_loss_weight,
@@ -91,6 +93,12 @@ def resolve_task(source: Source, options: Keywords) -> Task:
         raise BlockzooError("--lora-alpha scales adapters, and there are none. Add --lora-rank, or leave it out.")
     options = _with_checked_targets(options, metadata)
     return Task(objective.prepare_checkpoint(metadata, options[DiffusionOptions]), objective, options)
+
+
+def warn_of_ignored_noise(metadata: CheckpointMetadata) -> None:
+    settings = ((key, value) for key, value in metadata.json.items() if re.search("dropout|pdrop|jitter", key))
+    if asked := [f"{key} {value}" for key, value in settings if isinstance(value, int | float) and value]:
+        log.warning("config.json asks for %s. blockzoo trains without dropout and router noise.", " and ".join(asked))
 
 
 def _with_checked_targets(options: Keywords, metadata: CheckpointMetadata) -> Keywords:

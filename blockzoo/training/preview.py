@@ -1,5 +1,6 @@
 """What a run would train on, for a person to look at. No weights are read."""
 
+import logging
 import math
 from array import array
 from collections.abc import Iterator
@@ -17,6 +18,8 @@ from blockzoo.options.training import RunOptions
 from blockzoo.training.batching import open_loader
 from blockzoo.training.config import resolve_task
 
+log = logging.getLogger(__name__)
+
 
 class Token(NamedTuple):
     text: str
@@ -32,6 +35,8 @@ class Preview:
                 f"{name} trains on answers that are not written yet. `blockzoo generate --data` shows some."
             )
         task = resolve_task(model, options)
+        if options[RunOptions].regenerate:
+            log.warning("These are the data's answers. With --regenerate, the model's own will replace them.")
         metadata = task.metadata
         self._tokenizer, self._loader = metadata.tokenizer, open_loader(metadata, data, task.row_builder, task.options)
         self._store, self._builder = self._loader.store, self._loader.store.builder
@@ -43,7 +48,7 @@ class Preview:
             yield {"token_ids": example.token_ids.tolist(), "completion_mask": mask.tolist()}
 
     def tokens(self) -> Iterator[list[Token]]:
-        """Each example in the order of the data, with the masks of its first epoch."""
+        """Each example in the order of the data, with a diffusion model's masks of its first epoch."""
         for index, example in enumerate(self._store):
             segment = self._loader.segment(ExampleUse(0, index), example)
             # Of several canvases at a position, the first is shown.
@@ -52,7 +57,12 @@ class Preview:
             masked = set(positions[segment["corruption_mask"][shown][first]].tolist())
             is_answer, size = self._builder.completion_mask(example), self._builder.grid.block_size
             yield [
-                Token(text, is_answer[at], at in masked, self.is_diffusion and at > 0 and at % size == 0)
+                Token(
+                    text,
+                    is_answer[at],
+                    self.is_diffusion and at in masked,
+                    self.is_diffusion and at > 0 and at % size == 0,
+                )
                 for at, text in enumerate(self._tokenizer.decode_each(example.token_ids.tolist()))
             ]
 

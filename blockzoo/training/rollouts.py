@@ -87,7 +87,7 @@ class Rollouts:
         size, (rows, row_length) = self._objective.answers_per_prompt, self._shape
         asked = enumerate((prompt for prompt in prompts for _ in range(size)), start=(step - 1) * rows)
         answers = self._sampler(
-            model, [Request(x.token_ids, x.new_tokens, number, self._options) for number, x in asked]
+            model, [Request(x.token_ids, x.new_tokens, number, self._options, lead=x.lead) for number, x in asked]
         )
         groups = [answers[first : first + size] for first in range(0, rows, size)]
         rewards, rng = self._rewards(prompts, groups, step, steps), np.random.default_rng([self._seed, step])

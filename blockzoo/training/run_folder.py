@@ -19,6 +19,7 @@ from blockzoo.files import atomic_write, flush_to_disk
 from blockzoo.sharding import hosts
 from blockzoo.training.charts import loss_plot
 from blockzoo.training.metrics import Metrics, read_metrics
+from blockzoo.training.publishing import gitignore
 from blockzoo.training.run_record import RunRecord
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ class RunFolder:
         return f"The checkpoint of step {self.saved_step} is kept." if self.saved_step else "Nothing was saved yet."
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def claimed(self, *, has_local_base: bool) -> Iterator[None]:
         """Lock the folder against other processes. A run that never began leaves nothing behind."""
         if not self._writes:
             self._read_record()
@@ -72,11 +73,16 @@ class RunFolder:
             lock.acquire()
         except filelock.Timeout:
             raise BlockzooError(f"Another process is training in {self.path}. Wait for it, {ELSEWHERE}") from None
+        ignored = self.path / ".gitignore"
+        earlier = ignored.read_text("utf-8", "surrogateescape") if ignored.exists() else ""
         try:
+            self._write(ignored, gitignore(earlier, has_local_base=has_local_base).encode("utf-8", "surrogateescape"))
             self._read_record()
             yield
         finally:
             if not self._record_file.exists():
+                if not self.newest_step and not self.answers_record.exists():
+                    ignored.unlink(missing_ok=True)
                 lock_file.unlink(missing_ok=True)
                 for folder in (self.state, *created):
                     with suppress(OSError):

@@ -16,7 +16,7 @@ from blockzoo.options.keywords import Keywords
 from blockzoo.options.training import TRAINING_GROUPS, ExecutionOptions, RunOptions
 from blockzoo.sharding import hosts
 from blockzoo.training import charts
-from blockzoo.training.config import RunConfig, Task, fixed_options, resolve_run, resolve_task
+from blockzoo.training.config import RunConfig, Task, fixed_options, resolve_run, resolve_task, warn_of_ignored_noise
 from blockzoo.training.loop import OnStep, Run, export_saved
 from blockzoo.training.mask_token import mask_token_of
 from blockzoo.training.memory import explaining_memory_errors
@@ -59,7 +59,7 @@ def train(
     try:
         with ExitStack() as stack, explaining_memory_errors():
             with hosts.together():
-                stack.enter_context(folder.claimed())
+                stack.enter_context(folder.claimed(has_local_base=task.metadata.root.hub_id is None))
             folder.choose_checkpoint(export_only=export_only)
             if export_only:
                 return _export(task, folder)
@@ -98,6 +98,7 @@ def _train(
             config = resolve_run(task, data, eval_data, None, regeneration(task, setup))
             record = _new_record(task, setup, config)
     hosts.require_agreement((folder.newest_step, config.options.flat, record.digests, record.reference_digest))
+    warn_of_ignored_noise(task.metadata)
     return Run(config, folder, setup).train_to_end(record, on_step)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from blockzoo.checkpoints.metadata import CONFIG, CheckpointMetadata
+from blockzoo.checkpoints.peft import MASK_ROWS
 from blockzoo.checkpoints.weight_reader import WeightReader
 from blockzoo.errors import BlockzooError, some
 from blockzoo.files import parse_json_object
@@ -72,6 +73,13 @@ class Reference:
         """peft puts its layers into the model, in place. They are left unmerged, so the two share no merging."""
         if (size := metadata.config.vocab_size) != metadata.root_vocab_size:
             self._model.resize_token_embeddings(size, mean_resizing=False)
+        assert metadata.adapter
+        for rows in (x for x in metadata.adapter.tensors if x.file.name == MASK_ROWS):  # peft does not read that file
+            table = (
+                self._model.get_output_embeddings() if "lm_head" in rows.name else self._model.get_input_embeddings()
+            )
+            tokens = metadata.adapter.settings.tokens_of(rows.name.partition(".token_adapter")[0], is_embedding=False)
+            table.weight.data[tokens] = table.weight.new_tensor(rows.read())
         try:
             importlib.import_module("peft").PeftModel.from_pretrained(self._model, str(metadata.folder)).eval()
         except Exception as error:  # its errors have no common base

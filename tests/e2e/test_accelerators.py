@@ -174,7 +174,10 @@ def steps_of(runner):
 @pytest.mark.parametrize("way", ["plain", "separate", "tail", "fused", "blocks"])
 def test_greedy_decoding_has_no_branch_and_gives_the_tokens_of_the_cpu(llama, way, tmp_path):
     if way == "blocks":
-        model, options = blockzoo.to_block_diffusion(blockzoo.load(llama), contract=tiny.SAME_POSITION), {"threshold": 0.02}
+        model, options = (
+            blockzoo.to_block_diffusion(blockzoo.load(llama), contract=tiny.SAME_POSITION),
+            {"threshold": 0.02},
+        )
     else:
         drafting = {"format": 1, "slots": 2, "mask_token_id": 3}
         model, options = blockzoo.load(tiny.edited(llama, tmp_path / "joint", self_draft=drafting)), {"schedule": way}

@@ -13,6 +13,8 @@ from oracle import Oracle
 
 import blockzoo
 from blockzoo import BlockzooError
+from blockzoo.data.tokenizer import Tokenizer
+from blockzoo.generation.constraints import Grammar
 
 PROMPTS = [[9], [*range(30, 38)], [*range(50, 61)]]
 LONG_ENOUGH = {"json_schema": SCHEMA, "max_new_tokens": 70}
@@ -22,6 +24,24 @@ def assert_valid(answers):
     for answer in answers:
         assert answer.stopped
         jsonschema.validate(json.loads(answer.text), SCHEMA)
+
+
+def test_an_added_token_that_is_not_special_is_text():
+    core = tiny.byte_tokenizer()
+    core.add_tokens(["<b>"])
+    core.add_special_tokens(["<late>"])
+    tokenizer = Tokenizer({"tokenizer.json": core.to_str().encode()}, {"vocab_size": 264, "eos_token_id": 2}, "test")
+    constraint = Grammar({"type": "string"}, tokenizer, 264).start()
+    taken = [constraint.take(core.token_to_id(token)) for token in ('"', "<turn>", "<late>", "<b>", '"')]
+    assert taken == [True, False, False, True, True]
+
+
+def test_an_overlapping_one_of_is_told_what_does_work(llama):
+    choices = [{"type": "integer"}, {"type": "number"}]
+    with pytest.raises(BlockzooError, match="Use anyOf") as refusal:
+        blockzoo.generate(llama, "Hi", json_schema={"oneOf": choices})
+    assert "coerce" not in str(refusal.value)
+    assert blockzoo.generate(llama, "Hi", json_schema={"anyOf": choices}, max_new_tokens=70).text
 
 
 def test_greedy_tokens_are_the_likeliest_allowed_ones_and_forced_ones_are_free(llama):

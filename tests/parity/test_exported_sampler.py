@@ -54,6 +54,27 @@ def test_it_gives_our_tokens(checkpoint, case, contract, cli, tmp_path):
     assert len(seen) > 2
 
 
+@pytest.mark.parametrize("case", list({model_type: case for case, (model_type, _) in tiny.CASES.items()}.values()))
+def test_every_family_is_refused_as_a_causal_model_and_decodes_with_its_code(checkpoint, case, cli, tmp_path):
+    for name in ("hf", "stock"):
+        assert cli("convert", model=checkpoint(case), output_dir=tmp_path / name, block_size=4, format=name).status == 0
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf", trust_remote_code=False)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "stock", trust_remote_code=False)
+    own = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf", trust_remote_code=True)
+    assert own.config.block_diffusion["base_model_type"] == stock.config.model_type != own.config.model_type
+    assert not own.is_backend_compatible()
+    torch.testing.assert_close(own.state_dict(), stock.state_dict(), atol=0, rtol=0)
+    assert their_answers(tmp_path / "hf", max_new_tokens=5) == their_answers(tmp_path / "stock", max_new_tokens=5)
+
+
+def test_its_default_threshold_is_ours():
+    from blockzoo.checkpoints.shipped.generate import _DEFAULTS
+    from blockzoo.options.generation import SamplingOptions
+
+    assert _DEFAULTS["threshold"] == SamplingOptions.threshold
+
+
 def test_it_samples_when_asked_and_refuses_what_it_cannot_do(llama, tmp_path):
     blockzoo.save(blockzoo.to_block_diffusion(blockzoo.load(llama)), out := tmp_path / "out")
     torch.manual_seed(0)
@@ -81,3 +102,5 @@ def test_the_sdar_layout_runs_in_transformers_and_in_blockzoo(checkpoint, case, 
     expected = our_answers(tmp_path / "stock", max_new_tokens=9)
     assert our_answers(tmp_path / "sdar", max_new_tokens=9) == expected
     assert their_answers(tmp_path / "sdar", max_new_tokens=9) == expected
+    tiny.edit_json(tmp_path / "sdar/config.json", rope_theta=123.0)
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "sdar", trust_remote_code=True).rope_theta == 123.0

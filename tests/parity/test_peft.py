@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import tiny
 from flax import nnx
 
@@ -105,6 +106,12 @@ def exported(source, folder, **options):
 def assert_adapter_is_the_export(run, base):
     merged = stock(run)
     adapted = peft.PeftModel.from_pretrained(stock(base, merged.config.vocab_size), run / "adapter")
+    if settings := CheckpointMetadata.read(run).self_draft:  # only blockzoo reads the row of a joint model's mask
+        assert "trainable_token" not in (run / "adapter/adapter_config.json").read_text()
+        assert all(".lora_" in name for name in safetensors.numpy.load_file(run / "adapter/adapter_model.safetensors"))
+        for table in ("get_input_embeddings", "get_output_embeddings"):
+            ours, theirs = (getattr(model, table)().weight.data for model in (merged, adapted))
+            theirs[settings.mask_token_id] = ours[settings.mask_token_id]
     np.testing.assert_allclose(logits(adapted), logits(merged), **TOLERANCE)
 
     back = merged_by_us(run / "adapter", run.with_name("back"))

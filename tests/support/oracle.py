@@ -59,7 +59,7 @@ class Oracle:
                 total -= self.predict(canvas, order[step])[ids[order[step]]] / len(orders)
         return total
 
-    def generate(self, prompt, count, threshold=0.9, stops=(END,), penalty=1):
+    def generate(self, prompt, count, threshold=0.99, stops=(END,), penalty=1):
         known = dict(enumerate(prompt))
         while (first := next(at for at in itertools.count() if at not in known)) < len(prompt) + count:
             end = first - first % self.size + self.size

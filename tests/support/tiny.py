@@ -176,6 +176,16 @@ def _by_ourselves(folder, model_type, config):
         shards.write_tensors(tensors, folder)
 
 
+def piece_tokenizer():
+    """As Llama 2's: a marked space starts a word, the text's first space is dropped, and other bytes are tokens."""
+    symbols = ["▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    model = tokenizers.models.BPE({x: i for i, x in enumerate(symbols)}, [("▁", "a")], byte_fallback=True)
+    core, steps = tokenizers.Tokenizer(model), tokenizers.decoders
+    core.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    core.decoder = steps.Sequence([steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)])
+    return core
+
+
 def read_tensors(folder):
     return {name: x for file in folder.glob("*.safetensors") for name, x in safetensors.numpy.load_file(file).items()}
 

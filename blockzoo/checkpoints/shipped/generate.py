@@ -16,7 +16,7 @@ STOP_IDS: list[int] = []
 WINDOWS: list[Any] = [None]  # the sliding window of each layer
 
 _DEFAULTS = {
-    "threshold": 0.9,  # a slot is kept once its token is this likely
+    "threshold": 0.99,  # a slot is kept once its token is this likely
     "max_new_tokens": None,
     "max_length": None,
     "do_sample": False,

@@ -218,13 +218,14 @@ def _launch(
         loop = partial(_over_tiles, other=other, tile=tiling.other, visits=visits)
         kernel(settings.window, loop, jax.tree.map(lambda ref: ref[...], own), *outputs)
 
-    blocks = partial(block, tiling.own), lambda x: block(x.shape[3], x, is_whole=True), partial(block, None)
+    tiled = partial(block, tiling.own)
+    blocks: tuple = tiled, lambda x: block(x.shape[3], x, is_whole=True), partial(block, None)
     return pallas.pallas_call(
         program,
         out_shape=like,
         grid=(length // tiling.own, heads * groups, batch),
-        in_specs=[jax.tree.map(*pair) for pair in zip(blocks, inputs, strict=True)],
-        out_specs=[*map(blocks[0], like)],
+        in_specs=[jax.tree.map(block_of, arrays) for block_of, arrays in zip(blocks, inputs, strict=True)],
+        out_specs=[*map(tiled, like)],
         name=f"attention{kernel.__name__.removesuffix('_kernel')}",
         **compiled_with(tiling.warps, tiling.stages, interpret=settings.interpret),
     )(*inputs)

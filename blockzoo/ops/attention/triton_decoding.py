@@ -4,7 +4,7 @@ A pass has too few queries to fill a GPU, so a row's tiles of keys are dealt out
 softmaxes are merged afterwards. Shapes: m = g * q queries of one key-value head, s programs that share a row's keys.
 """
 
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -70,11 +70,9 @@ def triton_decoding(
 def _merged(parts: Array, normalisers: Array, sinks: Array | None) -> Array:
     """[b, h, m, e] from parts [b, h, s, m, e]. The sums are written out, so that XLA makes one kernel of them all."""
     each = list(jnp.unstack(normalisers, axis=2)) + ([] if sinks is None else [sinks])
-    peak = each[0]
-    for normaliser in each[1:]:
-        peak = jnp.maximum(peak, normaliser)
+    peak = reduce(jnp.maximum, each)
     shares = [jnp.exp2(normaliser - peak)[..., None] for normaliser in each]
-    return sum(part * share for part, share in zip(jnp.unstack(parts, axis=2), shares, strict=False)) / sum(shares)
+    return reduce(jnp.add, map(jnp.multiply, jnp.unstack(parts, axis=2), shares)) / reduce(jnp.add, shares)
 
 
 def _kernel(query_tile: int, key_tile: int, splits: int, *refs: Ref) -> None:

@@ -16,8 +16,8 @@ def test_the_sdar_layout_has_what_its_engines_read(checkpoint, cli, tmp_path):
     tiny.assert_same_tensors(tiny.read_tensors(tmp_path / "out"), tiny.read_tensors(base))
 
     assert cli("convert", model=tmp_path / "out", output_dir=tmp_path / "back").status == 0
-    assert tiny.read_json(tmp_path / "back/config.json")["model_type"] == "qwen3"
-    assert not list((tmp_path / "back").glob("*.py"))
+    assert tiny.read_json(tmp_path / "back/config.json")["model_type"] == "block_diffusion_qwen3"
+    assert not list((tmp_path / "back").glob("*sdar.py"))
 
 
 @pytest.mark.parametrize(
@@ -43,5 +43,5 @@ def test_only_a_diffusion_export_has_the_sampler_and_none_is_taken_from_a_checkp
     (out / sampler).write_text("raise SystemExit")
     blockzoo.save(blockzoo.load(out), tmp_path / "copy")
     assert (tmp_path / "copy" / sampler).read_text() == ours
-    blockzoo.save(blockzoo.load(llama), out)
+    blockzoo.save(blockzoo.load(llama), out, overwrite=True)
     assert not (out / "custom_generate").exists()

@@ -28,13 +28,67 @@ def test_other_files_are_never_replaced(llama, tmp_path, cli):
     }
 
 
+def test_only_the_same_models_untouched_export_is_replaced(llama, checkpoint, tmp_path, cli):
+    def refusal(model, **flags):
+        before = {file: file.read_bytes() for file in out.rglob("*") if file.is_file()}
+        result = cli("convert", model=model, output_dir=out, **flags)
+        assert result.status == 0 or all(file.read_bytes() == content for file, content in before.items())
+        return result.status and result.err
+
+    out, other = tmp_path / "out", checkpoint("qwen2")
+    assert not refusal(llama) and not refusal(llama, dtype="bfloat16", block_size=4)
+    assert "another model" in refusal(other) and "--overwrite" in refusal(other)
+    (out / "README.md").write_text("Mine.")
+    assert "changed since: README.md" in refusal(llama)
+    assert not refusal(other, overwrite=True) and not refusal(other)
+    (out / "blockzoo_export.json").unlink()  # as in an earlier release's export
+    assert "may be of another model" in refusal(other)
+
+
+def test_save_replaces_other_weights_only_if_told_to(llama, tmp_path):
+    model, out = blockzoo.load(llama), tmp_path / "out"
+    blockzoo.save(model, out)
+    blockzoo.save(model, out, dtype="bfloat16")
+    model.model.norm.weight[...] *= 2
+    with pytest.raises(BlockzooError, match=r"another model.*overwrite=True"):
+        blockzoo.save(model, out)
+    blockzoo.save(model, out, overwrite=True)
+    assert np.array_equal(tiny.read_tensors(out)["model.norm.weight"], model.model.norm.weight[...])
+
+
+def test_equal_weights_give_equal_files(tmp_path):
+    def written():
+        shards.write_tensors({"x": np.ones(3, "f"), "y": np.ones(2, "f")}, tmp_path)
+        return (tmp_path / shards.SINGLE).read_bytes()
+
+    assert len({written() for _ in range(20)}) == 1 and shards.written_by_blockzoo(tmp_path / shards.SINGLE)
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "chat_template.json"])
+def test_an_export_holds_the_template_in_use_and_no_other(llama, tmp_path, name):
+    source = shutil.copytree(llama, tmp_path / "source")
+    (source / name).write_text("In use." if name.endswith("jinja") else '{"chat_template": "In use."}')
+    blockzoo.save(blockzoo.load(source), out := tmp_path / "out")
+    assert [(file.name, file.read_text()) for file in out.glob("chat_template*")] == [
+        ("chat_template.jinja", "In use.")
+    ]
+    assert "chat_template" not in tiny.read_json(out / "tokenizer_config.json")
+
+
+def test_a_tied_checkpoint_may_lack_the_prefix(checkpoint, tmp_path, cli):
+    tensors = tiny.read_tensors(source := checkpoint("llama-tied-biased"))
+    bare = tiny.edited(source, tmp_path / "bare", {name.removeprefix("model."): x for name, x in tensors.items()})
+    assert cli("convert", model=bare, output_dir=tmp_path / "out").status == 0
+    tiny.assert_same_tensors(tiny.read_tensors(tmp_path / "out"), tensors)
+
+
 def test_a_failed_export_leaves_nothing_and_harms_nothing(llama, tmp_path):
     model = blockzoo.load(llama)
     blockzoo.save(model, tmp_path / "old")
     model.model.norm.weight[...] *= 1e6
     for name in ("old", "new"):
         with pytest.raises(BlockzooError, match="too large for float16"):
-            blockzoo.save(model, tmp_path / name, dtype="float16")
+            blockzoo.save(model, tmp_path / name, dtype="float16", overwrite=True)
     assert [path.name for path in tmp_path.iterdir()] == ["old"]
     tiny.assert_same_tensors(tiny.read_tensors(tmp_path / "old"), tiny.read_tensors(llama))
 

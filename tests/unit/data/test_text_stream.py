@@ -1,45 +1,73 @@
-"""Incremental detokenization, against decoding the whole continuation."""
+"""From an answer's tokens to its text, whole and streamed."""
+
+import json
+from datetime import datetime
 
 import pytest
 import tiny
-import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from blockzoo.data.prompts import encode_prompt, lead_of
 from blockzoo.data.tokenizer import TextStream, Tokenizer
+from blockzoo.generation.answer_text import AnswerText
 
 
-def byte_fallback_tokenizer():
-    """As Llama 2's: a marked space starts a word, the text's first space is dropped, and other bytes are tokens."""
-    symbols = ["▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
-    model = tokenizers.models.BPE({x: i for i, x in enumerate(symbols)}, [("▁", "a")], byte_fallback=True)
-    core, steps = tokenizers.Tokenizer(model), tokenizers.decoders
-    core.normalizer = tokenizers.normalizers.Replace(" ", "▁")
-    core.decoder = steps.Sequence([steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)])
-    return core
+def tokenizer_of(core, template=tiny.TEMPLATE, date=None):
+    files = {"tokenizer.json": core.to_str(), "tokenizer_config.json": json.dumps({"chat_template": template})}
+    return Tokenizer({name: text.encode() for name, text in files.items()}, {"vocab_size": 999}, "test", date)
 
 
-BYTE_LEVEL, BYTE_FALLBACK = (
-    Tokenizer({"tokenizer.json": core.to_str().encode()}, {"vocab_size": 999}, "test")
-    for core in (tiny.byte_tokenizer(), byte_fallback_tokenizer())
-)
-texts = st.text(" abé咖🙂", min_size=1, max_size=8)
+BYTE_LEVEL, BYTE_FALLBACK = map(tokenizer_of, (tiny.byte_tokenizer(), tiny.piece_tokenizer()))
+with_each = pytest.mark.parametrize("tokenizer", [BYTE_LEVEL, BYTE_FALLBACK], ids=["byte-level", "byte-fallback"])
 
 
-@pytest.mark.parametrize("tokenizer", [BYTE_LEVEL, BYTE_FALLBACK], ids=["byte-level", "byte-fallback"])
-@given(texts, texts)
-def test_the_pieces_add_up_to_the_continuation(tokenizer, prompt, answer):
-    prompt_ids, ids = (tokenizer.encode(text, add_special_tokens=False) for text in ("b" + prompt, answer))
-    stream = TextStream(tokenizer, prompt_ids)
-    assert "".join(stream.add([token]) for token in ids) == tokenizer.decode_after(prompt_ids, ids) == answer
+@with_each
+@given(st.text(" abé咖🙂\ufffd\xad", min_size=1, max_size=8))
+def test_the_pieces_add_up_to_the_continuation(tokenizer, answer):
+    ids, stream = tokenizer.encode(answer, add_special_tokens=False), TextStream(tokenizer)
+    assert "".join(stream.add([token]) for token in ids) == tokenizer.decode_after(ids) == answer
+    assert b"".join(map(tokenizer.token_bytes, ids)) == answer.encode()
 
 
 @given(st.lists(st.integers(0, 259), max_size=12))
-def test_invalid_bytes_stream_the_start_of_the_whole_text(ids):
-    prompt = BYTE_LEVEL.encode("é", add_special_tokens=False)
-    assert BYTE_LEVEL.decode_after(prompt, ids).startswith(TextStream(BYTE_LEVEL, prompt).add(ids))
+def test_invalid_bytes_give_the_librarys_text_and_a_stream_gives_its_start(ids):
+    assert BYTE_LEVEL.decode_after(ids) == BYTE_LEVEL.decode(ids)
+    assert BYTE_LEVEL.decode(ids).startswith(TextStream(BYTE_LEVEL).add(ids))
 
 
-def test_bytes_that_spoil_earlier_text_do_not_stop_the_stream():
+@with_each
+def test_a_character_that_is_cut_short_spoils_no_other(tokenizer):
+    ids = tokenizer.encode("綠茶紅", add_special_tokens=False)[:-1]
+    assert (tokenizer.decode_after(ids), TextStream(tokenizer).add(ids)) == ("綠茶\ufffd", "綠茶")
+
+
+def test_invalid_bytes_do_not_stop_the_stream():
     ids = [4 + byte for byte in "é".encode() + b"\xff"] + [1, 2]
-    assert TextStream(BYTE_FALLBACK, [2]).add(ids) == "éab"
+    assert TextStream(BYTE_FALLBACK).add(ids) == "é\ufffdab"
+
+
+SPACED = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "of_a_chat"),
+    [(BYTE_FALLBACK, " a"), (tokenizer_of(tiny.byte_tokenizer(), SPACED), " a"), (BYTE_LEVEL, "  a")],
+    ids=["the tokenizer's", "the template's", "the model's"],
+)
+def test_a_space_that_opens_every_answer_is_no_part_of_it(tokenizer, of_a_chat):
+    def text(prompt, raw):
+        answer = AnswerText(tokenizer, lead_of(tokenizer, prompt, raw=raw), ())
+        for token in tokenizer.encode("  a", add_special_tokens=False):
+            answer.add(token)
+        return answer.text
+
+    assert text("Hi", raw=False) == text([{"role": "user", "content": "Hi"}], raw=True) == of_a_chat
+    assert text("Hi", raw=True) == text([1, 2], raw=False) == "  a"
+
+
+@pytest.mark.parametrize("date", [None, datetime(2020, 1, 2)])
+def test_a_prompt_has_its_own_time_unless_a_run_fixes_it(date):
+    tokenizer = tokenizer_of(tiny.byte_tokenizer(), "{{ strftime_now('%c %f') }}" + tiny.TEMPLATE, date)
+    first, second = (encode_prompt(tokenizer, "Hi", raw=False) for _ in range(2))
+    assert (first == second) == bool(date)
