@@ -17,7 +17,7 @@ args = parser.parse_args()
 
 model, chats = blockzoo.load(args.model, "float32"), read_chats(args.data)[: args.count]
 print_row("Threshold", "Tokens a pass", "Tokens/s", "Exact match", "Word overlap")
-for threshold in (2, 0.9, 0.5, 0):
+for threshold in (2, 0.99, 0.9, 0.5, 0):
     answers = blockzoo.generate(
         model, [chat[:-1] for chat in chats], threshold=threshold, max_new_tokens=48, batch_size=1
     )

@@ -6,7 +6,20 @@ Both are read. The older form is the one that is kept and exported, since every 
 import dataclasses
 from typing import Any
 
+from blockzoo.contracts.settings import BASE_TYPE_KEY, CONFIG_KEY
 from blockzoo.models.config import RENAMED_FIELDS, DecoderConfig
+
+# Without trust_remote_code, AutoTokenizer reads a config of an unknown type with transformers' base class. That crashes
+# on a rope_scaling such as Llama 3's, so the config has it under this name.
+BASE_SCALING_KEY = "base_rope_scaling"
+
+
+def as_its_family(config: dict[str, Any]) -> dict[str, Any]:
+    """The config of an export with a model_type of its own, as the family would have it. Any other stays as it is."""
+    if not (isinstance(record := config.get(CONFIG_KEY), dict) and BASE_TYPE_KEY in record):
+        return config
+    renamed = {"rope_scaling" if key == BASE_SCALING_KEY else key: value for key, value in config.items()}
+    return renamed | {"model_type": record[BASE_TYPE_KEY]}
 
 
 def normalise(config: dict[str, Any], family: type[DecoderConfig]) -> dict[str, Any]:

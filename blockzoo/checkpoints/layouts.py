@@ -5,10 +5,11 @@ blockzoo only copies the files in `shipped/`. It never imports them, nor any cod
 
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import resources
 from typing import Any, NamedTuple
 
+from blockzoo.checkpoints.hf_config import BASE_SCALING_KEY
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.checkpoints.model_card import OWN_TYPE_ENGINES, STOCK_ENGINES, sdar_engines
 from blockzoo.checkpoints.third_party import THIRD_PARTY
@@ -32,6 +33,7 @@ class Layout(NamedTuple):
     config: dict[str, Any]  # replaces keys of the checkpoint's own
     code: dict[str, str]  # by relative name
     card: str  # what the model card says of other engines
+    renamed: Mapping[str, str] = {}  # keys of the config
 
 
 def default_layout(metadata: CheckpointMetadata) -> Layout:
@@ -51,7 +53,8 @@ def default_layout(metadata: CheckpointMetadata) -> Layout:
     code = {
         name: _shipped(name).replace('\nFAMILY = "llama"', f"\nFAMILY = {json.dumps(family)}") for name in _OWN_CODE
     }
-    return Layout(config, code | {SAMPLER: _sampler(metadata)}, OWN_TYPE_ENGINES)
+    renamed = {"rope_scaling": BASE_SCALING_KEY} if metadata.json.get("rope_scaling") else {}
+    return Layout(config, code | {SAMPLER: _sampler(metadata)}, OWN_TYPE_ENGINES, renamed)
 
 
 def stock_layout(metadata: CheckpointMetadata) -> Layout:

@@ -13,7 +13,7 @@ MANIFEST = "blockzoo_export.json"
 
 class Manifest(BaseModel):
     format: Literal[1] = 1
-    model: str | None = None  # a fingerprint of the weights that were exported
+    model: str | None = None  # a fingerprint of the model that was exported
     files: dict[str, str] = {}  # the SHA-256 of each, by its relative name
 
     @classmethod

@@ -13,12 +13,12 @@ from typing import Any
 
 from blockzoo.checkpoints import hub, peft
 from blockzoo.checkpoints.dflash_config import is_dflash
-from blockzoo.checkpoints.hf_config import normalise
+from blockzoo.checkpoints.hf_config import as_its_family, normalise
 from blockzoo.checkpoints.lineage import Lineage
 from blockzoo.checkpoints.peft_changes import vocab_size_with
 from blockzoo.checkpoints.third_party import THIRD_PARTY, ThirdPartyFamily
 from blockzoo.contracts.self_draft import SELF_DRAFT_KEY, SelfDraftSettings
-from blockzoo.contracts.settings import BASE_TYPE_KEY, CONFIG_KEY, DiffusionSettings
+from blockzoo.contracts.settings import CONFIG_KEY, DiffusionSettings
 from blockzoo.data import template_files
 from blockzoo.data.model_tokenizer import ModelTokenizer
 from blockzoo.data.tokenizer import TOKENIZER_FILES, Tokenizer
@@ -118,13 +118,11 @@ class CheckpointMetadata:
     def _read_whole(cls, source: str, folder: Path, revision: str | None) -> "CheckpointMetadata":
         if not (folder / CONFIG).is_file():
             raise BlockzooError(f"{source} holds no {CONFIG}. Pass the folder of a whole Hugging Face model.")
-        config = parse_json_object((folder / CONFIG).read_bytes(), f"{source}/{CONFIG}")
+        config = as_its_family(parse_json_object((folder / CONFIG).read_bytes(), f"{source}/{CONFIG}"))
         if DRAFT_HEAD_KEY in config or is_dflash(config):
             raise BlockzooError(f"{source} is a draft head, not a model. Pass it as --draft, and its base as --model.")
         record = config.pop(CONFIG_KEY, None)
         diffusion = None if record is None else DiffusionSettings.from_record(record)
-        if diffusion and BASE_TYPE_KEY in record:
-            config["model_type"] = record[BASE_TYPE_KEY]
         self_draft = SelfDraftSettings.from_record(config.pop(SELF_DRAFT_KEY)) if SELF_DRAFT_KEY in config else None
         if third_party := THIRD_PARTY.get(str(config.get("model_type"))):
             config["model_type"] = third_party.backbone
@@ -234,9 +232,9 @@ class CheckpointMetadata:
     def has_tokenizer(self) -> bool:
         return "tokenizer.json" in dict(self.files)
 
-    @property
-    def exported_files(self) -> dict[str, bytes]:
-        return template_files.for_export(dict(self.files), self.source)
+    def exported_files(self, *, has_own_type: bool = False) -> dict[str, bytes]:
+        """`has_own_type` is for an export whose model_type is unknown to transformers."""
+        return template_files.for_export(dict(self.files), self.source, has_own_type=has_own_type)
 
     def with_config(self, **changes: Any) -> "CheckpointMetadata":
         return dataclasses.replace(self, config_text=json.dumps(self.json | changes))

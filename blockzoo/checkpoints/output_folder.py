@@ -40,11 +40,11 @@ def check_destination(folder: Path) -> None:
 
 
 def check_replaceable(folder: Path, fingerprint: str, how_to_insist: str) -> None:
-    """Refuse to replace an export, unless it is of the weights with this `fingerprint`, and untouched."""
+    """Refuse to replace an export, unless it is of the model with this `fingerprint`, and untouched."""
     if not folder.exists() or not (names := _exported_files(folder)):
         return
     if (manifest := Manifest.read(folder)).model != fingerprint:
-        found = "the export of another model" if manifest.model else "an export that may be of another model"
+        found = "an export that may be of another model"
     elif edited := manifest.changed(folder, names):
         found = f"an export whose files were changed since: {some(edited)}"
     else:
@@ -56,7 +56,7 @@ def check_replaceable(folder: Path, fingerprint: str, how_to_insist: str) -> Non
 def staged_export(folder: Path, *, fingerprint: str | None = None, config: str = CONFIG) -> Iterator[Path]:
     """Yield an empty folder to write into. If all goes well, its files become those of `folder`.
 
-    With a `fingerprint` of the weights, the caller has checked what is replaced. A run's export has none, and cannot
+    With a `fingerprint` of the model, the caller has checked what is replaced. A run's export has none, and cannot
     refuse after hours of training, so it keeps a copy of each edited file. Nothing loads without the file `config`.
     """
     is_new = not folder.exists()
@@ -71,9 +71,10 @@ def staged_export(folder: Path, *, fingerprint: str | None = None, config: str =
         if is_new:
             staging.rename(folder)
         else:
+            old = _exported_files(folder) if fingerprint else _written_files(folder)
             if fingerprint is None:
-                _set_edited_files_aside(folder, _entries(staging) | _exported_files(folder), staging)
-            _replace_files(staging, folder, config)
+                _set_edited_files_aside(folder, old | _entries(staging), staging)
+            _replace_files(staging, folder, config, old)
     except OSError as error:
         raise BlockzooError(f"Could not write {folder}: {error}. Free some space, or choose another place.") from None
     finally:
@@ -82,8 +83,8 @@ def staged_export(folder: Path, *, fingerprint: str | None = None, config: str =
 
 def remove_export(folder: Path) -> None:
     """The config goes first, so that no part loads. The weights go last, since they mark the other files as ours."""
-    _set_edited_files_aside(folder, _exported_files(folder))
-    for name in sorted(_exported_files(folder), key=lambda name: (name != CONFIG, name.endswith(".safetensors"))):
+    _set_edited_files_aside(folder, names := _written_files(folder))
+    for name in sorted(names, key=lambda name: (name != CONFIG, name.endswith(".safetensors"))):
         (folder / name).unlink()
     _remove_empty_subfolders(folder)
 
@@ -100,10 +101,10 @@ def _set_edited_files_aside(folder: Path, names: set[str], staging: Path | None 
             log.warning("%s may have been edited, and the new export replaces it. A copy is in %s.", name, copy.parent)
 
 
-def _replace_files(staging: Path, folder: Path, config: str) -> None:
+def _replace_files(staging: Path, folder: Path, config: str, old: set[str]) -> None:
     """The config is removed first and put back last, so that old and new files never load as one model."""
     new = _entries(staging)
-    stale = _exported_files(folder) - new
+    stale = old - new
     (folder / config).unlink(missing_ok=True)
     # Weights are moved first. If the process dies here, they still mark the folder as an export of ours.
     for name in sorted(new - {config}, key=lambda name: not name.endswith(".safetensors")):
@@ -128,6 +129,12 @@ def _entries(folder: Path) -> set[str]:
         if subfolder.is_dir() and not subfolder.is_symlink():
             paths = (paths - {subfolder}) | set(subfolder.iterdir())
     return {path.relative_to(folder).as_posix() for path in paths}
+
+
+def _written_files(folder: Path) -> set[str]:
+    """The export's files, less those that the user has added since, such as a licence."""
+    names, listed = _exported_files(folder), Manifest.read(folder).files
+    return {name for name in names if not listed or name in (*listed, MANIFEST) or ".safetensors" in name}
 
 
 def _exported_files(folder: Path) -> set[str]:

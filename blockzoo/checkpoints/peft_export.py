@@ -98,7 +98,7 @@ class AdapterExport:
             if self._mask_rows:
                 shards.write_shards({MASK_ROWS: list(self._mask_rows)}, self._mask_rows.__getitem__, staging)
             (staging / ".gitignore").write_text(_PRIVATE + ("" if self._root.hub_id else _PRIVATE_CONFIG))
-            for name, content in metadata.exported_files.items():
+            for name, content in metadata.exported_files().items():
                 (staging / name).parent.mkdir(exist_ok=True)
                 (staging / name).write_bytes(content)
             (staging / CARD).write_text(adapter_card(metadata, resizes=resizes), encoding="utf-8")

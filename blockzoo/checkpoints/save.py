@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path
@@ -28,9 +28,7 @@ from blockzoo.contracts.settings import CONFIG_KEY
 from blockzoo.errors import BlockzooError
 from blockzoo.files import output_path
 from blockzoo.layers.linear import Matrix
-from blockzoo.layers.narrow import as_stored
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.ops.weights import checksum_of
 from blockzoo.options.keywords import given
 from blockzoo.options.model import DiffusionOptions
 from blockzoo.options.types import ExportFormat
@@ -49,16 +47,22 @@ def save(model: LanguageModel, output_dir: Source, dtype: Any = None, *, overwri
         raise BlockzooError(
             f"save takes the model that blockzoo.load returned, and then the folder. It got {kind_of(model)}."
         )
-    folder, dtype, fingerprint = output_path(output_dir, "output_dir"), dtype_name(dtype), _fingerprint(model)
+    folder, dtype = output_path(output_dir, "output_dir"), dtype_name(dtype)
     check_destination(folder)
+    weights = (model.backend.to_host(variable[...]).tobytes() for variable in named_variables(model).values())
+    fingerprint = _fingerprint(CheckpointMetadata.of(model), weights)
     if not overwrite:
         check_replaceable(folder, fingerprint, "pass overwrite=True")
     export(model, folder, dtype, fingerprint)
 
 
-def _fingerprint(model: LanguageModel) -> str:
-    sums = [int(checksum_of(as_stored(variable))) for variable in named_variables(model).values()]
-    return hashlib.sha256(json.dumps(sums).encode()).hexdigest()
+def _fingerprint(metadata: CheckpointMetadata, weights: Iterable[bytes]) -> str:
+    """A hash of all that makes a model the same one. Its diffusion settings and the export's type may differ."""
+    config = {key: value for key, value in metadata.json.items() if key != "vocab_size"}  # a mask token may add a row
+    digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+    for part in chain(dict(metadata.files).values(), weights):
+        digest.update(part)
+    return digest.hexdigest()
 
 
 def export(model: LanguageModel, folder: Path, dtype: str | None, fingerprint: str | None = None) -> None:
@@ -102,11 +106,12 @@ def convert(
     check_apart(metadata, folder)
     check_destination(folder)
     reader = WeightReader(metadata)
+    fingerprint = _fingerprint(reader.metadata, reader.contents())
     if not overwrite:
-        check_replaceable(folder, reader.weights_digest(), "add --overwrite")
+        check_replaceable(folder, fingerprint, "add --overwrite")
     model = reader.metadata.build()
     plan = _plan(model, lambda tensor: tensor.dtype_for(dtype) or reader.natural_dtype(tensor.name))
-    _write(model, plan, partial(reader.read, dtype=dtype), folder, layout, reader.weights_digest())
+    _write(model, plan, partial(reader.read, dtype=dtype), folder, layout, fingerprint)
     return reader.metadata
 
 
@@ -144,11 +149,12 @@ def _write(
 
     with staged_export(folder, fingerprint=fingerprint) as staging:
         shards.write_shards({file: [tensor.name for tensor in group] for file, group in plan.items()}, read, staging)
-        for name, content in (metadata.exported_files | {name: x.encode() for name, x in layout.code.items()}).items():
+        files = metadata.exported_files(has_own_type="model_type" in layout.config)
+        for name, content in (files | {name: x.encode() for name, x in layout.code.items()}).items():
             (staging / name).parent.mkdir(exist_ok=True)
             (staging / name).write_bytes(content)
         (staging / CARD).write_text(model_card(metadata, layout.card), encoding="utf-8")
-        config = {key: value for key, value in metadata.json.items() if key not in _DROPPED_KEYS}
+        config = {layout.renamed.get(key, key): x for key, x in metadata.json.items() if key not in _DROPPED_KEYS}
         # transformers rounds every tensor to the recorded type, so a mixture is recorded as the one that holds all.
         config["torch_dtype"] = dtypes.pop() if len(dtypes) == 1 else "float32"
         if metadata.diffusion:

@@ -5,6 +5,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -93,9 +94,14 @@ class WeightReader:
             digest.update(part)
         return digest.hexdigest()
 
-    def weights_digest(self) -> str:
-        """As `digest`, but of the weights alone, so that it is the same under any diffusion settings."""
-        return hashlib.sha256(b"".join(chain(self._first_bytes(), self._merger.fingerprints()))).hexdigest()
+    def contents(self) -> Iterator[bytes]:
+        """Every byte that decides its weights, a piece at a time. Unlike `digest`, this reads them all."""
+        adapters = [adapter for adapter, _ in self.metadata.adapters]
+        yield from (repr(adapter.settings).encode() for adapter in adapters)
+        tensors = chain(self._stored.values(), *(adapter.tensors for adapter in adapters))
+        for file in sorted({tensor.file for tensor in tensors}):
+            with file.open("rb") as stream:
+                yield from iter(partial(stream.read, 2**24), b"")
 
     def note_lineage(self) -> None:
         """Add to `metadata` what a new adapter must know of this checkpoint, whose files may change during a run."""

@@ -15,7 +15,7 @@ from blockzoo.data.answer_spans import EncodedChat, encode_chat, is_answer, is_s
 from blockzoo.data.example import Example
 from blockzoo.data.formats import Chat, Columns, Completion, Document, Record, recognise
 from blockzoo.data.omissions import Omissions, lost_parts, unread_message_keys
-from blockzoo.data.prompts import is_answered
+from blockzoo.data.prompts import has_empty_prompt, is_answered
 from blockzoo.data.rendering import render_chat
 from blockzoo.data.row_builder import RowBuilder
 from blockzoo.data.tokenizer import Tokenizer
@@ -71,7 +71,7 @@ class ExampleEncoder:
         elif not is_answered(record):
             self._omissions.add(_EMPTY)
         else:
-            if _has_empty_prompt(record):
+            if has_empty_prompt(record.prompt if isinstance(record, Completion) else record):
                 self._omissions.add("have an empty prompt, so their answers are learned from nothing")
             yield from self._fitted(self._chat(record) if isinstance(record, Chat) else self._completion(record))
 
@@ -159,12 +159,6 @@ class ExampleEncoder:
 
     def _fits(self, example: Example) -> bool:
         return len(example.token_ids) <= self.max_length and self.builder.slots(example) <= (self.row_length or np.inf)
-
-
-def _has_empty_prompt(record: Chat | Completion) -> bool:
-    if isinstance(record, Completion):
-        return not record.prompt.strip()
-    return any(message["role"] == "user" and not (message["content"] or "").strip() for message in record.messages)
 
 
 def _text(ids: list[int]) -> Example:

@@ -81,6 +81,11 @@ def reference_of(record: Record) -> str | None:
     return answer["content"] if answer and is_scored(answer) and "tool_calls" not in answer else None
 
 
+def has_empty_prompt(prompt: str | Chat) -> bool:
+    texts = [prompt] if isinstance(prompt, str) else [x["content"] for x in prompt.messages if x["role"] == "user"]
+    return not all((text or "").strip() for text in texts)
+
+
 def is_answered(record: Record) -> bool:
     """Whether the record has an answer to score."""
     if isinstance(record, Chat):

@@ -30,13 +30,14 @@ def template_sources(files: Mapping[str, bytes], settings: Mapping[str, Any], so
     return sources
 
 
-def for_export(files: Mapping[str, bytes], source: str) -> dict[str, bytes]:
+def for_export(files: Mapping[str, bytes], source: str, *, has_own_type: bool) -> dict[str, bytes]:
     """The files with each template in one place, since engines differ in which they prefer, and with no local path."""
     files = dict(files)
     stored = parse_json_object(files[_SETTINGS], f"{source}/{_SETTINGS}") if _SETTINGS in files else {}
     settings = {key: value for key, value in stored.items() if not _is_path(key, value)}
-    # No export carries a tokenizer's own code, so settings that name some are pointed at tokenizer.json.
-    if "tokenizer.json" in files and settings.pop("auto_map", None):
+    # This class follows tokenizer.json, as blockzoo does. No export carries a tokenizer's own code. And transformers
+    # corrects a wrongly declared class by the model_type, which it cannot do under one that it does not know.
+    if "tokenizer.json" in files and (settings.pop("auto_map", None) or has_own_type):
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     if _LEGACY in files or any(name.endswith(".jinja") for name in files):
         for name, text in template_sources(files, settings, source).items():

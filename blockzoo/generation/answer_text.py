@@ -28,5 +28,6 @@ class AnswerText:
 def without_opening(text: str, marks: Sequence[str]) -> str:
     """The text, less any end that may still become one of the marks."""
     first = max(len(text) - max(map(len, marks), default=0) + 1, 0)
-    places = (place for place in range(first, len(text)) if any(mark.startswith(text[place:]) for mark in marks))
+    openings = [mark[:-1] for mark in marks]
+    places = (place for place in range(first, len(text)) if any(x.startswith(text[place:]) for x in openings))
     return text[: next(places, None)]

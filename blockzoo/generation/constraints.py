@@ -122,7 +122,7 @@ def _with_tags_as_text(tokenizer: Tokenizer) -> str:
 
 
 def _unusable(reason: str) -> SchemaError:
-    if "oneOf" in reason:  # llguidance would advise one of its own options
+    if "coerce_one_of" in reason:  # llguidance would advise one of its own options
         return SchemaError(
             "The JSON schema has a oneOf whose choices may overlap, which cannot be followed token by token. "
             "Use anyOf, or give each choice its own type or a required const."

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from blockzoo.data.formats import Chat, Columns, Document, recognise
 from blockzoo.data.limits import MAX_ROW
-from blockzoo.data.prompts import is_answered, question_of, reference_of
+from blockzoo.data.prompts import has_empty_prompt, is_answered, question_of, reference_of
 from blockzoo.data.readers.text import Located
 from blockzoo.errors import BlockzooError, located
 from blockzoo.files import atomic_write
@@ -37,7 +37,10 @@ class PromptFile:
         self._requests, self._rows, self._columns = requests, rows, columns
         self.has_references = False  # some rows come with an answer of their own
         self._has_warned = False
-        self.count = sum(1 for _ in self.questions())
+        is_empty = [has_empty_prompt(question.asked) for question in self.questions()]
+        self.count = len(is_empty)
+        if any(is_empty):
+            log.warning("%d of %d rows have an empty prompt.", sum(is_empty), self.count)
         if not self.count:
             raise BlockzooError("The data holds no prompt. Give a file with at least one row.")
 

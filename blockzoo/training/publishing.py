@@ -14,5 +14,5 @@ def gitignore(earlier: str, *, has_local_base: bool) -> str:
     if has_local_base:
         lines.append(f"# {SUBFOLDER}/ is left out too, since an adapter's config names the path of its base.")
     else:
-        lines.append(f"!/{SUBFOLDER}")
+        lines += [f"!/{SUBFOLDER}", f"/{SUBFOLDER}/edited"]  # the Hub reads only the outermost .gitignore
     return "\n".join([*lines, _END]) + earlier.rpartition(_END)[2]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from blockzoo.checkpoints.hf_config import as_its_family
 from blockzoo.checkpoints.metadata import CONFIG, CheckpointMetadata
 from blockzoo.checkpoints.peft import MASK_ROWS
 from blockzoo.checkpoints.weight_reader import WeightReader
@@ -35,7 +36,7 @@ class Reference:
 
         _require_peft_for(reader.metadata)
         # The config is taken from the file, so that a fault in how we read it shows too.
-        config = parse_json_object((reader.folder / CONFIG).read_bytes(), CONFIG)
+        config = as_its_family(parse_json_object((reader.folder / CONFIG).read_bytes(), CONFIG))
         model_type, self._named = config.pop("model_type"), reader.metadata.config.tensor_name
         if "text_config" not in config:  # a third party's type is unknown to transformers, and its backbone is not
             model_type = reader.metadata.json["model_type"]

@@ -17,7 +17,7 @@ def test_no_merge_may_change_and_leaves_no_stale_model(llama, tmp_path, caplog):
     blockzoo.train(base, tiny.CHATS, run, max_steps=2, **RUN)
     first = runs.files_in(run / "adapter")
     blockzoo.train(base, tiny.CHATS, run, max_steps=3, no_merge=True, lora_targets="all-linear", **RUN)
-    assert {x.name for x in run.iterdir()} == {"adapter", "state", "metrics.jsonl", "loss.png", "train_config.yaml"}
+    assert {x.name for x in run.glob("[!.]*")} == {"adapter", "state", "metrics.jsonl", "loss.png", "train_config.yaml"}
     assert runs.files_in(run / "adapter") != first
     blockzoo.save(blockzoo.load(run), tmp_path / "unmerged")
 

@@ -13,6 +13,7 @@ from runs import assert_same_run, saved_steps, stopped
 
 import blockzoo
 from blockzoo import BlockzooError
+from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.data.prompt_loader import TrainingPrompt
 from blockzoo.generation.request import Request
 from blockzoo.generation.training_sampler import TrainingSampler
@@ -48,8 +49,7 @@ def test_grpo_raises_the_reward_and_the_model_stays_of_its_kind(joint, tmp_path,
     assert not any(line["clipped"] for line in result.metrics)  # the engine had the newest weights in every step
     assert ("draft_loss" in result.metrics[0]) == (kind == "joint")
     assert kind != "causal" or {line["tokens_per_pass"] for line in result.metrics} == {1}
-    configs = (tiny.read_json(folder / "config.json") for folder in (source, tmp_path / "out"))
-    assert len({json.dumps([x.get("self_draft"), x.get("block_diffusion")], sort_keys=True) for x in configs}) == 1
+    assert CheckpointMetadata.read(source).masking == CheckpointMetadata.read(tmp_path / "out").masking
 
 
 def test_the_tokens_of_a_rollout_are_fair_samples():

@@ -141,7 +141,10 @@ def test_a_finished_run_is_extended_only_by_more_steps(llama, unbroken, checkpoi
 
 
 def test_a_folder_that_is_taken_is_refused(llama, unbroken, tmp_path):
-    with RunFolder(tmp_path / "busy").claimed(), pytest.raises(BlockzooError, match="Another process"):
+    with (
+        RunFolder(tmp_path / "busy").claimed(has_local_base=True),
+        pytest.raises(BlockzooError, match="Another process"),
+    ):
         blockzoo.train(llama, tiny.CHATS, tmp_path / "busy")
     blockzoo.save(blockzoo.load(llama), tmp_path / "export")
     with pytest.raises(BlockzooError, match="no run to resume"):

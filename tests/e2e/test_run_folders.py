@@ -34,11 +34,12 @@ def test_publishing_gives_the_model_and_no_path_or_text(llama, tmp_path, options
 def test_a_longer_run_keeps_the_users_edits(llama, tmp_path, caplog):
     blockzoo.train(llama, tiny.CHATS, run := tmp_path / "run", **RUN)
     (run / "README.md").write_text("Mine.")
+    (run / "LICENSE").write_text("Mine too.")
     with (run / ".gitignore").open("a") as rules:
         rules.write("!/loss.png\n")
     blockzoo.train(llama, tiny.CHATS, run, **RUN | {"max_steps": 2, "dtype": "bfloat16"})
     assert [(file.name, file.read_text()) for file in run.glob("edited/*/*")] == [("README.md", "Mine.")]
-    assert "README.md may have been edited" in caplog.text and "loss.png" in published(run)
+    assert "README.md may have been edited" in caplog.text and {"loss.png", "LICENSE"} < published(run)
 
 
 def test_a_head_has_the_type_of_its_base(llama, tmp_path):

@@ -63,9 +63,34 @@ def test_every_family_is_refused_as_a_causal_model_and_decodes_with_its_code(che
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "stock", trust_remote_code=False)
     own = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf", trust_remote_code=True)
     assert own.config.block_diffusion["base_model_type"] == stock.config.model_type != own.config.model_type
-    assert not own.is_backend_compatible()
+    assert not own.is_backend_compatible() and own.config.rope_parameters == stock.config.rope_parameters
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "hf", trust_remote_code=False).eos_token_id == tiny.END
+    assert blockzoo.load(tmp_path / "hf").config == blockzoo.load(tmp_path / "stock").config
     torch.testing.assert_close(own.state_dict(), stock.state_dict(), atol=0, rtol=0)
     assert their_answers(tmp_path / "hf", max_new_tokens=5) == their_answers(tmp_path / "stock", max_new_tokens=5)
+
+
+def test_transformers_splits_text_as_we_do_whatever_class_the_base_declares(checkpoint, tmp_path):
+    base = tiny.edited(checkpoint("olmo3"), tmp_path / "base")
+    stored = tiny.read_json(base / "tokenizer.json")
+    stored["model"]["vocab"][".Ċ"], stored["model"]["merges"] = 260, [[".", "Ċ"]]  # GPT-2's own pattern parts these two
+    tiny.edit_json(
+        base / "tokenizer.json", model=stored["model"], pre_tokenizer=stored["pre_tokenizer"] | {"use_regex": False}
+    )
+    tiny.edit_json(base / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    blockzoo.save(model := blockzoo.to_block_diffusion(blockzoo.load(base)), tmp_path / "out")
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "out", trust_remote_code=True).encode("Hi.\n")
+    assert theirs == model.tokenizer.encode("Hi.\n") and 260 in theirs
+
+
+@pytest.mark.parametrize("layout", ["hf", "sdar"])
+def test_a_copy_without_the_sampler_does_not_decode_causally(checkpoint, layout, cli, tmp_path):
+    cli("convert", model=checkpoint("qwen3"), output_dir=tmp_path / "out", contract=tiny.SAME_POSITION, format=layout)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", trust_remote_code=True)
+    model.save_pretrained(tmp_path / "copy")
+    assert not model.is_backend_compatible()
+    with pytest.raises(ValueError, match="needs its own sampler"):
+        their_answers(tmp_path / "copy", max_new_tokens=2)
 
 
 def test_its_default_threshold_is_ours():

@@ -59,7 +59,7 @@ def write_gemma(folder, llama):
 
 
 def stock(folder, rows=None):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = tiny.loaded_by_transformers(folder, dtype=torch.float32)
     if rows and rows != len(model.get_input_embeddings().weight):
         model.resize_token_embeddings(rows, mean_resizing=False)
     return model

@@ -22,7 +22,10 @@ def test_published_checkpoints_load_with_their_contract(
     source = tiny.edited(checkpoint(case), tmp_path / "source", auto_map={"AutoModel": "code.Model"}, **config)
     (source / "code.py").write_text("raise SystemExit('remote code ran')")
     out = converted(cli, source, tmp_path / "out", **options)
-    assert out.config["model_type"] == tiny.CASES[case][0] and f"Assumed: --contract {contract}" in out.err
+    assert (
+        out.config["block_diffusion"]["base_model_type"] == tiny.CASES[case][0]
+        and f"Assumed: --contract {contract}" in out.err
+    )
     reference = Oracle(tmp_path / "out", block_size, contract == tiny.SHIFTED)
     (answer,) = blockzoo.generate(source, [[5, 6, 7]], max_new_tokens=9, **options)
     assert answer.token_ids == reference.generate([5, 6, 7], 9)

@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from tiny import END, MASK
+from tiny import END, MASK, loaded_by_transformers
 
 try:
     import torch
@@ -19,7 +19,7 @@ needs_torch = pytest.mark.skipif(torch is None, reason="needs torch")
 class Oracle:
     def __init__(self, folder, block_size=1, offset=1, mask_id=MASK):
         pytest.importorskip("torch")
-        self.model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        self.model, report = loaded_by_transformers(
             folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
         )
         assert not any(report.values()), report

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -213,6 +214,17 @@ def saved_head(model, folder):
 def edit_json(file, without=(), **changes):
     content = read_json(file) | changes
     file.write_text(json.dumps({key: value for key, value in content.items() if key not in without}))
+
+
+def loaded_by_transformers(folder, **options):
+    """With the family's own class, whatever model_type a block-diffusion export has."""
+    import transformers
+
+    config = read_json(Path(folder, "config.json"))
+    if family := config.get("block_diffusion", {}).get("base_model_type"):
+        settings = {key.removeprefix("base_"): x for key, x in config.items() if key not in ("model_type", "auto_map")}
+        options["config"] = transformers.AutoConfig.for_model(family, **settings)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
 
 
 def read_json(file):

@@ -21,5 +21,8 @@ class BlockDiffusionLM(_Causal):  # type: ignore[misc, valid-type]
     def generate(self, *arguments: Any, **options: Any) -> Any:
         """Loading with `trust_remote_code=True` puts the sampler in the place of this."""
         if not options.get("custom_generate"):
-            raise ValueError("A block-diffusion model needs its own sampler. Load it with trust_remote_code=True.")
+            raise ValueError(
+                "A block-diffusion model needs its own sampler. Load it with trust_remote_code=True, from a folder "
+                "that holds custom_generate/. save_pretrained leaves that out, and `blockzoo convert` writes it."
+            )
         return super().generate(*arguments, **options)

@@ -38,6 +38,11 @@ def test_only_the_same_models_untouched_export_is_replaced(llama, checkpoint, tm
     out, other = tmp_path / "out", checkpoint("qwen2")
     assert not refusal(llama) and not refusal(llama, dtype="bfloat16", block_size=4)
     assert "another model" in refusal(other) and "--overwrite" in refusal(other)
+    tensors = tiny.read_tensors(llama)
+    tensors["model.embed_tokens.weight"][-1, -1] += 1
+    assert refusal(tiny.edited(llama, tmp_path / "row", tensors)) and refusal(
+        tiny.edited(llama, tmp_path / "eps", rms_norm_eps=0.1)
+    )
     (out / "README.md").write_text("Mine.")
     assert "changed since: README.md" in refusal(llama)
     assert not refusal(other, overwrite=True) and not refusal(other)
@@ -49,7 +54,7 @@ def test_save_replaces_other_weights_only_if_told_to(llama, tmp_path):
     model, out = blockzoo.load(llama), tmp_path / "out"
     blockzoo.save(model, out)
     blockzoo.save(model, out, dtype="bfloat16")
-    model.model.norm.weight[...] *= 2
+    model.model.norm.weight[...] *= 1 + 1e-6
     with pytest.raises(BlockzooError, match=r"another model.*overwrite=True"):
         blockzoo.save(model, out)
     blockzoo.save(model, out, overwrite=True)
@@ -99,7 +104,7 @@ def test_named_templates_are_exported_and_replaced(llama, tmp_path):
         (source / templates.name).mkdir()
         for name in names:
             (source / templates.name / f"{name}.jinja").write_text(f"{name} of {len(names)}")
-        blockzoo.save(blockzoo.load(source), templates.parent)
+        blockzoo.save(blockzoo.load(source), templates.parent, overwrite=True)
         return {file.name: file.read_text() for file in templates.glob("*")}
 
     templates = tmp_path / "out/additional_chat_templates"
