@@ -23,12 +23,12 @@ def random_model(folder, backend):
 class Decoding:
     """With k `drafts`, a joint model's fused pass has (k + 1) ** 2 slots. Without, it decodes plainly."""
 
-    def __init__(self, model, prompt_length, new_tokens, *, drafts=0, rows=1, **options):
+    def __init__(self, model, prompt_length, new_tokens, *, drafts=0, rows=1):
         settings = SelfDraftSettings(slots=drafts, mask_token_id=measuring.MASK_ID) if drafts else None
         model = model.with_backend(model.backend)
         model.origin = model.origin.with_self_draft(settings)
         model.origin.tokenizer.stop_ids = (model.config.vocab_size,)  # never written, so answers have their full length
-        options = {"schedule": "fused" if drafts else "plain", "max_new_tokens": new_tokens, **options}
+        options = {"schedule": "fused" if drafts else "plain", "max_new_tokens": new_tokens}
         setup = GenerationSetup(model, Keywords(options | {"batch_size": rows, "prefix_cache": 0}, *GENERATION_GROUPS))
         prompts = [[40 + (row + at) % 200 for at in range(prompt_length)] for row in range(rows)]
         self._requests = [setup.requests.build(prompt, number) for number, prompt in enumerate(prompts)]
@@ -37,17 +37,11 @@ class Decoding:
     def answers(self):
         return list(self.generator.answer(self._requests))
 
-    def streamed(self):
-        return [list(self.generator.stream(self._requests[0]))[-1].result]
-
-    def kernel_runs(self):
-        return profile.kernel_runs(self.answers)
-
-    def timed(self, run):
+    def timed(self):
         """The better of two runs: its seconds a pass, with the prompts' time spread over those, and tokens a second."""
         seconds = []
         for _ in range(2):
-            started, answers = time.perf_counter(), run()
+            started, answers = time.perf_counter(), self.answers()
             seconds.append(time.perf_counter() - started)
         passes, tokens = 1 + max(x.forwards for x in answers), sum(len(x.token_ids) for x in answers)
         return min(seconds) / passes, tokens / min(seconds), passes
@@ -57,15 +51,14 @@ def measure(folder, cases, backend, sizes, report):
     """The first case must be plain decoding."""
     model, plain_seconds = random_model(folder, backend), None
     by_case = {"plain": {}, "16 slots": {"drafts": 3}, "64 slots": {"drafts": 7}, "batch": {"rows": sizes.batch}}
-    by_case["sampled"] = {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
     for case in cases:
         started, options = time.perf_counter(), by_case[case]
         work = f"batch {sizes.batch}" if case == "batch" else case
         decoding = Decoding(model, sizes.prompt_length, sizes.new_tokens, **options)
         decoding.answers()
         first = time.perf_counter() - started - decoding.generator.seconds
-        seconds, speed, passes = decoding.timed(decoding.answers)
+        seconds, speed, passes = decoding.timed()
         plain_seconds = plain_seconds or seconds
         result = f"{1e3 * seconds:.2f} ms a pass, {seconds / plain_seconds:.2f} plain passes, {first:.0f} s to compile"
-        kernels = profile.by_kernel(decoding.kernel_runs(), passes)
+        kernels = profile.by_kernel(profile.kernel_runs(decoding.answers), passes)
         report(f"{folder.name}, {work}", result, speed=None if "drafts" in options else speed, profile=kernels)

@@ -41,9 +41,6 @@ def _checks(backend, is_tiny):
         function = partial(kernel.function, interpret=backend.interprets_kernels)
         for dtype in trial.TOLERANCES if kernel.takes_float32 else ["bfloat16"]:
             yield f"Attention, {name}", dtype, partial(attention_error, function)
-            if kernel.on_cache:
-                on_cache = partial(kernel.on_cache, interpret=backend.interprets_kernels)
-                yield f"Decoding attention, {name}", dtype, partial(trial.decoding_error, on_cache, size=size)
         if not is_tiny:
             yield f"Attention, {name}, heads of 256", "bfloat16", partial(attention_error, function, size=248)
     if backend.platform == "gpu" and find_spec("tokamax") and not is_tiny:  # it cannot be emulated

@@ -35,10 +35,12 @@ class Slots(NamedTuple):
         So every slot sees itself, even padding, and no softmax is taken over zero keys.
         A `window` hides the keys that lie that many positions back, or more. Later slots of a block stay visible.
         """
-        return is_visible(self.expanded(-1), keys.expanded(-2), window)
-
-    def expanded(self, axis: int) -> "Slots":
-        return Slots(*(jnp.expand_dims(field, axis) for field in self))
+        query = Slots(*(field[..., :, None] for field in self))
+        key = Slots(*(field[..., None, :] for field in keys))
+        history = (key.canvas == CLEAN) & (key.block < query.block)
+        own_block = (key.canvas == query.canvas) & (key.block == query.block)
+        visible = (key.example == query.example) & (history | own_block)
+        return visible if window is None else visible & (query.position - key.position < window)
 
     def joined(self, others: "Slots") -> "Slots":
         return Slots(*(jnp.concatenate(pair, axis=1) for pair in zip(self, others, strict=True)))
@@ -56,14 +58,6 @@ class Slots(NamedTuple):
         """These slots, with padding added until the length is a multiple of `multiple`."""
         extra = [(0, 0), (0, -self.example.shape[1] % multiple)]
         return Slots(jnp.pad(self.example, extra, constant_values=PADDING), *(jnp.pad(x, extra) for x in self[1:]))
-
-
-def is_visible(query: Slots, key: Slots, window: int | None) -> Array:
-    """The rule of `Slots.sees`, element by element, for fields that broadcast against each other."""
-    history = (key.canvas == CLEAN) & (key.block < query.block)
-    own_block = (key.canvas == query.canvas) & (key.block == query.block)
-    visible = (key.example == query.example) & (history | own_block)
-    return visible if window is None else visible & (query.position - key.position < window)
 
 
 def source_slots(slots: Slots, offset: int) -> Array:

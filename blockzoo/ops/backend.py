@@ -57,7 +57,7 @@ class Backend:
     interprets_kernels: bool = False  # fused ones are then emulated, which runs on any device
     tries_kernels: bool = False  # those that only some models and passes need, when one first does
     expert_kernel: tiles.ExpertKernel = grouped.batched
-    has_free_loops: bool = False  # a GPU waits for the host at each turn of a loop whose length depends on the data
+    has_free_loops: bool = False  # a GPU waits for the host at each branch, and each turn of a loop, that data decides
     scans_layers: bool = True  # in training
     native_attention: Kernel | None = None  # for whole rows, in the place of XLA's
     remat: bool = False  # compute each layer again in the backward pass, instead of storing its activations
@@ -106,9 +106,6 @@ class Backend:
                 prefill_chunk=16,  # they are as efficient on 16 tokens as on more, so this only saves padding
                 decoding_compiler_options=(*self.decoding_compiler_options, _ONE_THREAD),
             )
-        on_cache = FUSED_KERNELS[name].on_cache if (name := self.attention_kernel) in FUSED_KERNELS else None
-        if on_cache and (not self.tries_kernels or trial.decoding_works(name)):
-            return replace(self, cached_attention=_bound(on_cache, self.interprets_kernels))
         return replace(self, matmul=self.bfloat16_matmul) if self.bfloat16_matmul and self.reads_bfloat16() else self
 
     def for_weights_in(self, dtype: str) -> Self:
@@ -234,11 +231,6 @@ def choose_backend() -> Backend:
     at_hand = (name for name, x in FUSED_KERNELS.items() if x.platform == platform and find_spec(x.module))
     working = (name for name in at_hand if trial.attention_works(name, _USUAL_HEAD))
     return replace(backend, attention_kernel=next(working, "xla"))
-
-
-@cache  # compiled programs are looked up by their backend, and a `partial` equals only itself
-def _bound(kernel: Callable[..., Array], interpret: bool) -> Callable[..., Array]:
-    return partial(kernel, interpret=interpret)
 
 
 @cache

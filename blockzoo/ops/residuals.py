@@ -1,7 +1,7 @@
 """What an accelerator's forward pass keeps for the backward pass: the results of products, and nothing else.
 
-Left alone, JAX also keeps each weight's bfloat16 copy and the float32 steps of every norm. Those take two thirds of the
-memory, and are quicker to compute again than to read.
+Left alone, JAX also keeps each weight's bfloat16 copy and the float32 steps of every norm. Those take half of a step's
+working memory, and are cheap to compute again.
 """
 
 from jax import Array, checkpoint_policies

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from blockzoo.contracts.slots import PADDING, Slots
+from blockzoo.contracts.slots import Slots
 from blockzoo.ops.attention import FUSED_KERNELS, Kernel
-from blockzoo.ops.attention.dense import dense, on_cache_rows
+from blockzoo.ops.attention.dense import dense
 from blockzoo.ops.experts import grouped, swiglu
 from blockzoo.ops.experts.tiles import ExpertKernel
 from blockzoo.ops.matmul import plain_matmul
@@ -32,11 +32,6 @@ def attention_works(name: str, head_size: int) -> bool:
     """For heads of up to this size."""
     error = partial(attention_error, FUSED_KERNELS[name].function, size=head_size - _SINK_FEATURES)
     return _passes(f"The {name} attention kernel", error)
-
-
-@cache
-def decoding_works(name: str) -> bool:
-    return _passes(f"The {name} decoding kernel", partial(decoding_error, FUSED_KERNELS[name].on_cache))
 
 
 @cache
@@ -71,21 +66,6 @@ def attention_error(kernel: Kernel, dtype: str, length: int = 600, size: int = 1
     return error_of(partial(attend, kernel), partial(attend, dense), dtype, inputs, fields)
 
 
-def decoding_error(kernel: Any, dtype: str, capacity: int = 256, size: int = 128) -> float:
-    """On two of a cache's three rows, which are filled to different lengths."""
-    rows, first = np.array([2, 0], np.int32), np.array([[capacity - 7], [3]], np.int32)
-
-    def attend(function: Any, query: Array, key: Array, value: Array, sinks: Array, place: tuple) -> Array:
-        rows, first = place
-        queries, keys = Slots.at(first + jnp.arange(3), 1), Slots.at(0 * first + jnp.arange(capacity), 1)
-        keys = keys._replace(example=jnp.where(keys.position < first + 3, 0, PADDING))
-        return function(query * size**-0.5, key, value, queries, keys, None, sinks.astype(jnp.float32), rows)
-
-    inputs = _normal((2, 2, 2, 3, size), (3, 2, capacity, size), (3, 2, capacity, size), (2, 2))
-    functions = partial(attend, kernel), partial(attend, on_cache_rows)
-    return error_of(*functions, dtype, inputs, (rows, first), has_gradients=False)
-
-
 def experts_error(kernel: ExpertKernel, dtype: str, tokens: int = 300, size: int = 256) -> float:
     """With an expert that no token picks, and choices that are skipped."""
     count = 4
@@ -108,8 +88,6 @@ def error_of(
     dtype: str,
     inputs: list[np.ndarray],
     integers: Any,
-    *,
-    has_gradients: bool = True,
 ) -> float:
     """The largest error of the output and of its gradients. Both functions take the `inputs`, and then `integers`."""
 
@@ -119,7 +97,7 @@ def error_of(
             return jnp.square(output).sum(), output
 
         with jax.default_matmul_precision("highest" if dtype == "float32" else "default"):
-            program = jax.jit(jax.grad(summed, has_aux=True) if has_gradients else summed).lower(inputs, integers)
+            program = jax.jit(jax.grad(summed, has_aux=True)).lower(inputs, integers)
         return map(np.asarray, jax.tree.leaves(program.compile()(inputs, integers)))
 
     pairs = zip(results(kernel, dtype), results(plain, "float32"), strict=True)

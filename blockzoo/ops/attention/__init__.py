@@ -6,14 +6,12 @@ Shapes: b batch, h key-value heads, g query heads for each of those, q queries, 
 The query is [b, h, g, q, d], the key [b, h, k, d], the value [b, h, k, e], and the result [b, h, g, q, e].
 """
 
-from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from jax import Array
 
 from blockzoo.contracts.slots import Slots
 from blockzoo.ops.attention import fused, triton
-from blockzoo.ops.attention.triton_decoding import triton_decoding
 
 
 class Kernel(Protocol):
@@ -35,14 +33,13 @@ class FusedKernel(NamedTuple):
     takes_float32: bool = True
     module: str = "jax"  # that it needs
     advice: str = "Leave the flag out."  # if that is missing
-    on_cache: Callable[..., Array] | None = None  # its counterpart of `on_cache_rows`, for a decoding pass
 
 
 FUSED_KERNELS = {  # of those for one platform, the better comes first
     "splash": FusedKernel(fused.splash, "tpu"),
-    "triton": FusedKernel(triton.triton, "gpu", module=triton.BACKEND, on_cache=triton_decoding),
+    "triton": FusedKernel(triton.triton, "gpu", module=triton.BACKEND),
     "tokamax": FusedKernel(
-        fused.tokamax, "gpu", takes_float32=False, module="tokamax", advice="Install the extra gpu, or leave it out."
+        fused.tokamax, "gpu", takes_float32=False, module="tokamax", advice='Run pip install ".[gpu]" in the checkout.'
     ),
     "cudnn": FusedKernel(fused.cudnn, "gpu", takes_float32=False),
 }

@@ -14,6 +14,7 @@ from jax import Array
 from blockzoo.contracts.slots import Slots
 from blockzoo.ops.attention.dense import over_strips
 from blockzoo.ops.attention.tiled import padded
+from blockzoo.ops.libraries import import_tokamax
 
 _BLOCK = 128  # the TPU's lane count; cuDNN needs even lengths too
 _SPLASH_BLOCK = 512  # smaller ones leave the TPU's matrix units waiting
@@ -82,9 +83,7 @@ def tokamax(
     *,
     interpret: bool = False,
 ) -> Array:
-    from tokamax import dot_product_attention
-
-    attend = partial(dot_product_attention, implementation="xla" if interpret else "mosaic")
+    attend = partial(import_tokamax().dot_product_attention, implementation="xla" if interpret else "mosaic")
     return _in_strips(partial(_by_library, attend, 64, sinks), query, key, value, queries, keys, window, _BLOCK)
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from blockzoo.ops.experts.tiles import Expert, Tiles, Weights, mix_tiles, tiles_of
+from blockzoo.ops.libraries import import_tokamax
 from blockzoo.ops.matmul import Matmul
 from blockzoo.ops.residuals import kept
 from blockzoo.ops.weights import Weight
@@ -66,9 +67,8 @@ def tokamax(
     expert: Expert, matmul: Matmul, tile: int, weights: Weights, x: Array, gates: Array, chosen: Array
 ) -> Array:
     """`ragged` for a GPU, with tokamax's Mosaic kernel."""
-    from tokamax import ragged_dot
-
-    return ragged(expert, matmul, tile, weights, x, gates, chosen, partial(ragged_dot, implementation="mosaic"))
+    ragged_dot = partial(import_tokamax().ragged_dot, implementation="mosaic")
+    return ragged(expert, matmul, tile, weights, x, gates, chosen, ragged_dot)
 
 
 def suits_tokamax(weights: Weights, x: Array, chosen: Array) -> bool:

@@ -22,10 +22,9 @@ from blockzoo.data.example import Example
 from blockzoo.objectives.block_diffusion import BlockDiffusion
 from blockzoo.ops import trial
 from blockzoo.ops.attention import FUSED_KERNELS, fused
-from blockzoo.ops.attention.dense import dense, in_strips, on_cache_rows
+from blockzoo.ops.attention.dense import dense, in_strips
 from blockzoo.ops.attention.tiled import seen_pairs, tiled
-from blockzoo.ops.attention.triton import tile_pairs, triton
-from blockzoo.ops.attention.triton_decoding import triton_decoding
+from blockzoo.ops.attention.triton import may_see, triton
 from blockzoo.ops.backend import GPU
 
 KERNELS = {
@@ -91,36 +90,7 @@ def test_a_kernel_equals_the_dense_mask(name, length, block_size, window, has_si
     jax.tree.map(compare, with_gradients(KERNELS[name]), with_gradients(by_hand))
 
 
-@pytest.mark.parametrize(
-    ("rows", "width", "capacity", "window", "has_sinks"),
-    [
-        ([2], 1, 256, None, False),
-        ([0, 1, 2], 5, 192, 9, True),
-        ([2, 3] * 32, 1, 128, None, False),
-        ([1], 40, 96, 50, True),
-    ],
-)
-def test_the_decoding_kernel_equals_dense_attention(rows, width, capacity, window, has_sinks):
-    rng, rows = np.random.default_rng(0), jnp.array(rows)  # row 3 is past the buffers, as an idle one is
-    shapes = (len(rows), 2, 2, width, 16), (3, 2, capacity, 16), (3, 2, capacity, 32), (2, 2)
-    query, key, value, sinks = (jnp.asarray(rng.normal(size=shape), "float32") for shape in shapes)
-    first = rng.integers(capacity - width, size=(len(rows), 1))
-    queries, keys = Slots.at(first + jnp.arange(width), 1), Slots.at(0 * first + jnp.arange(capacity), 1)
-    inputs = query, key, value, queries, keys, window, sinks if has_sinks else None, rows
-    np.testing.assert_allclose(triton_decoding(*inputs, interpret=True), on_cache_rows(*inputs), atol=2e-5, rtol=1e-4)
-
-
-def test_the_decoding_kernel_reads_no_tile_past_a_rows_end():
-    query, key = jnp.ones((1, 1, 1, 1, 16)), jnp.ones((1, 1, 256, 16)).at[:, :, 128:].set(jnp.nan)
-    slots = Slots.at(jnp.array([[100]]), 1), Slots.at(jnp.arange(256)[None], 1)
-    np.testing.assert_allclose(triton_decoding(query, key, key, *slots, interpret=True), 1, rtol=1e-6)
-
-
-@pytest.mark.parametrize(
-    "count",
-    [lambda *x: seen_pairs(*x).seen, lambda a, b, tile, window: tile_pairs(a, b, tile, tile, window).seen.sum()],
-    ids=["xla", "triton"],
-)
+@pytest.mark.parametrize("count", [lambda *x: seen_pairs(*x).seen, lambda *x: may_see(*x).sum()], ids=["xla", "triton"])
 def test_tiles_that_nothing_sees_are_skipped(count):
     position = jnp.arange(64)[None]
     causal = Slots.at(position, 1)
@@ -133,18 +103,10 @@ def test_tiles_that_nothing_sees_are_skipped(count):
 
 
 @given(arrays(np.int32, (4, 1, 12), elements=st.integers(0, 3), fill=st.nothing()), st.sampled_from([None, 1, 2]))
-def test_no_tile_that_is_seen_is_skipped_and_none_loses_a_mask_that_it_needs(fields, window):
+def test_no_tile_that_is_seen_is_skipped(fields, window):
     slots = Slots(fields[0] - 1, *fields[1:])
     visible = slots.sees(slots, window) & (slots.example >= 0)[..., None]
-    for query_tile, key_tile in ((1, 2), (2, 1), (2, 3)):
-        by_tile = visible.reshape(1, -1, query_tile, 12 // key_tile, key_tile)
-        seen, whole = tile_pairs(slots, slots, query_tile, key_tile, window)
-        assert (seen >= by_tile.any(axis=(2, 4))).all() and (whole <= by_tile.all(axis=(2, 4))).all()
-
-
-def test_tiles_of_history_need_no_mask():
-    causal = Slots.at(jnp.arange(64)[None], 1)
-    assert tile_pairs(causal, causal, 8, 8, None).whole.sum() == 7 * 8 // 2
+    assert (may_see(slots, slots, 2, window) >= visible.reshape(1, 6, 2, 6, 2).any(axis=(2, 4))).all()
 
 
 def test_a_default_kernel_is_tried_first(caplog, monkeypatch):
@@ -156,12 +118,6 @@ def test_a_default_kernel_is_tried_first(caplog, monkeypatch):
     assert trial.attention_works("emulated", 24) and not caplog.text
     assert not trial.attention_works("triton", 24) and "triton attention kernel fails" in caplog.text  # there is no GPU
     assert not trial.attention_works("causal", 24) and "results are off" in caplog.text
-
-
-def test_a_decoding_kernel_that_fails_its_trial_is_not_used(caplog):
-    assert GPU.for_decoding().cached_attention is not on_cache_rows
-    assert replace(GPU, tries_kernels=True).for_decoding().cached_attention is on_cache_rows  # there is no GPU
-    assert "triton decoding kernel fails" in caplog.text
 
 
 @pytest.mark.parametrize("widest", [128, 256])
