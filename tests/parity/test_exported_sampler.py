@@ -13,14 +13,6 @@ transformers = pytest.importorskip("transformers")
 PROMPTS = [[9], [*range(30, 38)], [*range(50, 61)]]
 
 
-@pytest.fixture(autouse=True)
-def own_modules_cache(tmp_path_factory, monkeypatch):
-    """transformers copies a folder's code there."""
-    folder = tmp_path_factory.getbasetemp() / "modules"
-    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(folder))
-    monkeypatch.syspath_prepend(folder)
-
-
 def their_answers(folder, **options):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
     padded = torch.tensor([[-1] * (11 - len(prompt)) + prompt for prompt in PROMPTS])

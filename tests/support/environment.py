@@ -1,8 +1,10 @@
 """Settings that make the tests fast. They must be made before JAX loads, and every child process inherits them."""
 
+import atexit
 import gc
 import os
 import shutil
+import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
@@ -29,6 +31,9 @@ def prepare():
         OPENBLAS_NUM_THREADS="1",
         TOKENIZERS_PARALLELISM="false",
     )
+    # transformers copies a folder's code there and imports it, so a process must keep to one place of its own.
+    os.environ["HF_MODULES_CACHE"] = modules = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, modules, ignore_errors=True)
     if "PYTEST_XDIST_WORKER" not in os.environ:
         _share_caches()
 
