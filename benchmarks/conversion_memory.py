@@ -12,7 +12,7 @@ CONFIG |= {"num_hidden_layers": 20, "num_attention_heads": 32, "num_key_value_he
 WRITE = """
 import sys, ml_dtypes, numpy, safetensors.numpy
 from blockzoo.checkpoints.metadata import CheckpointMetadata
-from blockzoo.checkpoints.tensors import describe
+from blockzoo.checkpoints.tensors.description import describe
 model = CheckpointMetadata.read(sys.argv[1]).build()
 tensors = {t.name: numpy.ones(t.shape, ml_dtypes.bfloat16) for t in describe(model)}
 safetensors.numpy.save_file(tensors, sys.argv[1] + "/model.safetensors")

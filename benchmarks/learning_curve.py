@@ -48,7 +48,7 @@ def recipe_curve(args, ours):
 
     import blockzoo
     from blockzoo.checkpoints.metadata import CheckpointMetadata
-    from blockzoo.training.optimizer import learning_rate
+    from blockzoo.training.step.optimizer import learning_rate
 
     def bound():
         with tempfile.TemporaryDirectory() as folder:

@@ -11,7 +11,7 @@ from measuring import MODEL, print_row
 
 import blockzoo
 from blockzoo.generation.decoders.block import run_window
-from blockzoo.generation.sampling import argmax
+from blockzoo.generation.sampling.sampler import argmax
 from blockzoo.models.decoding_weights import for_decoding, quantized
 
 WIDTHS, CACHED, CAPACITY = (1, 4, 8, 16), 160, 256

@@ -3,7 +3,7 @@
 import numpy as np
 
 from blockzoo.contracts.slots import CLEAN, Slots, source_slots
-from blockzoo.data.batch import slots_of
+from blockzoo.data.batches.batch import slots_of
 from blockzoo.ops.backend import GPU
 
 

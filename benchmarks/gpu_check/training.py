@@ -7,12 +7,12 @@ import measuring
 import numpy as np
 from flax import nnx
 
-from blockzoo.data.batch import weights_of
+from blockzoo.data.batches.batch import weights_of
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.training import TRAINING_GROUPS, ExecutionOptions
 from blockzoo.training.batching import open_loader
 from blockzoo.training.config import resolve_task
-from blockzoo.training.step import Trainer
+from blockzoo.training.step.trainer import Trainer
 from gpu_check import profile
 from gpu_check.models import with_random_weights
 

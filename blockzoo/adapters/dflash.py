@@ -19,14 +19,14 @@ from blockzoo.contracts.slots import Slots
 from blockzoo.errors import BlockzooError
 from blockzoo.layers.attention import split_heads
 from blockzoo.layers.cache import Cache, NoCache, States
-from blockzoo.layers.decoder import LayerStack, ModelOutput, apply_layer
 from blockzoo.layers.linear import Embedding, Linear
 from blockzoo.layers.norms import RMSNorm
+from blockzoo.layers.stack import LayerStack, ModelOutput, apply_layer
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.models.qwen3 import Qwen3Attention, Qwen3Config, qwen3_layer
 from blockzoo.options.types import Count, Natural
 
-_MOST_DRAFTS = 64
+_MAX_DRAFTS = 64
 
 
 class HeadMatrix(Adapter):
@@ -49,10 +49,10 @@ class DFlashConfig(Qwen3Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 1 <= self.draft_count <= _MOST_DRAFTS:
+        if not 1 <= self.draft_count <= _MAX_DRAFTS:
             raise BlockzooError(
                 f"A block_size of {self.block_size} drafts {self.draft_count} tokens, and a head must draft 1 to "
-                f"{_MOST_DRAFTS}. Correct config.json."
+                f"{_MAX_DRAFTS}. Correct config.json."
             )
 
     @property

@@ -8,7 +8,7 @@ from typing import Any
 from blockzoo.checkpoints.metadata import CheckpointMetadata, Source, kind_of
 from blockzoo.checkpoints.third_party import ThirdPartyFamily
 from blockzoo.contracts.settings import DiffusionSettings
-from blockzoo.data.tokenizer import Tokenizer
+from blockzoo.data.tokenizer.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError, validated
 from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel

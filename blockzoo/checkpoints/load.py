@@ -11,14 +11,14 @@ from jax.sharding import Mesh
 
 from blockzoo.checkpoints.diffusion import open_checkpoint
 from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
-from blockzoo.checkpoints.tensors import EMBEDDING, OUTPUT_MATRIX, Tensor, describe
-from blockzoo.checkpoints.weight_reader import WeightReader
+from blockzoo.checkpoints.tensors.description import EMBEDDING, OUTPUT_MATRIX, Tensor, describe
+from blockzoo.checkpoints.tensors.reader import WeightReader
 from blockzoo.errors import BlockzooError
 from blockzoo.models.base import Model
 from blockzoo.models.decoding_weights import quantized, read_by_kernels, staying_in_bfloat16
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.ops.backend import Backend, choose_backend
-from blockzoo.ops.weights import to_int8
+from blockzoo.ops.quantized import to_int8
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.model import DiffusionOptions, MeshOptions
 from blockzoo.options.types import Dtype, Quantization

@@ -11,17 +11,18 @@ from os import PathLike, fsdecode, fspath
 from pathlib import Path
 from typing import Any
 
-from blockzoo.checkpoints import hub, peft
-from blockzoo.checkpoints.dflash_config import is_dflash
+from blockzoo.checkpoints import hub
+from blockzoo.checkpoints.heads.dflash_config import is_dflash
 from blockzoo.checkpoints.hf_config import as_its_family, normalise
-from blockzoo.checkpoints.lineage import Lineage
-from blockzoo.checkpoints.peft_changes import vocab_size_with
+from blockzoo.checkpoints.peft import files as peft
+from blockzoo.checkpoints.peft.changes import vocab_size_with
+from blockzoo.checkpoints.peft.lineage import Lineage
 from blockzoo.checkpoints.third_party import THIRD_PARTY, ThirdPartyFamily
 from blockzoo.contracts.self_draft import SELF_DRAFT_KEY, SelfDraftSettings
 from blockzoo.contracts.settings import CONFIG_KEY, DiffusionSettings
-from blockzoo.data import template_files
-from blockzoo.data.model_tokenizer import ModelTokenizer
-from blockzoo.data.tokenizer import TOKENIZER_FILES, Tokenizer
+from blockzoo.data.chat import template_files
+from blockzoo.data.tokenizer.model_tokenizer import ModelTokenizer
+from blockzoo.data.tokenizer.tokenizer import TOKENIZER_FILES, Tokenizer
 from blockzoo.errors import BlockzooError, located
 from blockzoo.files import parse_json_object
 from blockzoo.models import limits

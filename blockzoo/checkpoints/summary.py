@@ -5,7 +5,7 @@ from typing import Any
 
 from blockzoo.checkpoints.diffusion import pick_mask_token, resolve_diffusion
 from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
-from blockzoo.checkpoints.tensors import count_parameters
+from blockzoo.checkpoints.tensors.description import count_parameters
 from blockzoo.errors import BlockzooError
 from blockzoo.options.model import DiffusionOptions
 

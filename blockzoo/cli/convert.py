@@ -32,7 +32,7 @@ def convert(
     Any diffusion flag records diffusion settings in it. No weight changes.
     """
     asked = Keywords(flatten(diffusion), DiffusionOptions)[DiffusionOptions]
-    from blockzoo.checkpoints import save
+    from blockzoo.checkpoints.export import save
 
     folder = output_path(output_dir, "--output-dir")
     settings = save.convert(model, folder, dtype, asked, hub.revision, format, overwrite=overwrite).diffusion

@@ -31,7 +31,7 @@ def evaluate(
     values = flatten(hub, source, reading, bound, scoring, drafting, answers, diffusion, weights, devices)
     keywords = Keywords(values, *EVALUATION_GROUPS)
     reports = join(hosts)
-    from blockzoo.training.evaluate import AnswerEvaluation, DraftEvaluation, run_evaluation
+    from blockzoo.training.evaluation.evaluate import AnswerEvaluation, DraftEvaluation, run_evaluation
 
     with Bar("example") as bar:
         result = run_evaluation(model, data, keywords, bar.show if reports else None)

@@ -21,7 +21,7 @@ err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr
 
 # Control characters other than tab and newline, Unicode's text-direction controls, and lone surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_MOST_REMEMBERED = 10_000  # messages; a server runs for long
+_MAX_REMEMBERED = 10_000  # messages; a server runs for long
 
 
 def plain(text: str) -> str:
@@ -58,7 +58,7 @@ class _LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if (message := record.getMessage()) in self._printed:
             return
-        if len(self._printed) < _MOST_REMEMBERED:
+        if len(self._printed) < _MAX_REMEMBERED:
             self._printed.add(message)
         label = "Warning: " if record.levelno >= logging.WARNING else ""
         err.print(Text.assemble((label, "bold yellow"), plain(message)))

@@ -11,14 +11,14 @@ from os.path import commonprefix
 
 import numpy as np
 
-from blockzoo.data.answer_spans import EncodedChat, encode_chat, is_answer, is_scored
+from blockzoo.data.batches.row_builder import RowBuilder
+from blockzoo.data.chat.omissions import Omissions, lost_parts, unread_message_keys
+from blockzoo.data.chat.rendering import render_chat
+from blockzoo.data.chat.spans import EncodedChat, encode_chat, is_answer, is_scored
 from blockzoo.data.example import Example
-from blockzoo.data.formats import Chat, Columns, Completion, Document, Record, recognise
-from blockzoo.data.omissions import Omissions, lost_parts, unread_message_keys
 from blockzoo.data.prompts import has_empty_prompt, is_answered
-from blockzoo.data.rendering import render_chat
-from blockzoo.data.row_builder import RowBuilder
-from blockzoo.data.tokenizer import Tokenizer
+from blockzoo.data.rows.formats import Chat, Columns, Completion, Document, Record, recognise
+from blockzoo.data.tokenizer.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError, located
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from blockzoo.data.answer_spans import Span
+from blockzoo.data.chat.spans import Span
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from blockzoo.data.answer_spans import is_answer, is_scored
-from blockzoo.data.formats import Chat, Completion, Document, Record
-from blockzoo.data.messages import Message, read_messages
-from blockzoo.data.omissions import lost_parts
-from blockzoo.data.rendering import render_chat
-from blockzoo.data.tokenizer import Tokenizer
+from blockzoo.data.chat.omissions import lost_parts
+from blockzoo.data.chat.rendering import render_chat
+from blockzoo.data.chat.spans import is_answer, is_scored
+from blockzoo.data.rows.formats import Chat, Completion, Document, Record
+from blockzoo.data.rows.messages import Message, read_messages
+from blockzoo.data.tokenizer.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError
 
 log = logging.getLogger(__name__)

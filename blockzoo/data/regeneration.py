@@ -4,10 +4,10 @@ from collections.abc import Generator
 from dataclasses import replace
 from typing import Any
 
-from blockzoo.data.answer_spans import is_answer
-from blockzoo.data.formats import Chat, Completion, Document, Record
-from blockzoo.data.messages import Message
+from blockzoo.data.chat.spans import is_answer
 from blockzoo.data.prompts import answered_row, chat_row, question_of
+from blockzoo.data.rows.formats import Chat, Completion, Document, Record
+from blockzoo.data.rows.messages import Message
 from blockzoo.errors import BlockzooError
 
 # It yields each question and is sent the answer, or None to keep the row's own. It returns the new row.

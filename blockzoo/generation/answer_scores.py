@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from blockzoo.data.marks import split_reasoning
+from blockzoo.data.chat.marks import split_reasoning
 from blockzoo.errors import BlockzooError, located
 from blockzoo.generation.generator import Generator
 from blockzoo.generation.prompt_file import PromptFile

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from blockzoo.data.tokenizer import TextStream, Tokenizer
+from blockzoo.data.tokenizer.tokenizer import TextStream, Tokenizer
 
 
 class AnswerText:

@@ -6,8 +6,8 @@ from typing import Any, overload
 from blockzoo.checkpoints.metadata import Source
 from blockzoo.data.prompts import Prompt
 from blockzoo.generation.arguments import check_one_prompt, list_prompts
+from blockzoo.generation.engine.job import Generation, Update
 from blockzoo.generation.generator import GenerationSetup
-from blockzoo.generation.job import Generation, Update
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.options.generation import GENERATION_GROUPS
 from blockzoo.options.keywords import Keywords

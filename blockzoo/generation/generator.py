@@ -7,22 +7,22 @@ from functools import partial
 from itertools import islice
 
 from blockzoo.checkpoints.diffusion import open_checkpoint
-from blockzoo.checkpoints.heads import open_head
+from blockzoo.checkpoints.heads.stored import open_head
 from blockzoo.checkpoints.load import for_inference
 from blockzoo.checkpoints.metadata import Source
-from blockzoo.checkpoints.tensors import count_parameters
+from blockzoo.checkpoints.tensors.description import count_parameters
 from blockzoo.errors import BlockzooError
 from blockzoo.generation import planner
 from blockzoo.generation.decoders.block import BlockDecoder
 from blockzoo.generation.decoders.speculative import SpeculativeDecoder
 from blockzoo.generation.drafters.base import Drafter
 from blockzoo.generation.drafters.choice import choose_drafter
-from blockzoo.generation.engine import Engine
-from blockzoo.generation.job import Generation, Job, Update
+from blockzoo.generation.engine.engine import Engine
+from blockzoo.generation.engine.job import Generation, Job, Update
+from blockzoo.generation.engine.runner import Runner
 from blockzoo.generation.pass_costs import PassCosts
 from blockzoo.generation.request import Request, RequestBuilder
-from blockzoo.generation.runner import Runner
-from blockzoo.generation.unmasking import choose_rule
+from blockzoo.generation.sampling.unmasking import choose_rule
 from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.options.generation import DraftOptions, SamplingOptions
@@ -78,13 +78,13 @@ class GenerationSetup:
             return Runner(model, BlockDecoder(self._rule))
         if drafter is None:
             return Runner(model, SpeculativeDecoder(Drafter(_FORCED_DRAFTS), "plain"))
-        plans = plans and not self._schedule and count_parameters(model) >= planner.FEWEST_PARAMETERS
+        plans = plans and not self._schedule and count_parameters(model) >= planner.MIN_PARAMETERS
         decoder = SpeculativeDecoder(
             drafter.fastest() if plans else drafter, self._schedule or model.backend.draft_schedule
         )
         runner = Runner(drafting_model, decoder)
         if plans:
-            costs_for = partial(PassCosts, runner.model, most_logits=1 + 2 * drafter.draft_count)
+            costs_for = partial(PassCosts, runner.model, max_logits=1 + 2 * drafter.draft_count)
             runner.planner = planner.Planner(decoder, costs_for)
         return runner
 

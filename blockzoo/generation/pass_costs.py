@@ -14,9 +14,9 @@ from flax import nnx
 from jax import Array
 
 from blockzoo.contracts.slots import Slots
-from blockzoo.generation.sampling import argmax
+from blockzoo.generation.sampling.sampler import argmax
 from blockzoo.layers.cache import KVLayer, States
-from blockzoo.layers.decoder import apply_layer
+from blockzoo.layers.stack import apply_layer
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.ops.backend import Backend
 from blockzoo.sharding.hosts import gathered
@@ -27,17 +27,17 @@ _LARGEST_CAPACITY = 1024  # of the cache that is timed, since it is allocated be
 
 
 @cache
-def _measured(graph: nnx.GraphDef, mesh: Any, batch_size: int, capacity: int, most_logits: int) -> dict[int, float]:
+def _measured(graph: nnx.GraphDef, mesh: Any, batch_size: int, capacity: int, max_logits: int) -> dict[int, float]:
     """Seconds by width. They hold for any weights, so every `generate` of a process shares them."""
     return {}
 
 
 class PassCosts:
-    def __init__(self, model: LanguageModel, batch_size: int, capacity: int, most_logits: int) -> None:
-        """`most_logits` is how many slots of a row get logits at most."""
-        self._model, self._batch_size, self._most_logits = model, batch_size, most_logits
+    def __init__(self, model: LanguageModel, batch_size: int, capacity: int, max_logits: int) -> None:
+        """`max_logits` is how many slots of a row get logits at most."""
+        self._model, self._batch_size, self._max_logits = model, batch_size, max_logits
         self._capacity = min(1 << (capacity - 1).bit_length(), _LARGEST_CAPACITY)
-        self._seconds = _measured(nnx.graphdef(model), mesh_of(model), batch_size, self._capacity, most_logits)
+        self._seconds = _measured(nnx.graphdef(model), mesh_of(model), batch_size, self._capacity, max_logits)
 
     def of(self, width: int) -> float:
         if width not in self._seconds:
@@ -68,7 +68,7 @@ class PassCosts:
             for index, (layer, window) in enumerate(zip(layers, model.model.windows, strict=True)):
                 kind = type(cache.layer(index))
                 x, states[index] = layer_program(kind, window, *layer, x, slots, keys, states[index], halfway)
-            logits_program(graph, weights, x, self._most_logits).block_until_ready()
+            logits_program(graph, weights, x, self._max_logits).block_until_ready()
             seconds.append(time.perf_counter() - started)
         return min(seconds)
 

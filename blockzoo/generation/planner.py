@@ -15,14 +15,14 @@ from blockzoo.generation.drafters.base import SeparateDrafter
 from blockzoo.options.types import Schedule
 
 # Under this many parameters, a pass is too short for the clock to tell schedules apart.
-FEWEST_PARAMETERS = 2**20
+MIN_PARAMETERS = 2**20
 # A drafting plan must promise this much more than plain decoding, since picking drafts is not timed. A batch needs
 # more, since it waits for the row whose drafts are worst.
 _MARGIN, _BATCH_MARGIN = 1.05, 1.25
 _SWITCH_MARGIN = 1.08  # another plan has to be compiled
 _PRIOR_ROUNDS = 2  # the first guess at the acceptance counts as this many rounds
 _HALF_LIFE = 256  # steps. As counts fade the guess returns, so plain decoding tries drafts again now and then.
-_FEWEST_STEPS = 2
+_MIN_STEPS = 2
 
 
 class Costs(Protocol):
@@ -45,7 +45,7 @@ class Planner:
 
     def steps_until_next_choice(self, most: int) -> int:
         """Few while little is known, so that bad drafts are given up early."""
-        return most if self._current == self.plain else min(max(int(self._offered[0]), _FEWEST_STEPS), most)
+        return most if self._current == self.plain else min(max(int(self._offered[0]), _MIN_STEPS), most)
 
     def choose(self, batch_size: int, capacity: int, fits: Callable[[SpeculativeDecoder], bool]) -> SpeculativeDecoder:
         costs, reach = self._costs_for(batch_size, capacity), self._reach()

@@ -8,14 +8,14 @@ from itertools import tee
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from blockzoo.data.formats import Chat, Columns, Document, recognise
-from blockzoo.data.limits import MAX_ROW
 from blockzoo.data.prompts import has_empty_prompt, is_answered, question_of, reference_of
 from blockzoo.data.readers.text import Located
+from blockzoo.data.rows.formats import Chat, Columns, Document, recognise
+from blockzoo.data.rows.limits import MAX_ROW
 from blockzoo.errors import BlockzooError, located
 from blockzoo.files import atomic_write
+from blockzoo.generation.engine.job import Generation
 from blockzoo.generation.generator import Generator
-from blockzoo.generation.job import Generation
 from blockzoo.generation.request import Request, RequestBuilder
 
 log = logging.getLogger(__name__)

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.contracts.settings import grid_of
-from blockzoo.data.formats import Chat
 from blockzoo.data.prompts import Prompt, encode_prompt, lead_of
+from blockzoo.data.rows.formats import Chat
 from blockzoo.errors import BlockzooError, some
-from blockzoo.generation.constraints import Grammar
 from blockzoo.generation.generation_config import resolve_sampling
+from blockzoo.generation.sampling.grammar import Grammar
 from blockzoo.options.generation import DEFAULT_NEW_TOKENS, SamplingOptions
 
 log = logging.getLogger(__name__)

@@ -5,12 +5,12 @@ from blockzoo.generation.decoders.base import Decoder
 from blockzoo.generation.decoders.block import BlockDecoder
 from blockzoo.generation.decoders.speculative import SpeculativeDecoder
 from blockzoo.generation.drafters.choice import choose_drafter
-from blockzoo.generation.engine import Engine
+from blockzoo.generation.engine.engine import Engine
+from blockzoo.generation.engine.job import Generation
+from blockzoo.generation.engine.runner import Runner
 from blockzoo.generation.generator import Generator
-from blockzoo.generation.job import Generation
 from blockzoo.generation.request import Request
-from blockzoo.generation.runner import Runner
-from blockzoo.generation.unmasking import choose_rule
+from blockzoo.generation.sampling.unmasking import choose_rule
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.options.generation import SamplingOptions
 

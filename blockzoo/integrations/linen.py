@@ -11,10 +11,10 @@ from jax import Array
 
 from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
 from blockzoo.contracts.slots import Slots
-from blockzoo.data.batch import Batch
+from blockzoo.data.batches.batch import Batch
 from blockzoo.errors import BlockzooError
 from blockzoo.layers.cache import NO_CACHE
-from blockzoo.layers.decoder import ModelOutput
+from blockzoo.layers.stack import ModelOutput
 from blockzoo.models.base import Model
 from blockzoo.objectives import token_loss
 from blockzoo.ops.backend import choose_backend

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from blockzoo.data.batch import FIELDS, Batch, check_batch, faults, weights_of
+from blockzoo.data.batches.batch import FIELDS, Batch, check_batch, faults, weights_of
 from blockzoo.errors import BlockzooError
 from blockzoo.models.base import Model
 from blockzoo.objectives.predictions import logits

@@ -59,15 +59,15 @@ class NoCache(NamedTuple):
 NO_CACHE = NoCache()
 
 
-class PrefixLayer(NamedTuple):
+class ConcatLayer(NamedTuple):
     states: States
 
-    def update(self, new: States) -> tuple["PrefixLayer", States]:
+    def update(self, new: States) -> tuple["ConcatLayer", States]:
         joined = tuple(jnp.concatenate(pair, axis=2) for pair in zip(self.states, new, strict=False)) or new
-        return PrefixLayer(joined), joined
+        return ConcatLayer(joined), joined
 
 
-class PrefixCache(NamedTuple):
+class ConcatCache(NamedTuple):
     """A cache that grows by concatenation, for training: a second pass attends to the slots of a first one."""
 
     slots: tuple[Slots, ...] = ()  # of each pass so far
@@ -76,11 +76,11 @@ class PrefixCache(NamedTuple):
     def keys(self, new: Slots) -> Slots:
         return jax.tree.map(lambda *fields: jnp.concatenate(fields, axis=1), *self.slots, new)
 
-    def layer(self, index: int) -> PrefixLayer:
-        return PrefixLayer(self.layers[index] if self.layers else ())
+    def layer(self, index: int) -> ConcatLayer:
+        return ConcatLayer(self.layers[index] if self.layers else ())
 
-    def after(self, new: Slots, layers: tuple[States, ...]) -> "PrefixCache":
-        return PrefixCache((*self.slots, new), layers)
+    def after(self, new: Slots, layers: tuple[States, ...]) -> "ConcatCache":
+        return ConcatCache((*self.slots, new), layers)
 
 
 class KVLayer(NamedTuple):

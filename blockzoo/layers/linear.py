@@ -8,8 +8,8 @@ from flax import nnx
 from jax import Array
 
 from blockzoo.layers.base import BackendLayer, parameter
-from blockzoo.layers.narrow import NarrowParam, as_stored
-from blockzoo.ops.weights import Int8Weight
+from blockzoo.layers.low_precision import LowPrecisionParam, as_stored
+from blockzoo.ops.quantized import Int8Weight
 from blockzoo.sharding.mesh import HEADS
 from blockzoo.sharding.specs import constrain
 
@@ -48,7 +48,7 @@ class Embedding(Matrix):
 
     def __call__(self, token_ids: Array) -> Array:
         table = as_stored(self.weight)
-        if isinstance(self.weight, NarrowParam):  # or XLA would cast the whole table before the decoding loop
+        if isinstance(self.weight, LowPrecisionParam):  # or XLA would cast the whole table before the decoding loop
             table, token_ids = jax.lax.optimization_barrier((table, token_ids))
         if isinstance(table, Int8Weight):
             return _rows(table.values, token_ids) * _rows(table.scales, token_ids)[..., None]

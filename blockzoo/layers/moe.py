@@ -9,8 +9,8 @@ from jax import Array
 
 from blockzoo.errors import BlockzooError
 from blockzoo.layers.base import BackendLayer, parameter
+from blockzoo.layers.low_precision import as_stored
 from blockzoo.layers.mlp import GatedMLP
-from blockzoo.layers.narrow import as_stored
 from blockzoo.ops.experts import mix_experts
 
 

@@ -2,10 +2,10 @@
 
 from blockzoo.layers.attention import GroupedQueryAttention, View, attend, join_heads, split_heads
 from blockzoo.layers.base import parameter
-from blockzoo.layers.decoder import DecoderLayer
 from blockzoo.layers.linear import Embedding, Linear
 from blockzoo.layers.mlp import GatedMLP
 from blockzoo.layers.norms import RMSNorm
+from blockzoo.layers.stack import DecoderLayer
 from blockzoo.models import (  # noqa: F401  (importing a family registers it)
     deepseek3,
     gemma3,

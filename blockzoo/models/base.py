@@ -14,7 +14,7 @@ from blockzoo.contracts.settings import DiffusionSettings, Grid, grid_of
 from blockzoo.contracts.slots import Slots
 from blockzoo.errors import BlockzooError
 from blockzoo.layers.base import BackendLayer
-from blockzoo.layers.decoder import ModelOutput
+from blockzoo.layers.stack import ModelOutput
 from blockzoo.models.config import DecoderConfig
 from blockzoo.ops.backend import Backend
 from blockzoo.ops.cross_entropy import Scores, cross_entropy

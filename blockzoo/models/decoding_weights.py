@@ -10,37 +10,37 @@ from jax.sharding import Mesh
 
 from blockzoo.errors import BlockzooError
 from blockzoo.layers.linear import Matrix
+from blockzoo.layers.low_precision import LowPrecisionParam
 from blockzoo.layers.moe import Experts
-from blockzoo.layers.narrow import NarrowParam
 from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.ops.weights import Stored, to_int8
+from blockzoo.ops.quantized import Stored, to_int8
 from blockzoo.sharding.mesh import mesh_of
 from blockzoo.sharding.parameters import named_variables
 
 M = TypeVar("M", bound=Model)
 
 
-class Holder(NamedTuple):
+class WeightRef(NamedTuple):
     """A weight, and where a model keeps it. A family may tie it to several layers."""
 
     variable: nnx.Variable
     places: list[tuple[nnx.Module, str]]  # each layer, and the name of its attribute
 
     def store_narrow(self, weight: Stored) -> None:
-        narrow = NarrowParam(weight, **self.variable.get_metadata())
+        narrow = LowPrecisionParam(weight, **self.variable.get_metadata())
         for layer, attribute in self.places:
             setattr(layer, attribute, narrow)
 
 
-def read_by_kernels(model: Model) -> dict[str, Holder]:
+def read_by_kernels(model: Model) -> dict[str, WeightRef]:
     """By name, the weights that only the matmul kernel reads, and which can therefore be narrow."""
     places = defaultdict(list)
     for _, layer in nnx.iter_modules(model):
         for attribute, value in vars(layer).items():
             places[id(value)].append((layer, attribute))
     return {
-        name: Holder(variable, places[id(variable)])
+        name: WeightRef(variable, places[id(variable)])
         for name, variable in named_variables(model).items()
         if any(
             isinstance(layer, Matrix | Experts) and attribute in layer.narrow_weights
@@ -49,7 +49,7 @@ def read_by_kernels(model: Model) -> dict[str, Holder]:
     }
 
 
-def staying_in_bfloat16(model: LanguageModel, bfloat16_names: Set[str], mesh: Mesh | None) -> dict[str, Holder]:
+def staying_in_bfloat16(model: LanguageModel, bfloat16_names: Set[str], mesh: Mesh | None) -> dict[str, WeightRef]:
     """Those of the named weights that the backend can decode from as they are."""
     holders = {name: holder for name, holder in read_by_kernels(model).items() if name in bfloat16_names}
     if not holders or mesh is not None or not model.backend.reads_bfloat16():
@@ -73,7 +73,7 @@ def quantized(model: M) -> M:
 def for_decoding(model: LanguageModel) -> LanguageModel:
     """A copy in which no pass has to cast a weight: each is in the compute type, or a kernel reads it narrow."""
     model, mesh = model.without_origin(), mesh_of(model)
-    variables = named_variables(model, nnx.Not(NarrowParam))
+    variables = named_variables(model, nnx.Not(LowPrecisionParam))
     staying = staying_in_bfloat16(model, {name for name, x in variables.items() if x.dtype == jnp.bfloat16}, mesh)
     for name, variable in variables.items():
         if name in staying:

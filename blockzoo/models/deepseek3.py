@@ -15,11 +15,11 @@ from jax import Array
 
 from blockzoo.errors import BlockzooError
 from blockzoo.layers.attention import View, attend, join_heads, split_heads
-from blockzoo.layers.decoder import DecoderLayer
 from blockzoo.layers.linear import AbsorbedLinear, Linear
 from blockzoo.layers.mlp import GatedMLP
 from blockzoo.layers.moe import Choice, Experts, MixtureOfExperts, Router, RouterState
 from blockzoo.layers.norms import RMSNorm
+from blockzoo.layers.stack import DecoderLayer
 from blockzoo.models.config import DecoderConfig, UnusedTensors
 from blockzoo.models.registry import register_built_in
 from blockzoo.options.types import Count, Natural, Positive

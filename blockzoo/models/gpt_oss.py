@@ -10,14 +10,14 @@ from jax import Array
 
 from blockzoo.layers.attention import GroupedQueryAttention, View, attend
 from blockzoo.layers.base import parameter
-from blockzoo.layers.decoder import DecoderLayer
+from blockzoo.layers.low_precision import as_stored
 from blockzoo.layers.moe import Experts, MixtureOfExperts, SoftmaxRouter
-from blockzoo.layers.narrow import as_stored
+from blockzoo.layers.stack import DecoderLayer
 from blockzoo.models.registry import register_built_in
 from blockzoo.models.windows import WindowedConfig
 from blockzoo.ops.experts import mix_experts
 from blockzoo.ops.matmul import Matmul
-from blockzoo.ops.weights import Weight
+from blockzoo.ops.quantized import Weight
 from blockzoo.options.types import Count, NonNegative, Positive
 from blockzoo.sharding.parameters import EXPERTS_BY_OUTPUT, ShardingRules
 

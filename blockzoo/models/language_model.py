@@ -11,10 +11,10 @@ from jax import Array
 
 from blockzoo.contracts.settings import DiffusionSettings
 from blockzoo.contracts.slots import Slots
-from blockzoo.layers.cache import NO_CACHE, Cache, KVCache, PrefixCache
-from blockzoo.layers.decoder import LayerStack, ModelOutput
+from blockzoo.layers.cache import NO_CACHE, Cache, ConcatCache, KVCache
 from blockzoo.layers.linear import Linear
-from blockzoo.layers.narrow import NarrowParam, as_stored
+from blockzoo.layers.low_precision import LowPrecisionParam, as_stored
+from blockzoo.layers.stack import LayerStack, ModelOutput
 from blockzoo.models.base import Model
 from blockzoo.models.config import DecoderConfig
 from blockzoo.ops.backend import Backend
@@ -46,7 +46,7 @@ class LanguageModel(Model):
 
     def unembed(self, hidden: Array) -> Array:
         weight = (self.lm_head or self.model.embed_tokens).weight
-        if isinstance(weight, NarrowParam):
+        if isinstance(weight, LowPrecisionParam):
             return self.backend.matmul(hidden, as_stored(weight)).astype(jnp.float32)
         return super().unembed(hidden)
 
@@ -59,7 +59,7 @@ class LanguageModel(Model):
 
         def stored_by_a_pass() -> Any:
             first = jnp.zeros((1, 1), jnp.int32)
-            return self.model(first, Slots.at(first, block_size=1), PrefixCache()).cache.layers
+            return self.model(first, Slots.at(first, block_size=1), ConcatCache()).cache.layers
 
         needed = (window + overhang if window and overhang else capacity for window in self.model.windows)
         sizes = [size + -size % _RING_MULTIPLE for size in needed]

@@ -20,8 +20,8 @@ _LIMITS = {
     r"(.*_)?intermediate_size": 2**19,
     r"vocab_size": 2**22,
 }
-_MOST_TENSORS = 2**18
-_MOST_PARAMETERS = 2**45
+_MAX_TENSORS = 2**18
+_MAX_PARAMETERS = 2**45
 LONGEST_BLOCK = 2**16
 
 
@@ -37,7 +37,7 @@ def check_size(model: nnx.Module) -> None:
     variables = named_variables(model).values()
     tensors = sum(variable.shape[0] if getattr(variable, "stacked", False) else 1 for variable in variables)
     parameters = sum(math.prod(variable.shape) for variable in variables)
-    for count, limit, unit in ((tensors, _MOST_TENSORS, "tensors"), (parameters, _MOST_PARAMETERS, "parameters")):
+    for count, limit, unit in ((tensors, _MAX_TENSORS, "tensors"), (parameters, _MAX_PARAMETERS, "parameters")):
         if count > limit:
             raise BlockzooError(
                 f"config.json describes {count:,} {unit}, and the limit is {limit:,}. Correct its sizes."

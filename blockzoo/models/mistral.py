@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from blockzoo.layers.attention import GroupedQueryAttention
-from blockzoo.layers.decoder import DecoderLayer
 from blockzoo.layers.mlp import GatedMLP
 from blockzoo.layers.moe import Experts, MixtureOfExperts, SoftmaxRouter
+from blockzoo.layers.stack import DecoderLayer
 from blockzoo.models.registry import register_built_in
 from blockzoo.models.windows import WindowedConfig
 from blockzoo.options.types import Count, NonNegative, Positive

@@ -10,9 +10,9 @@ from flax import nnx
 from jax import Array
 
 from blockzoo.layers.attention import GroupedQueryAttention, split_heads
-from blockzoo.layers.decoder import DecoderLayer
 from blockzoo.layers.linear import Linear
 from blockzoo.layers.mlp import gated
+from blockzoo.layers.stack import DecoderLayer
 from blockzoo.models.config import DecoderConfig
 from blockzoo.models.registry import register_built_in
 from blockzoo.options.types import Count, Positive

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from blockzoo.layers.attention import GroupedQueryAttention
-from blockzoo.layers.decoder import DecoderLayer
 from blockzoo.layers.mlp import GatedMLP
+from blockzoo.layers.stack import DecoderLayer
 from blockzoo.models.registry import register_built_in
 from blockzoo.models.windows import WindowedConfig
 from blockzoo.options.types import Count

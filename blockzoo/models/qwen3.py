@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from jax import Array
 
 from blockzoo.layers.attention import GroupedQueryAttention
-from blockzoo.layers.decoder import DecoderLayer
 from blockzoo.layers.mlp import GatedMLP
 from blockzoo.layers.moe import Experts, MixtureOfExperts, SoftmaxRouter
 from blockzoo.layers.norms import RMSNorm
+from blockzoo.layers.stack import DecoderLayer
 from blockzoo.models.qwen2 import Qwen2Config
 from blockzoo.models.registry import register_built_in
 from blockzoo.options.types import Count, Natural, NonNegative

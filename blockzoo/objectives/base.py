@@ -11,11 +11,11 @@ from jax import Array
 
 from blockzoo.adapters.lora import Adapter
 from blockzoo.checkpoints.diffusion import refuse_diffusion_options
+from blockzoo.checkpoints.export.save import export
 from blockzoo.checkpoints.metadata import CheckpointMetadata
-from blockzoo.checkpoints.peft_export import AdapterExport
-from blockzoo.checkpoints.save import export
-from blockzoo.data.batch import Batch, weights_of
-from blockzoo.data.row_builder import RowBuilder
+from blockzoo.checkpoints.peft.export import AdapterExport
+from blockzoo.data.batches.batch import Batch, weights_of
+from blockzoo.data.batches.row_builder import RowBuilder
 from blockzoo.errors import BlockzooError
 from blockzoo.layers.moe import Routing
 from blockzoo.models.base import Model

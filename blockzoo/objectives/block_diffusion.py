@@ -10,11 +10,11 @@ import numpy as np
 from blockzoo.checkpoints.diffusion import convert_in_place, resolve_diffusion
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.contracts.settings import DiffusionSettings, Grid, grid_of
-from blockzoo.data.batch import Segment
-from blockzoo.data.canvases import Blocks, canvas_blocks, corrupted, with_canvases
+from blockzoo.data.batches.batch import Segment
+from blockzoo.data.batches.canvases import Blocks, canvas_blocks, corrupted, with_canvases
+from blockzoo.data.batches.noise import NoiseSchedule, all_noise, draw_noise
+from blockzoo.data.batches.row_builder import HeldOutSegment, RowBuilder
 from blockzoo.data.example import Example, covered
-from blockzoo.data.noise import NoiseSchedule, all_noise, draw_noise
-from blockzoo.data.row_builder import HeldOutSegment, RowBuilder
 from blockzoo.errors import BlockzooError
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.objectives.base import Objective

@@ -15,11 +15,11 @@ from blockzoo.checkpoints.diffusion import refuse_diffusion_options
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.checkpoints.self_draft import resolve_self_draft
 from blockzoo.contracts.slots import CLEAN
-from blockzoo.data.batch import Batch, Segment, slots_of, weights_of
-from blockzoo.data.canvases import corrupted
+from blockzoo.data.batches.batch import Batch, Segment, slots_of, weights_of
+from blockzoo.data.batches.canvases import corrupted
+from blockzoo.data.batches.row_builder import RowBuilder
 from blockzoo.data.example import Example
-from blockzoo.data.row_builder import RowBuilder
-from blockzoo.layers.decoder import ModelOutput
+from blockzoo.layers.stack import ModelOutput
 from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.objectives.base import Loss, Objective
@@ -29,7 +29,7 @@ from blockzoo.options.model import DiffusionOptions
 from blockzoo.options.types import Scope
 
 # Canvases for each token of an answer, and the most slots that they take for it. More leave a row fewer examples.
-ANCHORS_PER_TOKEN, MOST_MASKS_PER_TOKEN = 0.25, 1.5
+ANCHORS_PER_TOKEN, MAX_MASKS_PER_TOKEN = 0.25, 1.5
 SLOT_DECAY = 0.85  # a slot's draft counts only if all before it are accepted, so later slots weigh less
 DEFAULT_SLOTS = 3
 
@@ -108,7 +108,7 @@ class JointRows(RowBuilder):
 
     @property
     def masks_per_token(self) -> float:
-        return min(ANCHORS_PER_TOKEN * self.canvas_size, MOST_MASKS_PER_TOKEN)
+        return min(ANCHORS_PER_TOKEN * self.canvas_size, MAX_MASKS_PER_TOKEN)
 
     @property
     def slots_per_token(self) -> int:

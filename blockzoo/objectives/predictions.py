@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from blockzoo.data.batch import TEMPERATURE, Batch, weights_of
+from blockzoo.data.batches.batch import TEMPERATURE, Batch, weights_of
 from blockzoo.models.base import Model
 from blockzoo.objectives.token_loss import aligned_outputs, check_arguments
 from blockzoo.ops.scored_slots import at_scored_slots

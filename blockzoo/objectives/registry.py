@@ -9,10 +9,10 @@ from blockzoo.errors import BlockzooError, suggestion
 from blockzoo.objectives.base import Objective
 from blockzoo.objectives.block_diffusion import BlockDiffusion
 from blockzoo.objectives.causal import CausalLM
-from blockzoo.objectives.distill import Distill
-from blockzoo.objectives.grpo import GRPO
-from blockzoo.objectives.head_types import AnyHead
+from blockzoo.objectives.heads.types import AnyHead
 from blockzoo.objectives.joint import Joint
+from blockzoo.objectives.on_policy.distill import Distill
+from blockzoo.objectives.on_policy.grpo import GRPO
 from blockzoo.objectives.user_loss import LossFunction, UserLoss, with_loss
 from blockzoo.options.keywords import flag, refuse_unsupported_mode
 from blockzoo.plugins import load_plugins

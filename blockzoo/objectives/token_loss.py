@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from blockzoo.data.batch import FIELDS, Batch, check_batch, slots_of, weights_of
+from blockzoo.data.batches.batch import FIELDS, Batch, check_batch, slots_of, weights_of
 from blockzoo.errors import BlockzooError
 from blockzoo.layers.moe import Routing
 from blockzoo.models.base import Model

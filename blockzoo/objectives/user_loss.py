@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from blockzoo.checkpoints.metadata import CheckpointMetadata
-from blockzoo.data.batch import Batch, slots_of
+from blockzoo.data.batches.batch import Batch, slots_of
 from blockzoo.errors import BlockzooError
 from blockzoo.models.base import Model
 from blockzoo.objectives.base import Loss, Objective

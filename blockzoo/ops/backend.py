@@ -33,7 +33,7 @@ from blockzoo.options.types import Schedule
 CompilerOptions = tuple[tuple[str, Any], ...]  # pairs, since a backend must be hashable
 
 _LONGEST_DENSE = 256  # keys; up to here, a loop over tiles costs more than it saves
-_FEWEST_FUSED_QUERIES = 128  # with a KV cache: a page of a prompt has as many, and a decoding pass has fewer
+_MIN_FUSED_QUERIES = 128  # with a KV cache: a page of a prompt has as many, and a decoding pass has fewer
 _USUAL_HEAD, _WIDEST_HEAD = 128, 256  # some kernels take the wider heads only on a newer card, so each has a trial
 
 
@@ -120,7 +120,7 @@ class Backend:
         return partial(tiled if self.has_free_loops else in_strips, tile=self.attention_tile)
 
     def prefills_by_rows(self, query_count: int, head_size: int) -> bool:
-        return query_count >= _FEWEST_FUSED_QUERIES and self._fused(head_size) is not None
+        return query_count >= _MIN_FUSED_QUERIES and self._fused(head_size) is not None
 
     def _fused(self, head_size: int) -> Kernel | None:
         kernel = FUSED_KERNELS.get(self.attention_kernel)

@@ -14,7 +14,7 @@ from jax import Array
 from jax.lax import optimization_barrier
 from jax.typing import DTypeLike
 
-from blockzoo.ops.weights import Int8Weight, Weight
+from blockzoo.ops.quantized import Int8Weight, Weight
 from blockzoo.sharding.mesh import current_mesh
 
 Matmul = Callable[[Array, Weight], Array]

@@ -20,8 +20,8 @@ from blockzoo.options.types import Count, Fraction, Natural, NonNegative, PathTe
 
 DEFAULT_NEW_TOKENS = 256
 DEFAULT_PREFIX_CACHE = 512  # megabytes
-MOST_ALTERNATIVES = 20
-MOST_STOPS, LONGEST_STOP = 64, 1024
+MAX_ALTERNATIVES = 20
+MAX_STOPS, LONGEST_STOP = 64, 1024
 LARGEST_SCHEMA = 2**16  # characters of JSON
 # The unmasking rules that do not take --threshold: the option that each takes in its place, and the default.
 OWN_NUMBERS = {"fixed_count": ("unmask_count", 1), "entropy_bound": ("entropy_bound", 0.1)}
@@ -60,7 +60,7 @@ def _schema(given: Any) -> dict[str, Any] | None:
 
 Stops = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]] | None,
-    Field(max_length=MOST_STOPS),
+    Field(max_length=MAX_STOPS),
     BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
 ]
 
@@ -109,7 +109,7 @@ class SamplingOptions(UnmaskOptions):
     """End an answer where it writes this text, which is left out. May be repeated."""
     json_schema: Annotated[Any, BeforeValidator(_schema)] = None
     """Write only JSON that fits this schema: a JSON object, or a file."""
-    logprobs: Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)] | None = None
+    logprobs: Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)] | None = None
     """With --json: give each token's log-probability, and this many likeliest alternatives."""
     trace: bool = False
     """With --json: give the pass that committed each token, and its log-probability then."""

@@ -17,15 +17,15 @@ from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from blockzoo.data.tokenizer import Tokenizer
+from blockzoo.data.tokenizer.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError
-from blockzoo.generation.constraints import SchemaError
+from blockzoo.generation.sampling.grammar import SchemaError
 from blockzoo.options.serving import ServerOptions
 from blockzoo.serving.access import Access
 from blockzoo.serving.metrics import Metrics
-from blockzoo.serving.orders import OrderReader, choice_count
 from blockzoo.serving.protocol import ApiError, Body, ChatBody, CompletionBody
 from blockzoo.serving.replies import Json, Reply
+from blockzoo.serving.requests import RequestParser, choice_count
 from blockzoo.serving.worker import Event, Worker
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class Endpoints:
     """`options` has the served name and the API key filled in."""
 
     def __init__(
-        self, worker: Worker, orders: OrderReader, tokenizer: Tokenizer, metrics: Metrics, options: ServerOptions
+        self, worker: Worker, orders: RequestParser, tokenizer: Tokenizer, metrics: Metrics, options: ServerOptions
     ) -> None:
         self._worker, self._orders, self._tokenizer, self._metrics = worker, orders, tokenizer, metrics
         self._options, self._name, self._started = options, str(options.served_model_name), int(time.time())

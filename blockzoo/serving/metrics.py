@@ -4,8 +4,8 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from blockzoo.generation.engine import Engine
-from blockzoo.generation.job import Generation
+from blockzoo.generation.engine.engine import Engine
+from blockzoo.generation.engine.job import Generation
 
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 

@@ -5,13 +5,13 @@ import logging
 import jax
 import psutil
 
-from blockzoo.data.tokenizer import Tokenizer
+from blockzoo.data.tokenizer.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError
 from blockzoo.generation.decoders.base import Decoder
-from blockzoo.generation.engine import Engine, Extras
-from blockzoo.generation.job import Job
+from blockzoo.generation.engine.engine import Engine, Extras
+from blockzoo.generation.engine.job import Job
+from blockzoo.generation.engine.runner import Runner
 from blockzoo.generation.request import Request
-from blockzoo.generation.runner import Runner
 from blockzoo.options.generation import SamplingOptions
 from blockzoo.options.serving import ServerOptions
 
@@ -21,7 +21,7 @@ _PREFILL_SLOTS = 64  # between two steps of the running answers, or else one pag
 
 
 class OnlineEngine(Engine):
-    most_steps = 8  # a new request waits for the call to end
+    max_steps = 8  # a new request waits for the call to end
 
     def __init__(self, runner: Runner, tokenizer: Tokenizer, options: ServerOptions, longest: int) -> None:
         super().__init__(runner, tokenizer, options.batch_size, options.prefix_cache)

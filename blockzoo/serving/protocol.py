@@ -7,12 +7,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from blockzoo.errors import BlockzooError
 from blockzoo.files import parse_json_object
-from blockzoo.options.generation import MOST_ALTERNATIVES, SamplingOptions, Stops
+from blockzoo.options.generation import MAX_ALTERNATIVES, SamplingOptions, Stops
 from blockzoo.options.types import Count, NonNegative, Positive
 
-MOST_CHOICES = 128  # of one request
+MAX_CHOICES = 128  # of one request
 
-Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 
 
 class ApiError(BlockzooError):
@@ -77,7 +77,7 @@ class Body(_Object):
     temperature: NonNegative = 1
     top_p: Annotated[float, Field(ge=0, le=1)] = 1
     seed: int | None = None
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     stop: Stops = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

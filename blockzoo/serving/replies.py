@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from blockzoo.data.tokenizer import Tokenizer
-from blockzoo.generation.logprobs import TokenLogprob
-from blockzoo.serving.orders import Order
+from blockzoo.data.tokenizer.tokenizer import Tokenizer
+from blockzoo.generation.sampling.logprobs import TokenLogprob
 from blockzoo.serving.protocol import ChatBody
+from blockzoo.serving.requests import ParsedRequest
 from blockzoo.serving.worker import Event
 
 Json = dict[str, Any]
@@ -27,7 +27,7 @@ class _Choice:
 
 
 class Reply:
-    def __init__(self, order: Order, model: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, order: ParsedRequest, model: str, tokenizer: Tokenizer) -> None:
         self._order, self._tokenizer, self._is_chat = order, tokenizer, isinstance(order.body, ChatBody)
         name = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._head = {"id": name, "created": int(time.time()), "model": model}
@@ -72,11 +72,13 @@ class Reply:
 
     def _content(self, choice: _Choice, event: Event) -> tuple[str, list[Json]]:
         """The new content, and at the end the tool calls."""
-        body, spelling = self._order.body, self._order.calls
+        body, tool_format = self._order.body, self._order.calls
         choice.text += event.text
-        if spelling is None:
+        if tool_format is None:
             return event.text, []
-        content, calls = spelling.parse(choice.text) if event.result else (spelling.content_so_far(choice.text), [])
+        content, calls = (
+            tool_format.parse(choice.text) if event.result else (tool_format.content_so_far(choice.text), [])
+        )
         new, choice.sent = content[choice.sent :], max(len(content), choice.sent)
         assert isinstance(body, ChatBody)
         return new, [

@@ -10,8 +10,8 @@ from typing import Self
 import uvicorn
 
 from blockzoo.errors import BlockzooError
-from blockzoo.generation.constraints import Grammar
 from blockzoo.generation.generator import GenerationSetup
+from blockzoo.generation.sampling.grammar import Grammar
 from blockzoo.options.generation import GENERATION_GROUPS
 from blockzoo.options.keywords import Keywords, flatten
 from blockzoo.options.serving import DEFAULT_MAX_LENGTH, SERVING_GROUPS, ServerOptions
@@ -19,7 +19,7 @@ from blockzoo.serving.access import Access, is_loopback
 from blockzoo.serving.app import Endpoints
 from blockzoo.serving.metrics import Metrics
 from blockzoo.serving.online import OnlineEngine
-from blockzoo.serving.orders import OrderReader
+from blockzoo.serving.requests import RequestParser
 from blockzoo.serving.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class Server:
                 Grammar({}, metadata.tokenizer, metadata.config.vocab_size)  # the first one reads the vocabulary
             worker = Worker(engine, metrics := Metrics(engine))
             endpoints = Endpoints(
-                worker, OrderReader(metadata, self._longest), metadata.tokenizer, metrics, self._options
+                worker, RequestParser(metadata, self._longest), metadata.tokenizer, metrics, self._options
             )
             app = endpoints.app(Access(self._options, self._socket.getsockname()[0]))
             self.http = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="off", ws="none"))

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from blockzoo.data.formats import Chat, recognise
-from blockzoo.data.rendering import render_chat
-from blockzoo.data.tokenizer import Tokenizer
+from blockzoo.data.chat.rendering import render_chat
+from blockzoo.data.rows.formats import Chat, recognise
+from blockzoo.data.tokenizer.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError
 from blockzoo.generation.answer_text import without_opening
 from blockzoo.serving.protocol import ApiError, Function

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from blockzoo.generation.engine import Engine
-from blockzoo.generation.job import Generation, Job
-from blockzoo.generation.logprobs import TokenLogprob
+from blockzoo.generation.engine.engine import Engine
+from blockzoo.generation.engine.job import Generation, Job
 from blockzoo.generation.request import Request
+from blockzoo.generation.sampling.logprobs import TokenLogprob
 from blockzoo.serving.metrics import Metrics
 
 log = logging.getLogger(__name__)

@@ -11,13 +11,13 @@ import numpy as np
 
 from blockzoo.checkpoints.diffusion import open_checkpoint
 from blockzoo.checkpoints.metadata import CheckpointMetadata
-from blockzoo.data.batch import Batch
+from blockzoo.data.batches.batch import Batch
+from blockzoo.data.batches.loader import Loader
+from blockzoo.data.batches.row_builder import RowBuilder
+from blockzoo.data.batches.store import ExampleStore
 from blockzoo.data.encoding import ExampleEncoder
 from blockzoo.data.example import Example
-from blockzoo.data.loader import Loader
 from blockzoo.data.readers import Data, read_rows
-from blockzoo.data.row_builder import RowBuilder
-from blockzoo.data.store import ExampleStore
 from blockzoo.errors import BlockzooError
 from blockzoo.models.base import Model
 from blockzoo.objectives.registry import choose_objective

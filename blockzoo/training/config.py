@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 from blockzoo.adapters.lora import targeted_layers
 from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
-from blockzoo.data.loader import Loader, enough_for
-from blockzoo.data.prompt_loader import PromptLoader
+from blockzoo.data.batches.loader import Loader, enough_for
+from blockzoo.data.batches.prompt_loader import PromptLoader
+from blockzoo.data.batches.row_builder import RowBuilder
+from blockzoo.data.batches.store import ExampleStore
 from blockzoo.data.readers import Data, is_named
-from blockzoo.data.row_builder import RowBuilder
-from blockzoo.data.store import ExampleStore
 from blockzoo.errors import BlockzooError
 from blockzoo.objectives.base import Objective
-from blockzoo.objectives.on_policy import OnPolicy
+from blockzoo.objectives.on_policy.base import OnPolicy
 from blockzoo.objectives.registry import choose_objective, get_objective
 from blockzoo.ops.backend import choose_backend
 from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
@@ -30,7 +30,7 @@ from blockzoo.options.training import ExecutionOptions, OptimizerOptions, RunOpt
 from blockzoo.options.types import ALL_LINEAR
 from blockzoo.training import batching
 from blockzoo.training.rollouts import read_prompts
-from blockzoo.training.run_record import RunRecord
+from blockzoo.training.run.record import RunRecord
 
 log = logging.getLogger(__name__)
 

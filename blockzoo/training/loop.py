@@ -11,31 +11,31 @@ from typing import Any, NamedTuple
 
 import jax
 
-from blockzoo.data.loader import Loader
-from blockzoo.data.prompt_loader import PromptLoader
+from blockzoo.data.batches.loader import Loader
+from blockzoo.data.batches.prompt_loader import PromptLoader
 from blockzoo.errors import BlockzooError
 from blockzoo.objectives.base import Objective
-from blockzoo.objectives.on_policy import OnPolicy
+from blockzoo.objectives.on_policy.base import OnPolicy
 from blockzoo.options.data import BatchOptions
 from blockzoo.options.functions import FunctionError
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.training import EvalOptions, ExecutionOptions, OptimizerOptions
 from blockzoo.sharding import hosts
-from blockzoo.training import charts
 from blockzoo.training.config import RunConfig
-from blockzoo.training.device_batch import prefetched
-from blockzoo.training.held_out import Evaluator
-from blockzoo.training.interrupts import deferred_signals
-from blockzoo.training.memory import check_step_fits
-from blockzoo.training.metrics import Metrics, TrainResult, summarise_run
-from blockzoo.training.optimizer import learning_rate
+from blockzoo.training.evaluation.held_out import Evaluator
 from blockzoo.training.rollouts import Rollouts
-from blockzoo.training.run_folder import TENSORBOARD, RunFolder
-from blockzoo.training.run_record import RunRecord, Stage
+from blockzoo.training.run import charts
+from blockzoo.training.run.folder import TENSORBOARD, RunFolder
+from blockzoo.training.run.interrupts import deferred_signals
+from blockzoo.training.run.metrics import Metrics, TrainResult, summarise_run
+from blockzoo.training.run.record import RunRecord, Stage
 from blockzoo.training.setup import ModelSetup
-from blockzoo.training.step import Trainer
+from blockzoo.training.step.device_batch import prefetched
+from blockzoo.training.step.memory import check_step_fits
+from blockzoo.training.step.optimizer import learning_rate
+from blockzoo.training.step.train_step import StepResult
+from blockzoo.training.step.trainer import Trainer
 from blockzoo.training.untrained_tokens import warn_of_untrained_tokens
-from blockzoo.training.update import StepResult
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ import jax
 from flax import nnx
 
 from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
-from blockzoo.checkpoints.tensors import count_parameters
+from blockzoo.checkpoints.tensors.description import count_parameters
 from blockzoo.errors import BlockzooError
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.objectives.on_policy import OnPolicy
+from blockzoo.objectives.on_policy.base import OnPolicy
 from blockzoo.objectives.registry import choose_objective
 from blockzoo.ops.backend import CPU, LIKE_AN_ACCELERATOR
 from blockzoo.options.data import BatchOptions, DataOptions
@@ -24,9 +24,9 @@ from blockzoo.sharding.parameters import Placement
 from blockzoo.training import batching
 from blockzoo.training.config import Task, resolve_task
 from blockzoo.training.rollouts import batch_shape, longest_text
-from blockzoo.training.state import by_name
-from blockzoo.training.step import StepProgram
-from blockzoo.training.update import offloaded_parts
+from blockzoo.training.step.state import by_name
+from blockzoo.training.step.train_step import offloaded_parts
+from blockzoo.training.step.trainer import StepProgram
 
 _RUNTIME_BYTES = 500_000_000  # besides arrays: programs, libraries and what the compiler keeps, as measured on a CPU
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blockzoo.checkpoints.metadata import Source
-from blockzoo.data.loader import ExampleUse
+from blockzoo.data.batches.loader import ExampleUse
 from blockzoo.data.readers import Data
 from blockzoo.errors import BlockzooError
 from blockzoo.objectives.registry import get_objective

@@ -12,10 +12,10 @@ from typing import Any
 
 import jax
 
-from blockzoo.data.formats import Chat, recognise
 from blockzoo.data.prompts import encode_prompt
 from blockzoo.data.readers import Data, is_named, read_rows
 from blockzoo.data.regeneration import Dialogue, dialogue_of
+from blockzoo.data.rows.formats import Chat, recognise
 from blockzoo.errors import BlockzooError, located
 from blockzoo.files import atomic_write, check_format_version, flush_to_disk, parse_json_object
 from blockzoo.generation.generator import GenerationSetup, Generator
@@ -27,7 +27,7 @@ from blockzoo.options.model import HubOptions, MeshOptions
 from blockzoo.options.training import RunOptions
 from blockzoo.training.batching import max_length
 from blockzoo.training.config import Task
-from blockzoo.training.run_folder import ELSEWHERE, RunFolder
+from blockzoo.training.run.folder import ELSEWHERE, RunFolder
 
 log = logging.getLogger(__name__)
 

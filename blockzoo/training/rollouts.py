@@ -10,16 +10,16 @@ import numpy as np
 
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.contracts.settings import grid_of
-from blockzoo.data.batch import Batch, collate
-from blockzoo.data.packing import pack
-from blockzoo.data.prompt_loader import PromptLoader, PromptStore, TrainingPrompt
+from blockzoo.data.batches.batch import Batch, collate
+from blockzoo.data.batches.packing import pack
+from blockzoo.data.batches.prompt_loader import PromptLoader, PromptStore, TrainingPrompt
 from blockzoo.data.readers import Data, is_named, read_rows
 from blockzoo.errors import BlockzooError
-from blockzoo.generation.job import Generation
+from blockzoo.generation.engine.job import Generation
 from blockzoo.generation.request import Request
 from blockzoo.generation.training_sampler import TrainingSampler
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.objectives.on_policy import OnPolicy
+from blockzoo.objectives.on_policy.base import OnPolicy
 from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.functions import FunctionError
 from blockzoo.options.generation import SamplingOptions
@@ -48,8 +48,8 @@ def read_prompts(metadata: CheckpointMetadata, objective: OnPolicy, data: Data, 
     assert new_tokens
     rows = read_rows(data, source)
     store = PromptStore.read(rows, source.column_names, tokenizer, raw=raw, lengths=lengths, new_tokens=new_tokens)
-    if objective.judge:
-        objective.judge.prepare(store)
+    if objective.reward_function:
+        objective.reward_function.prepare(store)
     sizes = {(len(prompt.token_ids), prompt.new_tokens) for prompt in store}
     return PromptLoader(store, batches.rows, batches.seed, batch_shape(metadata, objective, batches, sizes))
 
@@ -64,7 +64,7 @@ def batch_shape(
     metadata: CheckpointMetadata, objective: OnPolicy, options: BatchOptions, sizes: set[tuple[int, int]]
 ) -> tuple[int, int]:
     """Room for any answers to prompts of these lengths, each with its most new tokens. Most rows stay empty."""
-    needed = max(objective.most_slots(metadata, *size) for size in sizes)
+    needed = max(objective.max_slots(metadata, *size) for size in sizes)
     if options.row_length and options.row_length < needed:
         raise BlockzooError(
             f"An answer with its canvases may take {needed:,} slots, and --row-length is {options.row_length:,}. "
@@ -115,13 +115,13 @@ class Rollouts:
         self, prompts: Sequence[TrainingPrompt], groups: list[list[Generation]], step: int, steps: int
     ) -> np.ndarray | None:
         """[prompts, answers]. Only the leader asks, since a function may give another number each time."""
-        if (judge := self._objective.judge) is None:
+        if (reward_function := self._objective.reward_function) is None:
             return None
         rewards = np.zeros((len(groups), len(groups[0])))
         try:
             with hosts.together():
                 if hosts.is_leader():
-                    rewards[:] = [judge(*pair, step, steps) for pair in zip(prompts, groups, strict=True)]
+                    rewards[:] = [reward_function(*pair, step, steps) for pair in zip(prompts, groups, strict=True)]
         except BlockzooError as error:
             raise FunctionError(error) from error.__cause__
         return hosts.from_leader(rewards)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from blockzoo.checkpoints.hf_config import as_digested
 from blockzoo.checkpoints.load import load_weights
-from blockzoo.checkpoints.weight_reader import WeightReader
+from blockzoo.checkpoints.tensors.reader import WeightReader
 from blockzoo.models.initialisation import initialise
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.ops.backend import choose_backend

@@ -7,25 +7,25 @@ from typing import Any
 
 import numpy as np
 
+from blockzoo.checkpoints.export.save import check_apart
 from blockzoo.checkpoints.metadata import Source
-from blockzoo.checkpoints.save import check_apart
 from blockzoo.data.readers import Data
 from blockzoo.errors import BlockzooError
 from blockzoo.files import output_path
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.training import TRAINING_GROUPS, ExecutionOptions, RunOptions
 from blockzoo.sharding import hosts
-from blockzoo.training import charts
 from blockzoo.training.config import RunConfig, Task, fixed_options, resolve_run, resolve_task, warn_of_ignored_noise
 from blockzoo.training.loop import OnStep, Run, export_saved
-from blockzoo.training.mask_token import mask_token_of
-from blockzoo.training.memory import explaining_memory_errors
-from blockzoo.training.metrics import TrainResult
 from blockzoo.training.regeneration import Regeneration
-from blockzoo.training.resuming import StoredRun
-from blockzoo.training.run_folder import RunFolder
-from blockzoo.training.run_record import ENCODING_VERSION, FORMAT, Digests, RunRecord, Settings
+from blockzoo.training.run import charts
+from blockzoo.training.run.folder import RunFolder
+from blockzoo.training.run.mask_token import mask_token_of
+from blockzoo.training.run.metrics import TrainResult
+from blockzoo.training.run.record import ENCODING_VERSION, FORMAT, Digests, RunRecord, Settings
+from blockzoo.training.run.resume import StoredRun
 from blockzoo.training.setup import ModelSetup
+from blockzoo.training.step.memory import explaining_memory_errors
 
 
 def train(

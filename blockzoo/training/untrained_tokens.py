@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from blockzoo.checkpoints.metadata import CheckpointMetadata
-from blockzoo.data.store import ExampleStore
+from blockzoo.data.batches.store import ExampleStore
 from blockzoo.errors import some
 from blockzoo.models.language_model import LanguageModel
 

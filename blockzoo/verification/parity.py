@@ -12,7 +12,7 @@ from flax import nnx
 
 from blockzoo.checkpoints.load import load_weights
 from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
-from blockzoo.checkpoints.weight_reader import WeightReader
+from blockzoo.checkpoints.tensors.reader import WeightReader
 from blockzoo.contracts.slots import Slots
 from blockzoo.errors import BlockzooError
 from blockzoo.models.language_model import LanguageModel

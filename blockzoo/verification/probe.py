@@ -8,12 +8,12 @@ import numpy as np
 from flax import nnx
 
 from blockzoo.contracts.slots import Slots
-from blockzoo.data.batch import Batch, Segment, collate
+from blockzoo.data.batches.batch import Batch, Segment, collate
+from blockzoo.data.batches.row_builder import RowBuilder
 from blockzoo.data.example import Example
-from blockzoo.data.row_builder import RowBuilder
 from blockzoo.generation.decoders.block import run_window
 from blockzoo.layers.cache import NO_CACHE, KVCache
-from blockzoo.layers.decoder import apply_layer
+from blockzoo.layers.stack import apply_layer
 from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.objectives.block_diffusion import BlockDiffusion

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from blockzoo.checkpoints import shards
 from blockzoo.checkpoints.metadata import CONFIG, CheckpointMetadata
-from blockzoo.checkpoints.tensors import count_parameters, describe
+from blockzoo.checkpoints.tensors import shards
+from blockzoo.checkpoints.tensors.description import count_parameters, describe
 from blockzoo.errors import BlockzooError
 
 _TOKENS = ("<unk>", "<end>", "<mask>", " ", *string.ascii_lowercase)
-_MOST_PARAMETERS = 10**7
+_MAX_PARAMETERS = 10**7
 
 
 def write_random_checkpoint(config: Mapping[str, Any], folder: Path) -> Path:
@@ -23,9 +23,9 @@ def write_random_checkpoint(config: Mapping[str, Any], folder: Path) -> Path:
     folder.mkdir()
     (folder / CONFIG).write_text(json.dumps({"pad_token_id": 0, "bos_token_id": None, "eos_token_id": 1, **config}))
     model, rng = CheckpointMetadata.read(folder).build(), np.random.default_rng(0)
-    if model.config.vocab_size < len(_TOKENS) or count_parameters(model) > _MOST_PARAMETERS:
+    if model.config.vocab_size < len(_TOKENS) or count_parameters(model) > _MAX_PARAMETERS:
         raise BlockzooError(
-            f"The config must have a vocab_size of at least {len(_TOKENS)}, and at most {_MOST_PARAMETERS:,} "
+            f"The config must have a vocab_size of at least {len(_TOKENS)}, and at most {_MAX_PARAMETERS:,} "
             "parameters. Give it tiny sizes, such as a hidden_size of 32 and 2 layers."
         )
     means = [(tensor, getattr(tensor.variable, "init", None) == "ones") for tensor in describe(model)]

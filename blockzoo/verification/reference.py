@@ -8,8 +8,8 @@ import numpy as np
 
 from blockzoo.checkpoints.hf_config import as_its_family
 from blockzoo.checkpoints.metadata import CONFIG, CheckpointMetadata
-from blockzoo.checkpoints.peft import MASK_ROWS
-from blockzoo.checkpoints.weight_reader import WeightReader
+from blockzoo.checkpoints.peft.files import MASK_ROWS
+from blockzoo.checkpoints.tensors.reader import WeightReader
 from blockzoo.errors import BlockzooError, some
 from blockzoo.files import parse_json_object
 from blockzoo.verification.trials import Outputs, Trial

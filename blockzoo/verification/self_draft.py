@@ -10,7 +10,7 @@ from flax import nnx
 
 from blockzoo.contracts.self_draft import SelfDraftSettings
 from blockzoo.contracts.slots import CLEAN, Slots
-from blockzoo.data.batch import Batch, Segment, collate
+from blockzoo.data.batches.batch import Batch, Segment, collate
 from blockzoo.data.example import Example
 from blockzoo.generation.decoders.block import run_window
 from blockzoo.generation.drafters.canvas import SelfDrafter

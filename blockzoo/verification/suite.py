@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
+from blockzoo.checkpoints.export.save import save
 from blockzoo.checkpoints.load import load
 from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
-from blockzoo.checkpoints.save import save
 from blockzoo.generation.api import generate
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.sharding.parameters import named_variables
-from blockzoo.training.evaluate import evaluate
+from blockzoo.training.evaluation.evaluate import evaluate
 from blockzoo.training.train import train
 from blockzoo.verification.conformance import check
 from blockzoo.verification.parity import parity

@@ -12,11 +12,11 @@ from steps import emulated, step_program, trainer_for
 
 import blockzoo
 from blockzoo.generation.generator import GenerationSetup
-from blockzoo.layers.repeat import Repeat
+from blockzoo.layers.scan_group import ScanGroup
 from blockzoo.ops.backend import CPU, GPU, TPU
 from blockzoo.options.generation import GENERATION_GROUPS
 from blockzoo.options.keywords import Keywords
-from blockzoo.training.step import Trainer
+from blockzoo.training.step.trainer import Trainer
 
 DEPTH = 6
 
@@ -38,7 +38,7 @@ def assert_close(found, expected):
     [("aa", None), ("aaaa", (0, 1, 4)), ("abbbb", (1, 1, 4)), ("abababa", (0, 2, 3)), ("aaab" * 3 + "aa", (0, 4, 3))],
 )
 def test_the_repeat_that_saves_most_is_found(kinds, expected):
-    assert Repeat.find(kinds) == expected
+    assert ScanGroup.find(kinds) == expected
 
 
 @pytest.mark.parametrize(("case", "backend"), [("deepseek", GPU), ("gpt-oss", TPU)], ids=["gpu", "tpu"])

@@ -7,7 +7,7 @@ from losses import first_batch, loss
 from steps import TOKEN_LOSS
 
 import blockzoo
-from blockzoo.training.gradients import batch_gradient
+from blockzoo.training.step.gradients import batch_gradient
 
 
 @pytest.mark.parametrize("case", ["llama", "qwen3-moe", "deepseek"])

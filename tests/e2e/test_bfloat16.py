@@ -11,7 +11,7 @@ from oracle import Oracle
 
 import blockzoo
 from blockzoo.generation.generator import GenerationSetup
-from blockzoo.layers.narrow import NarrowParam
+from blockzoo.layers.low_precision import LowPrecisionParam
 from blockzoo.models import GatedMLP
 from blockzoo.models.decoding_weights import for_decoding
 from blockzoo.ops.backend import Backend, choose_backend
@@ -94,7 +94,7 @@ def test_a_layer_of_the_users_own_sees_float32_and_keeps_the_fast_path(llama, tm
     object.__setattr__(model.model.layers[0].mlp, "__class__", OwnMLP)
     assert written(model) == expected
     if choose_backend().reads_bfloat16():
-        assert isinstance(for_decoding(model).model.layers[0].mlp.up_proj.weight, NarrowParam)
+        assert isinstance(for_decoding(model).model.layers[0].mlp.up_proj.weight, LowPrecisionParam)
 
 
 def test_other_types_and_other_compilers_get_float32(llama, tmp_path, monkeypatch):

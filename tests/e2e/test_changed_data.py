@@ -9,7 +9,7 @@ from runs import OPTIONS, assert_same_run, files_in, logged, stopped
 import blockzoo
 from blockzoo import BlockzooError
 from blockzoo.checkpoints import diffusion
-from blockzoo.training.step import StepProgram
+from blockzoo.training.step.trainer import StepProgram
 
 
 @pytest.fixture(scope="module")

@@ -39,7 +39,7 @@ def test_a_head_saves_passes_and_changes_no_token(base, trained):
 
 
 def test_the_planner_may_change_the_count_of_drafts(base, trained, monkeypatch):
-    monkeypatch.setattr("blockzoo.generation.planner.FEWEST_PARAMETERS", 0)
+    monkeypatch.setattr("blockzoo.generation.planner.MIN_PARAMETERS", 0)
     assert answers(base, draft=trained[1])[0] == answers(base)[0]
 
 

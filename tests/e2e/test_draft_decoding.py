@@ -13,8 +13,8 @@ from heads import LEARNING
 
 import blockzoo
 from blockzoo.adapters.lora import Adapter
-from blockzoo.checkpoints.draft_head import export_draft_head
-from blockzoo.checkpoints.heads import open_head
+from blockzoo.checkpoints.heads.adapter import export_draft_head
+from blockzoo.checkpoints.heads.stored import open_head
 from blockzoo.generation.generator import GenerationSetup
 from blockzoo.options.generation import GENERATION_GROUPS
 from blockzoo.options.keywords import Keywords

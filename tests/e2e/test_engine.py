@@ -88,7 +88,7 @@ def test_the_prefix_cache_keeps_its_budget_and_drops_the_ends_first(served, monk
     size = engine.runner.page_size
     monkeypatch.setattr(engine, "pages", type(engine.pages)(2 * size * (2 * 2 * 16 * 4)))  # two pages of two layers
     jobs = [finished(engine, build(TEXT, max_new_tokens=1))[0] for _ in range(2)]
-    assert [job.reused for job in jobs] == [0, 2 * size] and engine.pages.size == engine.pages.most_bytes
+    assert [job.reused for job in jobs] == [0, 2 * size] and engine.pages.size == engine.pages.max_bytes
 
 
 def test_a_long_prompt_stalls_neither_a_running_answer_nor_a_short_prompt(served):

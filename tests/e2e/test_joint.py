@@ -167,7 +167,7 @@ def test_the_planner_changes_plans_inside_an_answer_and_keeps_its_tokens(joint, 
         return replace(self.plain, schedule=chosen[-1][0], limit=chosen[-1][1])
 
     plans, choose = [("tail", 3), ("plain", 1), ("fused", 1)], planner.Planner.choose
-    monkeypatch.setattr(planner, "FEWEST_PARAMETERS", 0)
+    monkeypatch.setattr(planner, "MIN_PARAMETERS", 0)
     monkeypatch.setattr(planner.Planner, "choose", rotate)
     monkeypatch.setattr(planner.Planner, "steps_until_next_choice", lambda *_: 1)
     assert written(joint) == written(joint, schedule="plain") and len(chosen) > 6

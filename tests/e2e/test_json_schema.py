@@ -13,8 +13,8 @@ from oracle import Oracle
 
 import blockzoo
 from blockzoo import BlockzooError
-from blockzoo.data.tokenizer import Tokenizer
-from blockzoo.generation.constraints import Grammar
+from blockzoo.data.tokenizer.tokenizer import Tokenizer
+from blockzoo.generation.sampling.grammar import Grammar
 
 PROMPTS = [[9], [*range(30, 38)], [*range(50, 61)]]
 LONG_ENOUGH = {"json_schema": SCHEMA, "max_new_tokens": 70}

@@ -9,7 +9,7 @@ import blockzoo
 from blockzoo import BlockzooError
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.ops.backend import choose_backend
-from blockzoo.training import memory
+from blockzoo.training.step import memory
 
 
 def test_running_out_of_memory_says_what_to_lower(llama, tmp_path, monkeypatch):

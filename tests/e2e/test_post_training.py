@@ -14,10 +14,10 @@ from runs import assert_same_run, saved_steps, stopped
 import blockzoo
 from blockzoo import BlockzooError
 from blockzoo.checkpoints.metadata import CheckpointMetadata
-from blockzoo.data.prompt_loader import TrainingPrompt
+from blockzoo.data.batches.prompt_loader import TrainingPrompt
 from blockzoo.generation.request import Request
 from blockzoo.generation.training_sampler import TrainingSampler
-from blockzoo.objectives.rewards import Reward
+from blockzoo.objectives.on_policy.rewards import Reward
 from blockzoo.options.generation import SamplingOptions
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.training import PostTrainingOptions

@@ -11,7 +11,7 @@ import blockzoo
 from blockzoo.generation.generator import GenerationSetup
 from blockzoo.models.decoding_weights import quantized
 from blockzoo.ops import backend
-from blockzoo.ops.weights import to_int8
+from blockzoo.ops.quantized import to_int8
 from blockzoo.options.generation import GENERATION_GROUPS
 from blockzoo.options.keywords import Keywords
 

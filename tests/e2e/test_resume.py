@@ -15,7 +15,7 @@ from runs import OPTIONS, assert_same_run, saved_steps
 
 import blockzoo
 from blockzoo import BlockzooError
-from blockzoo.training.run_folder import RunFolder
+from blockzoo.training.run.folder import RunFolder
 
 # The command, made to kill itself at the n-th call of a function, so that the moment is the same in every run.
 KILLED = textwrap.dedent("""
@@ -51,7 +51,7 @@ def test_a_run_killed_at_several_moments_ends_bit_identical(llama, unbroken, cha
     def kill_at(*moment):
         assert subprocess.run([sys.executable, "-c", KILLED, *map(str, moment), *command]).returncode == -signal.SIGKILL
 
-    kill_at("blockzoo.training.step:Trainer", "step", "", 2)
+    kill_at("blockzoo.training.step.trainer:Trainer", "step", "", 2)
     assert saved_steps(out) == []
     kill_at("orbax.checkpoint._src.path.atomicity", "on_commit_callback", "", 2)
     assert saved_steps(out)[0] == "2" and "tmp" in saved_steps(out)[1]  # in the middle of a save

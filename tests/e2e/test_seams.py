@@ -11,13 +11,13 @@ import tiny
 from released import CHATS, FIXTURES, PROMPTS
 
 import blockzoo
-from blockzoo.data.batch import weights_of
-from blockzoo.data.row_builder import RowBuilder
+from blockzoo.data.batches.batch import weights_of
+from blockzoo.data.batches.row_builder import RowBuilder
 from blockzoo.generation.decoders.speculative import SpeculativeDecoder
 from blockzoo.generation.drafters.base import Drafter
-from blockzoo.generation.engine import Engine
+from blockzoo.generation.engine.engine import Engine
+from blockzoo.generation.engine.runner import Runner
 from blockzoo.generation.generator import GenerationSetup, Generator
-from blockzoo.generation.runner import Runner
 from blockzoo.objectives.base import Objective
 from blockzoo.objectives.registry import OBJECTIVES
 from blockzoo.options.generation import GENERATION_GROUPS

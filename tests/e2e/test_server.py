@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from templates import real
 
 import blockzoo
-from blockzoo.generation.job import Job
+from blockzoo.generation.engine.job import Job
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.serving import SERVING_GROUPS
 from blockzoo.serving.server import Server, warn_if_open
@@ -173,7 +173,7 @@ def test_a_call_that_the_model_writes_is_parsed_whole_and_streamed(client, monke
     text = 'Sure.\n<tool_call>\n{"name": "order", "arguments": {"cups": 2}}\n</tool_call>'
     grammar = llguidance.LLMatcher.grammar_from_lark(f"start: {json.dumps(text)}")
     monkeypatch.setattr(llguidance.LLMatcher, "grammar_from_json_schema", lambda *_, **__: grammar)
-    monkeypatch.setattr("blockzoo.serving.orders.OrderReader._calls_for", lambda reader, _: (reader._calls, {}))
+    monkeypatch.setattr("blockzoo.serving.requests.RequestParser._calls_for", lambda reader, _: (reader._calls, {}))
     ask = ASK | {"max_tokens": 120, "tools": [TOOL]}
     with client.chat.completions.stream(**ask) as stream:
         replies = [stream.get_final_completion(), client.chat.completions.create(**ask)]
@@ -266,7 +266,7 @@ def test_a_step_that_fails_costs_only_the_answers_in_it(client, monkeypatch):
 
     expected = client.chat.completions.create(**ASK).choices[0].message.content
     with monkeypatch.context() as patch, pytest.raises(openai.InternalServerError):
-        patch.setattr("blockzoo.generation.runner.Runner.steps", failing)
+        patch.setattr("blockzoo.generation.engine.runner.Runner.steps", failing)
         client.chat.completions.create(**ASK)
     assert client.chat.completions.create(**ASK).choices[0].message.content == expected
 

@@ -11,7 +11,7 @@ from steps import TOKEN_LOSS
 import blockzoo
 from blockzoo import BlockzooError
 from blockzoo.integrations.tunix import create_trainer
-from blockzoo.training.gradients import batch_gradient
+from blockzoo.training.step.gradients import batch_gradient
 
 
 @pytest.fixture

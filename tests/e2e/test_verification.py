@@ -8,7 +8,7 @@ from oracle import needs_torch
 
 import blockzoo
 from blockzoo.checkpoints.metadata import CheckpointMetadata
-from blockzoo.checkpoints.weight_reader import WeightReader
+from blockzoo.checkpoints.tensors.reader import WeightReader
 from blockzoo.contracts import slots
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.objectives import token_loss

@@ -183,7 +183,7 @@ def test_a_joint_model_trains_and_plans_its_drafts_on_a_mesh(checkpoint, case, m
         return [(line["loss"], line["draft_loss"], line["grad_norm"]) for line in result.metrics]
 
     np.testing.assert_allclose(run("many", mesh), run("one", "data=1"), rtol=1e-4)
-    monkeypatch.setattr("blockzoo.generation.planner.FEWEST_PARAMETERS", 0 if case == "llama" else np.inf)
+    monkeypatch.setattr("blockzoo.generation.planner.MIN_PARAMETERS", 0 if case == "llama" else np.inf)
     prompts, options = ["Hi", "Tea, please"], {"max_new_tokens": 9}
     plain = blockzoo.generate(blockzoo.load(tmp_path / "one"), prompts, schedule="plain", **options)
     drafted = blockzoo.generate(tmp_path / "one", prompts, mesh=mesh, **options)

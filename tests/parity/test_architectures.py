@@ -10,7 +10,7 @@ from flax import nnx
 from oracle import Oracle, assert_same_logits, needs_torch, torch, transformers
 
 import blockzoo
-from blockzoo.checkpoints.tensors import describe
+from blockzoo.checkpoints.tensors.description import describe
 from blockzoo.models.registry import ARCHITECTURES
 
 pytestmark = needs_torch

@@ -8,7 +8,7 @@ from conversion import EMBEDDING, HEAD, IDS, converted
 from oracle import Oracle, assert_same_logits, needs_torch, torch, transformers
 
 import blockzoo
-from blockzoo.checkpoints import shards
+from blockzoo.checkpoints.tensors import shards
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])

@@ -13,12 +13,12 @@ from flax import nnx
 
 import blockzoo
 from blockzoo.adapters.dflash import stack_of
-from blockzoo.checkpoints.heads import open_head
+from blockzoo.checkpoints.heads.stored import open_head
 from blockzoo.contracts.slots import Slots
-from blockzoo.data.batch import collate
+from blockzoo.data.batches.batch import collate
 from blockzoo.data.example import Example
-from blockzoo.layers.cache import PrefixCache
-from blockzoo.objectives.dflash import DFlashDraft, DSparkDraft
+from blockzoo.layers.cache import ConcatCache
+from blockzoo.objectives.heads.dflash import DFlashDraft, DSparkDraft
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -69,7 +69,7 @@ def test_draft_logits(base, case, tmp_path):
 
     @nnx.jit
     def our_logits(model):
-        cache = model.run(ids, Slots.at(jnp.arange(30)[None], 1), PrefixCache()).cache
+        cache = model.run(ids, Slots.at(jnp.arange(30)[None], 1), ConcatCache()).cache
         return model.logits(stack_of(model).draft(jnp.asarray(ids)[0, anchors], Slots.at(anchors, 1), cache)[0])
 
     models = their_models(base(case), head)

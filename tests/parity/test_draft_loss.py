@@ -6,10 +6,10 @@ from heads import with_random_head
 from oracle import Oracle
 
 from blockzoo.adapters.draft_head import draft_slots_of
-from blockzoo.data.batch import collate
+from blockzoo.data.batches.batch import collate
 from blockzoo.data.example import Example
-from blockzoo.objectives.adapter_head import AdapterDraft
-from blockzoo.objectives.draft import DraftRows
+from blockzoo.objectives.heads.adapter import AdapterDraft
+from blockzoo.objectives.heads.base import DraftRows
 
 
 def slow_draft_logits(folder, model, history):

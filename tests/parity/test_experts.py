@@ -6,7 +6,7 @@ from oracle import Oracle, assert_same_logits, torch
 
 import blockzoo
 from blockzoo.contracts.slots import Slots
-from blockzoo.training.balancing import balance_loss
+from blockzoo.training.step.balancing import balance_loss
 
 BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
 

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from oracle import Oracle
 
 import blockzoo
-from blockzoo.data.batch import collate
+from blockzoo.data.batches.batch import collate
 from blockzoo.data.example import Example
 from blockzoo.objectives.joint import Joint, JointRows
-from blockzoo.training.gradients import batch_gradient
+from blockzoo.training.step.gradients import batch_gradient
 
 SLOTS, WEIGHT = 3, 0.7
 ROWS = JointRows(canvas_size=SLOTS, mask_token_id=tiny.MASK)

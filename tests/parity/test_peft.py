@@ -10,8 +10,8 @@ from flax import nnx
 
 import blockzoo
 from blockzoo.adapters.lora import Adapter
+from blockzoo.checkpoints.export.save import convert
 from blockzoo.checkpoints.metadata import CheckpointMetadata
-from blockzoo.checkpoints.save import convert
 from blockzoo.layers.moe import RouterState
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.model import DiffusionOptions

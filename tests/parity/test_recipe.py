@@ -10,8 +10,8 @@ import tiny
 from losses import loss
 
 import blockzoo
-from blockzoo.data.batch import collate
-from blockzoo.data.canvases import canvas_blocks, with_canvases
+from blockzoo.data.batches.batch import collate
+from blockzoo.data.batches.canvases import canvas_blocks, with_canvases
 from blockzoo.data.example import Example
 from blockzoo.objectives.block_diffusion import BlockDiffusion
 

@@ -9,12 +9,12 @@ from oracle import Oracle, needs_torch, torch
 from traces import KINDS, logits_in_pass, model_of, sampled_logprobs, slow_logprobs, with_many_stops
 
 import blockzoo
-from blockzoo.data.batch import collate
-from blockzoo.objectives.distill import Distill
-from blockzoo.objectives.grpo import GRPO
-from blockzoo.objectives.replay import most_replayed_slots
-from blockzoo.training.gradients import batch_gradient
-from blockzoo.training.state import by_name
+from blockzoo.data.batches.batch import collate
+from blockzoo.objectives.on_policy.distill import Distill
+from blockzoo.objectives.on_policy.grpo import GRPO
+from blockzoo.objectives.on_policy.replay import max_replayed_slots
+from blockzoo.training.step.gradients import batch_gradient
+from blockzoo.training.step.state import by_name
 
 pytestmark = needs_torch
 
@@ -69,7 +69,7 @@ def test_a_trace_and_its_replay_give_the_oracles_numbers(folder, kind):
         assert batch["target_ids"][row, scored].tolist() == answer.token_ids
         np.testing.assert_allclose(replayed[row, scored], answer.trace.logprobs, atol=2e-5)
         assert max(answer.trace.passes) == answer.forwards
-        assert batch["validity_mask"][row].sum() <= most_replayed_slots(model.grid, len(answer.prompt_token_ids), 10)
+        assert batch["validity_mask"][row].sum() <= max_replayed_slots(model.grid, len(answer.prompt_token_ids), 10)
     if kind != "causal":  # so the cases are hard ones
         assert any(when < max(x.trace.passes) for x in answers for *_, when in x.trace.overrun)
         assert any(x.trace.passes != sorted(x.trace.passes) for x in answers)

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 _CACHE = Path(__file__).parents[2] / ".test_cache"
-_MOST_CACHE_BYTES = 2**30
+_MAX_CACHE_BYTES = 2**30
 
 # Tiny models spend their time compiling, not computing.
 _XLA_FLAGS = [
@@ -43,7 +43,7 @@ def _share_caches():
 
     JAX keys a program by its whole text and the compiler's version and flags, so changed code is never served stale.
     """
-    if sum(file.stat().st_size for file in _CACHE.glob("compiled/*")) > _MOST_CACHE_BYTES:
+    if sum(file.stat().st_size for file in _CACHE.glob("compiled/*")) > _MAX_CACHE_BYTES:
         shutil.rmtree(_CACHE)  # JAX's own limit lists the folder at every write
     os.environ.update(
         JAX_COMPILATION_CACHE_DIR=str(_CACHE / "compiled"),

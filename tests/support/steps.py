@@ -10,7 +10,7 @@ import jax
 from blockzoo.objectives.causal import CausalLM
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.training import TRAINING_GROUPS
-from blockzoo.training.step import StepProgram, Trainer
+from blockzoo.training.step.trainer import StepProgram, Trainer
 
 TOKEN_LOSS = CausalLM()  # its loss is that of block diffusion too
 

@@ -10,11 +10,11 @@ from unittest import mock
 import pytest
 import tiny
 
-from blockzoo.data.answer_spans import encode_chat
+from blockzoo.data.chat.rendering import render_chat
+from blockzoo.data.chat.spans import encode_chat
 from blockzoo.data.encoding import ExampleEncoder
-from blockzoo.data.formats import recognise
-from blockzoo.data.rendering import render_chat
-from blockzoo.data.tokenizer import Tokenizer
+from blockzoo.data.rows.formats import recognise
+from blockzoo.data.tokenizer.tokenizer import Tokenizer
 
 _SPECIAL = r"<[|｜][^<>\s]+>|<\w+\|>|</?think>"
 

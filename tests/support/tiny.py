@@ -12,10 +12,10 @@ import tokenizers
 
 import blockzoo
 from blockzoo.adapters.draft_head import add_draft_head
-from blockzoo.checkpoints import shards
-from blockzoo.checkpoints.draft_head import export_draft_head
+from blockzoo.checkpoints.heads.adapter import export_draft_head
 from blockzoo.checkpoints.metadata import CheckpointMetadata
-from blockzoo.checkpoints.tensors import describe
+from blockzoo.checkpoints.tensors import shards
+from blockzoo.checkpoints.tensors.description import describe
 
 HAS_TORCH = bool(importlib.util.find_spec("torch"))
 SHIFTED, SAME_POSITION = CONTRACTS = ("shifted/seed_and_mask", "same_position/all_masked")

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from blockzoo.data.names import check_unique, unique_keys
+from blockzoo.data.rows.names import check_unique, unique_keys
 
 
 def batch_rows(batch: Any) -> list[dict[str, Any]]:

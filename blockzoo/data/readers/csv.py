@@ -8,13 +8,13 @@ from itertools import islice
 from pathlib import Path
 from typing import IO
 
-from blockzoo.data.cells import plain_name
-from blockzoo.data.limits import MAX_ROW, TOO_LARGE
 from blockzoo.data.readers import headers, markdown
 from blockzoo.data.readers.bounds import Gap
 from blockzoo.data.readers.headers import Header
 from blockzoo.data.readers.skipped import Skipped
 from blockzoo.data.readers.text import DOS_END_OF_FILE, Located, open_text
+from blockzoo.data.rows.cells import plain_name
+from blockzoo.data.rows.limits import MAX_ROW, TOO_LARGE
 from blockzoo.errors import BlockzooError
 from blockzoo.options.data import SourceOptions
 

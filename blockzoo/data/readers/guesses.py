@@ -9,15 +9,15 @@ from itertools import islice
 from pathlib import Path
 from typing import IO
 
-from blockzoo.data.formats import Columns, has_format
 from blockzoo.data.readers import headers, json_tables, markdown
+from blockzoo.data.rows.formats import Columns, has_format
 from blockzoo.errors import BlockzooError
 
 log = logging.getLogger(__name__)
 
 _BETWEEN_ROWS = re.compile(r"(?:[\s,\[\]]|(?:#|//|```).*)*+")  # blanks, an array's marks, comments and code fences
 _ROW_START = re.compile(r'(?:^|\[)[ \t]*+(?=\{\s*+")', re.MULTILINE)
-_MOST_TRIES = 20  # objects in a document that are examined for being rows
+_MAX_TRIES = 20  # objects in a document that are examined for being rows
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",  # must be tried first, since it starts with UTF-16's mark
     codecs.BOM_UTF32_BE: "utf-32",
@@ -62,7 +62,7 @@ def suffix_from_content(path: Path, file: IO[str], columns: Columns) -> str | No
     if _is_table(path, start[: headers.SEARCH_CHARACTERS].split("\n"), columns):
         log.info("%s holds rows, so it is read as a table.", path)
         return ".csv"
-    if any(_is_row(start[found.end() :], columns) for found in islice(_ROW_START.finditer(start), _MOST_TRIES)):
+    if any(_is_row(start[found.end() :], columns) for found in islice(_ROW_START.finditer(start), _MAX_TRIES)):
         log.warning("%s is read as one document, with the JSON in it as text. To read rows, save them as .json.", path)
     return None
 

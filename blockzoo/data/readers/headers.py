@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from blockzoo.data.cells import plain_name
-from blockzoo.data.formats import FORMATS_HINT, Columns, has_format
 from blockzoo.data.readers import markdown
+from blockzoo.data.rows.cells import plain_name
+from blockzoo.data.rows.formats import FORMATS_HINT, Columns, has_format
 from blockzoo.errors import BlockzooError, some
 from blockzoo.options.data import ROW_KEYS
 

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from blockzoo.data.formats import Columns, has_format
-from blockzoo.data.limits import MAX_ROW, TOO_DEEP, TOO_LARGE
-from blockzoo.data.names import unique_keys
 from blockzoo.data.readers import json_tables
 from blockzoo.data.readers.bounds import Gap
 from blockzoo.data.readers.skipped import Skipped
 from blockzoo.data.readers.text import DOS_END_OF_FILE, Located, open_text
+from blockzoo.data.rows.formats import Columns, has_format
+from blockzoo.data.rows.limits import MAX_ROW, TOO_DEEP, TOO_LARGE
+from blockzoo.data.rows.names import unique_keys
 from blockzoo.errors import BlockzooError, located, some
 from blockzoo.options.data import SourceOptions
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from blockzoo.data.cells import plain_name
-from blockzoo.data.formats import Columns, has_format
-from blockzoo.data.names import check_unique
+from blockzoo.data.rows.cells import plain_name
+from blockzoo.data.rows.formats import Columns, has_format
+from blockzoo.data.rows.names import check_unique
 from blockzoo.errors import BlockzooError, some
 from blockzoo.options.data import ROW_KEYS
 

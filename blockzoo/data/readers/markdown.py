@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from blockzoo.data.cells import plain_name
 from blockzoo.data.readers.skipped import Skipped
+from blockzoo.data.rows.cells import plain_name
 from blockzoo.errors import BlockzooError
 
 _PIPE = re.compile(r"(?<!\\)\|")

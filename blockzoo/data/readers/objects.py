@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from blockzoo.data.names import check_unique
 from blockzoo.data.readers import arrow
+from blockzoo.data.rows.names import check_unique
 from blockzoo.errors import BlockzooError, located
 
 _BATCH = 256  # rows converted at a time

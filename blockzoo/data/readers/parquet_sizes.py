@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from blockzoo.data.limits import MAX_ROW
 from blockzoo.data.readers.parquet_pages import Page, pages_of
+from blockzoo.data.rows.limits import MAX_ROW
 from blockzoo.errors import BlockzooError
 
 MAX_BYTES = 4 * MAX_ROW  # of a row, and of a batch of rows; a character takes up to 4

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from blockzoo.data.formats import Document
 from blockzoo.data.readers import guesses
+from blockzoo.data.rows.formats import Document
 from blockzoo.errors import BlockzooError
 from blockzoo.options.data import SourceOptions
 

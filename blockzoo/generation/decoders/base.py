@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from blockzoo.generation.logprobs import RecentLogprobs
-from blockzoo.generation.sampling import SamplingParams
-from blockzoo.generation.trace import TraceState
+from blockzoo.generation.sampling.logprobs import RecentLogprobs
+from blockzoo.generation.sampling.sampler import SamplingParams
+from blockzoo.generation.sampling.trace import TraceState
 from blockzoo.layers.cache import KVCache
 from blockzoo.models.language_model import LanguageModel
 

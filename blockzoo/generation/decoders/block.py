@@ -16,10 +16,10 @@ from jax import Array
 
 from blockzoo.contracts.slots import Slots
 from blockzoo.generation.decoders.base import DecodeState, Sequences, repeat_while, window
-from blockzoo.generation.sampling import SamplingParams, argmax, penalise, restrict, sample
-from blockzoo.generation.unmasking import Rule, committed, left_to_right, softly_committed, threshold
+from blockzoo.generation.sampling.sampler import SamplingParams, argmax, penalise, restrict, sample
+from blockzoo.generation.sampling.unmasking import Rule, committed, left_to_right, softly_committed, threshold
 from blockzoo.layers.cache import KVCache
-from blockzoo.layers.decoder import ModelOutput
+from blockzoo.layers.stack import ModelOutput
 from blockzoo.models.language_model import LanguageModel
 
 

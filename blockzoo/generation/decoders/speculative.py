@@ -19,7 +19,7 @@ from blockzoo.contracts.slots import Slots
 from blockzoo.generation.decoders.base import DecodeState, Sequences, repeat_while, window
 from blockzoo.generation.decoders.block import BlockDecoder
 from blockzoo.generation.drafters.base import Drafter, SeparateDrafter, sample_from
-from blockzoo.generation.sampling import SamplingParams
+from blockzoo.generation.sampling.sampler import SamplingParams
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.options.types import Schedule
 
@@ -68,8 +68,8 @@ class SpeculativeDecoder:
     def widest_pass(self, model: LanguageModel) -> int:
         return replace(self, limit=None).slots_in(FUSED)
 
-    def guided(self, most_drafts: int) -> "SpeculativeDecoder":
-        return replace(self, schedule="tail", limit=min(self.drafter.draft_count, most_drafts), is_guided=True)
+    def guided(self, max_drafts: int) -> "SpeculativeDecoder":
+        return replace(self, schedule="tail", limit=min(self.drafter.draft_count, max_drafts), is_guided=True)
 
     def begin(
         self, model: LanguageModel, sequences: Sequences, hidden: Array, params: SamplingParams

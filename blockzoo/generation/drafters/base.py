@@ -10,9 +10,9 @@ from jax import Array
 
 from blockzoo.contracts.slots import Slots
 from blockzoo.generation.decoders.base import Sequences, window
-from blockzoo.generation.sampling import SamplingParams, penalise, restrict, sample
+from blockzoo.generation.sampling.sampler import SamplingParams, penalise, restrict, sample
 from blockzoo.layers.cache import KVCache
-from blockzoo.layers.decoder import ModelOutput
+from blockzoo.layers.stack import ModelOutput
 from blockzoo.models.language_model import LanguageModel
 
 

@@ -11,9 +11,9 @@ from blockzoo.contracts.slots import Slots
 from blockzoo.generation.decoders.base import Sequences
 from blockzoo.generation.drafters.base import Drafter, pick_in_turn
 from blockzoo.generation.drafters.ngram import with_prompt_lookup
-from blockzoo.generation.sampling import SamplingParams
+from blockzoo.generation.sampling.sampler import SamplingParams
 from blockzoo.layers.cache import KVCache
-from blockzoo.layers.decoder import ModelOutput
+from blockzoo.layers.stack import ModelOutput
 from blockzoo.models.language_model import LanguageModel
 
 

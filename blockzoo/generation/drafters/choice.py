@@ -1,7 +1,7 @@
 """Which drafter serves a model, with a head or by itself."""
 
-from blockzoo.checkpoints.dflash_head import StoredDFlashHead
-from blockzoo.checkpoints.heads import StoredHead
+from blockzoo.checkpoints.heads.dflash import StoredDFlashHead
+from blockzoo.checkpoints.heads.stored import StoredHead
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.generation.drafters.base import Drafter
 from blockzoo.generation.drafters.canvas import HeadDrafter, SelfDrafter

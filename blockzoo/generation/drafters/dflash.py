@@ -11,7 +11,7 @@ from blockzoo.contracts.slots import Slots
 from blockzoo.generation.decoders.base import Sequences, window
 from blockzoo.generation.drafters.base import SeparateDrafter, pick_in_turn
 from blockzoo.generation.drafters.ngram import with_prompt_lookup
-from blockzoo.generation.sampling import SamplingParams
+from blockzoo.generation.sampling.sampler import SamplingParams
 from blockzoo.layers.cache import KVCache
 from blockzoo.models.config import DecoderConfig
 from blockzoo.models.language_model import LanguageModel

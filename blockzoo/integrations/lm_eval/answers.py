@@ -7,11 +7,11 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.errors import BlockzooError, validated
+from blockzoo.generation.engine.job import Generation
 from blockzoo.generation.generation_config import TRANSFORMERS_TOP_K, stored_settings
-from blockzoo.generation.job import Generation
 from blockzoo.generation.request import Request, RequestBuilder
 from blockzoo.integrations.lm_eval.arguments import Arguments
-from blockzoo.options.generation import DEFAULT_NEW_TOKENS, LONGEST_STOP, MOST_STOPS, SamplingOptions
+from blockzoo.options.generation import DEFAULT_NEW_TOKENS, LONGEST_STOP, MAX_STOPS, SamplingOptions
 
 _FOLLOWED = ("until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "seed")
 # Task files spell out some settings that blockzoo lacks, at the value that changes nothing.
@@ -41,7 +41,7 @@ class AnswerRules:
         fixed["generation_config"] = arguments.generation_config
         if self._think_end is None:  # reasoning may hold a stop string
             # `text` cuts at all of them, so those that the engine cannot take only cost time.
-            fixed["stop"] = [stop for stop in self._until if len(stop) <= LONGEST_STOP][:MOST_STOPS]
+            fixed["stop"] = [stop for stop in self._until if len(stop) <= LONGEST_STOP][:MAX_STOPS]
         options = validated(SamplingOptions, defaults | settings | fixed, "{} in generation_kwargs".format)
         self._requests = RequestBuilder(metadata, options)
 

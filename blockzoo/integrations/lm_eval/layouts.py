@@ -8,11 +8,11 @@ import numpy as np
 
 from blockzoo.contracts.settings import DiffusionSettings
 from blockzoo.contracts.slots import CLEAN
-from blockzoo.data.batch import Segment
-from blockzoo.data.canvases import Blocks, canvas_blocks, with_canvases
+from blockzoo.data.batches.batch import Segment
+from blockzoo.data.batches.canvases import Blocks, canvas_blocks, with_canvases
+from blockzoo.data.batches.noise import Noise, all_noise, draw_noise
+from blockzoo.data.batches.row_builder import RowBuilder
 from blockzoo.data.example import Example
-from blockzoo.data.noise import Noise, all_noise, draw_noise
-from blockzoo.data.row_builder import RowBuilder
 from blockzoo.objectives.block_diffusion import BlockDiffusion
 
 

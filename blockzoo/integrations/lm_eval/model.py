@@ -16,10 +16,10 @@ from tqdm import tqdm
 from blockzoo import __version__
 from blockzoo.checkpoints.load import load_weights
 from blockzoo.checkpoints.metadata import Source
-from blockzoo.checkpoints.tensors import count_parameters
-from blockzoo.checkpoints.weight_reader import WeightReader
+from blockzoo.checkpoints.tensors.description import count_parameters
+from blockzoo.checkpoints.tensors.reader import WeightReader
 from blockzoo.contracts.settings import grid_of
-from blockzoo.data.messages import Message
+from blockzoo.data.rows.messages import Message
 from blockzoo.errors import BlockzooError
 from blockzoo.generation.generator import GenerationSetup, Generator
 from blockzoo.integrations.lm_eval.answers import AnswerRules
@@ -61,7 +61,7 @@ class BlockzooLM(TemplateLM):
         if not 2 <= self.max_length <= context:
             raise BlockzooError(f"max_length is {self.max_length}, which this model cannot take. Use 2 to {context}.")
         # A causal model predicts one token past its input, while a canvas needs a position for each.
-        self._most_tokens = self.max_length if diffusion else self.max_length + 1
+        self._max_tokens = self.max_length if diffusion else self.max_length + 1
         self._layout: Layout = (
             BoundLayout(diffusion, self._arguments.samples, self._arguments.seed) if diffusion else CausalLayout()
         )
@@ -132,7 +132,7 @@ class BlockzooLM(TemplateLM):
     ) -> list[tuple[float, bool]]:
         pairs, cuts = [], 0
         for (_text, choice), context, continuation in requests:
-            room = self._most_tokens - len(continuation)
+            room = self._max_tokens - len(continuation)
             if not continuation:
                 raise BlockzooError(
                     f"The continuation {choice!r} adds no token to its context. Set the task's target_delimiter."
@@ -148,7 +148,7 @@ class BlockzooLM(TemplateLM):
         return self._score(pairs, disable_tqdm)
 
     def _windows(self, text: str) -> list[Pair]:
-        windows = get_rolling_token_windows(self.tok_encode(text), self.prefix_token_id, self._most_tokens - 1, 1)
+        windows = get_rolling_token_windows(self.tok_encode(text), self.prefix_token_id, self._max_tokens - 1, 1)
         return [Pair(*make_disjoint_window(window)) for window in windows]
 
     def _score(self, pairs: list[Pair], quiet: bool) -> list[tuple[float, bool]]:

@@ -10,8 +10,8 @@ from flax import nnx
 from jax import Array
 from tqdm import tqdm
 
-from blockzoo.data.batch import Batch, collate
-from blockzoo.data.packing import pack
+from blockzoo.data.batches.batch import Batch, collate
+from blockzoo.data.batches.packing import pack
 from blockzoo.errors import BlockzooError
 from blockzoo.integrations.lm_eval.layouts import Layout, Pair, Piece
 from blockzoo.models.base import Model
@@ -20,7 +20,7 @@ from blockzoo.objectives.token_loss import aligned_outputs
 from blockzoo.ops.scored_slots import at_scored_slots
 from blockzoo.sharding.mesh import ROWS, device_count, mesh_of, use_mesh
 from blockzoo.sharding.specs import constrain
-from blockzoo.training.device_batch import BatchPlacer
+from blockzoo.training.step.device_batch import BatchPlacer
 
 _MIN_ROW = 512
 _ROW_MULTIPLE = 256

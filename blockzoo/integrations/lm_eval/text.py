@@ -4,9 +4,9 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from blockzoo.data.chat_template import ChatTemplate, RefusedMessages
-from blockzoo.data.messages import Message
-from blockzoo.data.tokenizer import Tokenizer
+from blockzoo.data.chat.template import ChatTemplate, RefusedMessages
+from blockzoo.data.rows.messages import Message
+from blockzoo.data.tokenizer.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError
 from blockzoo.integrations.lm_eval.arguments import Arguments
 

@@ -19,7 +19,7 @@ from blockzoo.contracts.slots import Slots
 from blockzoo.errors import BlockzooError
 from blockzoo.ops.attention.dense import on_cache_rows
 from blockzoo.ops.matmul import cpu_matmul
-from blockzoo.ops.weights import Int8Weight, OneOf, Weight
+from blockzoo.ops.quantized import Int8Weight, OneOf, Weight
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from jax import Array
 from blockzoo.ops.experts.exchange import exchanged
 from blockzoo.ops.experts.tiles import Expert, Weights
 from blockzoo.ops.matmul import Matmul
-from blockzoo.ops.weights import Int8Weight, Stored, Weight
+from blockzoo.ops.quantized import Int8Weight, Stored, Weight
 from blockzoo.sharding.mesh import EXPERTS, HEADS, ROWS, SLOTS, WHOLE
 from blockzoo.sharding.specs import dividing_axes, on_each_device, spec
 

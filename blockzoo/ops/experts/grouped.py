@@ -10,8 +10,8 @@ from jax import Array
 from blockzoo.ops.experts.tiles import Expert, Tiles, Weights, mix_tiles, tiles_of
 from blockzoo.ops.libraries import import_tokamax
 from blockzoo.ops.matmul import Matmul
+from blockzoo.ops.quantized import Weight
 from blockzoo.ops.residuals import kept
-from blockzoo.ops.weights import Weight
 
 RaggedDot = Callable[[Array, Array, Array], Array]  # as `jax.lax.ragged_dot`
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from blockzoo.ops.matmul import Matmul
-from blockzoo.ops.weights import OneOf, Stored, Weight
+from blockzoo.ops.quantized import OneOf, Stored, Weight
 
 Weights = tuple[Stored, ...]  # the last is [e, d, inner]; the others are [e, inner, d], or biases [e, inner]
 Expert = Callable[[Matmul, Array, Sequence[Weight]], Array]  # from x [t, d] and one expert's weights to [t, d]

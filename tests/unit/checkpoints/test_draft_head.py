@@ -10,8 +10,8 @@ from heads import with_random_head
 
 import blockzoo
 from blockzoo import BlockzooError
-from blockzoo.checkpoints.head_fit import checksum
-from blockzoo.checkpoints.heads import open_head
+from blockzoo.checkpoints.heads.fingerprint import checksum
+from blockzoo.checkpoints.heads.stored import open_head
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 
 

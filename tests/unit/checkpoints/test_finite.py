@@ -6,7 +6,7 @@ from conversion import QUERY
 
 import blockzoo
 from blockzoo import BlockzooError
-from blockzoo.checkpoints import finite, shards
+from blockzoo.checkpoints.tensors import finite, shards
 
 
 @pytest.mark.parametrize("dtype", shards.DTYPES.values())

@@ -15,8 +15,8 @@ from huggingface_hub import constants
 
 import blockzoo
 from blockzoo import BlockzooError
+from blockzoo.checkpoints.export.save import convert
 from blockzoo.checkpoints.metadata import CheckpointMetadata
-from blockzoo.checkpoints.save import convert
 from blockzoo.checkpoints.summary import summarise
 from blockzoo.options.model import DiffusionOptions
 

@@ -11,7 +11,7 @@ from conversion import EMBEDDING, HEAD, QUERY, converted
 
 import blockzoo
 from blockzoo import BlockzooError
-from blockzoo.checkpoints import shards
+from blockzoo.checkpoints.tensors import shards
 
 
 def test_all_faulty_tensors_are_reported_at_once(llama, tmp_path):

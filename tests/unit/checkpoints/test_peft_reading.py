@@ -12,9 +12,9 @@ from conversion import QUERY
 
 import blockzoo
 from blockzoo import BlockzooError
+from blockzoo.checkpoints.export.save import convert
 from blockzoo.checkpoints.metadata import CheckpointMetadata
-from blockzoo.checkpoints.save import convert
-from blockzoo.checkpoints.weight_reader import WeightReader
+from blockzoo.checkpoints.tensors.reader import WeightReader
 from blockzoo.options.model import DiffusionOptions
 
 MODULE = QUERY.removesuffix(".weight")

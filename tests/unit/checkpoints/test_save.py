@@ -6,10 +6,10 @@ import tiny
 
 import blockzoo
 from blockzoo import BlockzooError
-from blockzoo.checkpoints import shards
 from blockzoo.checkpoints.load import load_weights
 from blockzoo.checkpoints.metadata import CheckpointMetadata
-from blockzoo.checkpoints.weight_reader import WeightReader
+from blockzoo.checkpoints.tensors import shards
+from blockzoo.checkpoints.tensors.reader import WeightReader
 
 
 def test_a_transposed_view_is_written_rightly(tmp_path):

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 import blockzoo
 from blockzoo.contracts.settings import DiffusionSettings
-from blockzoo.data.batch import check_batch, collate
+from blockzoo.data.batches.batch import check_batch, collate
+from blockzoo.data.batches.noise import draw_noise
+from blockzoo.data.batches.packing import pack
 from blockzoo.data.example import Example
-from blockzoo.data.noise import draw_noise
-from blockzoo.data.packing import pack
 from blockzoo.objectives.block_diffusion import BlockDiffusion
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from templates import encoded, real, shown, with_template
 
 from blockzoo import BlockzooError
-from blockzoo.data import chat_template
+from blockzoo.data.chat import template as chat_template
 
 EMPTY_THINK = "<think>\n\n</think>\n\n"
 CLOSERS = {

@@ -8,7 +8,7 @@ from released import FIXTURES
 import blockzoo
 from blockzoo import BlockzooError
 from blockzoo.contracts.settings import DiffusionSettings
-from blockzoo.data.batch import check_batch, collate
+from blockzoo.data.batches.batch import check_batch, collate
 from blockzoo.data.example import Example
 from blockzoo.objectives.block_diffusion import BlockDiffusion
 

@@ -10,8 +10,8 @@ import tiny
 
 import blockzoo
 from blockzoo import BlockzooError
-from blockzoo.data.limits import MAX_ROW
 from blockzoo.data.readers import text
+from blockzoo.data.rows.limits import MAX_ROW
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.training import TRAINING_GROUPS
 from blockzoo.training.preview import Preview

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blockzoo.data.prompts import encode_prompt, lead_of
-from blockzoo.data.tokenizer import TextStream, Tokenizer
+from blockzoo.data.tokenizer.tokenizer import TextStream, Tokenizer
 from blockzoo.generation.answer_text import AnswerText
 
 

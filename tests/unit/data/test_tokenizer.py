@@ -9,8 +9,8 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blockzoo.data import pieces
-from blockzoo.data.tokenizer import Tokenizer
+from blockzoo.data.tokenizer import pieces
+from blockzoo.data.tokenizer.tokenizer import Tokenizer
 
 WORDS = ["green", "tea", "steeps", "in", "é", "茶", "42"]
 NEXT_ID = tiny.byte_tokenizer().get_vocab_size()

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blockzoo.generation import sampling
-from blockzoo.generation.sampling import SamplingParams, penalise, probability_of, sample
+from blockzoo.generation.sampling import sampler as sampling
+from blockzoo.generation.sampling.sampler import SamplingParams, penalise, probability_of, sample
 from blockzoo.options.generation import SamplingOptions
 
 CHANCES = np.array([0.1, 0.4, 0.2, 0.3])

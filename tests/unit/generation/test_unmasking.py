@@ -8,7 +8,7 @@ from released import FIXTURES
 
 import blockzoo
 from blockzoo import BlockzooError
-from blockzoo.generation.unmasking import RULES, committed, softly_committed
+from blockzoo.generation.sampling.unmasking import RULES, committed, softly_committed
 
 EXPORT = FIXTURES / "export"
 jitted = jax.jit(committed, static_argnums=0)

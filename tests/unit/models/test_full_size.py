@@ -5,7 +5,7 @@ import json
 import pytest
 
 from blockzoo.checkpoints.metadata import CheckpointMetadata
-from blockzoo.checkpoints.tensors import describe
+from blockzoo.checkpoints.tensors.description import describe
 
 KEYS = (
     "vocab_size",

@@ -10,7 +10,7 @@ from losses import first_batch, loss
 
 import blockzoo
 from blockzoo import BlockzooError
-from blockzoo.data.batch import FIELDS, collate
+from blockzoo.data.batches.batch import FIELDS, collate
 from blockzoo.data.example import Example
 from blockzoo.objectives.block_diffusion import BlockDiffusion
 

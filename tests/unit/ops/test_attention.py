@@ -17,7 +17,7 @@ from steps import lowered_for_hopper, step_program
 import blockzoo
 from blockzoo.contracts.settings import DiffusionSettings
 from blockzoo.contracts.slots import Slots
-from blockzoo.data.batch import collate, slots_of
+from blockzoo.data.batches.batch import collate, slots_of
 from blockzoo.data.example import Example
 from blockzoo.objectives.block_diffusion import BlockDiffusion
 from blockzoo.ops import trial

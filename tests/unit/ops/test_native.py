@@ -16,7 +16,7 @@ from blockzoo.errors import BlockzooError
 from blockzoo.ops.attention.dense import dense
 from blockzoo.ops.cpu import native
 from blockzoo.ops.matmul import cpu_matmul
-from blockzoo.ops.weights import Int8Weight, OneOf, to_int8
+from blockzoo.ops.quantized import Int8Weight, OneOf, to_int8
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="they are for CPUs")
 STORED = {"float32": jnp.asarray, "bfloat16": lambda weight: jnp.asarray(weight, jnp.bfloat16), "int8": to_int8}

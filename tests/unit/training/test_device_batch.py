@@ -4,7 +4,7 @@ import tiny
 
 import blockzoo
 from blockzoo.objectives.block_diffusion import BlockDiffusion
-from blockzoo.training.device_batch import balanced_order
+from blockzoo.training.step.device_batch import balanced_order
 
 
 def test_a_host_builds_only_its_own_rows(llama):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blockzoo.training.optimizer import learning_rate
+from blockzoo.training.step.optimizer import learning_rate
 
 
 @given(st.integers(1, 300), st.integers(0, 120), st.data())

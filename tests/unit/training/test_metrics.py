@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from blockzoo.training.metrics import training_loss_change
+from blockzoo.training.run.metrics import training_loss_change
 
 
 @pytest.mark.parametrize(

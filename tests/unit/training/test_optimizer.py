@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 
-from blockzoo.training.optimizer import orthogonalised
+from blockzoo.training.step.optimizer import orthogonalised
 
 
 def test_muons_direction_keeps_the_singular_vectors_and_evens_out_the_values():

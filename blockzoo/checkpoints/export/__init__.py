@@ -1,0 +1,1 @@
+"""Write a Hugging Face folder that other engines read."""

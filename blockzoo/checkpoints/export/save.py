@@ -1,0 +1,164 @@
+"""Write Hugging Face folders, from a model in memory or straight from another checkpoint."""
+
+import hashlib
+import json
+import math
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from blockzoo.checkpoints.diffusion import resolve_diffusion
+from blockzoo.checkpoints.export.card import model_card
+from blockzoo.checkpoints.export.formats import LAYOUTS, Layout, default_layout
+from blockzoo.checkpoints.export.output_folder import CARD, check_destination, check_replaceable, staged_export
+from blockzoo.checkpoints.load import dtype_name
+from blockzoo.checkpoints.metadata import CONFIG, CheckpointMetadata, Source, kind_of
+from blockzoo.checkpoints.peft.files import SUBFOLDER
+from blockzoo.checkpoints.tensors import finite, shards
+from blockzoo.checkpoints.tensors.description import Tensor, describe
+from blockzoo.checkpoints.tensors.reader import WeightReader
+from blockzoo.contracts.self_draft import SELF_DRAFT_KEY
+from blockzoo.contracts.settings import CONFIG_KEY
+from blockzoo.errors import BlockzooError
+from blockzoo.files import output_path
+from blockzoo.layers.linear import Matrix
+from blockzoo.models.language_model import LanguageModel
+from blockzoo.options.keywords import given
+from blockzoo.options.model import DiffusionOptions
+from blockzoo.options.types import ExportFormat
+from blockzoo.sharding.parameters import name_of, named_variables
+
+# These describe the source's code, storage and place, not the export's.
+_DROPPED_KEYS = ("auto_map", "attn_implementation", "quantization_config", "_name_or_path", "name_or_path")
+
+
+def save(model: LanguageModel, output_dir: Source, dtype: Any = None, *, overwrite: bool = False) -> None:
+    """Export to a new or empty folder. Weights keep their type unless `dtype` is given.
+
+    An untouched export of the same weights is replaced, and with `overwrite` any other export too.
+    """
+    if not isinstance(model, LanguageModel):
+        raise BlockzooError(
+            f"save takes the model that blockzoo.load returned, and then the folder. It got {kind_of(model)}."
+        )
+    folder, dtype = output_path(output_dir, "output_dir"), dtype_name(dtype)
+    check_destination(folder)
+    weights = (model.backend.to_host(variable[...]).tobytes() for variable in named_variables(model).values())
+    fingerprint = _fingerprint(CheckpointMetadata.of(model), weights)
+    if not overwrite:
+        check_replaceable(folder, fingerprint, "pass overwrite=True")
+    export(model, folder, dtype, fingerprint)
+
+
+def _fingerprint(metadata: CheckpointMetadata, weights: Iterable[bytes]) -> str:
+    """A hash of all that makes a model the same one. Its diffusion settings and the export's type may differ."""
+    config = {key: value for key, value in metadata.json.items() if key != "vocab_size"}  # a mask token may add a row
+    digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+    for part in chain(dict(metadata.files).values(), weights):
+        digest.update(part)
+    return digest.hexdigest()
+
+
+def export(model: LanguageModel, folder: Path, dtype: str | None, fingerprint: str | None = None) -> None:
+    """Write a model that is in memory, with its adapters merged. Every process must call it."""
+    modules: dict[str, Any] = {name_of(path): module for path, module in nnx.iter_modules(model)}
+
+    @lru_cache(1)  # the experts of one variable are asked for one after another
+    def on_host(path: str) -> np.ndarray:
+        owner, _, leaf = path.rpartition(".")
+        is_matrix = leaf == "weight" and isinstance(modules[owner], Matrix)
+        array = modules[owner].matrix if is_matrix else getattr(modules[owner], leaf)[...]
+        return finite.for_export(path, model.backend.to_host(array))  # here, so that all processes refuse alike
+
+    def values_of(tensor: Tensor) -> np.ndarray:
+        values = tensor.part_of(on_host(tensor.path))
+        return finite.cast(tensor.name, values, tensor.dtype_for(dtype))
+
+    plan = _plan(model, lambda tensor: tensor.dtype_for(dtype) or tensor.variable.dtype)
+    if jax.process_index() == 0:
+        _write(model, plan, values_of, folder, default_layout(CheckpointMetadata.of(model)), fingerprint)
+    else:  # the other processes only send their parts, in the order in which the first one writes them
+        for tensor in chain.from_iterable(plan.values()):
+            on_host(tensor.path)
+
+
+def convert(
+    source: Source,
+    folder: Path,
+    dtype: str | None,
+    options: DiffusionOptions,
+    revision: str | None = None,
+    export_format: ExportFormat = "hf",
+    *,
+    overwrite: bool = False,
+) -> CheckpointMetadata:
+    """Check a checkpoint and write it again, a tensor at a time. Any diffusion option makes it a diffusion one."""
+    metadata = CheckpointMetadata.read(source, revision)
+    if metadata.is_diffusion or given(options):
+        metadata = resolve_diffusion(metadata, options)
+    layout = LAYOUTS[export_format](metadata)
+    check_apart(metadata, folder)
+    check_destination(folder)
+    reader = WeightReader(metadata)
+    fingerprint = _fingerprint(reader.metadata, reader.contents())
+    if not overwrite:
+        check_replaceable(folder, fingerprint, "add --overwrite")
+    model = reader.metadata.build()
+    plan = _plan(model, lambda tensor: tensor.dtype_for(dtype) or reader.natural_dtype(tensor.name))
+    _write(model, plan, partial(reader.read, dtype=dtype), folder, layout, fingerprint)
+    return reader.metadata
+
+
+def check_apart(metadata: CheckpointMetadata, folder: Path) -> None:
+    if folder.resolve() == metadata.folder.resolve():
+        raise BlockzooError(f"{folder} is the model itself, which would be overwritten. Choose another --output-dir.")
+    read = {metadata.root.folder.resolve(), *(adapter.folder.resolve() for adapter, _ in metadata.adapters)}
+    if read & {folder.resolve(), (folder / SUBFOLDER).resolve()}:
+        raise BlockzooError(f"{folder} holds a part of {metadata.source}. Choose another --output-dir.")
+
+
+def _plan(model: LanguageModel, dtype_of: Callable[[Tensor], Any]) -> dict[str, list[Tensor]]:
+    """The tensors of each file. Their sizes follow from shapes and types, so none has to be read yet."""
+    tensors = {tensor.name: tensor for tensor in describe(model)}
+    sizes = {name: math.prod(tensor.shape) * np.dtype(dtype_of(tensor)).itemsize for name, tensor in tensors.items()}
+    return {file: [tensors[name] for name in names] for file, names in shards.plan_shards(sizes).items()}
+
+
+def _write(
+    model: LanguageModel,
+    plan: dict[str, list[Tensor]],
+    values_of: Callable[[Tensor], np.ndarray],
+    folder: Path,
+    layout: Layout,
+    fingerprint: str | None,
+) -> None:
+    metadata, dtypes = CheckpointMetadata.of(model), set()
+    tensors = {tensor.name: tensor for tensor in chain.from_iterable(plan.values())}
+
+    def read(name: str) -> np.ndarray:
+        values = values_of(tensors[name])
+        if tensors[name].is_parameter:
+            dtypes.add(values.dtype.name)
+        return values
+
+    with staged_export(folder, fingerprint=fingerprint) as staging:
+        shards.write_shards({file: [tensor.name for tensor in group] for file, group in plan.items()}, read, staging)
+        files = metadata.exported_files(has_own_type="model_type" in layout.config)
+        for name, content in (files | {name: x.encode() for name, x in layout.code.items()}).items():
+            (staging / name).parent.mkdir(exist_ok=True)
+            (staging / name).write_bytes(content)
+        (staging / CARD).write_text(model_card(metadata, layout.card), encoding="utf-8")
+        config = {layout.renamed.get(key, key): x for key, x in metadata.json.items() if key not in _DROPPED_KEYS}
+        # transformers rounds every tensor to the recorded type, so a mixture is recorded as the one that holds all.
+        config["torch_dtype"] = dtypes.pop() if len(dtypes) == 1 else "float32"
+        if metadata.diffusion:
+            config[CONFIG_KEY] = metadata.diffusion.to_record()
+        if metadata.self_draft:
+            config[SELF_DRAFT_KEY] = metadata.self_draft.to_record()
+        (staging / CONFIG).write_text(json.dumps(config | layout.config, indent=2, sort_keys=True) + "\n")

@@ -1,0 +1,1 @@
+"""PEFT adapters: read, merge and write them."""

@@ -1,0 +1,89 @@
+"""Find a PEFT adapter's files, and its base."""
+
+import fnmatch
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from blockzoo.checkpoints import hub
+from blockzoo.checkpoints.peft.config import LoraSettings
+from blockzoo.checkpoints.tensors import shards
+from blockzoo.errors import BlockzooError, some
+from blockzoo.files import check_format_version, parse_json_object
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+RECORD = "blockzoo_adapter.json"  # a file of its own, since peft warns of keys that it does not know
+MASK_ROWS = "blockzoo_mask_rows.safetensors"  # of a joint model; vLLM refuses an adapter with rows in its own file
+MASK_TOKENS_KEY = "mask_token_indices"  # in the record: for those rows, what trainable_token_indices is in the config
+FORMAT = 2  # 1 is the same, without `MASK_ROWS`
+SUBFOLDER = "adapter"  # of a run
+PREFIX = "base_model.model."  # of each tensor's name
+
+
+@dataclass(frozen=True)
+class StoredAdapter:
+    source: str
+    folder: Path
+    settings: LoraSettings
+    record: dict[str, Any] | None  # if blockzoo wrote it
+    tensors: tuple[shards.StoredTensor, ...]
+    is_beside_base: bool
+
+    @classmethod
+    def find(cls, source: str, folder: Path, files: Collection[str], *, is_local: bool) -> "StoredAdapter | None":
+        """`files` are the names of all files in the folder or repository, as far as they are known."""
+        found = sorted(name for name in files if name == ADAPTER_CONFIG or name.startswith("adapter_model."))
+        if not found:
+            return None
+        if ADAPTER_CONFIG not in found:
+            raise BlockzooError(
+                f"{source} holds a PEFT adapter ({some(found)}) without its {ADAPTER_CONFIG}. Restore that file. "
+                "To use a model in the same folder alone, move the adapter's files away."
+            )
+        config = _read_json(folder, source, ADAPTER_CONFIG)
+        settings = LoraSettings.from_json(config, source)
+        if not is_local:  # the weights come now, since their shapes may resize the vocabulary
+            hub.fetch(
+                source, [ADAPTER_CONFIG, ADAPTER_WEIGHTS, RECORD, MASK_ROWS], folder.name, optional={MASK_ROWS: ""}
+            )
+        if not (folder / ADAPTER_WEIGHTS).is_file():
+            raise BlockzooError(
+                f"The adapter {source} holds no {ADAPTER_WEIGHTS}. A pickled adapter_model.bin is never opened, since "
+                "it can run code. If you trust it, load it in peft and call save_pretrained."
+            )
+        record = _read_json(folder, source, RECORD) if (folder / RECORD).is_file() else None
+        if record is not None and record.get("format") != 1:
+            check_format_version(record, FORMAT, f"{source}/{RECORD}")
+        tensors = list(shards.tensors_in(folder / ADAPTER_WEIGHTS))
+        if record and record.get(MASK_TOKENS_KEY):
+            if not (folder / MASK_ROWS).is_file():
+                raise BlockzooError(f"The adapter {source} lacks {MASK_ROWS}, which its drafts need. Copy it again.")
+            settings = LoraSettings.from_json(config | {"trainable_token_indices": record[MASK_TOKENS_KEY]}, source)
+            tensors += shards.tensors_in(folder / MASK_ROWS)
+        has_weights = any(fnmatch.filter(files, pattern) for pattern in ("model*.safetensors", "pytorch_model*.bin"))
+        return cls(source, folder, settings, record, tuple(tensors), has_weights)
+
+    @property
+    def mask_tokens(self) -> set[int]:
+        """Those whose rows only blockzoo reads."""
+        return {token for tokens in ((self.record or {}).get(MASK_TOKENS_KEY) or {}).values() for token in tokens}
+
+    def locate_base(self) -> tuple[str, str | None]:
+        """Its source and revision. A relative path starts from the working folder, as in peft, or else from here."""
+        if not (name := self.settings.base_model_name_or_path):
+            raise BlockzooError(f"The adapter {self.source} names no base. {self.how_to_name_base}")
+        for path in (os.path.expanduser(name), self.folder / name):  # noqa: PTH111  (pathlib raises for some strings)
+            if any(os.path.isfile(Path(path, file)) for file in ("config.json", ADAPTER_CONFIG)):  # noqa: PTH113
+                return str(path), None
+        return name, self.settings.revision
+
+    @property
+    def how_to_name_base(self) -> str:
+        return f"Set base_model_name_or_path in the adapter's {ADAPTER_CONFIG} to the base's folder or Hub id."
+
+
+def _read_json(folder: Path, source: str, name: str) -> dict[str, Any]:
+    return parse_json_object((folder / name).read_bytes(), f"{source}/{name}")

@@ -1,0 +1,113 @@
+"""Read fused experts and quantized weights as the form that models use: one unquantized tensor for each weight."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from blockzoo.checkpoints.tensors.shards import StoredTensor
+from blockzoo.errors import BlockzooError
+
+FP8 = "F8_E4M3"
+PLAIN_TYPES = ("F32", "F16", "BF16")
+
+_FUSED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
+
+
+def unfused(tensor: StoredTensor) -> Iterator[StoredTensor]:
+    """Splits fused experts, [experts, out, in], into a tensor for each expert and projection.
+
+    No data is read: each part is a byte range of the same file. Any other tensor is yielded unchanged.
+    """
+    fused = _FUSED.fullmatch(tensor.name)
+    projections = ("gate_proj", "up_proj") if fused and fused[2] == "gate_up_proj" else ("down_proj",)
+    if not fused or not tensor.size or len(tensor.shape) != 3 or tensor.shape[1] % len(projections):
+        yield tensor
+        return
+    names = [f"{fused[1]}.{expert}.{name}.weight" for expert in range(tensor.shape[0]) for name in projections]
+    shape = (tensor.shape[1] // len(projections), tensor.shape[2])
+    for index, name in enumerate(names):
+        size = tensor.size // len(names)
+        yield dataclasses.replace(tensor, name=name, shape=shape, offset=tensor.offset + index * size, size=size)
+
+
+class Part(NamedTuple):
+    """One of the tensors in which a file holds a weight."""
+
+    name: str
+    shape: tuple[int, ...]
+    types: tuple[str, ...] = PLAIN_TYPES
+
+
+class WeightFormat:
+    """By default, a weight is one tensor of floats. A quantized checkpoint stores some of its weights that way too."""
+
+    def parts(self, name: str, shape: tuple[int, ...], stored: Mapping[str, StoredTensor]) -> list[Part]:
+        """What the file must hold for this weight."""
+        return [Part(name, shape)]
+
+    def widen(self, values: StoredTensor, scales: StoredTensor) -> np.ndarray:
+        """A weight that has several parts. It may overflow, which the reader refuses."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class BlockFP8(WeightFormat):
+    """Each tile of a matrix has a scale. A tile at the edge may be partial."""
+
+    rows: int
+    columns: int
+
+    def parts(self, name: str, shape: tuple[int, ...], stored: Mapping[str, StoredTensor]) -> list[Part]:
+        if name not in stored or stored[name].stored_type != FP8 or len(shape) != 2:
+            return super().parts(name, shape, stored)
+        tiles = math.ceil(shape[0] / self.rows), math.ceil(shape[1] / self.columns)
+        return [Part(name, shape, (FP8,)), Part(f"{name}_scale_inv", tiles)]
+
+    def widen(self, values: StoredTensor, scales: StoredTensor) -> np.ndarray:
+        wide, columns = values.read().astype(np.float32), values.shape[1]
+        for start, row in zip(range(0, len(wide), self.rows), scales.read().astype(np.float32), strict=True):
+            wide[start : start + self.rows] *= row.repeat(min(self.columns, columns))[:columns]
+        return wide
+
+
+class MXFP4(WeightFormat):
+    """Experts [count, in, out], stored by output. 32 inputs share a power of two, and a byte holds two 4-bit floats."""
+
+    def parts(self, name: str, shape: tuple[int, ...], stored: Mapping[str, StoredTensor]) -> list[Part]:
+        if f"{name}_blocks" not in stored or len(shape) != 3 or shape[1] % 32:
+            return super().parts(name, shape, stored)
+        groups = shape[0], shape[2], shape[1] // 32
+        return [Part(f"{name}_blocks", (*groups, 16), ("U8",)), Part(f"{name}_scales", groups, ("U8",))]
+
+    def widen(self, values: StoredTensor, scales: StoredTensor) -> np.ndarray:
+        """bfloat16 holds each value exactly."""
+        byte = np.arange(256, dtype=np.uint8)
+        pairs = np.stack([byte & 15, byte >> 4], axis=1).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+        powers = scales.read_integers().view(ml_dtypes.float8_e8m0fnu)
+        count, outputs, groups = scales.shape
+        wide = np.empty((count, outputs, 32 * groups), ml_dtypes.bfloat16)
+        for expert, blocks in enumerate(values.read_integers()):
+            wide[expert] = (pairs[blocks] * powers[expert, ..., None, None].astype(np.float32)).reshape(outputs, -1)
+        return wide.mT
+
+
+def format_of(config: Mapping[str, Any]) -> WeightFormat:
+    match config.get("quantization_config"):
+        case None:
+            return WeightFormat()
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
+            return BlockFP8(rows, columns)
+        case {"quant_method": "mxfp4"}:
+            return MXFP4()
+        case other:
+            method = other.get("quant_method") if isinstance(other, dict) else other
+            raise BlockzooError(
+                f"The weights are quantized with {method!r}. Only MXFP4, and FP8 with a weight_block_size, can be "
+                "read. Use the model's unquantized checkpoint."
+            )

@@ -1,0 +1,1 @@
+"""Chat templates: render a chat, and find its answers among the tokens."""

@@ -1,0 +1,1 @@
+"""The engine. A step is schedule (`scheduler`), run (`runner`) and post-process (`job`)."""

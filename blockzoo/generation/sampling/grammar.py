@@ -1,0 +1,132 @@
+"""Output that fits a JSON schema. llguidance says which tokens may come next, and which must."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from blockzoo.data.tokenizer.tokenizer import Tokenizer
+from blockzoo.errors import BlockzooError
+from blockzoo.options.generation import LARGEST_SCHEMA
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+MAX_MASKS = 8  # for one row in one step
+_MAX_LEXER_STATES = 50_000  # a fifth of llguidance's default, at which one pattern may take most of a gigabyte
+
+
+class SchemaError(BlockzooError):
+    """The request is at fault, even if that shows only in the middle of its answer."""
+
+
+class Grammar:
+    def __init__(self, schema: Mapping[str, Any], tokenizer: Tokenizer, vocab_size: int) -> None:
+        import llguidance  # only those who use it pay for the import
+
+        try:
+            text = json.dumps(schema, allow_nan=False, ensure_ascii=False)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise BlockzooError(f"The JSON schema is not plain JSON ({error}). Mend it.") from None
+        if len(text) > LARGEST_SCHEMA:
+            raise BlockzooError(
+                f"The JSON schema has {len(text):,} characters, and the limit is {LARGEST_SCHEMA:,}. Shorten it."
+            )
+        if "x-guidance" in schema:  # it could switch off parts of the schema, or of JSON itself
+            raise BlockzooError("The JSON schema has options for llguidance, which are not taken. Remove x-guidance.")
+        vocabulary, self._stop_ids = _vocabulary(tokenizer, vocab_size), tokenizer.stop_ids
+        # Free white space would let a model write it without end, and would leave few tokens forced.
+        spacing: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+        try:
+            grammar = llguidance.LLMatcher.grammar_from_json_schema(text, defaults=spacing)
+        except ValueError as error:
+            raise _unusable(str(error)) from None
+        limits = llguidance.LLParserLimits(max_lexer_states=_MAX_LEXER_STATES, verbose_errors=False)
+        self._matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
+        self.start().look_ahead([], MAX_MASKS - 1)  # some faults show only in the first masks
+
+    def start(self) -> "Constraint":
+        return Constraint(self._matcher.deep_copy(), self._stop_ids)
+
+
+class Constraint:
+    """Where one answer stands in its grammar."""
+
+    def __init__(self, matcher: "LLMatcher", stop_ids: Sequence[int]) -> None:
+        self._matcher, self._stop_ids = matcher, stop_ids
+
+    def take(self, token_id: int) -> bool:
+        """Move past the token, if it may come next."""
+        if token_id in self._stop_ids:
+            return self._matcher.is_accepting()
+        return self._matcher.try_consume_tokens([token_id]) == 1
+
+    def look_ahead(self, drafts: Sequence[int], most: int) -> tuple[list[int], np.ndarray]:
+        """Up to `most` tokens that may come next, and the masks before each and after the last.
+
+        A token is the one that the grammar forces, or else the next of the `drafts`, while the text follows those.
+        """
+        matcher, tokens, masks = self._matcher, list[int](), []
+        while True:
+            masks.append(np.frombuffer(matcher.compute_bitmask(), np.uint32))
+            if matcher.is_error():
+                raise _unusable(matcher.get_error())
+            if len(tokens) == most:
+                break
+            drafted = drafts[len(tokens) :] if tokens == list(drafts[: len(tokens)]) else []
+            token = next(iter([*matcher.compute_ff_tokens(), *drafted]), None)
+            if token is None or token in self._stop_ids or not int(masks[-1][token // 32]) >> token % 32 & 1:
+                break
+            matcher.consume_token(token)
+            tokens.append(token)
+        if matcher.is_error():
+            raise _unusable(matcher.get_error())
+        matcher.rollback(len(tokens))
+        return tokens, np.stack(masks)
+
+
+@lru_cache(1)
+def _vocabulary(tokenizer: Tokenizer, vocab_size: int) -> "LLTokenizer":
+    import llguidance
+
+    stop_ids = list(
+        dict.fromkeys([tokenizer.eos_id, *(token for token in tokenizer.stop_ids if 0 <= token < vocab_size)])
+    )
+    try:
+        return llguidance.LLTokenizer(_with_tags_as_text(tokenizer), max(vocab_size, tokenizer.size), stop_ids)
+    except ValueError as error:
+        raise BlockzooError(
+            f"llguidance cannot read this model's tokenizer ({error}). Leave the JSON schema out."
+        ) from None
+
+
+def _with_tags_as_text(tokenizer: Tokenizer) -> str:
+    """The tokenizer as JSON. llguidance takes any added token like <b> for a special one, which no string may hold.
+
+    So those become entries of the vocabulary itself.
+    """
+    stored = json.loads(tokenizer.core.to_str())
+    vocabulary, added = stored["model"]["vocab"], stored["added_tokens"]
+    if isinstance(vocabulary, dict):
+        tags = [
+            x
+            for x in added
+            if not x["special"] and re.fullmatch("<[!-~]*>", x["content"]) and x["id"] not in tokenizer.stop_ids
+        ]
+        vocabulary |= {token["content"]: token["id"] for token in added}  # so that the others keep their ids
+        stored["added_tokens"] = [token for token in added if token not in tags]
+    return json.dumps(stored)
+
+
+def _unusable(reason: str) -> SchemaError:
+    if "coerce_one_of" in reason:  # llguidance would advise one of its own options
+        return SchemaError(
+            "The JSON schema has a oneOf whose choices may overlap, which cannot be followed token by token. "
+            "Use anyOf, or give each choice its own type or a required const."
+        )
+    return SchemaError(
+        f"The JSON schema cannot be followed ({reason.strip().splitlines()[0][:200]}). Mend or simplify it."
+    )

@@ -1,0 +1,172 @@
+"""The decoder layer, and the stack of them that every family shares."""
+
+from collections.abc import Callable
+from functools import partial
+from operator import itemgetter
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from blockzoo.contracts.slots import PADDING, Slots
+from blockzoo.layers.attention import View
+from blockzoo.layers.base import BackendLayer
+from blockzoo.layers.cache import Cache, KVLayer, LayerCache, RingLayer, States
+from blockzoo.layers.linear import Embedding
+from blockzoo.layers.moe import MixtureOfExperts, Routing
+from blockzoo.layers.norms import RMSNorm
+from blockzoo.layers.scan_group import ScanGroup
+from blockzoo.ops.backend import Backend
+from blockzoo.ops.matmul import precision_for
+from blockzoo.ops.residuals import PRODUCTS_ONLY
+from blockzoo.sharding.mesh import ROWS, SLOTS
+from blockzoo.sharding.specs import constrain
+
+
+class StackConfig(Protocol):
+    """The part of a model's config that the layers around attention read."""
+
+    @property
+    def hidden_size(self) -> int: ...
+    @property
+    def rms_norm_eps(self) -> float: ...
+
+
+class ModelOutput(NamedTuple):
+    hidden: Array  # [batch, length, hidden_size], after the final norm
+    cache: Any  # of the kind that the pass was given, with the pass's slots in it
+    routing: dict[int, Routing]  # by layer, for those with experts
+    tapped: tuple[Array, ...] = ()  # the outputs of the layers that were asked for
+
+
+class _Result(NamedTuple):
+    output: Any  # if any is asked for
+    routing: Routing | None
+    states: States
+
+
+class DecoderLayer(nnx.Module):
+    def __init__(self, config: StackConfig, *, self_attn: Callable[[Array, View], Array], mlp: Any) -> None:
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = self_attn
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = mlp
+
+    def __call__(self, x: Array, view: View) -> tuple[Array, Routing | None]:
+        x = constrain(x + self.self_attn(self.input_layernorm(x), view), ROWS, SLOTS)
+        y, routing = feed_forward(self.mlp, self.post_attention_layernorm(x), view)
+        return x + y, routing
+
+
+def feed_forward(mlp: Any, x: Array, view: View) -> tuple[Array, Routing | None]:
+    """The output of an MLP or of a mixture of experts, and how the latter routed."""
+    return mlp(x, view.queries.example != PADDING) if isinstance(mlp, MixtureOfExperts) else (mlp(x), None)
+
+
+class LayerStack(BackendLayer):
+    """The embedding, the decoder layers and the final norm: what Hugging Face stores under `model.`."""
+
+    repeat: ScanGroup | None = None  # only inside a training step
+
+    def __init__(self, embed_tokens: Embedding, layers: list[Any], norm: Any, windows: tuple[int | None, ...]) -> None:
+        self.embed_tokens = embed_tokens
+        self.layers = nnx.List(layers)
+        self.norm = norm
+        self.windows = windows  # by layer
+
+    def __call__(self, token_ids: Array, slots: Slots, cache: Cache, taps: tuple[int, ...] = ()) -> ModelOutput:
+        x = constrain(self.embed_tokens(token_ids).astype(self.backend.compute_dtype), ROWS, SLOTS)
+        apply = _apply_layer_with_remat if self.backend.remat else apply_layer
+        keys, repeat, results = cache.keys(slots), self.repeat, dict[int, _Result]()
+
+        def run(index: int, x: Array, weights: nnx.State, own_cache: LayerCache) -> tuple[Array, _Result]:
+            graph = nnx.graphdef(self.layers[index])
+            x, routing, states = apply(self.backend, self.windows[index], graph, weights, x, slots, keys, own_cache)
+            return x, _Result(x if taps else None, routing, states)
+
+        for index, layer in enumerate(self.layers):
+            if repeat and index == repeat.first:
+                x, by_layer = self._scan(repeat, run, x, cache)
+                results |= by_layer
+            elif index not in results:
+                x, results[index] = run(index, x, nnx.state(layer), cache.layer(index))
+        ordered = [results[index] for index in range(len(self.layers))]
+        routing = {index: result.routing for index, result in enumerate(ordered) if result.routing is not None}
+        after = cache.after(slots, tuple(result.states for result in ordered))
+        return ModelOutput(self.norm(x), after, routing, tuple(ordered[index].output for index in taps))
+
+    def _scan(self, repeat: ScanGroup, run: Callable, x: Array, cache: Cache) -> tuple[Array, dict[int, _Result]]:
+        def turn(x: Array, inputs: dict[int, tuple]) -> tuple[Array, dict[int, _Result]]:
+            results = {}
+            for leader in repeat.leaders:
+                x, results[leader] = run(leader, x, *inputs[leader])
+            return x, results
+
+        def inputs_of(leader: int) -> tuple:
+            caches = map(cache.layer, repeat.members(leader))
+            return nnx.state(self.layers[leader]), jax.tree.map(lambda *parts: jnp.stack(parts), *caches)
+
+        x, stacked = jax.lax.scan(turn, x, {leader: inputs_of(leader) for leader in repeat.leaders})
+        return x, {
+            index: jax.tree.map(itemgetter(number), stacked[leader])
+            for leader in repeat.leaders
+            for number, index in enumerate(repeat.members(leader))
+        }
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def apply_layer(
+    backend: Backend,
+    window: int | None,
+    graph: nnx.GraphDef,
+    weights: nnx.State,
+    x: Array,
+    queries: Slots,
+    keys: Slots,
+    cache: LayerCache,
+) -> tuple[Array, Routing | None, States]:
+    """Under its own `jit`, each kind of layer is traced once, however deep the model is. XLA inlines the calls."""
+    layer: Callable = partial(_run_layer, backend, window, graph)
+    if backend.keeps_products_only and not backend.remat and not isinstance(cache, KVLayer):
+        layer = jax.checkpoint(layer, policy=PRODUCTS_ONLY, prevent_cse=False)
+    return layer(weights, x, queries, keys, cache)
+
+
+def _run_layer(
+    backend: Backend,
+    window: int | None,
+    graph: nnx.GraphDef,
+    weights: nnx.State,
+    x: Array,
+    queries: Slots,
+    keys: Slots,
+    cache: LayerCache,
+) -> tuple[Array, Routing | None, States]:
+    view = View(queries, cache.held(keys, x.shape[1]) if isinstance(cache, RingLayer) else keys, cache, backend, window)
+    with precision_for(x.dtype):
+        result = nnx.merge(graph, weights)(x, view)
+    x, routing = result if isinstance(result, tuple) else (result, None)
+    return constrain(x, ROWS, SLOTS), routing, view.cache.states
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _apply_layer_with_remat(
+    backend: Backend,
+    window: int | None,
+    graph: nnx.GraphDef,
+    weights: nnx.State,
+    x: Array,
+    queries: Slots,
+    keys: Slots,
+    cache: LayerCache,
+) -> tuple[Array, Routing | None, States]:
+    layer, inputs = jax.checkpoint(partial(apply_layer, backend, window, graph)), (weights, x, queries, keys, cache)
+    if not backend.remat_needs_branch:
+        return layer(*inputs)
+    # The CPU's compiler drops the barrier that delays a layer's recomputation, and then recomputes all layers early,
+    # which saves no memory. It cannot move work out of a branch, so the layer goes into one that is always taken.
+    shapes = jax.eval_shape(layer, *inputs)
+    never = lambda *_: jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)  # noqa: E731
+    return jax.lax.cond(queries.position.max() >= 0, layer, never, *inputs)

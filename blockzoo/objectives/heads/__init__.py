@@ -1,0 +1,1 @@
+"""Objectives that train a draft head for a frozen base."""

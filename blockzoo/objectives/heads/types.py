@@ -1,0 +1,30 @@
+"""The kinds of draft head, by the value of --head-type."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from blockzoo.checkpoints.heads.stored import open_head
+from blockzoo.checkpoints.metadata import CheckpointMetadata
+from blockzoo.errors import BlockzooError
+from blockzoo.objectives.heads.adapter import AdapterDraft
+from blockzoo.objectives.heads.base import BlockDraft, require_as_stored
+from blockzoo.objectives.heads.dflash import DFlashDraft, DSparkDraft
+from blockzoo.options.types import MAX_DRAFT_SLOTS, HeadType
+
+HEAD_TYPES: dict[HeadType, type[BlockDraft]] = {"adapter": AdapterDraft, "dflash": DFlashDraft, "dspark": DSparkDraft}
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnyHead(BlockDraft):
+    """What --objective block_draft names. It hands over to the kind that is asked for, or that --draft holds."""
+
+    @classmethod
+    def create(cls, metadata: CheckpointMetadata, given: dict[str, Any]) -> BlockDraft:
+        if (source := given.get("draft")) is not None:
+            given = given | require_as_stored(given, open_head(source, metadata).training_options, source)
+            if given["draft_slots"] > MAX_DRAFT_SLOTS:
+                raise BlockzooError(
+                    f"The head {source} drafts {given['draft_slots']} tokens, and training takes {MAX_DRAFT_SLOTS} at "
+                    "most. Lower block_size in a copy of its config.json."
+                )
+        return HEAD_TYPES[given.get("head_type", cls.head_type)](**given).sized_for(metadata)

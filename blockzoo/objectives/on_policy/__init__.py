@@ -1,0 +1,1 @@
+"""Objectives that train on the model's own answers."""

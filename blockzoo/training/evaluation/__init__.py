@@ -1,0 +1,1 @@
+"""Held-out loss, and the quality of a model's answers."""

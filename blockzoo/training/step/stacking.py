@@ -1,0 +1,67 @@
+"""The state of a step that scans its layers. Between steps it is unstacked on demand, so files keep their names."""
+
+import re
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import NamedSharding, PartitionSpec
+
+from blockzoo.layers.scan_group import ScanGroup
+from blockzoo.models.language_model import LanguageModel
+
+_LAYER = re.compile(r"(?<=model\.layers\.)\d+")
+
+
+def stack_layers(model: LanguageModel) -> ScanGroup | None:
+    """Stack the like layers of a model that only describes its arrays, in place."""
+    stack = model.model
+
+    def kind(index: int) -> tuple:
+        graph, state = nnx.split(stack.layers[index])
+        return stack.windows[index], graph, jax.tree.flatten(state)
+
+    if repeat := ScanGroup.find([kind(index) for index in range(len(stack.layers))]):
+        for leader in (stack.layers[index] for index in repeat.leaders):
+            nnx.update(leader, jax.tree.map(lambda x: _with_turns(x, repeat.turns), nnx.state(leader)))
+        for index in repeat.followers:
+            stack.layers[index] = nnx.Module()
+        stack.repeat = repeat
+    return repeat
+
+
+def member_names(name: str, repeat: ScanGroup) -> list[str]:
+    """Those of the arrays that a stacked one holds. There are none if it is not stacked."""
+    if not ((layer := _LAYER.search(name)) and int(layer[0]) in repeat.leaders):
+        return []
+    return [_LAYER.sub(str(index), name, count=1) for index in repeat.members(int(layer[0]))]
+
+
+def stack_arrays(arrays: dict[str, Any], shapes: dict[str, Any], repeat: ScanGroup) -> None:
+    """In place and one at a time, so that the state is never held twice. `shapes` describes the result."""
+    for name, like in shapes.items():
+        if members := member_names(name, repeat):
+            parts = [arrays.pop(member) for member in members]
+            arrays[name] = _program(jnp.stack, like.sharding)(parts)
+            for part in parts:  # whoever saved or evaluated it may still refer to it
+                part.delete()
+
+
+def unstack_arrays(arrays: dict[str, Any], shapes: dict[str, Any], repeat: ScanGroup) -> None:
+    for name in list(arrays):
+        if members := member_names(name, repeat):
+            arrays.update(zip(members, _program(jnp.unstack, shapes[name].sharding)(arrays[name]), strict=True))
+
+
+@cache
+def _program(function: Any, sharding: Any) -> Any:
+    return jax.jit(function, out_shardings=sharding)
+
+
+def _with_turns(x: jax.ShapeDtypeStruct, turns: int) -> jax.ShapeDtypeStruct:
+    sharding = x.sharding
+    if isinstance(sharding, NamedSharding):
+        sharding = sharding.update(spec=PartitionSpec(None, *sharding.spec))
+    return jax.ShapeDtypeStruct((turns, *x.shape), x.dtype, sharding=sharding)
