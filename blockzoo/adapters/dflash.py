@@ -5,6 +5,7 @@ in the base's cache, after the base's own layers. A block is the newest token an
 Shapes: b rows, n blocks in a row, k drafts of a block, d hidden size, v the draft vocabulary.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -18,7 +19,8 @@ from blockzoo.adapters.lora import Adapter
 from blockzoo.contracts.slots import Slots
 from blockzoo.errors import BlockzooError
 from blockzoo.layers.attention import split_heads
-from blockzoo.layers.cache import Cache, NoCache, States
+from blockzoo.layers.cache.base import Cache, NoCache, States
+from blockzoo.layers.cache.pages import Pages
 from blockzoo.layers.linear import Embedding, Linear
 from blockzoo.layers.norms import RMSNorm
 from blockzoo.layers.stack import LayerStack, ModelOutput, apply_layer
@@ -72,7 +74,8 @@ class DFlashHead(nnx.Module):
     """Its attributes are named as in a published head's file. Without tables of its own, it uses the base's."""
 
     def __init__(self, config: DFlashConfig, *, own_embedding: bool = False, own_output: bool = False) -> None:
-        size, vocab_size = config.hidden_size, config.vocab_size
+        size = config.hidden_size
+        vocab_size = config.vocab_size
         self.config = config
         self.fc = Linear(len(config.target_layer_ids) * size, size)
         self.hidden_norm = RMSNorm(size, config.rms_norm_eps)
@@ -88,7 +91,8 @@ class DFlashHead(nnx.Module):
         """Each layer's keys and values for clean tokens. They pass through no layer, and get no input norm."""
         if self.feature_scales is not None:
             features *= self.feature_scales[...].astype(features.dtype)
-        context, states = self.hidden_norm(self.fc(features)), list[States]()
+        context = self.hidden_norm(self.fc(features))
+        states: list[States] = []
         for layer in self.layers:
             attention = layer.self_attn
             assert isinstance(attention, Qwen3Attention)
@@ -103,11 +107,9 @@ class DFlashHead(nnx.Module):
 
 
 class StackWithHead(LayerStack):
-    """The base's layers. A pass gives their own outputs, and also caches what the head will attend to."""
+    """Wraps any family's stack. A pass gives the base's own outputs, and also caches what the head will attend to."""
 
-    def __init__(self, base: LayerStack, head: DFlashHead) -> None:
-        super().__init__(base.embed_tokens, list(base.layers), base.norm, base.windows)
-        self.backend, self.head = base.backend, head
+    head: DFlashHead
 
     def __call__(self, token_ids: Array, slots: Slots, cache: Cache, taps: tuple[int, ...] = ()) -> ModelOutput:
         if isinstance(cache, NoCache):
@@ -115,23 +117,25 @@ class StackWithHead(LayerStack):
         output = jax.lax.stop_gradient(super().__call__(token_ids, slots, cache, self.head.config.target_layer_ids))
         states = self.head.context_states(jnp.concatenate(output.tapped, axis=-1), slots.position)
         own = (cache.layer(index).update(new)[0].states for index, new in enumerate(states, len(self.layers)))
-        return output._replace(cache=output.cache._replace(layers=(*output.cache.layers, *own)))
+        return output._replace(cache=cache.after(slots, (*output.cache.layers, *own)))
 
     def draft(self, newest: Array, anchors: Slots, cache: Any) -> tuple[Array, Any]:
         """The hidden states [b, n, k, d] of the drafts after the tokens `newest` [b, n], and the cache.
 
-        The blocks stay in a KV cache past its `length`, where the base's next pass writes over them.
+        The blocks are never committed, so the base's next pass writes over them.
         """
-        head, config, first = self.head, self.head.config, len(self.layers)
+        head = self.head
+        config = head.config
         masks = [(0, 0), (0, 0), (0, config.block_size - 1)]
         token_ids = jnp.pad(newest[..., None], masks, constant_values=config.mask_token_id).reshape(len(newest), -1)
         x = (head.embed_tokens or self.embed_tokens)(token_ids).astype(self.backend.compute_dtype)
         slots = anchors.draft_canvases(config.block_size)
-        keys, layers = cache.keys(slots), list(cache.layers)
-        for index, layer in enumerate(head.layers, first):
+        keys = cache.keys(slots)
+        layers = list(cache.layers)
+        for index, layer in enumerate(head.layers, len(self.layers)):
             x, _, layers[index] = apply_layer(self.backend, None, *nnx.split(layer), x, slots, keys, cache.layer(index))
         blocks = head.norm(x).reshape(*newest.shape, config.block_size, -1)
-        return blocks[:, :, -config.draft_count :], cache._replace(layers=tuple(layers))
+        return blocks[:, :, -config.draft_count :], cache.after(slots, tuple(layers))
 
 
 def add_dflash_head(model: LanguageModel, head: DFlashHead, tensors: dict[str, Any]) -> None:
@@ -143,7 +147,15 @@ def add_dflash_head(model: LanguageModel, head: DFlashHead, tensors: dict[str, A
     for name in tensors.keys() & {"d2t", "feature_scales"}:
         setattr(head, name, Frozen(tensors[name]))
     head.set_attributes(backend=model.backend, raise_if_not_found=False)
-    model.model = StackWithHead(model.model, head)
+    object.__setattr__(model.model, "__class__", _with_head(type(model.model)))
+    stack = stack_of(model)
+    stack.head = head
+    stack.cache_kinds += (Pages(),) * len(head.layers)
+
+
+@functools.cache  # `jit` compares classes
+def _with_head(own: type[LayerStack]) -> type:
+    return type(own.__name__, (StackWithHead, own), {})
 
 
 def stack_of(model: LanguageModel) -> StackWithHead:

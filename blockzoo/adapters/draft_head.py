@@ -7,7 +7,7 @@ from jax import Array
 
 from blockzoo.adapters.lora import Adapter, LowRank, linear_layers
 from blockzoo.contracts.slots import Slots
-from blockzoo.layers.cache import Cache
+from blockzoo.layers.cache.base import Cache
 from blockzoo.layers.linear import AbsorbedLinear, Embedding, Linear, extend
 from blockzoo.layers.stack import ModelOutput
 from blockzoo.models.language_model import LanguageModel

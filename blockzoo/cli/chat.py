@@ -15,7 +15,7 @@ from blockzoo.options.keywords import Keywords, flatten
 from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
 
 if TYPE_CHECKING:
-    from blockzoo.generation.engine.job import Update
+    from blockzoo.generation.results import Update
 
 
 def chat(

@@ -13,7 +13,7 @@ from blockzoo.options.keywords import Keywords, flatten
 from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
 
 if TYPE_CHECKING:
-    from blockzoo.generation.engine.job import Generation
+    from blockzoo.generation.results import Generation
 
 
 def generate(

@@ -6,8 +6,8 @@ from typing import Any, overload
 from blockzoo.checkpoints.metadata import Source
 from blockzoo.data.prompts import Prompt
 from blockzoo.generation.arguments import check_one_prompt, list_prompts
-from blockzoo.generation.engine.job import Generation, Update
 from blockzoo.generation.generator import GenerationSetup
+from blockzoo.generation.results import Generation, Update
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.options.generation import GENERATION_GROUPS
 from blockzoo.options.keywords import Keywords
@@ -22,8 +22,8 @@ def generate(model: LanguageModel | Source, prompts: str | Sequence[Prompt], **o
 
     Options: `raw`, `chat_template_kwargs`, `generation_config`, `max_new_tokens`, `threshold`, `unmask`,
     `unmask_count`, `entropy_bound`, `repetition_penalty`, `temperature`, `top_k`, `top_p`, `seed`, `stop`,
-    `json_schema`, `logprobs`, `trace`, `batch_size`, `prefix_cache`, `draft`, `schedule`, `quantize`, and what `load`
-    takes.
+    `json_schema`, `logprobs`, `trace`, `batch_size`, `kv_cache`, `prefix_cache`, `draft`, `schedule`, `quantize`, and
+    what `load` takes.
     """
     listed = list_prompts(prompts)
     setup = GenerationSetup(model, Keywords(options, *GENERATION_GROUPS))
@@ -37,4 +37,4 @@ def stream(model: LanguageModel | Source, prompt: Prompt, **options: Any) -> Ite
     check_one_prompt(prompt)
     setup = GenerationSetup(model, Keywords(options, *GENERATION_GROUPS))
     request = setup.requests.build(prompt, 0)
-    return setup.generator(setup.load_model()).stream(request, is_last=True)
+    return setup.generator(setup.load_model()).stream(request)

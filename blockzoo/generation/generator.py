@@ -3,25 +3,23 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 
 from blockzoo.checkpoints.diffusion import open_checkpoint
 from blockzoo.checkpoints.heads.stored import open_head
 from blockzoo.checkpoints.load import for_inference
 from blockzoo.checkpoints.metadata import Source
-from blockzoo.checkpoints.tensors.description import count_parameters
 from blockzoo.errors import BlockzooError
-from blockzoo.generation import planner
 from blockzoo.generation.decoders.block import BlockDecoder
+from blockzoo.generation.decoders.policy import FORCED_DRAFTS, DefaultSchedule, NamedSchedule, Policy
 from blockzoo.generation.decoders.speculative import SpeculativeDecoder
 from blockzoo.generation.drafters.base import Drafter
 from blockzoo.generation.drafters.choice import choose_drafter
-from blockzoo.generation.engine.engine import Engine
-from blockzoo.generation.engine.job import Generation, Job, Update
+from blockzoo.generation.engine.engine import Engine, EngineSettings
+from blockzoo.generation.engine.job import Job
 from blockzoo.generation.engine.runner import Runner
-from blockzoo.generation.pass_costs import PassCosts
 from blockzoo.generation.request import Request, RequestBuilder
+from blockzoo.generation.results import Generation, Update
 from blockzoo.generation.sampling.unmasking import choose_rule
 from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
@@ -29,7 +27,6 @@ from blockzoo.options.generation import DraftOptions, SamplingOptions
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
 
-_FORCED_DRAFTS = 3  # with the newest token, they make a pass of four slots, which costs little more than one of one
 _BATCHES_AHEAD = 16  # are read before the oldest answer is given, so that a long one leaves no row empty
 
 
@@ -37,7 +34,8 @@ class GenerationSetup:
     """The quick half of generating. It checks the options and builds requests, so mistakes show before weights load."""
 
     def __init__(self, model: Model | Source, keywords: Keywords) -> None:
-        self._model, self._keywords = model, keywords
+        self._model = model
+        self._keywords = keywords
         self.metadata = open_checkpoint(model, keywords[DiffusionOptions], keywords[HubOptions].revision)
         draft = keywords[DraftOptions].draft
         self._head = None if draft is None else open_head(draft, self.metadata)
@@ -53,47 +51,42 @@ class GenerationSetup:
         self.requests = RequestBuilder(self.metadata, keywords[SamplingOptions])
 
     def load_model(self) -> LanguageModel:
-        mesh, quantize = self._keywords[MeshOptions].mesh, self._keywords[WeightOptions].quantize
+        mesh = self._keywords[MeshOptions].mesh
+        quantize = self._keywords[WeightOptions].quantize
         model = for_inference(self._model, self.metadata, mesh, "tensor", only_decodes=True, quantize=quantize)
         if not isinstance(model, LanguageModel):
             raise BlockzooError("This model has no KV cache, so it cannot generate. Load it with blockzoo.load.")
         return model
 
-    def generator(self, model: LanguageModel, *, plans: bool = True) -> "Generator":
+    def generator(self, model: LanguageModel, *, uses_all_drafts: bool = False) -> "Generator":
         """`model` is what `load_model` returned."""
-        options, runner = (
-            self._keywords[SamplingOptions],
-            self.runner(model, plans=plans, guides=bool(self.requests.grammar)),
+        options = self._keywords[SamplingOptions]
+        runner = self.runner(model, guides=bool(self.requests.grammar), uses_all_drafts=uses_all_drafts)
+        settings = EngineSettings(
+            batch_size=options.batch_size, prefix_cache=options.prefix_cache, kv_cache=options.kv_cache
         )
-        return Generator(Engine(runner, self.metadata.tokenizer, options.batch_size, options.prefix_cache))
+        return Generator(Engine(runner, self.metadata.tokenizer, settings))
 
-    def runner(self, model: LanguageModel, *, plans: bool, guides: bool) -> Runner:
-        """This is where a decoder is picked. If it `guides`, requests may bring a grammar.
-
-        Without a --schedule, it `plans` the drafting by the clock, or else takes the backend's schedule.
-        """
+    def runner(self, model: LanguageModel, *, guides: bool, uses_all_drafts: bool = False) -> Runner:
+        """Pick the decoder and its policy. If it `guides`, requests may bring a grammar."""
         drafter = self._drafter
         drafting_model = self._head.attached(model) if self._head else model  # this refuses a wrong base
         if self._schedule == "plain" or model.diffusion or not (drafter or guides):
-            return Runner(model, BlockDecoder(self._rule))
+            return Runner(model, Policy(BlockDecoder(self._rule)))
         if drafter is None:
-            return Runner(model, SpeculativeDecoder(Drafter(_FORCED_DRAFTS), "plain"))
-        plans = plans and not self._schedule and count_parameters(model) >= planner.MIN_PARAMETERS
-        decoder = SpeculativeDecoder(
-            drafter.fastest() if plans else drafter, self._schedule or model.backend.draft_schedule
-        )
-        runner = Runner(drafting_model, decoder)
-        if plans:
-            costs_for = partial(PassCosts, runner.model, max_logits=1 + 2 * drafter.draft_count)
-            runner.planner = planner.Planner(decoder, costs_for)
-        return runner
+            return Runner(model, DefaultSchedule(SpeculativeDecoder(Drafter(FORCED_DRAFTS), "plain"), model.backend))
+        schedule = self._schedule or model.backend.draft_schedule
+        if self._schedule or uses_all_drafts:
+            return Runner(drafting_model, NamedSchedule(SpeculativeDecoder(drafter, schedule)))
+        return Runner(drafting_model, DefaultSchedule(SpeculativeDecoder(drafter.fastest(), schedule), model.backend))
 
 
 class Generator:
-    """It drives an engine in the caller's thread."""
+    """Drives an engine in the caller's thread."""
 
     def __init__(self, engine: Engine) -> None:
-        self.engine, self.runner = engine, engine.runner
+        self.engine = engine
+        self.runner = engine.runner
 
     @property
     def seconds(self) -> float:
@@ -101,13 +94,15 @@ class Generator:
 
     def answer(self, requests: Iterable[Request]) -> Iterator[Generation]:
         """The answers, in the order of the requests."""
-        engine, waiting, jobs = self.engine, iter(requests), deque[Job]()
+        engine = self.engine
+        batch_size = engine.settings.batch_size
+        waiting = iter(requests)
+        jobs = deque[Job]()
         try:
             while True:
-                jobs += map(engine.submit, islice(waiting, _BATCHES_AHEAD * engine.batch_size - len(jobs)))
-                if not (batch := list(islice(jobs, engine.batch_size))):
+                jobs += map(engine.submit, islice(waiting, _BATCHES_AHEAD * batch_size - len(jobs)))
+                if not (batch := list(islice(jobs, batch_size))):
                     return
-                engine.keeps_pages = engine.keeps_pages or len(jobs) > 1
                 while not all(job.result for job in batch):
                     self._step()
                 seconds = max(job.ended for job in batch) - min(job.started for job in batch)
@@ -119,9 +114,9 @@ class Generator:
             for job in jobs:
                 engine.cancel(job)
 
-    def stream(self, request: Request, *, is_last: bool = False) -> Iterator[Update]:
-        """An update after the prefill, and one after each step. If no request follows, its prefix is not kept."""
-        job, self.engine.keeps_pages = self.engine.submit(request, streams=True), not is_last
+    def stream(self, request: Request) -> Iterator[Update]:
+        """An update after the prefill, and one after each step."""
+        job = self.engine.submit(request, streams=True)
         try:
             while not job.result:
                 if self._step():

@@ -14,9 +14,9 @@ from blockzoo.data.rows.formats import Chat, Columns, Document, recognise
 from blockzoo.data.rows.limits import MAX_ROW
 from blockzoo.errors import BlockzooError, located
 from blockzoo.files import atomic_write
-from blockzoo.generation.engine.job import Generation
 from blockzoo.generation.generator import Generator
 from blockzoo.generation.request import Request, RequestBuilder
+from blockzoo.generation.results import Generation
 
 log = logging.getLogger(__name__)
 

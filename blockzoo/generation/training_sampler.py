@@ -3,13 +3,14 @@
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.generation.decoders.base import Decoder
 from blockzoo.generation.decoders.block import BlockDecoder
+from blockzoo.generation.decoders.policy import Policy
 from blockzoo.generation.decoders.speculative import SpeculativeDecoder
 from blockzoo.generation.drafters.choice import choose_drafter
-from blockzoo.generation.engine.engine import Engine
-from blockzoo.generation.engine.job import Generation
+from blockzoo.generation.engine.engine import Engine, EngineSettings
 from blockzoo.generation.engine.runner import Runner
 from blockzoo.generation.generator import Generator
 from blockzoo.generation.request import Request
+from blockzoo.generation.results import Generation
 from blockzoo.generation.sampling.unmasking import choose_rule
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.options.generation import SamplingOptions
@@ -22,19 +23,22 @@ class TrainingSampler:
         self, metadata: CheckpointMetadata, options: SamplingOptions, longest: int, *, has_soft_threshold: bool = False
     ) -> None:
         """`longest` is the most tokens that any prompt and its answer will have."""
-        self._metadata, self._options, self._longest = metadata, options, longest
+        self._metadata = metadata
+        self._options = options
+        self._longest = longest
         self._has_soft_threshold = has_soft_threshold
         self._runner: Runner | None = None
 
     def __call__(self, model: LanguageModel, requests: list[Request]) -> list[Generation]:
         model = model.with_backend(model.backend.without_gradients())
         if self._runner is None:
-            self._runner = Runner(model, self._decoder(model))
+            self._runner = Runner(model, Policy(self._decoder(model)))
         else:
             self._runner.load(model)
-        rows = max(model.backend.rollout_slots // self._runner.decoder.room_after_end(model), 1)
+        rows = max(model.backend.rollout_slots // self._runner.policy.decoder.room(model.grid), 1)
         # The engine is new, since its prefix cache holds for one set of weights. A group shares its prompt through it.
-        engine = Engine(self._runner, self._metadata.tokenizer, rows, self._options.prefix_cache, self._longest)
+        settings = EngineSettings(batch_size=rows, prefix_cache=self._options.prefix_cache, min_length=self._longest)
+        engine = Engine(self._runner, self._metadata.tokenizer, settings)
         try:
             return list(Generator(engine).answer(requests))
         finally:

@@ -13,7 +13,7 @@ from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
 from blockzoo.contracts.slots import Slots
 from blockzoo.data.batches.batch import Batch
 from blockzoo.errors import BlockzooError
-from blockzoo.layers.cache import NO_CACHE
+from blockzoo.layers.cache.base import NO_CACHE
 from blockzoo.layers.stack import ModelOutput
 from blockzoo.models.base import Model
 from blockzoo.objectives import token_loss

@@ -12,9 +12,12 @@ from flax import nnx
 from jax import Array
 
 from blockzoo.contracts.slots import Slots
-from blockzoo.layers.cache import NO_CACHE, KVLayer, LayerCache, NoCache, States
+from blockzoo.errors import BlockzooError
+from blockzoo.layers.cache.base import NO_CACHE, LayerCache, NoCache, States
+from blockzoo.layers.cache.pages import PagedLayer
 from blockzoo.layers.linear import Linear
 from blockzoo.layers.rope import Rope
+from blockzoo.ops.attention.paged import PagedStates
 from blockzoo.ops.backend import PORTABLE, Backend
 from blockzoo.sharding.mesh import HEADS, ROWS, SLOTS, WHOLE
 from blockzoo.sharding.specs import dividing_axes, on_each_device, spec
@@ -48,28 +51,39 @@ def attend(query: Array, key: Array, value: Array, view: View, scale: float, sin
     """
     grouped = rearrange(query * scale, "b (h g) q d -> b h g q d", h=key.shape[1])
     sinks = None if sinks is None else sinks.reshape(grouped.shape[1:3]).astype(jnp.float32)
-    if isinstance(view.cache, KVLayer) and not view.backend.prefills_by_rows(*query.shape[2:]):
-        cache_rows = None
-        if [*map(id, view.remembered)] == [id(key), id(value)]:  # the kernel then reads the buffers, and not a copy
-            key, value, cache_rows = view.cache.states[0].mT, view.cache.states[1], view.cache.rows
-        mixed = view.backend.cached_attention(
-            grouped, key, value, view.queries, view.keys, view.window, sinks, cache_rows
-        )
+    if isinstance(view.cache, PagedLayer) and not view.backend.prefills_by_rows(*query.shape[2:]):
+        pages = _pages_of(key, value, view.cache.paged(query.shape[2]), view.remembered)
+        mixed = view.backend.paged_attention(grouped, pages, view.queries, view.keys, view.window, sinks)
     else:
-        kernel = view.backend.row_attention(*key.shape[2:])
-
-        def on_device(
-            query: Array, key: Array, value: Array, queries: Slots, keys: Slots, sinks: Array | None
-        ) -> Array:
-            return kernel(query, key, value, queries, keys, view.window, sinks)
-
-        # On a mesh, each device takes some rows, heads and queries, and all the keys of those rows and heads.
-        rows, heads = dividing_axes(ROWS, len(key)), dividing_axes(HEADS, key.shape[1])
-        slots = dividing_axes(SLOTS, query.shape[2])
-        own, shared = spec(rows, heads, WHOLE, slots), spec(rows, heads)
-        split = on_each_device(on_device, (own, shared, shared, spec(rows, slots), spec(rows), spec(heads)), own)
-        mixed = split(grouped, key, value, view.queries, view.keys, sinks)
+        mixed = _on_whole_rows(grouped, key, value, view, sinks)
     return rearrange(mixed, "b h g q e -> b (h g) q e")
+
+
+def _pages_of(key: Array, value: Array, cached: PagedStates, remembered: States) -> PagedStates:
+    """A layer that caches a key and a value attends to them in place, and XLA drops the copies that it was given."""
+    if len(cached.states) != 2:  # as with a latent, from which the layer derives both: each row is then one page
+        return PagedStates((key.mT, value), jnp.arange(len(key))[:, None], cached.filled)
+    if key is not remembered[0] or value is not remembered[1]:
+        raise BlockzooError(
+            "attend got another key or value than view.remember returned. Change them before they are remembered."
+        )
+    return cached
+
+
+def _on_whole_rows(query: Array, key: Array, value: Array, view: View, sinks: Array | None) -> Array:
+    kernel = view.backend.row_attention(*key.shape[2:])
+
+    def on_device(query: Array, key: Array, value: Array, queries: Slots, keys: Slots, sinks: Array | None) -> Array:
+        return kernel(query, key, value, queries, keys, view.window, sinks)
+
+    # On a mesh, each device takes some rows, heads and queries, and all the keys of those rows and heads.
+    rows = dividing_axes(ROWS, len(key))
+    heads = dividing_axes(HEADS, key.shape[1])
+    slots = dividing_axes(SLOTS, query.shape[3])
+    own = spec(rows, heads, WHOLE, slots)
+    shared = spec(rows, heads)
+    split = on_each_device(on_device, (own, shared, shared, spec(rows, slots), spec(rows), spec(heads)), own)
+    return split(query, key, value, view.queries, view.keys, sinks)
 
 
 def split_heads(x: Array, size: int) -> Array:
@@ -99,8 +113,10 @@ class GroupedQueryAttention(nnx.Module):
     """A family overrides the steps in which it differs: `heads`, `rotate` or `mix`."""
 
     def __init__(self, config: AttentionConfig, *, qkv_bias: bool, output_bias: bool) -> None:
-        self.head_size, self.rope = config.head_size, config.rope
-        queries, keys = config.num_attention_heads * self.head_size, config.key_value_heads * self.head_size
+        self.head_size = config.head_size
+        self.rope = config.rope
+        queries = config.num_attention_heads * self.head_size
+        keys = config.key_value_heads * self.head_size
         self.q_proj = Linear(config.hidden_size, queries, bias=qkv_bias)
         self.k_proj = Linear(config.hidden_size, keys, bias=qkv_bias)
         self.v_proj = Linear(config.hidden_size, keys, bias=qkv_bias)

@@ -13,7 +13,9 @@ from jax import Array
 from blockzoo.contracts.slots import PADDING, Slots
 from blockzoo.layers.attention import View
 from blockzoo.layers.base import BackendLayer
-from blockzoo.layers.cache import Cache, KVLayer, LayerCache, RingLayer, States
+from blockzoo.layers.cache.base import Cache, LayerCache, States
+from blockzoo.layers.cache.kinds import CacheKind
+from blockzoo.layers.cache.pages import PagedLayer
 from blockzoo.layers.linear import Embedding
 from blockzoo.layers.moe import MixtureOfExperts, Routing
 from blockzoo.layers.norms import RMSNorm
@@ -26,23 +28,27 @@ from blockzoo.sharding.specs import constrain
 
 
 class StackConfig(Protocol):
-    """The part of a model's config that the layers around attention read."""
+    """The part of a model's config that the stack and the layers around attention read."""
 
     @property
     def hidden_size(self) -> int: ...
     @property
     def rms_norm_eps(self) -> float: ...
+    def make_embedding(self) -> Embedding: ...
+    def make_final_norm(self) -> Any: ...
+    def window_of(self, index: int) -> int | None: ...
+    def cache_of(self, index: int) -> CacheKind: ...
 
 
 class ModelOutput(NamedTuple):
     hidden: Array  # [batch, length, hidden_size], after the final norm
-    cache: Any  # of the kind that the pass was given, with the pass's slots in it
+    cache: Any  # of the kind that the pass was given, with the pass's slots written to it
     routing: dict[int, Routing]  # by layer, for those with experts
     tapped: tuple[Array, ...] = ()  # the outputs of the layers that were asked for
 
 
 class _Result(NamedTuple):
-    output: Any  # if any is asked for
+    output: Any  # the layer's, if a head taps any layer
     routing: Routing | None
     states: States
 
@@ -66,20 +72,26 @@ def feed_forward(mlp: Any, x: Array, view: View) -> tuple[Array, Routing | None]
 
 
 class LayerStack(BackendLayer):
-    """The embedding, the decoder layers and the final norm: what Hugging Face stores under `model.`."""
+    """The embedding, the decoder layers and the final norm: what Hugging Face stores under `model.`.
 
-    repeat: ScanGroup | None = None  # only inside a training step
+    A family whose layers share states or take inputs of their own returns a subclass from its config's `make_stack`.
+    """
 
-    def __init__(self, embed_tokens: Embedding, layers: list[Any], norm: Any, windows: tuple[int | None, ...]) -> None:
-        self.embed_tokens = embed_tokens
+    scan_group: ScanGroup | None = None  # only inside a training step
+
+    def __init__(self, config: StackConfig, layers: list[Any]) -> None:
+        self.embed_tokens = config.make_embedding()
         self.layers = nnx.List(layers)
-        self.norm = norm
-        self.windows = windows  # by layer
+        self.norm = config.make_final_norm()
+        self.windows = tuple(map(config.window_of, range(len(layers))))
+        self.cache_kinds = tuple(map(config.cache_of, range(len(layers))))
 
     def __call__(self, token_ids: Array, slots: Slots, cache: Cache, taps: tuple[int, ...] = ()) -> ModelOutput:
+        """`taps` are the layers whose outputs a draft head reads."""
         x = constrain(self.embed_tokens(token_ids).astype(self.backend.compute_dtype), ROWS, SLOTS)
         apply = _apply_layer_with_remat if self.backend.remat else apply_layer
-        keys, repeat, results = cache.keys(slots), self.repeat, dict[int, _Result]()
+        keys = cache.keys(slots)
+        results: dict[int, _Result] = {}
 
         def run(index: int, x: Array, weights: nnx.State, own_cache: LayerCache) -> tuple[Array, _Result]:
             graph = nnx.graphdef(self.layers[index])
@@ -87,8 +99,8 @@ class LayerStack(BackendLayer):
             return x, _Result(x if taps else None, routing, states)
 
         for index, layer in enumerate(self.layers):
-            if repeat and index == repeat.first:
-                x, by_layer = self._scan(repeat, run, x, cache)
+            if self.scan_group and index == self.scan_group.first:
+                x, by_layer = self._scan(self.scan_group, run, x, cache)
                 results |= by_layer
             elif index not in results:
                 x, results[index] = run(index, x, nnx.state(layer), cache.layer(index))
@@ -97,22 +109,22 @@ class LayerStack(BackendLayer):
         after = cache.after(slots, tuple(result.states for result in ordered))
         return ModelOutput(self.norm(x), after, routing, tuple(ordered[index].output for index in taps))
 
-    def _scan(self, repeat: ScanGroup, run: Callable, x: Array, cache: Cache) -> tuple[Array, dict[int, _Result]]:
+    def _scan(self, group: ScanGroup, run: Callable, x: Array, cache: Cache) -> tuple[Array, dict[int, _Result]]:
         def turn(x: Array, inputs: dict[int, tuple]) -> tuple[Array, dict[int, _Result]]:
             results = {}
-            for leader in repeat.leaders:
+            for leader in group.leaders:
                 x, results[leader] = run(leader, x, *inputs[leader])
             return x, results
 
         def inputs_of(leader: int) -> tuple:
-            caches = map(cache.layer, repeat.members(leader))
+            caches = map(cache.layer, group.members(leader))
             return nnx.state(self.layers[leader]), jax.tree.map(lambda *parts: jnp.stack(parts), *caches)
 
-        x, stacked = jax.lax.scan(turn, x, {leader: inputs_of(leader) for leader in repeat.leaders})
+        x, stacked = jax.lax.scan(turn, x, {leader: inputs_of(leader) for leader in group.leaders})
         return x, {
             index: jax.tree.map(itemgetter(number), stacked[leader])
-            for leader in repeat.leaders
-            for number, index in enumerate(repeat.members(leader))
+            for leader in group.leaders
+            for number, index in enumerate(group.members(leader))
         }
 
 
@@ -129,7 +141,7 @@ def apply_layer(
 ) -> tuple[Array, Routing | None, States]:
     """Under its own `jit`, each kind of layer is traced once, however deep the model is. XLA inlines the calls."""
     layer: Callable = partial(_run_layer, backend, window, graph)
-    if backend.keeps_products_only and not backend.remat and not isinstance(cache, KVLayer):
+    if backend.keeps_products_only and not backend.remat and not isinstance(cache, PagedLayer):
         layer = jax.checkpoint(layer, policy=PRODUCTS_ONLY, prevent_cse=False)
     return layer(weights, x, queries, keys, cache)
 
@@ -144,7 +156,7 @@ def _run_layer(
     keys: Slots,
     cache: LayerCache,
 ) -> tuple[Array, Routing | None, States]:
-    view = View(queries, cache.held(keys, x.shape[1]) if isinstance(cache, RingLayer) else keys, cache, backend, window)
+    view = View(queries, cache.held(keys, x.shape[1]), cache, backend, window)
     with precision_for(x.dtype):
         result = nnx.merge(graph, weights)(x, view)
     x, routing = result if isinstance(result, tuple) else (result, None)
@@ -162,7 +174,8 @@ def _apply_layer_with_remat(
     keys: Slots,
     cache: LayerCache,
 ) -> tuple[Array, Routing | None, States]:
-    layer, inputs = jax.checkpoint(partial(apply_layer, backend, window, graph)), (weights, x, queries, keys, cache)
+    layer = jax.checkpoint(partial(apply_layer, backend, window, graph))
+    inputs = weights, x, queries, keys, cache
     if not backend.remat_needs_branch:
         return layer(*inputs)
     # The CPU's compiler drops the barrier that delays a layer's recomputation, and then recomputes all layers early,

@@ -9,9 +9,13 @@ from flax import nnx
 from jax import Array
 
 from blockzoo.errors import BlockzooError, validated
+from blockzoo.layers.cache.kinds import CacheKind
+from blockzoo.layers.cache.pages import Pages
+from blockzoo.layers.cache.ring import Ring
 from blockzoo.layers.linear import Embedding
 from blockzoo.layers.norms import RMSNorm
 from blockzoo.layers.rope import Rope
+from blockzoo.layers.stack import LayerStack
 from blockzoo.models.limits import check_settings
 from blockzoo.options.types import Count, Positive
 from blockzoo.sharding.parameters import ShardingRules
@@ -128,6 +132,13 @@ class DecoderConfig:
     def window_of(self, index: int) -> int | None:
         """The sliding window of a layer's attention, if it has one."""
         return None
+
+    def cache_of(self, index: int) -> CacheKind:
+        """The kind of KV cache that a layer keeps while it decodes."""
+        return Ring(window) if (window := self.window_of(index)) else Pages()
+
+    def make_stack(self, layers: list[Any]) -> LayerStack:
+        return LayerStack(self, layers)
 
     def make_embedding(self) -> Embedding:
         return Embedding(self.vocab_size, self.hidden_size)

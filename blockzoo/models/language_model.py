@@ -1,6 +1,7 @@
 """The language model that every family builds: a stack of its own layers, and an output matrix."""
 
 import dataclasses
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -11,15 +12,15 @@ from jax import Array
 
 from blockzoo.contracts.settings import DiffusionSettings
 from blockzoo.contracts.slots import Slots
-from blockzoo.layers.cache import NO_CACHE, Cache, ConcatCache, KVCache
+from blockzoo.layers.cache.base import NO_CACHE, Cache, ConcatCache
+from blockzoo.layers.cache.kinds import Addresses, CacheSize, Shapes
+from blockzoo.layers.cache.kv_cache import CacheLayout, KVCache
 from blockzoo.layers.linear import Linear
 from blockzoo.layers.low_precision import LowPrecisionParam, as_stored
-from blockzoo.layers.stack import LayerStack, ModelOutput
+from blockzoo.layers.stack import ModelOutput
 from blockzoo.models.base import Model
 from blockzoo.models.config import DecoderConfig
 from blockzoo.ops.backend import Backend
-
-_RING_MULTIPLE = 32  # the native kernel reads this many keys at once
 
 
 class LanguageModel(Model):
@@ -31,8 +32,7 @@ class LanguageModel(Model):
         origin: Hashable,
         backend: Backend,
     ) -> None:
-        windows = tuple(map(config.window_of, range(len(layers))))
-        self.model = LayerStack(config.make_embedding(), layers, config.make_final_norm(), windows)
+        self.model = config.make_stack(layers)
         self.lm_head = None if config.tie_word_embeddings else Linear(config.hidden_size, config.vocab_size)
         super().__init__(config, diffusion, origin, backend)
 
@@ -50,20 +50,28 @@ class LanguageModel(Model):
             return self.backend.matmul(hidden, as_stored(weight)).astype(jnp.float32)
         return super().unembed(hidden)
 
-    def allocate_cache(self, batch_size: int, capacity: int, overhang: int | None = None) -> KVCache:
-        """An empty KV cache. A traced pass shows what each layer stores, so no family has to declare it.
+    @property
+    def page_size(self) -> int:
+        """A page holds whole blocks, so its states depend on no later token."""
+        return math.lcm(self.backend.page_size, self.grid.block_size)
 
-        `overhang` is the most entries that are ever written from a pass's start on, by it or by an earlier pass.
-        A layer with a window then keeps only that many more than its window.
-        """
+    def cached_states(self) -> tuple[Shapes, ...]:
+        """What each layer caches for one token. A traced pass shows that, so no family has to declare it."""
 
         def stored_by_a_pass() -> Any:
             first = jnp.zeros((1, 1), jnp.int32)
             return self.model(first, Slots.at(first, block_size=1), ConcatCache()).cache.layers
 
-        needed = (window + overhang if window and overhang else capacity for window in self.model.windows)
-        sizes = [size + -size % _RING_MULTIPLE for size in needed]
-        return KVCache.allocate(jax.eval_shape(stored_by_a_pass), batch_size, capacity, sizes)
+        return jax.eval_shape(stored_by_a_pass)
+
+    def allocate_cache(self, rows: int, length: int) -> KVCache:
+        """An empty KV cache outside an engine, in which each row has pages of its own for `length` entries."""
+        count = math.ceil(length / self.page_size)
+        size = CacheSize(rows, count * self.page_size, rows * count, self.page_size, overhang=length)
+        layout = CacheLayout.fit(self.model.cache_kinds, size)
+        buffers = jax.tree.map(jnp.zeros_like, layout.shapes(self.cached_states()))
+        table = jnp.arange(rows * count).reshape(rows, count)
+        return KVCache(layout, buffers, Addresses(table, jnp.arange(rows), jnp.zeros(rows, jnp.int32)))
 
     def convert_to_diffusion(self, config: DecoderConfig, diffusion: DiffusionSettings, origin: Hashable) -> None:
         """Become a diffusion model, in place. This is the only change of a model's settings.

@@ -14,6 +14,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 from jax import Array
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
@@ -21,8 +22,9 @@ from jax.sharding import Mesh
 from blockzoo.errors import BlockzooError
 from blockzoo.ops import trial
 from blockzoo.ops.attention import FUSED_KERNELS, Kernel
-from blockzoo.ops.attention.dense import dense, in_strips, on_cache_rows
+from blockzoo.ops.attention.dense import dense, in_strips
 from blockzoo.ops.attention.native import NativeAttention
+from blockzoo.ops.attention.paged import gathered_attention
 from blockzoo.ops.attention.tiled import tiled
 from blockzoo.ops.cpu import native
 from blockzoo.ops.experts import grouped, tiles
@@ -33,7 +35,7 @@ from blockzoo.options.types import Schedule
 CompilerOptions = tuple[tuple[str, Any], ...]  # pairs, since a backend must be hashable
 
 _LONGEST_DENSE = 256  # keys; up to here, a loop over tiles costs more than it saves
-_MIN_FUSED_QUERIES = 128  # with a KV cache: a page of a prompt has as many, and a decoding pass has fewer
+_MIN_FUSED_QUERIES = 128  # with a KV cache: a chunk of a prompt has as many, and a decoding pass has fewer
 _USUAL_HEAD, _WIDEST_HEAD = 128, 256  # some kernels take the wider heads only on a newer card, so each has a trial
 
 
@@ -52,7 +54,8 @@ class Backend:
     matmul: Matmul = plain_matmul
     bfloat16_matmul: Matmul | None = None  # for decoding: float32 arithmetic on weights that stay in bfloat16
     has_native_kernels: bool = False  # if they were compiled on installing
-    cached_attention: Callable[..., Array] = on_cache_rows  # decoding has few queries, so all scores fit at once
+    paged_attention: Callable[..., Array] = gathered_attention
+    empty: Callable[..., Array] = jnp.zeros  # allocates the KV cache, whose first values are never used
     attention_kernel: str = "xla"
     interprets_kernels: bool = False  # fused ones are then emulated, which runs on any device
     tries_kernels: bool = False  # those that only some models and passes need, when one first does
@@ -63,7 +66,6 @@ class Backend:
     remat: bool = False  # compute each layer again in the backward pass, instead of storing its activations
     keeps_products_only: bool = True  # of the activations, without `remat`
     remat_needs_branch: bool = False  # the compiler ignores the barrier that `jax.checkpoint` relies on
-    draft_schedule: Schedule = "fused"
     steps_ahead: int = 1  # of training, which are started before the last loss is read, so that the device never waits
 
     # Sizes, in slots unless the name says otherwise
@@ -72,8 +74,17 @@ class Backend:
     loss_chunk: int = 1024
     micro_batch_slots: int = 8192
     evaluation_slots: int = 4096  # at least one row is always taken
-    prefill_chunk: int = 256
+    page_size: int = 64  # of the KV cache; a multiple of 16, which the native kernel needs
+    prefill_chunk: int = 128  # the piece of a prompt that takes one row of a prefill pass
+    prefill_slots: int = 512  # of such a pass, in all its rows
+    step_tokens: int = 2048  # the default of --step-tokens
     rollout_slots: int = 4096  # bounds the answers that are written at once during training
+
+    # Speculative decoding without --schedule
+    draft_schedule: Schedule = "fused"
+    max_drafts: int = 64
+    max_verified_slots: int = 256  # in all rows of a pass
+    ridge_slots: int = 256  # whose arithmetic takes as long as reading the weights
 
     # Compiler and memory
     training_compiler_options: CompilerOptions = ()
@@ -102,8 +113,9 @@ class Backend:
             return replace(
                 self,
                 matmul=kernels.matmul,
-                cached_attention=kernels.attend,
-                prefill_chunk=16,  # they are as efficient on 16 tokens as on more, so this only saves padding
+                paged_attention=kernels.attend,
+                empty=kernels.empty,
+                prefill_chunk=8,  # a row costs no copy of its keys here, so this only saves padding
                 decoding_compiler_options=(*self.decoding_compiler_options, _ONE_THREAD),
             )
         return replace(self, matmul=self.bfloat16_matmul) if self.bfloat16_matmul and self.reads_bfloat16() else self
@@ -165,6 +177,12 @@ class Backend:
             return True
         return self.bfloat16_matmul is not None and _is_one_kernel(self.bfloat16_matmul, self.decoding_compiler_options)
 
+    def free_memory(self) -> int:
+        """The bytes that are free on one device."""
+        if stats := jax.local_devices()[0].memory_stats():
+            return stats["bytes_limit"] - stats["bytes_in_use"]
+        return psutil.virtual_memory().available
+
     def to_host(self, array: Array) -> np.ndarray:
         """The whole of an array, in NumPy. Every process must call it."""
         if not array.is_fully_addressable:
@@ -197,13 +215,19 @@ CPU = Backend(
     keeps_products_only=False,
     remat_needs_branch=True,
     draft_schedule="separate",  # a CPU pays for every slot of a wide pass, while an accelerator mostly waits on memory
+    max_drafts=7,
+    max_verified_slots=16,
+    ridge_slots=12,
     steps_ahead=0,
     attention_tile=128,
     expert_tile=128,
     loss_chunk=128,
     micro_batch_slots=1024,
     evaluation_slots=1,
-    prefill_chunk=32,  # a CPU pays for padding
+    page_size=16,
+    prefill_chunk=16,
+    step_tokens=256,
+    prefill_slots=32,  # a CPU pays for padding
     rollout_slots=128,  # and for rows that have finished
     training_compiler_options=(_LOW_MEMORY_SCHEDULER, _NO_YNNPACK),
     decoding_compiler_options=(_LOW_MEMORY_SCHEDULER,),

@@ -115,8 +115,10 @@ class SamplingOptions(UnmaskOptions):
     """With --json: give the pass that committed each token, and its log-probability then."""
     batch_size: Count = 8
     """Prompts decoded together. When one ends, the next takes its row."""
+    kv_cache: Count | None = None
+    """The most megabytes for the KV cache. When it is full, requests wait. Default: half of the free memory."""
     prefix_cache: Natural = DEFAULT_PREFIX_CACHE
-    """Megabytes for the keys and values of text that was read before. 0 switches it off."""
+    """Megabytes of it that may keep the text of finished requests. 0 switches the reuse of prefixes off."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -140,7 +142,7 @@ class DraftOptions:
     draft: PathText = None
     """The folder or Hub id of a draft head that was trained for this model."""
     schedule: Schedule | None = None
-    """How a joint model or a draft head drafts; plain switches it off. Default: whatever is measured to be fastest."""
+    """How a joint model or a draft head drafts; plain switches it off. Default: by the device and the batch size."""
 
 
 GENERATION_GROUPS = (HubOptions, SamplingOptions, DiffusionOptions, DraftOptions, WeightOptions, MeshOptions)

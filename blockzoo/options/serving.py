@@ -32,8 +32,14 @@ class ServerOptions:
     """Answers that may wait for a row. A request beyond that gets status 429."""
     max_length: Annotated[int, Field(ge=2)] | None = None
     """The most tokens in a prompt with its answer. Default: 4,096, or the model's context."""
+    kv_cache: Count | None = None
+    """The most megabytes for the KV cache. When it is full, requests wait. Default: half of the free memory."""
     prefix_cache: Natural = DEFAULT_PREFIX_CACHE
-    """Megabytes for the keys and values of text that was read before. 0 switches it off."""
+    """Megabytes of it that may keep the text of finished requests. 0 switches the reuse of prefixes off."""
+    step_tokens: Count | None = None
+    """The most tokens in a step, which bounds how long prompts delay answers. Default: 256 on a CPU, else 2,048."""
+    shutdown_timeout: Natural = 30
+    """Seconds that running answers get to finish after SIGTERM or Ctrl-C."""
 
 
 SERVING_GROUPS = (HubOptions, ServerOptions, DiffusionOptions, DraftOptions, WeightOptions, MeshOptions)

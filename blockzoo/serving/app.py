@@ -41,9 +41,9 @@ class Endpoints:
     """`options` has the served name and the API key filled in."""
 
     def __init__(
-        self, worker: Worker, orders: RequestParser, tokenizer: Tokenizer, metrics: Metrics, options: ServerOptions
+        self, worker: Worker, parse: RequestParser, tokenizer: Tokenizer, metrics: Metrics, options: ServerOptions
     ) -> None:
-        self._worker, self._orders, self._tokenizer, self._metrics = worker, orders, tokenizer, metrics
+        self._worker, self._parse, self._tokenizer, self._metrics = worker, parse, tokenizer, metrics
         self._options, self._name, self._started = options, str(options.served_model_name), int(time.time())
         self._answers = 0  # that are being read, waiting or running
 
@@ -104,11 +104,11 @@ class Endpoints:
         async with AsyncExitStack() as held:
             self._reserve(count := choice_count(body))
             held.callback(self._reserve, -count)
-            order, events = await run_in_threadpool(self._orders, body), asyncio.Queue[Event | None]()
-            self._worker.submit(order.requests, events, streams=body.stream)
+            parsed, events = await run_in_threadpool(self._parse, body), asyncio.Queue[Event | None]()
+            self._worker.submit(parsed.requests, events, streams=body.stream)
             held.callback(self._worker.cancel, events)
             held.callback(asyncio.create_task(_watch(request, events)).cancel)
-            reply = Reply(order, self._name, self._tokenizer)
+            reply = Reply(parsed, self._name, self._tokenizer)
             if body.stream:
                 return _Stream(_as_server_events(_chunks(reply, events)), held.pop_all())
             async for _ in _chunks(reply, events):

@@ -27,13 +27,13 @@ class _Choice:
 
 
 class Reply:
-    def __init__(self, order: ParsedRequest, model: str, tokenizer: Tokenizer) -> None:
-        self._order, self._tokenizer, self._is_chat = order, tokenizer, isinstance(order.body, ChatBody)
+    def __init__(self, parsed: ParsedRequest, model: str, tokenizer: Tokenizer) -> None:
+        self._parsed, self._tokenizer, self._is_chat = parsed, tokenizer, isinstance(parsed.body, ChatBody)
         name = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._head = {"id": name, "created": int(time.time()), "model": model}
         self._chunk_head = self._head | {"object": "chat.completion.chunk" if self._is_chat else "text_completion"}
-        self._choices = [_Choice() for _ in order.requests]
-        self.unfinished = len(order.requests)
+        self._choices = [_Choice() for _ in parsed.requests]
+        self.unfinished = len(parsed.requests)
         self._written = self._reused = 0
 
     def openings(self) -> Iterator[Json]:
@@ -55,9 +55,9 @@ class Reply:
         choice.whole = part
         if event.result:
             self.unfinished, self._written = self.unfinished - 1, self._written + len(event.result.token_ids)
-            self._reused += event.reused * (event.choice % self._order.body.n == 0)
+            self._reused += event.reused * (event.choice % self._parsed.body.n == 0)
         yield self._chunk_head | {"choices": [part]}
-        if not self.unfinished and self._order.body.stream_options.include_usage:
+        if not self.unfinished and self._parsed.body.stream_options.include_usage:
             yield self._chunk_head | {"choices": [], "usage": self._usage()}
 
     def whole(self) -> Json:
@@ -72,7 +72,7 @@ class Reply:
 
     def _content(self, choice: _Choice, event: Event) -> tuple[str, list[Json]]:
         """The new content, and at the end the tool calls."""
-        body, tool_format = self._order.body, self._order.calls
+        body, tool_format = self._parsed.body, self._parsed.calls
         choice.text += event.text
         if tool_format is None:
             return event.text, []
@@ -124,6 +124,6 @@ class Reply:
         return self._tokenizer.decode_after([token_id])
 
     def _usage(self) -> Json:
-        read = sum(len(request.prompt) for request in self._order.requests[:: self._order.body.n])
+        read = sum(len(request.prompt) for request in self._parsed.requests[:: self._parsed.body.n])
         counts = {"prompt_tokens": read, "completion_tokens": self._written, "total_tokens": read + self._written}
         return counts | {"prompt_tokens_details": {"cached_tokens": self._reused}}

@@ -8,8 +8,10 @@ from dataclasses import replace
 from typing import Self
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from blockzoo.errors import BlockzooError
+from blockzoo.generation.engine.engine import Engine, EngineSettings
 from blockzoo.generation.generator import GenerationSetup
 from blockzoo.generation.sampling.grammar import Grammar
 from blockzoo.options.generation import GENERATION_GROUPS
@@ -18,11 +20,24 @@ from blockzoo.options.serving import DEFAULT_MAX_LENGTH, SERVING_GROUPS, ServerO
 from blockzoo.serving.access import Access, is_loopback
 from blockzoo.serving.app import Endpoints
 from blockzoo.serving.metrics import Metrics
-from blockzoo.serving.online import OnlineEngine
 from blockzoo.serving.requests import RequestParser
 from blockzoo.serving.worker import Worker
 
 log = logging.getLogger(__name__)
+
+SEND_SECONDS = 20  # that a client may leave its answer unread
+
+
+class _Connection(H11Protocol):
+    """Cuts off a client that has stopped reading, which would otherwise keep its place in the queue for ever."""
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._deadline = self.loop.call_later(SEND_SECONDS, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._deadline.cancel()
 
 
 class Server:
@@ -40,12 +55,11 @@ class Server:
             raise BlockzooError(f"--max-length {self._longest} is past the model's context. Use {context} or less.")
 
     def __enter__(self) -> Self:
-        setup, metadata = self._setup, self._setup.metadata
+        setup = self._setup
+        metadata = setup.metadata
         with ExitStack() as held:
             self._socket = held.enter_context(self._bound_socket())
-            runner = setup.runner(setup.load_model(), plans=True, guides=True)
-            engine = OnlineEngine(runner, metadata.tokenizer, self._options, self._longest)
-            engine.warm_up()
+            engine = serving_engine(setup, self._options, self._longest)
             with suppress(BlockzooError):  # a request with a schema gets this message
                 Grammar({}, metadata.tokenizer, metadata.config.vocab_size)  # the first one reads the vocabulary
             worker = Worker(engine, metrics := Metrics(engine))
@@ -53,7 +67,15 @@ class Server:
                 worker, RequestParser(metadata, self._longest), metadata.tokenizer, metrics, self._options
             )
             app = endpoints.app(Access(self._options, self._socket.getsockname()[0]))
-            self.http = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="off", ws="none"))
+            config = uvicorn.Config(
+                app,
+                http=_Connection,
+                log_level="error",
+                lifespan="off",
+                ws="none",
+                timeout_graceful_shutdown=self._options.shutdown_timeout,
+            )
+            self.http = uvicorn.Server(config)
             try:
                 self._socket.listen()
             except OSError as error:
@@ -67,7 +89,7 @@ class Server:
         self._held.close()
 
     def run(self) -> None:
-        """Until a signal comes, and the answers that were accepted before it are sent."""
+        """Serve until a signal comes, and then until the accepted answers are sent or their time is up."""
         self.http.run([self._socket])
 
     @property
@@ -76,14 +98,14 @@ class Server:
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
     def _bound_socket(self) -> socket.socket:
-        host, port = self._options.host, self._options.port
+        host = self._options.host
         # Only with the protocol named does asyncio send each small chunk at once.
         bound = socket.socket(
             socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP
         )
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            bound.bind((host, port))
+            bound.bind((host, self._options.port))
         except (OSError, TypeError) as error:
             bound.close()
             raise self._taken(error) from None
@@ -93,6 +115,22 @@ class Server:
     def _taken(self, error: Exception) -> BlockzooError:
         place = f"{self._options.host}, port {self._options.port}"
         return BlockzooError(f"Cannot listen on {place} ({error}). Choose another --port or --host.")
+
+
+def serving_engine(setup: GenerationSetup, options: ServerOptions, max_length: int) -> Engine:
+    """An engine that is set for latency, with all its programs compiled."""
+    runner = setup.runner(setup.load_model(), guides=True)
+    settings = EngineSettings(
+        batch_size=options.batch_size,
+        prefix_cache=options.prefix_cache,
+        kv_cache=options.kv_cache,
+        step_tokens=options.step_tokens or runner.model.backend.step_tokens,
+        max_steps=8,
+        stream_seconds=0.1,
+    )
+    engine = Engine(runner, setup.metadata.tokenizer, settings)
+    engine.warm_up(max_length)
+    return engine
 
 
 def warn_if_open(address: str, api_key: str | None) -> None:

@@ -11,8 +11,9 @@ from functools import partial
 from typing import NamedTuple
 
 from blockzoo.generation.engine.engine import Engine
-from blockzoo.generation.engine.job import Generation, Job
+from blockzoo.generation.engine.job import Job
 from blockzoo.generation.request import Request
+from blockzoo.generation.results import Generation
 from blockzoo.generation.sampling.logprobs import TokenLogprob
 from blockzoo.serving.metrics import Metrics
 
@@ -45,19 +46,21 @@ class _Listener:
 
 class Worker:
     def __init__(self, engine: Engine, metrics: Metrics) -> None:
-        self._engine, self._metrics = engine, metrics
-        self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._engine = engine
+        self._metrics = metrics
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._listeners: dict[Job, _Listener] = {}
         self.thread = threading.Thread(target=self._run, name="engine", daemon=True)
 
     def submit(self, requests: list[Request], events: asyncio.Queue, *, streams: bool) -> None:
-        loop, now = asyncio.get_running_loop(), time.perf_counter()
+        loop = asyncio.get_running_loop()
+        now = time.perf_counter()
 
         def add(choice: int, request: Request) -> None:
             self._listeners[self._engine.submit(request, streams=streams)] = _Listener(events, loop, choice, now)
 
         for numbered in enumerate(requests):
-            self._orders.put(partial(add, *numbered))
+            self._commands.put(partial(add, *numbered))
 
     def cancel(self, events: asyncio.Queue) -> None:
         """Free the rows of all answers that still report to this queue."""
@@ -68,24 +71,26 @@ class Worker:
                 del self._listeners[job]
                 self._metrics.cancelled.inc()
 
-        self._orders.put(remove)
+        self._commands.put(remove)
 
     def stop(self) -> None:
-        self._orders.put(None)
+        self._commands.put(None)
         self.thread.join()
 
     def _run(self) -> None:
         while True:
-            while self._engine.is_idle or not self._orders.empty():
-                if (order := self._orders.get()) is None:
+            while self._engine.is_idle or not self._commands.empty():
+                if (command := self._commands.get()) is None:
                     return
-                order()
+                command()
             try:
                 for job in self._engine.step():
                     self._report(job)
             except Exception as error:  # as when the device runs out of memory; the cache is then made anew
                 log.error("A step failed, and so did the answers in it: %r", error)
-                for job in [job for job in self._listeners if job not in self._engine.waiting] or [*self._listeners]:
+                for job in [job for job in self._listeners if job not in self._engine.scheduler.waiting] or [
+                    *self._listeners
+                ]:
                     self._engine.cancel(job)
                     job.error = error
                     self._report(job)

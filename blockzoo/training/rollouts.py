@@ -15,8 +15,8 @@ from blockzoo.data.batches.packing import pack
 from blockzoo.data.batches.prompt_loader import PromptLoader, PromptStore, TrainingPrompt
 from blockzoo.data.readers import Data, is_named, read_rows
 from blockzoo.errors import BlockzooError
-from blockzoo.generation.engine.job import Generation
 from blockzoo.generation.request import Request
+from blockzoo.generation.results import Generation
 from blockzoo.generation.training_sampler import TrainingSampler
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.objectives.on_policy.base import OnPolicy

@@ -11,8 +11,9 @@ from blockzoo.contracts.slots import Slots
 from blockzoo.data.batches.batch import Batch, Segment, collate
 from blockzoo.data.batches.row_builder import RowBuilder
 from blockzoo.data.example import Example
-from blockzoo.generation.decoders.block import run_window
-from blockzoo.layers.cache import NO_CACHE, KVCache
+from blockzoo.generation.decoders.block import run_next
+from blockzoo.layers.cache.base import NO_CACHE
+from blockzoo.layers.cache.kv_cache import KVCache
 from blockzoo.layers.stack import apply_layer
 from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
@@ -60,14 +61,12 @@ class Probe:
     def sampling_logits(self, token_ids: np.ndarray) -> np.ndarray:
         """The same logits, as decoding gets them: a block a pass, through a cache that first held other tokens."""
         size, tokens = self.model.grid.block_size, self._padded(token_ids)
-        run = partial(_window_logits, self._graph, self._state)
+        run = partial(_next_logits, self._graph, self._state)
         assert isinstance(self.model, LanguageModel)
-        cache = run(
-            self.changed(tokens), self.model.allocate_cache(*tokens.shape), np.zeros(1, np.int32), tokens.shape[1]
-        )[1]
+        _, cache = run(self.changed(tokens), self.model.allocate_cache(*tokens.shape), accepts=False)
         blocks = []
         for start in range(0, len(token_ids), size):
-            logits, cache = run(tokens, cache, np.array([start], np.int32), size)
+            logits, cache = run(tokens[:, start : start + size], cache, accepts=True)
             blocks.append(logits[0])
         return np.concatenate(blocks)
 
@@ -101,10 +100,10 @@ def _plain_logits(graph: nnx.GraphDef, state: nnx.State, token_ids: jax.Array) -
     return nnx.merge(graph, state)(token_ids)
 
 
-@partial(jax.jit, static_argnums=(0, 5))
-def _window_logits(
-    graph: nnx.GraphDef, state: nnx.State, tokens: jax.Array, cache: KVCache, first: jax.Array, width: int
+@partial(jax.jit, static_argnums=0)
+def _next_logits(
+    graph: nnx.GraphDef, state: nnx.State, tokens: jax.Array, cache: KVCache, accepts: bool
 ) -> tuple[jax.Array, KVCache]:
     model = nnx.merge(graph, state)
-    output = run_window(model, tokens, cache, first, width)
-    return model.logits(output.hidden), output.cache
+    output = run_next(model, tokens, cache)
+    return model.logits(output.hidden), output.cache.commit(jax.numpy.full(tokens.shape, accepts))

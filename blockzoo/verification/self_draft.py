@@ -12,7 +12,7 @@ from blockzoo.contracts.self_draft import SelfDraftSettings
 from blockzoo.contracts.slots import CLEAN, Slots
 from blockzoo.data.batches.batch import Batch, Segment, collate
 from blockzoo.data.example import Example
-from blockzoo.generation.decoders.block import run_window
+from blockzoo.generation.decoders.block import run_next
 from blockzoo.generation.drafters.canvas import SelfDrafter
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.objectives.joint import JointRows, predicting_outputs
@@ -69,10 +69,10 @@ def _plain_logits(graph: nnx.GraphDef, state: nnx.State, token_ids: jax.Array) -
 def _drafting_logits(
     graph: nnx.GraphDef, drafter: SelfDrafter, state: nnx.State, tokens: jax.Array, anchor: jax.Array
 ) -> jax.Array:
-    """Of a pass over the anchor and its canvas, through a cache that has held later tokens."""
+    """The logits of a pass over the anchor and its canvas, through a cache that has held later tokens."""
     model, length = nnx.merge(graph, state), tokens.shape[1]
     empty = model.allocate_cache(1, length + drafter.canvas_size)
-    cache = run_window(model, tokens, empty, jnp.zeros_like(anchor), length).cache
+    cache = run_next(model, tokens, empty).cache.commit(jnp.arange(length) < anchor[:, None])
     slots = Slots.at(anchor[:, None], block_size=1)
     slots = slots.joined(Slots.at(slots.position + 1, block_size=1).draft_canvases(drafter.canvas_size))
-    return model.logits(drafter.run(model, tokens[:, anchor], slots, cache.trim(anchor)).hidden[:, 1:])
+    return model.logits(drafter.run(model, tokens[:, anchor], slots, cache).hidden[:, 1:])

@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <ctime>
 #include <memory>
+#include <numeric>
 
 #include "threaded.h"
 
@@ -24,19 +25,21 @@ void check_matmul(const Kernels& kernels, Weight two, int64_t tokens, int64_t in
   for (float sum : y) require(sum == 6 * inputs, "matmul");
 }
 
-void check_attention(const Kernels& kernels, int64_t slots, int64_t capacity, int64_t size) {
-  const int64_t rows = 2, heads = 2, queries = 3 * slots;
+void check_attention(const Kernels& kernels, int64_t slots, int64_t length, int64_t size) {
+  const int64_t rows = 2, heads = 2, queries = 3 * slots, page_size = 16;
+  const int64_t capacity = (length + page_size - 1) / page_size * page_size;
   std::vector<float> query(rows * heads * queries * size, 1), mixed(query.size());
   std::vector<float> states(rows * heads * capacity * size, 2);
   auto visible = std::make_unique<bool[]>(rows * slots * capacity);
   for (int64_t slot = 0; slot < rows * slots; ++slot) {
-    std::fill_n(&visible[slot * capacity], std::max<int64_t>(capacity / (slot + 1), 1), true);
+    std::fill_n(&visible[slot * capacity], std::max<int64_t>(length / (slot + 1), 1), true);
   }
   const std::vector<float> sinks(heads * 3, -INFINITY);
-  const Attention all{query.data(), states.data(), states.data(), sinks.data(), visible.get(), mixed.data(),
-                      queries, slots, capacity, size, size};
-  const int32_t cache_rows[] = {1, 0};
-  attend(kernels, 3, all, cache_rows, rows, heads);
+  std::vector<int32_t> table(rows * capacity / page_size);
+  std::iota(table.rbegin(), table.rend(), 0);
+  const Attention all{query.data(), states.data(), states.data(), table.data(), sinks.data(), visible.get(),
+                      mixed.data(), queries, slots, heads, capacity, size, size, page_size};
+  attend(kernels, 3, all, rows);
   for (float mean : mixed) require(std::abs(mean - 2) < 1e-4, "attention");
 }
 

@@ -17,7 +17,7 @@ from blockzoo.checkpoints.heads.stored import open_head
 from blockzoo.contracts.slots import Slots
 from blockzoo.data.batches.batch import collate
 from blockzoo.data.example import Example
-from blockzoo.layers.cache import ConcatCache
+from blockzoo.layers.cache.base import ConcatCache
 from blockzoo.objectives.heads.dflash import DFlashDraft, DSparkDraft
 
 torch = pytest.importorskip("torch")

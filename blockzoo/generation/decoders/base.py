@@ -11,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from blockzoo.contracts.settings import Grid
+from blockzoo.generation.sampling.grammar import Constraint
 from blockzoo.generation.sampling.logprobs import RecentLogprobs
 from blockzoo.generation.sampling.sampler import SamplingParams
 from blockzoo.generation.sampling.trace import TraceState
-from blockzoo.layers.cache import KVCache
+from blockzoo.layers.cache.kv_cache import KVCache
 from blockzoo.models.language_model import LanguageModel
 
 T = TypeVar("T")
@@ -40,7 +42,7 @@ class Sequences(NamedTuple):
     def after_pass(self) -> "Sequences":
         return self._replace(forwards=self.forwards + self.unfinished)
 
-    def commit(self, position: Array, tokens: Array, is_kept: Array, logits: Array) -> "Sequences":
+    def written(self, position: Array, tokens: Array, is_kept: Array, logits: Array) -> "Sequences":
         """Write the kept `tokens` at their positions, all three [b, n]. A stop token moves its row's end.
 
         `logits` [b, n, v] are the model's own, for the log-probabilities.
@@ -57,13 +59,14 @@ class Sequences(NamedTuple):
         )
 
     def cut(self, first: Array, width: int) -> "Sequences":
-        """With only `width` positions of each row: those from `first` [b] on, or else the last."""
+        """The sequences with only `width` positions of each row: those from `first` [b] on, or else the last."""
         width = min(width, self.tokens.shape[1])
         return self._replace(tokens=window(self.tokens, first, width), is_open=window(self.is_open, first, width))
 
     def updated(self, later: "Sequences") -> "Sequences":
         """On the host: `later` sequences that were `cut` at these ones' start, made whole again."""
-        (rows, capacity), width = self.tokens.shape, later.tokens.shape[1]
+        rows, capacity = self.tokens.shape
+        width = later.tokens.shape[1]
         place = np.arange(rows)[:, None], np.minimum(self.start, capacity - width)[:, None] + np.arange(width)
         whole: dict[str, Any] = {"tokens": np.array(self.tokens), "is_open": np.array(self.is_open)}
         for name, field in whole.items():
@@ -71,35 +74,43 @@ class Sequences(NamedTuple):
         return later._replace(**whole)
 
 
+class RowState(NamedTuple):
+    """All that the host keeps of some rows between steps. With it, a row can go on after losing its pages."""
+
+    sequences: Sequences
+    length: Array  # [b]: the KV cache's committed entries
+    decoder_state: Any
+
+
 class DecodeState(NamedTuple):
     sequences: Sequences
     cache: KVCache
-    own: Any  # a pytree that only its decoder reads; each leaf leads with the batch axis
+    decoder_state: Any  # a pytree that only its decoder reads; each leaf leads with the batch axis
 
 
 class Decoder(Protocol):
-    """A decoding algorithm. It is a frozen dataclass, since it is a static argument of the compiled programs."""
+    """A decoding algorithm: a frozen dataclass, since it is a static argument of the compiled programs."""
 
-    def room_after_end(self, model: LanguageModel) -> int:
-        """How far past a row's end a pass may reach."""
+    def room(self, grid: Grid) -> int:
+        """How far past a row's `start` one step may write, in the tokens and in the KV cache."""
 
-    def widest_pass(self, model: LanguageModel) -> int:
-        """The most slots in a pass, whatever schedule goes on from its state."""
+    def slots(self, grid: Grid) -> int:
+        """The slots of a row in its widest pass."""
 
     def begin(
         self, model: LanguageModel, sequences: Sequences, hidden: Array, params: SamplingParams
     ) -> tuple[Sequences, Any]:
-        """The sequences and its own state, from the outputs [b, block size, d] of each prompt's last whole block."""
+        """The sequences and the decoder's state, from the outputs [b, block size, d] of each prompt's last block."""
 
     def step(self, model: LanguageModel, state: DecodeState, params: SamplingParams) -> DecodeState:
         """Make a pass or two. A finished row must stay as it is."""
 
-    def counters(self, own: Any) -> dict[str, Array]:
-        """Counts that the engine adds up over rows and batches. Each leads with the batch axis."""
+    def look_ahead(self, grid: Grid, constraint: Constraint, decoder_state: Any) -> tuple[np.ndarray, Any]:
+        """On the host, for one row: its grammar's masks for the next step, and the state for that step."""
 
 
 def repeat_while(condition: Callable[[T], Array], body: Callable[[T], T], state: T, *, at_most: Array | int) -> T:
-    """With `at_most=1`, this stands in for `lax.cond`, which would copy the KV cache."""
+    """A bounded `while_loop`. With `at_most=1`, it stands in for `lax.cond`, which would copy the KV cache."""
     return jax.lax.while_loop(
         lambda carry: (carry[0] < at_most) & condition(carry[1]),
         lambda carry: (carry[0] + 1, body(carry[1])),

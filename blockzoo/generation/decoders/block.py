@@ -1,11 +1,11 @@
 """Block decoding: each pass fills in some slots of a row's current block, which an unmasking rule picks.
 
-Every pass writes its block into the KV cache, so the last pass over a block, once it holds no mask, leaves the cache
-exact. Rows move from block to block at their own pace. Causal decoding is the case of blocks of one token, all seeds.
+A block is committed to the KV cache by a pass in which it holds no mask. Under a contract with seeds, that pass also
+predicts the next block's seeds. Otherwise the row moves on at once, and its next pass covers both blocks. Rows move at
+their own pace. Causal decoding is the case of blocks of one token, all seeds.
 Shapes: b rows, s slots in a block, d hidden size.
 """
 
-import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,87 +14,84 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from blockzoo.contracts.settings import Grid
 from blockzoo.contracts.slots import Slots
-from blockzoo.generation.decoders.base import DecodeState, Sequences, repeat_while, window
+from blockzoo.generation.decoders.base import DecodeState, RowState, Sequences, repeat_while, window
+from blockzoo.generation.sampling.grammar import MAX_MASKS, Constraint
 from blockzoo.generation.sampling.sampler import SamplingParams, argmax, penalise, restrict, sample
 from blockzoo.generation.sampling.unmasking import Rule, committed, left_to_right, softly_committed, threshold
-from blockzoo.layers.cache import KVCache
+from blockzoo.layers.cache.kv_cache import KVCache
 from blockzoo.layers.stack import ModelOutput
 from blockzoo.models.language_model import LanguageModel
 
 
 @dataclass(frozen=True)
 class BlockDecoder:
-    """Its own state is `stale` [b]: the block before `start` is finished, but was cached while it still held masks."""
-
     rule: Rule = threshold
     # The rule judges each slot's likeliest token, and not the drawn one. What is committed is then a fair sample.
     picks_before_drawing: bool = False
     has_soft_threshold: bool = False  # in the place of the rule
 
-    def room_after_end(self, model: LanguageModel) -> int:
-        return 2 * model.grid.block_size  # the last block is always full, and the next one's seeds follow it
+    def room(self, grid: Grid) -> int:
+        return 2 * grid.block_size
 
-    def widest_pass(self, model: LanguageModel) -> int:
-        return 2 * model.grid.block_size
+    def slots(self, grid: Grid) -> int:
+        return grid.block_size * (1 if grid.offset else 2)
 
     def begin(
         self, model: LanguageModel, sequences: Sequences, hidden: Array, params: SamplingParams
-    ) -> tuple[Sequences, Array]:
+    ) -> tuple[Sequences, None]:
         size, offset = model.grid
         if offset:  # the prompt's last whole block predicts the first seeds
             previous = sequences._replace(start=sequences.start - size)
             sequences = _unmask(self, model, previous, hidden, params)._replace(start=sequences.start)
-        return sequences, jnp.zeros(len(sequences.start), bool)
+        return sequences, None
 
     def step(self, model: LanguageModel, state: DecodeState, params: SamplingParams) -> DecodeState:
-        """One pass. If a row's previous block is stale, the pass covers that block too, and so makes it exact."""
         narrow, wide = (partial(_one_pass, self, model, params, blocks=blocks) for blocks in (1, 2))
-        if model.grid.offset:  # a block with seeds gets a pass of its own once it is full, so none is ever stale
+        if model.grid.offset:
             return narrow(state)
         if not model.backend.has_free_loops:  # a branch would cost more than the wide pass does
             return wide(state)
-        is_wide = (state.own & state.sequences.unfinished).any()
+        is_wide = ((state.cache.length < state.sequences.start) & state.sequences.unfinished).any()
         state = repeat_while(lambda _: ~is_wide, narrow, state, at_most=1)
         return repeat_while(lambda _: is_wide, wide, state, at_most=1)
 
-    def counters(self, own: Array) -> dict[str, Array]:
-        return {}
+    def look_ahead(self, grid: Grid, constraint: Constraint, decoder_state: None) -> tuple[np.ndarray, None]:
+        return constraint.look_ahead([], min(grid.block_size, MAX_MASKS) - 1)[1], None
 
 
-def run_window(model: LanguageModel, tokens: Array, cache: KVCache, first: Array, width: int) -> ModelOutput:
-    """A pass over `width` tokens from each row's position `first` [b] on. They replace the cache from there on."""
-    slots = Slots.at(first[:, None] + jnp.arange(width), model.grid.block_size)
-    return model.run(window(tokens, first, width), slots, cache.trim(first))
+def run_next(model: LanguageModel, token_ids: Array, cache: KVCache) -> ModelOutput:
+    """A pass over the clean tokens [b, n] that follow each row's committed ones."""
+    slots = Slots.at(cache.length[:, None] + jnp.arange(token_ids.shape[1]), model.grid.block_size)
+    return model.run(token_ids, slots, cache)
 
 
-def prefill_chunk(model: LanguageModel) -> int:
-    """The slots of one prefill pass: the backend's choice, in whole blocks."""
-    return math.ceil(model.backend.prefill_chunk / model.grid.block_size) * model.grid.block_size
-
-
-def reopened(model: LanguageModel, row: Sequences, position: int, end: int) -> tuple[Sequences, np.ndarray]:
-    """One row and its own state, in NumPy, with the tokens from `position` on taken back. `end` is its request's."""
+def reopened(model: LanguageModel, row: RowState, position: int, end: int) -> RowState:
+    """One row, on the host, with the tokens from `position` on taken back. `end` is its request's."""
     assert model.diffusion
-    (size, offset), is_open = model.grid, row.is_open | (np.arange(row.is_open.shape[1]) >= position)
-    fields: dict[str, Any] = {
-        "tokens": np.where(is_open, model.diffusion.mask_token_id, row.tokens),
-        "is_open": is_open,
-        "start": np.full_like(row.start, (position - offset) // size * size),
-        "end": np.full_like(row.end, end),
-    }
-    return row._replace(**fields), np.zeros(1, bool)
+    size, offset = model.grid
+    sequences = row.sequences
+    is_open = sequences.is_open | (np.arange(sequences.is_open.shape[1]) >= position)
+    start = np.full_like(sequences.start, (position - offset) // size * size)
+    tokens = np.where(is_open, model.diffusion.mask_token_id, sequences.tokens)
+    fields: dict[str, Any] = {"tokens": tokens, "is_open": is_open, "start": start, "end": np.full_like(start, end)}
+    length: Any = np.minimum(row.length, start)
+    return RowState(sequences._replace(**fields), length, None)
 
 
 def _one_pass(
     decoder: BlockDecoder, model: LanguageModel, params: SamplingParams, state: DecodeState, *, blocks: int
 ) -> DecodeState:
-    """A pass over each row's current block, and with `blocks=2` over the one before it too."""
-    (size, offset), before = model.grid, state.sequences
-    first = jnp.maximum(before.start - (blocks - 1) * size, 0)
-    output = run_window(model, before.tokens, state.cache, first, blocks * size)
+    """A pass over the `blocks` after each row's committed ones. The row's current block is the first or the second."""
+    size, offset = model.grid
+    before = state.sequences
+    first = state.cache.length
+    output = run_next(model, window(before.tokens, first, blocks * size), state.cache)
     after = _unmask(decoder, model, before.after_pass(), window(output.hidden, before.start - first, size), params)
-    return DecodeState(after, output.cache, own=(after.start > before.start) & (offset == 0))
+    unmasked_until = after.start if offset else before.start  # in this pass's inputs
+    is_final = first[:, None] + jnp.arange(size) < unmasked_until[:, None]
+    return DecodeState(after, output.cache.commit(is_final), None)
 
 
 def _unmask(
@@ -112,7 +109,8 @@ def _unmask(
 
     is_open = jnp.take_along_axis(sequences.is_open, position, axis=1, mode="clip")
     is_open &= (position >= 0) & sequences.unfinished[:, None]
-    is_kept, in_block = is_open, size - offset  # the other outputs predict the next block's seeds
+    is_kept = is_open
+    in_block = size - offset  # the other outputs predict the next block's seeds
     was_full = ~is_open[:, :in_block].any(axis=1)
     if in_block:
         judged = argmax(logits) if decoder.picks_before_drawing else tokens
@@ -126,4 +124,4 @@ def _unmask(
         is_kept = jnp.where(was_full[:, None], is_open, jnp.pad(picked, [(0, 0), (0, offset)]))
     # Seeds are predicted by a pass over the full block. Without seeds, a row moves on as soon as its block fills up.
     moves_on = sequences.unfinished & (was_full if offset else (is_kept == is_open).all(axis=1))
-    return sequences.commit(position, tokens, is_kept, unchanged)._replace(start=sequences.start + size * moves_on)
+    return sequences.written(position, tokens, is_kept, unchanged)._replace(start=sequences.start + size * moves_on)

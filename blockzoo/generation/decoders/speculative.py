@@ -1,10 +1,9 @@
-"""Speculative decoding of a causal model: draft, verify, and roll the KV cache back.
+"""Speculative decoding of a causal model: draft, verify, and commit what was accepted.
 
-A row's `start` is its newest token, which is not cached yet. A pass runs that token and the drafts after it. The next
-pass trims the cache to the new `start`, and that is the whole rollback.
+A row's `start` is its newest token, which is not cached yet. A pass runs that token and the drafts after it.
 
-Every committed token is the model's own choice, drawn with the penalty and the random numbers that plain decoding would
-use for that position. A draft that equals the choice lets the pass commit the next choice too.
+Every written token is the model's own choice, drawn with the penalty and the random numbers that plain decoding would
+use for that position. A draft that equals the choice lets the pass write the next choice too.
 Shapes: b rows, k drafts.
 """
 
@@ -13,13 +12,17 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from blockzoo.contracts.settings import Grid
 from blockzoo.contracts.slots import Slots
 from blockzoo.generation.decoders.base import DecodeState, Sequences, repeat_while, window
 from blockzoo.generation.decoders.block import BlockDecoder
-from blockzoo.generation.drafters.base import Drafter, SeparateDrafter, sample_from
+from blockzoo.generation.drafters.base import Drafter, sample_from
+from blockzoo.generation.sampling.grammar import MAX_MASKS, Constraint
 from blockzoo.generation.sampling.sampler import SamplingParams
+from blockzoo.layers.stack import ModelOutput
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.options.types import Schedule
 
@@ -31,19 +34,27 @@ class Pass(NamedTuple):
     canvases: Literal["none", "last", "each"]  # after which of its clean tokens a canvas stands
 
 
-PLAIN, DRAFT, VERIFY = Pass(False, "none"), Pass(False, "last"), Pass(True, "none")
-TAIL, FUSED = Pass(True, "last"), Pass(True, "each")
+PLAIN = Pass(False, "none")
+DRAFT = Pass(False, "last")
+VERIFY = Pass(True, "none")
+TAIL = Pass(True, "last")
+FUSED = Pass(True, "each")
 _WIDEST: dict[Schedule, Pass] = {"plain": PLAIN, "separate": VERIFY, "tail": TAIL, "fused": FUSED}
 
 
 class Speculation(NamedTuple):
-    """The decoder's own state. It is the same under every schedule and count, so those can change between steps."""
+    """The decoder's state. It is the same under every schedule and count, so those can change between steps."""
 
     drafts: Array  # [b, k]: guesses for the positions after `start`
     ready: Array  # [b]: how many of them are guesses for the present `start`
-    drafter: Any  # the drafter's own state
+    drafter_state: Any
     offered: Array  # [b, k]: how often a draft in each slot was up for verification
     accepted: Array  # [b, k]: and how often it was kept
+
+    def with_drafts(self, guesses: Array, is_valid: Array | bool = True) -> "Speculation":
+        count = guesses.shape[1]
+        ready = jnp.full_like(self.ready, count) * is_valid
+        return self._replace(drafts=self.drafts.at[:, :count].set(guesses), ready=ready)
 
 
 @dataclass(frozen=True)
@@ -57,19 +68,18 @@ class SpeculativeDecoder:
     def draft_count(self) -> int:
         return self.limit or self.drafter.draft_count
 
-    def slots_in(self, kind: Pass) -> int:
+    def guided(self) -> "SpeculativeDecoder":
+        """The decoder for a batch with a grammar. A guided `plain` verifies only the tokens that are forced."""
+        schedule: Schedule = "plain" if self.schedule == "plain" else "tail"
+        return replace(self, schedule=schedule, limit=min(self.draft_count, MAX_MASKS - 1), is_guided=True)
+
+    def room(self, grid: Grid) -> int:
+        return 1 + self.draft_count + max(self.slots(grid), self.drafter.own_slots)
+
+    def slots(self, grid: Grid) -> int:
+        kind = self._widest
         clean = 1 + self.draft_count * kind.verifies
         return clean + self._drafter.canvas_size * {"none": 0, "last": 1, "each": clean}[kind.canvases]
-
-    def room_after_end(self, model: LanguageModel) -> int:
-        own_block = self.drafter.block_size if isinstance(self.drafter, SeparateDrafter) else 0
-        return 1 + self.draft_count + max(self.slots_in(_WIDEST[self.schedule]), own_block)
-
-    def widest_pass(self, model: LanguageModel) -> int:
-        return replace(self, limit=None).slots_in(FUSED)
-
-    def guided(self, max_drafts: int) -> "SpeculativeDecoder":
-        return replace(self, schedule="tail", limit=min(self.drafter.draft_count, max_drafts), is_guided=True)
 
     def begin(
         self, model: LanguageModel, sequences: Sequences, hidden: Array, params: SamplingParams
@@ -80,77 +90,105 @@ class SpeculativeDecoder:
 
     def step(self, model: LanguageModel, state: DecodeState, params: SamplingParams) -> DecodeState:
         """One pass that verifies. Under `separate`, and `tail` without drafts, a narrow pass drafts first."""
-        one_pass = partial(self._one_pass, model, params)
-        if self.schedule != "plain" and isinstance(drafter := self._drafter, SeparateDrafter):
-
-            def drafted(state: DecodeState) -> DecodeState:
-                guesses, cache = drafter.draft_ahead(model, state.sequences, state.cache, params)
-                drafts, ready = (
-                    state.own.drafts.at[:, : self.draft_count].set(guesses),
-                    state.own.ready + self.draft_count,
-                )
-                return DecodeState(state.sequences, cache, state.own._replace(drafts=drafts, ready=ready))
-
-            return drafted(one_pass(VERIFY, state)) if self.is_guided else one_pass(VERIFY, drafted(state))
-        if self.is_guided:
-            return one_pass(TAIL if self.drafter.canvas_size else VERIFY, state)
-        if self.schedule in ("plain", "fused"):
-            return one_pass(_WIDEST[self.schedule], state)
-        verify = partial(one_pass, _WIDEST[self.schedule])
+        verify = partial(self._one_pass, model, params, self._widest)
+        draft = partial(self._one_pass, model, params, DRAFT)
+        if self.schedule != "plain" and self.drafter.own_slots:
+            draft = partial(self._draft_ahead, model, params)
+            return draft(verify(state)) if self.is_guided else verify(draft(state))
+        if self.is_guided or self.schedule in ("plain", "fused"):
+            return verify(state)
         if self.schedule == "separate":
-            state = one_pass(DRAFT, state)
+            state = draft(state)
         if not model.backend.has_free_loops:  # the branches below only save slots, and would cost more than those
             return verify(state)
         if self.schedule == "tail":
-            has_drafts = (state.sequences.unfinished & (state.own.ready > 0)).any()
-            state = repeat_while(lambda _: ~has_drafts, partial(one_pass, DRAFT), state, at_most=1)
+            has_drafts = (state.sequences.unfinished & (state.decoder_state.ready > 0)).any()
+            state = repeat_while(lambda _: ~has_drafts, draft, state, at_most=1)
         return repeat_while(lambda state: state.sequences.unfinished.any(), verify, state, at_most=1)
 
-    def counters(self, own: Speculation) -> dict[str, Array]:
-        return {"offered": own.offered, "accepted": own.accepted}
+    def look_ahead(self, grid: Grid, constraint: Constraint, decoder_state: Any) -> tuple[np.ndarray, Speculation]:
+        """The tokens that the grammar looks past become the row's drafts."""
+        drafts = decoder_state.drafts[0, : decoder_state.ready[0]].tolist()
+        tokens, masks = constraint.look_ahead(drafts, self.draft_count * self.is_guided)
+        padded = np.zeros_like(decoder_state.drafts)
+        padded[0, : len(tokens)] = tokens
+        return masks, decoder_state._replace(drafts=padded, ready=np.full_like(decoder_state.ready, len(tokens)))
 
     @property
     def _drafter(self) -> Drafter:
         return replace(self.drafter, draft_count=self.draft_count)
 
-    def _one_pass(self, model: LanguageModel, params: SamplingParams, kind: Pass, state: DecodeState) -> DecodeState:
-        before, own, drafter = state.sequences, state.own, self._drafter
-        count, canvas_size = drafter.draft_count * kind.verifies, drafter.canvas_size
-        width, ready = 1 + count, jnp.minimum(own.ready, count)  # the clean slots, and the real drafts among them
-        token_ids = jnp.concatenate([window(before.tokens, before.start, 1), own.drafts[:, :count]], axis=1)
-        slots = Slots.at(before.start[:, None] + jnp.arange(width), block_size=1)
-        following = slots.position + 1
-        with_drafts = before.tokens.at[jnp.arange(len(token_ids))[:, None], slots.position].set(token_ids)
-        if kind.canvases != "none" and canvas_size:
-            first = following if kind.canvases == "each" else (before.start + ready + 1)[:, None]
-            slots = slots.joined(Slots.at(first, block_size=1).draft_canvases(canvas_size))
-        output = drafter.run(model, token_ids, slots, state.cache.trim(before.start))
+    @property
+    def _widest(self) -> Pass:
+        if self.schedule == "plain":
+            return VERIFY if self.is_guided else PLAIN
+        return VERIFY if self.drafter.own_slots else _WIDEST[self.schedule]
 
+    def _draft_ahead(self, model: LanguageModel, params: SamplingParams, state: DecodeState) -> DecodeState:
+        guesses, cache = self._drafter.draft_ahead(model, state.sequences, state.cache, params)
+        return DecodeState(state.sequences, cache, state.decoder_state.with_drafts(guesses))
+
+    def _one_pass(self, model: LanguageModel, params: SamplingParams, kind: Pass, state: DecodeState) -> DecodeState:
+        """Run the model, verify the drafts, commit what stays, count it, and draft from the pass's canvas."""
+        before = state.sequences
+        speculation = state.decoder_state
+        drafts = speculation.drafts[:, : self.draft_count * kind.verifies]
+        ready = jnp.minimum(speculation.ready, drafts.shape[1])
+        width = 1 + drafts.shape[1]  # of the clean slots
+
+        output = self._run(model, kind, state, drafts, ready)
         # A single canvas gets its logits from the same matmul as the clean tokens.
         logits = model.logits(output.hidden[:, : width if kind.canvases == "each" else None])
-        choices = sample_from(before.start + 1, logits[:, :width], before._replace(tokens=with_drafts), params)
-        is_draft = jnp.arange(count) < ready[:, None]
-        is_accepted = is_draft & (jnp.cumsum(token_ids[:, 1:] != choices[:, :-1], axis=1) == 0)
-        accepted = is_accepted.sum(axis=1)
-        is_kept = (jnp.arange(width) <= accepted[:, None]) & before.unfinished[:, None]
-        after = before.after_pass().commit(following, choices, is_kept, logits[:, :width])
-        after = after._replace(start=before.start + is_kept.sum(axis=1))
+        choices, accepted = _verify(before, drafts, ready, logits[:, :width], params)
 
-        # A draft is offered unless the answer ends before it.
-        is_offered = is_draft & (following[:, :-1] < after.end[:, None]) & before.unfinished[:, None]
-        own = own._replace(
-            ready=jnp.zeros_like(ready),
-            offered=own.offered.at[:, :count].add(is_offered),
-            accepted=own.accepted.at[:, :count].add(is_offered & is_accepted),
-        )
+        is_kept = (jnp.arange(width) <= accepted[:, None]) & before.unfinished[:, None]
+        position = before.start[:, None] + 1 + jnp.arange(width)  # of the choices
+        after = before.after_pass().written(position, choices, is_kept, logits[:, :width])
+        after = after._replace(start=before.start + is_kept.sum(axis=1))
+        cache = output.cache.commit(is_kept)
+
+        in_answer = (position[:, :-1] < after.end[:, None]) & before.unfinished[:, None]
+        speculation = _counted(speculation, in_answer, ready, accepted)
         if kind.canvases == "none":
-            return DecodeState(after, output.cache, own)
+            return DecodeState(after, cache, speculation)
         if kind.canvases == "each":  # take the canvas after the last accepted draft
-            canvas_logits = model.logits(window(output.hidden, width + accepted * canvas_size, canvas_size))
-            fits = jnp.ones_like(ready, bool)
-        else:  # the canvas stands after all the drafts, so it is of use only if all are accepted
-            canvas_logits, fits = logits[:, width:], accepted == ready
-        guesses, drafter_state = drafter.draft(own.drafter, after, canvas_logits, params)
-        drafts = own.drafts.at[:, : drafter.draft_count].set(guesses)
-        own = own._replace(drafts=drafts, ready=own.ready + fits * drafter.draft_count, drafter=drafter_state)
-        return DecodeState(after, output.cache, own)
+            size = self._drafter.canvas_size
+            canvas_logits = model.logits(window(output.hidden, width + accepted * size, size))
+        else:
+            canvas_logits = logits[:, width:]
+        guesses, drafter_state = self._drafter.draft(speculation.drafter_state, after, canvas_logits, params)
+        # A single canvas stands after all the drafts, so it is of use only if all are accepted.
+        speculation = speculation.with_drafts(guesses, kind.canvases == "each" or accepted == ready)
+        return DecodeState(after, cache, speculation._replace(drafter_state=drafter_state))
+
+    def _run(self, model: LanguageModel, kind: Pass, state: DecodeState, drafts: Array, ready: Array) -> ModelOutput:
+        start = state.sequences.start
+        token_ids = jnp.concatenate([window(state.sequences.tokens, start, 1), drafts], axis=1)
+        slots = Slots.at(start[:, None] + jnp.arange(token_ids.shape[1]), block_size=1)
+        if kind.canvases != "none" and (size := self._drafter.canvas_size):
+            first = slots.position + 1 if kind.canvases == "each" else (start + ready + 1)[:, None]
+            slots = slots.joined(Slots.at(first, block_size=1).draft_canvases(size))
+        return self._drafter.run(model, token_ids, slots, state.cache)
+
+
+def _verify(
+    sequences: Sequences, drafts: Array, ready: Array, logits: Array, params: SamplingParams
+) -> tuple[Array, Array]:
+    """The model's choices [b, 1 + k], and the count [b] of leading drafts that equal them."""
+    first = sequences.start + 1
+    slot = jnp.arange(drafts.shape[1])
+    with_drafts = sequences.tokens.at[jnp.arange(len(drafts))[:, None], first[:, None] + slot].set(drafts)
+    choices = sample_from(first, logits, sequences._replace(tokens=with_drafts), params)
+    is_accepted = (slot < ready[:, None]) & (jnp.cumsum(drafts != choices[:, :-1], axis=1) == 0)
+    return choices, is_accepted.sum(axis=1)
+
+
+def _counted(speculation: Speculation, in_answer: Array, ready: Array, accepted: Array) -> Speculation:
+    """The state with its drafts used up and counted. `in_answer` [b, k] leaves out those past the answer's end."""
+    count = in_answer.shape[1]
+    slot = jnp.arange(count)
+    return speculation._replace(
+        ready=jnp.zeros_like(ready),
+        offered=speculation.offered.at[:, :count].add(in_answer & (slot < ready[:, None])),
+        accepted=speculation.accepted.at[:, :count].add(in_answer & (slot < accepted[:, None])),
+    )

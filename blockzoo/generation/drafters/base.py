@@ -1,7 +1,7 @@
 """What the speculative decoder needs of a drafter. Shapes: b rows, k drafts, v vocabulary."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import jax
@@ -11,27 +11,31 @@ from jax import Array
 from blockzoo.contracts.slots import Slots
 from blockzoo.generation.decoders.base import Sequences, window
 from blockzoo.generation.sampling.sampler import SamplingParams, penalise, restrict, sample
-from blockzoo.layers.cache import KVCache
+from blockzoo.layers.cache.kv_cache import KVCache
 from blockzoo.layers.stack import ModelOutput
 from blockzoo.models.language_model import LanguageModel
 
 
 @dataclass(frozen=True)
 class Drafter:
-    """A source of guesses. Whatever it guesses, the output stays the model's own. By default it needs no pass.
+    """A source of draft tokens. Whatever it guesses, the output stays the model's own.
 
-    This class itself never drafts. With it, a decoder verifies only the tokens that a grammar forces.
+    A subclass either drafts from the model's own pass (`draft`), or has layers of its own (`draft_ahead`). This class
+    itself never drafts: with it, a decoder verifies only the tokens that a grammar forces.
     """
 
     draft_count: int
+    _: KW_ONLY
+    own_slots: int = 0  # that its own layers run on, before each pass of the model
+    own_cost: float = 0.0  # of those layers, as a share of the model's pass
 
     @property
     def canvas_size(self) -> int:
-        """The slots of a canvas that the model's own pass computes for it, if it drafts that way."""
+        """The slots of a canvas that the model's own pass computes for this drafter."""
         return 0
 
     def fastest(self) -> Self:
-        """With any aid that it leaves out when a schedule is named, or when its own acceptance is measured."""
+        """The drafter with any aid that is left out under a named schedule, or while its acceptance is measured."""
         return self
 
     def initial_state(self, sequences: Sequences) -> Any:
@@ -51,18 +55,10 @@ class Drafter:
         """
         raise NotImplementedError
 
-
-@dataclass(frozen=True)
-class SeparateDrafter(Drafter):
-    """It has layers of its own, which draft before each pass of the model. So every pass verifies, in any schedule."""
-
-    block_size: int  # the slots that its layers run on, from the newest token on
-    cost: float = 0.0  # of those layers, as a share of the model's pass, for the planner
-
     def draft_ahead(
         self, model: LanguageModel, sequences: Sequences, cache: KVCache, params: SamplingParams
     ) -> tuple[Array, KVCache]:
-        """Drafts [b, k] for the positions after each row's `start`, and the cache. It replaces `draft`."""
+        """Drafts [b, k] from the drafter's own layers, for the positions after each row's `start`, and the cache."""
         raise NotImplementedError
 
 
@@ -70,7 +66,8 @@ def pick_in_turn(
     logits_for: Callable[[Array, Array], Array], count: int, sequences: Sequences, params: SamplingParams
 ) -> Array:
     """Drafts [b, count], from left to right. `logits_for(slot, tokens)` gives [b, v], and sees the earlier drafts."""
-    first, rows = sequences.start + 1, jnp.arange(len(sequences.start))
+    first = sequences.start + 1
+    rows = jnp.arange(len(first))
 
     def add_draft(slot: Array, tokens: Array) -> Array:
         draft = sample_from(first + slot, logits_for(slot, tokens)[:, None], sequences._replace(tokens=tokens), params)

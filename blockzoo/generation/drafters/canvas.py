@@ -12,7 +12,7 @@ from blockzoo.generation.decoders.base import Sequences
 from blockzoo.generation.drafters.base import Drafter, pick_in_turn
 from blockzoo.generation.drafters.ngram import with_prompt_lookup
 from blockzoo.generation.sampling.sampler import SamplingParams
-from blockzoo.layers.cache import KVCache
+from blockzoo.layers.cache.kv_cache import KVCache
 from blockzoo.layers.stack import ModelOutput
 from blockzoo.models.language_model import LanguageModel
 
@@ -34,7 +34,7 @@ class CanvasDrafter(Drafter):
 
 @dataclass(frozen=True)
 class HeadDrafter(CanvasDrafter):
-    """It decodes with a model that has the head attached."""
+    """Drafts with the adapter head that is attached to the model."""
 
     def run(self, model: LanguageModel, token_ids: Array, slots: Slots, cache: KVCache) -> ModelOutput:
         return run_with_canvases(model, token_ids, slots, cache, self.canvas_size)

@@ -20,7 +20,8 @@ def with_prompt_lookup(logits: Array, tokens: Array, position: Array) -> Array:
 
 def ngram_bonus(tokens: Array, position: Array, vocab_size: int) -> Array:
     """[vocab], for `position` of one row: `BONUS` times the longest matching n-gram that a token has followed."""
-    place, back = jnp.arange(len(tokens))[:, None], jnp.arange(1, LONGEST_MATCH + 1)
+    place = jnp.arange(len(tokens))[:, None]
+    back = jnp.arange(1, LONGEST_MATCH + 1)
     matches = (back <= place) & (place < position) & (tokens[place - back] == tokens[position - back])
     lengths = jnp.cumprod(matches, axis=1).sum(axis=1)
     return jnp.zeros(vocab_size).at[tokens].max(BONUS * lengths)

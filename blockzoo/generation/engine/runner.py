@@ -1,12 +1,10 @@
-"""The device's side of the engine: the weights, the KV cache's buffers, and the programs that run on them.
+"""Run: carry out a step's plan on the device, which holds only the weights and the KV cache.
 
 All other state is small, and lives on the host in NumPy arrays, so rows can join and leave at no cost.
 """
 
-import time
-from collections.abc import Callable, Hashable
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
@@ -16,235 +14,180 @@ from flax import nnx
 from jax import Array
 from jax.sharding import NamedSharding
 
-from blockzoo.generation.decoders.base import Decoder, DecodeState, Sequences, repeat_while, window
-from blockzoo.generation.decoders.block import prefill_chunk, run_window
-from blockzoo.generation.engine.page_pool import Page
-from blockzoo.generation.planner import Planner
-from blockzoo.generation.sampling.sampler import SamplingParams
-from blockzoo.layers.cache import KVCache, States
+from blockzoo.generation.decoders.base import Decoder, RowState
+from blockzoo.generation.decoders.policy import Policy
+from blockzoo.generation.engine import programs
+from blockzoo.generation.engine.compiler import Compiler, Program
+from blockzoo.generation.engine.job import Inputs, Job
+from blockzoo.generation.engine.programs import ModelGraph, Snapshot
+from blockzoo.generation.engine.scheduler import Chunk
+from blockzoo.generation.engine.sizing import Sizes
+from blockzoo.layers.cache.kinds import Addresses, Shapes
+from blockzoo.layers.cache.kv_cache import Buffers
 from blockzoo.models.decoding_weights import for_decoding
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.sharding.mesh import HEADS, ROWS, mesh_of, use_mesh
-from blockzoo.sharding.specs import constrain, fit_spec
-
-Buffers = tuple[States, ...]
-
-_MAX_NEW_TOKENS = 64  # a call takes no further step once a row has more, which bounds what goes back to the host
+from blockzoo.sharding.mesh import HEADS, WHOLE, mesh_of
+from blockzoo.sharding.specs import fit_spec
 
 
-class Progress(NamedTuple):
-    """What a step changes in some rows, besides the cache."""
-
-    sequences: Sequences
-    own: Any  # the decoder's
-
-
-class _Blank(NamedTuple):
-    """A model without its weights. Those go into a program as a flat list, which is quickest to pass."""
-
-    graph: nnx.GraphDef
-    structure: Any
-
-    def filled(self, weights: list[Array]) -> LanguageModel:
-        return nnx.merge(self.graph, jax.tree.unflatten(self.structure, weights))
+class _Call(NamedTuple):
+    program: Program
+    arguments: tuple  # after the buffers, if it takes those
 
 
 class Runner:
-    def __init__(self, model: LanguageModel, decoder: Decoder) -> None:
-        self.decoder, self._mesh = decoder, mesh_of(model)
-        self.planner: Planner | None = None  # if there is one, it picks other schedules than the decoder's
+    def __init__(self, model: LanguageModel, policy: Policy) -> None:
+        self.policy = policy
+        self._mesh = mesh_of(model)
         self.load(model)
-        self.page_size = prefill_chunk(self.model)
-        self._reach = decoder.widest_pass(model) + model.grid.block_size  # no step has written further past a start
-        self.rows = self.capacity = 0
+        self.compiler = Compiler(self.model.backend, self._mesh)
+        self.sizes: Sizes | None = None
         self._buffers: Buffers | None = None
-        self._ring = 0  # the entries of the shortest buffer
-        self.programs: dict[Hashable, Future[jax.stages.Compiled]] = {}  # for the present buffers
-        self._results: dict[Hashable, Any] = {}  # their shapes
-        self.compiling_seconds = 0.0
 
     def load(self, model: LanguageModel) -> None:
         """Take these weights. The programs stay, so a later model may differ from the first only in its values."""
         self.model = for_decoding(model)
         graph, state = nnx.split(self.model)
         self._weights, structure = jax.tree.flatten(state)
-        self._blank = _Blank(graph, structure)
+        self._graph = ModelGraph(graph, structure)
 
     def unload(self) -> None:
         """Let go of the weights and the KV cache, until the next `load`."""
         del self.model, self._weights
         self._buffers = None
 
-    def buffer_shapes(self, rows: int, capacity: int) -> Buffers:
-        started = time.perf_counter()
-        with use_mesh(self._mesh):
-            shapes = _empty.eval_shape(self._blank, rows, capacity, self.page_size + self._reach, self._weights)
-        self.compiling_seconds += time.perf_counter() - started
-        return shapes
-
-    def allocate(self, rows: int, capacity: int) -> None:
-        self._buffers, shapes = None, self.buffer_shapes(rows, capacity)
-        if (rows, capacity) != (self.rows, self.capacity):
-            self.rows, self.capacity, self.programs = rows, capacity, {}
-
-        def zeros(like: Any) -> Array:
-            sharding = self._mesh and NamedSharding(self._mesh, fit_spec((ROWS, HEADS), like.shape, self._mesh))
-            return jnp.zeros(like.shape, like.dtype, device=sharding)
-
-        self._buffers = jax.tree.map(zeros, shapes)
-        self._ring = min((states[0].shape[3] for states in shapes if states), default=capacity)
-
     @property
     def has_buffers(self) -> bool:
-        """A call takes them over, so they are lost if it is interrupted."""
+        """A call takes the buffers over, so they are lost if it fails or is interrupted."""
         return self._buffers is not None
 
-    def prefill(self, row: int, first: int, sequences: Sequences, params: SamplingParams) -> Progress:
-        """Cache a page of a prompt, from position `first` on. The result counts only after the last page."""
-        arguments = *_place(row, first), sequences, params
-        return self._call(_prefill, (self.decoder, self._blank), self._weights, *arguments)
+    def cached_states(self) -> tuple[Shapes, ...]:
+        with self.compiler.tracing():
+            return programs.cached_states.eval_shape(self._graph, self._weights)
 
-    def steps(
-        self, decoder: Decoder, rows: np.ndarray, progress: Progress, params: SamplingParams, count: int
-    ) -> Progress:
-        """Up to `count` steps, or until a row finishes. Of the tokens, only the new ones come back to the host."""
-        after = self._call(_steps, (decoder, self._blank), self._weights, rows, progress, params, np.int32(count))
-        return after._replace(sequences=progress.sequences.updated(after.sequences))
+    def allocate(self, sizes: Sizes, *, keeps_pages: bool) -> None:
+        """Make the KV cache. If it `keeps_pages`, the old pool becomes the start of the new one."""
+        old = self._buffers if keeps_pages else None
+        self._buffers = None
+        if self.sizes is None or sizes.layout != self.sizes.layout:
+            self.compiler.programs.clear()
+        self.sizes = sizes
+        shapes = sizes.layout.shapes(self.cached_states())
+        with self.compiler.tracing():
+            self._buffers = jax.tree.map(self._new_buffer, shapes, *([old] if old else []))
 
-    def prepare(
-        self, decoders: list[tuple[Decoder, int]], sequences: Sequences, params: SamplingParams, *, waits: bool
-    ) -> None:
-        """Compile side by side, for rows like this one: the prefill, and the steps of each decoder and batch size."""
-        index = np.zeros(1, np.int32)
-        key = self._compile(_prefill, (self.decoder, self._blank), self._weights, index, index, sequences, params)
-        for decoder, size in decoders:
-            batch = jax.tree.map(
-                lambda x, size=size: np.zeros((size, *x.shape[1:]), x.dtype), (index, self._results[key], params)
-            )
-            self._compile(_steps, (decoder, self._blank), self._weights, *batch, np.int32(0))
-        for key in self.programs if waits else ():
-            self._compiled(key)
+    def prefill(self, chunks: Sequence[Chunk]) -> dict[Job, np.ndarray]:
+        """Cache the chunks. For each job, returns the outputs [1, block size, d] of the last block that was read."""
+        assert self.sizes
+        outputs = {}
+        for first in range(0, len(chunks), self.sizes.chunks_a_pass):
+            together = chunks[first : first + self.sizes.chunks_a_pass]
+            hidden = self._change_cache(self._prefill_call(together))
+            outputs |= {chunk.job: hidden[row : row + 1] for row, chunk in enumerate(together)}
+        return outputs
 
-    def holds(self, first: int, start: int) -> bool:
-        """Whether a row whose next pass begins at `start` still has its entries from `first` on, in every layer."""
-        return self._ring == self.capacity or first >= start + self._reach - self._ring
+    def begin(self, inputs: Inputs, hidden: np.ndarray) -> RowState:
+        call = self._begin_call(inputs, hidden)
+        return _on_host(self.compiler.finished(call.program)(*call.arguments))
 
-    def read_page(self, row: int, first: int) -> Page:
-        return self._call(_read_page, (self.capacity, self.page_size), *_place(row, first), to_host=False)
+    def decode(self, decoder: Decoder, inputs: dict[Job, Inputs], batch_size: int, steps: int) -> dict[Job, RowState]:
+        batch = _stacked(list(inputs.values()), batch_size)
+        after = self._change_cache(self._decode_call(decoder, list(inputs), batch, steps))
+        after = after._replace(sequences=batch.state.sequences.updated(after.sequences))
+        self.policy.observe(steps, batch.state.decoder_state, after.decoder_state)
+        leaves, structure = jax.tree.flatten(after)
+        return {job: structure.unflatten(x[row : row + 1] for x in leaves) for row, job in enumerate(inputs)}
 
-    def write_page(self, row: int, first: int, page: Page) -> None:
-        self._call(_write_page, (self.capacity,), *_place(row, first), page)
+    def read_row(self, row: int) -> Snapshot:
+        assert self.sizes
+        arguments = self._buffers, np.int32(row)
+        program = self.compiler.start(programs.read_row, (), self.sizes.layout, *arguments)
+        return self.compiler.finished(program)(*arguments)
 
-    def clear(self, row: int) -> None:
-        """After NaN. Attention weighs hidden entries by zero, so it would reach the row's next request."""
-        self._call(_clear, (), np.int32(row))
+    def write_row(self, row: int, snapshot: Snapshot) -> None:
+        arguments = snapshot, np.int32(row)
+        self._change_cache(_Call(self.compiler.start(programs.write_row, (), self._buffers, *arguments), arguments))
 
-    def _call(self, function: Any, static: tuple, *arguments: Any, to_host: bool = True) -> Any:
-        program = self._compiled(self._compile(function, static, *arguments))
+    def prepare(self, inputs: Inputs, decoders: list[tuple[Decoder, int]]) -> list[Program]:
+        """Start compiling for jobs like this one: the prefill, the first token, and each decoder at its batch size."""
+        prefill = self._prefill_call([]).program
+        hidden = prefill.results[1]
+        begin = self._begin_call(inputs, np.zeros((1, *hidden.shape[1:]), hidden.dtype)).program
+        begun = inputs._replace(state=jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), begin.results))
+        calls = [self._decode_call(decoder, [], _stacked([begun], size), 0) for decoder, size in decoders]
+        return [prefill, begin, *(call.program for call in calls)]
+
+    def _prefill_call(self, chunks: Sequence[Chunk]) -> _Call:
+        assert self.sizes
+        rows = self.sizes.chunks_a_pass
+        width = self.sizes.chunk
+        token_ids = np.zeros((rows, width), np.int32)
+        firsts, last_block = np.zeros((2, rows), np.int32)
+        for row, (job, first) in enumerate(chunks):
+            token_ids[row] = job.tokens[first : first + width]
+            firsts[row] = first
+            last_block[row] = max(min(job.length - first, width) - self.model.grid.block_size, 0)
+        arguments = self._weights, self._addresses([chunk.job for chunk in chunks], firsts), token_ids, last_block
+        static = self._graph, self.sizes.layout
+        return _Call(self.compiler.start(programs.prefill, (), *static, self._buffers, *arguments), arguments)
+
+    def _begin_call(self, inputs: Inputs, hidden: np.ndarray) -> _Call:
+        arguments = self._weights, inputs.state.sequences, hidden, inputs.params
+        variant = jax.tree.structure(arguments[1:])
+        return _Call(
+            self.compiler.start(programs.begin, variant, self._graph, self.policy.decoder, *arguments), arguments
+        )
+
+    def _decode_call(self, decoder: Decoder, jobs: list[Job], batch: Inputs, steps: int) -> _Call:
+        assert self.sizes
+        length = batch.state.length
+        arguments = self._weights, self._addresses(jobs, length), batch.state, batch.params, np.int32(steps)
+        variant = decoder, len(length), jax.tree.structure(batch)
+        static = self._graph, self.sizes.layout, decoder
+        return _Call(self.compiler.start(programs.decode, variant, *static, self._buffers, *arguments), arguments)
+
+    def _addresses(self, jobs: list[Job], length: Any) -> Addresses:
+        """The rows after those of the jobs get no page and no row, so they write nothing."""
+        assert self.sizes
+        table: Any = np.full((len(length), self.sizes.capacity // self.sizes.page_size), self.sizes.pages, np.int32)
+        rows: Any = np.full(len(length), self.sizes.rows, np.int32)
+        for index, job in enumerate(jobs):
+            table[index, : len(job.pages)] = job.pages
+            rows[index] = job.row
+        return Addresses(table, rows, length)
+
+    def _change_cache(self, call: _Call) -> Any:
+        program = self.compiler.finished(call.program)
         buffers, self._buffers = self._buffers, None
-        self._buffers, result = program(buffers, *arguments)
-        return jax.tree.map(np.array, jax.device_get(result)) if to_host else result
+        buffers, result = program(buffers, *call.arguments)
+        result = _on_host(result)  # a failure may show only here
+        self._buffers = buffers
+        return result
 
-    def _compile(self, function: Any, static: tuple, *arguments: Any) -> Hashable:
-        """Start compiling a program, unless that was done. Returns its key, which has the batch size."""
-        leaves, structure = jax.tree.flatten([x for x in arguments if x is not self._weights])
-        key = function, static[:1], structure, np.shape(leaves[0])
-        if key not in self.programs:
-            started, pool = time.perf_counter(), ThreadPoolExecutor()
-            with use_mesh(self._mesh):
-                lowered = function.lower(*static, self._buffers, *arguments)
-            self.programs[key] = pool.submit(self.model.backend.compile_decoding, lowered)
-            self._results[key] = lowered.out_info[1]
-            pool.shutdown(wait=False)
-            self.compiling_seconds += time.perf_counter() - started
-        return key
-
-    def _compiled(self, key: Hashable) -> Callable[..., Any]:
-        started, program = time.perf_counter(), self.programs[key].result()
-        self.compiling_seconds += time.perf_counter() - started
-        return program
+    def _new_buffer(self, like: jax.ShapeDtypeStruct, old: Array | None = None) -> Array:
+        sharding = self._mesh and NamedSharding(self._mesh, fit_spec((WHOLE, HEADS), like.shape, self._mesh))
+        if old is None:
+            return _allocator(self.model.backend.empty, sharding)(like.shape, like.dtype)
+        return jax.device_put(jnp.pad(old, [(0, like.shape[0] - len(old)), (0, 0), (0, 0), (0, 0)]), sharding)
 
 
-def _place(row: int, first: int) -> tuple[np.ndarray, np.ndarray]:
-    return np.array([row], np.int32), np.array([first], np.int32)
+@cache
+def _allocator(empty: Callable[..., Array], sharding: NamedSharding | None) -> Callable[..., Array]:
+    return jax.jit(empty, static_argnums=(0, 1), out_shardings=sharding)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _empty(blank: _Blank, rows: int, capacity: int, overhang: int, weights: list[Array]) -> Buffers:
-    return blank.filled(weights).allocate_cache(rows, capacity, overhang).layers
+def _on_host(tree: Any) -> Any:
+    return jax.tree.map(np.array, jax.device_get(tree))
 
 
-@partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def _prefill(
-    decoder: Decoder,
-    blank: _Blank,
-    buffers: Buffers,
-    weights: list[Array],
-    rows: Array,
-    first: Array,
-    sequences: Sequences,
-    params: SamplingParams,
-) -> tuple[Buffers, Progress]:
-    """Prompts go through a page at a time, so no prompt's length is compiled in."""
-    model = blank.filled(weights)
-    size, width = model.grid.block_size, prefill_chunk(model)
-    cache = KVCache.over(buffers, rows, sequences.tokens.shape[1], size)
-    output = run_window(model, sequences.tokens, cache, first, width)
-    last_block = window(output.hidden, jnp.maximum(sequences.start - size - first, 0), size)
-    begin = jax.jit(lambda: Progress(*decoder.begin(model, sequences, last_block, params)))
-    skip = partial(jax.tree.map, lambda x: jnp.zeros(x.shape, x.dtype), begin.eval_shape())
-    return _sharded(output.cache.layers, jax.lax.cond((first + width >= sequences.start).any(), begin, skip))
+def _stacked(rows: list[Inputs], size: int) -> Inputs:
+    """Inputs of one row each, as a batch of `size`. The rows after them are finished, and ask for no sampling stage."""
 
+    def stack(*leaves: np.ndarray) -> np.ndarray:
+        return np.concatenate([*leaves, np.zeros((size - len(leaves), *leaves[0].shape[1:]), leaves[0].dtype)])
 
-@partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def _steps(
-    decoder: Decoder,
-    blank: _Blank,
-    buffers: Buffers,
-    weights: list[Array],
-    rows: Array,
-    progress: Progress,
-    params: SamplingParams,
-    count: Array,
-) -> tuple[Buffers, Progress]:
-    model, before = blank.filled(weights), progress.sequences
-    running = before.unfinished
-
-    def goes_on(state: DecodeState) -> Array:
-        now = state.sequences
-        return ((now.unfinished == running) & (now.start - before.start <= _MAX_NEW_TOKENS)).all()
-
-    cache = KVCache.over(buffers, rows, before.tokens.shape[1], model.grid.block_size)
-    step = partial(decoder.step, model, params=params)
-    state = repeat_while(goes_on, step, DecodeState(before, cache, progress.own), at_most=count)
-    new = state.sequences.cut(before.start, _MAX_NEW_TOKENS + 1 + decoder.room_after_end(model))
-    return _sharded(state.cache.layers, Progress(new, state.own))
-
-
-@partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def _read_page(capacity: int, width: int, buffers: Buffers, rows: Array, first: Array) -> tuple[Buffers, Page]:
-    cache = KVCache.over(buffers, rows, capacity, 1).trim(first)
-    return _split(buffers), _split(
-        tuple(states and cache.layer(index).read(width) for index, states in enumerate(buffers))
-    )
-
-
-@partial(jax.jit, static_argnums=0, donate_argnums=1)
-def _write_page(capacity: int, buffers: Buffers, rows: Array, first: Array, page: Page) -> tuple[Buffers, None]:
-    cache = KVCache.over(buffers, rows, capacity, 1).trim(first)
-    return _split(tuple(new and cache.layer(index).update(new)[0].states for index, new in enumerate(page))), None
-
-
-@partial(jax.jit, donate_argnums=0)
-def _clear(buffers: Buffers, row: Array) -> tuple[Buffers, None]:
-    return _split(jax.tree.map(lambda buffer: buffer.at[row].set(0), buffers)), None
-
-
-def _sharded(buffers: Buffers, progress: Progress) -> tuple[Buffers, Progress]:
-    """On a mesh, every host gets the whole progress."""
-    return _split(buffers), jax.tree.map(constrain, progress)
-
-
-def _split(buffers: Buffers) -> Buffers:
-    """On a mesh, by row and by head, as the next program was compiled for."""
-    return jax.tree.map(lambda buffer: constrain(buffer, ROWS, HEADS), buffers)
+    batch = jax.tree.map(stack, *rows)
+    for factor in (batch.params.repetition_penalty, batch.params.top_p):
+        if factor is not None:
+            factor[len(rows) :] = 1
+    return batch

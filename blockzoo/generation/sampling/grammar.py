@@ -1,9 +1,12 @@
 """Output that fits a JSON schema. llguidance says which tokens may come next, and which must."""
 
+import copy
 import json
 import re
+from collections import deque
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -37,7 +40,7 @@ class Grammar:
             )
         if "x-guidance" in schema:  # it could switch off parts of the schema, or of JSON itself
             raise BlockzooError("The JSON schema has options for llguidance, which are not taken. Remove x-guidance.")
-        vocabulary, self._stop_ids = _vocabulary(tokenizer, vocab_size), tokenizer.stop_ids
+        vocabulary = _vocabulary(tokenizer, vocab_size)
         # Free white space would let a model write it without end, and would leave few tokens forced.
         spacing: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
         try:
@@ -45,47 +48,83 @@ class Grammar:
         except ValueError as error:
             raise _unusable(str(error)) from None
         limits = llguidance.LLParserLimits(max_lexer_states=_MAX_LEXER_STATES, verbose_errors=False)
-        self._matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
-        self.start().look_ahead([], MAX_MASKS - 1)  # some faults show only in the first masks
+        matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
+        self._start = Constraint(matcher, tokenizer.stop_ids)
+        self._start.look_ahead([], MAX_MASKS - 1)  # some faults show only in the first masks
 
     def start(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy(), self._stop_ids)
+        return self._start.copy()
 
 
 class Constraint:
-    """Where one answer stands in its grammar."""
+    """Where one answer stands in its grammar.
+
+    llguidance spells out a whole run of forced tokens whenever it is asked for one, or for a mask inside one. That
+    takes as long as the run, so a long run is asked for once and kept.
+    """
 
     def __init__(self, matcher: "LLMatcher", stop_ids: Sequence[int]) -> None:
-        self._matcher, self._stop_ids = matcher, stop_ids
+        self._matcher = matcher
+        self._stop_ids = stop_ids
+        self._words = len(matcher.compute_bitmask()) // 4  # in a mask
+        self._forced: deque[int] | None = None  # the tokens that must come next, if they are known
+
+    def copy(self) -> "Constraint":
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        other._forced = copy.copy(self._forced)
+        return other
+
+    @property
+    def forced(self) -> deque[int]:
+        if self._forced is None:
+            self._forced = deque(self._matcher.compute_ff_tokens())
+        return self._forced
 
     def take(self, token_id: int) -> bool:
         """Move past the token, if it may come next."""
         if token_id in self._stop_ids:
             return self._matcher.is_accepting()
-        return self._matcher.try_consume_tokens([token_id]) == 1
+        if self._matcher.try_consume_tokens([token_id]) != 1:
+            return False
+        if self._forced and len(self._forced) > MAX_MASKS and self._forced[0] == token_id:
+            self._forced.popleft()
+        else:
+            self._forced = None
+        return True
 
-    def look_ahead(self, drafts: Sequence[int], most: int) -> tuple[list[int], np.ndarray]:
-        """Up to `most` tokens that may come next, and the masks before each and after the last.
+    def look_ahead(self, drafts: Sequence[int], limit: int) -> tuple[list[int], np.ndarray]:
+        """Up to `limit` tokens that may come next, and the masks before each and after the last.
 
         A token is the one that the grammar forces, or else the next of the `drafts`, while the text follows those.
         """
-        matcher, tokens, masks = self._matcher, list[int](), []
-        while True:
-            masks.append(np.frombuffer(matcher.compute_bitmask(), np.uint32))
-            if matcher.is_error():
-                raise _unusable(matcher.get_error())
-            if len(tokens) == most:
-                break
+        tokens: list[int] = []
+        masks = []
+        forced = self.forced
+        while len(forced) < MAX_MASKS:
+            masks.append(np.frombuffer(self._matcher.compute_bitmask(), np.uint32))
             drafted = drafts[len(tokens) :] if tokens == list(drafts[: len(tokens)]) else []
-            token = next(iter([*matcher.compute_ff_tokens(), *drafted]), None)
-            if token is None or token in self._stop_ids or not int(masks[-1][token // 32]) >> token % 32 & 1:
+            token = next(iter([*forced, *drafted]), None)
+            if len(tokens) == limit or token is None or token in self._stop_ids or not _allows(masks[-1], token):
                 break
-            matcher.consume_token(token)
+            self._matcher.consume_token(token)
             tokens.append(token)
-        if matcher.is_error():
-            raise _unusable(matcher.get_error())
-        matcher.rollback(len(tokens))
-        return tokens, np.stack(masks)
+            forced = deque(self._matcher.compute_ff_tokens())
+        if self._matcher.is_error():
+            raise _unusable(self._matcher.get_error())
+        if tokens:
+            self._matcher.rollback(len(tokens))
+        run = list(islice(forced, limit + 1 - len(tokens))) if len(forced) >= MAX_MASKS else []
+        return tokens + run[:-1], np.stack([*masks, *map(self._only, run)])
+
+    def _only(self, token_id: int) -> np.ndarray:
+        mask = np.zeros(self._words, np.uint32)
+        mask[token_id // 32] = 1 << token_id % 32
+        return mask
+
+
+def _allows(mask: np.ndarray, token_id: int) -> bool:
+    return bool(int(mask[token_id // 32]) >> token_id % 32 & 1)
 
 
 @lru_cache(1)
@@ -109,7 +148,8 @@ def _with_tags_as_text(tokenizer: Tokenizer) -> str:
     So those become entries of the vocabulary itself.
     """
     stored = json.loads(tokenizer.core.to_str())
-    vocabulary, added = stored["model"]["vocab"], stored["added_tokens"]
+    vocabulary = stored["model"]["vocab"]
+    added = stored["added_tokens"]
     if isinstance(vocabulary, dict):
         tags = [
             x

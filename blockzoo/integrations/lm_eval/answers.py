@@ -7,9 +7,9 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.errors import BlockzooError, validated
-from blockzoo.generation.engine.job import Generation
 from blockzoo.generation.generation_config import TRANSFORMERS_TOP_K, stored_settings
 from blockzoo.generation.request import Request, RequestBuilder
+from blockzoo.generation.results import Generation
 from blockzoo.integrations.lm_eval.arguments import Arguments
 from blockzoo.options.generation import DEFAULT_NEW_TOKENS, LONGEST_STOP, MAX_STOPS, SamplingOptions
 

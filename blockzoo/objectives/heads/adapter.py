@@ -16,7 +16,7 @@ from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.contracts.slots import Slots
 from blockzoo.data.batches.batch import Batch
 from blockzoo.errors import BlockzooError
-from blockzoo.layers.cache import ConcatCache
+from blockzoo.layers.cache.base import ConcatCache
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.objectives.base import OptimizerName
 from blockzoo.objectives.heads.base import BlockDraft, Canvases, require_as_stored

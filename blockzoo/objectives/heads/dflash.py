@@ -18,7 +18,7 @@ from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.contracts.slots import Slots
 from blockzoo.data.batches.batch import Batch
 from blockzoo.errors import BlockzooError
-from blockzoo.layers.cache import NO_CACHE, ConcatCache
+from blockzoo.layers.cache.base import NO_CACHE, ConcatCache
 from blockzoo.layers.rope import Rope
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.objectives.base import OptimizerName

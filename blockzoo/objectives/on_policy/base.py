@@ -13,7 +13,7 @@ from blockzoo.contracts.settings import grid_of
 from blockzoo.data.batches.batch import Segment
 from blockzoo.data.batches.row_builder import RowBuilder
 from blockzoo.errors import BlockzooError
-from blockzoo.generation.engine.job import Generation
+from blockzoo.generation.results import Generation
 from blockzoo.generation.sampling.unmasking import choose_rule
 from blockzoo.models.base import Model
 from blockzoo.objectives.base import Objective

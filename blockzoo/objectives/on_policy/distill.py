@@ -19,7 +19,7 @@ from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.contracts.slots import CLEAN, within_canvases
 from blockzoo.data.batches.batch import Batch, Segment, slots_of, weights_of
 from blockzoo.errors import BlockzooError, located
-from blockzoo.generation.engine.job import Generation
+from blockzoo.generation.results import Generation
 from blockzoo.models.base import Model
 from blockzoo.objectives.base import Loss
 from blockzoo.objectives.on_policy.base import OnPolicy

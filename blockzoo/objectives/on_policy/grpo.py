@@ -17,7 +17,7 @@ from blockzoo.contracts.slots import CLEAN, within_canvases
 from blockzoo.data.batches.batch import LOGPROBS, Batch, Segment, slots_of, weights_of
 from blockzoo.data.example import Example
 from blockzoo.errors import BlockzooError
-from blockzoo.generation.engine.job import Generation
+from blockzoo.generation.results import Generation
 from blockzoo.generation.sampling.unmasking import commit_log_odds
 from blockzoo.models.base import Model
 from blockzoo.objectives.base import Loss

@@ -12,7 +12,7 @@ from blockzoo.contracts.settings import DiffusionSettings, Grid, grid_of
 from blockzoo.contracts.slots import CLEAN
 from blockzoo.data.batches.batch import LOGPROBS, TEMPERATURE, Batch, Segment, collate
 from blockzoo.errors import BlockzooError
-from blockzoo.generation.engine.job import Generation
+from blockzoo.generation.results import Generation
 from blockzoo.models.base import Model
 
 REPLAY_FIELDS = (LOGPROBS, TEMPERATURE)

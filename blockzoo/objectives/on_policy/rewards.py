@@ -18,7 +18,7 @@ from blockzoo.data.batches.prompt_loader import TrainingPrompt
 from blockzoo.data.chat.marks import split_reasoning
 from blockzoo.errors import BlockzooError, located, some
 from blockzoo.generation.answer_scores import check_reference, compared_part
-from blockzoo.generation.engine.job import Generation
+from blockzoo.generation.results import Generation
 from blockzoo.options.functions import find_function
 
 _OWN_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state")

@@ -62,22 +62,3 @@ def over_strips(attend: Callable[[Array, Slots], Array], query: Array, queries: 
     in_strip = jax.checkpoint(attend) if length > size else attend
     mixed = kept(jax.lax.map(lambda strip: in_strip(*strip), strips))
     return rearrange(mixed, "n b h g t e -> b h g (n t) e")[..., :length, :]
-
-
-def on_cache_rows(
-    query: Array,
-    key: Array,
-    value: Array,
-    queries: Slots,
-    keys: Slots,
-    window: int | None = None,
-    sinks: Array | None = None,
-    rows: Array | None = None,
-) -> Array:
-    """Row i of the queries attends to row `rows[i]` of the keys and values."""
-    return dense(query, take_rows(key.mT, rows).mT, take_rows(value, rows), queries, keys, window, sinks)
-
-
-def take_rows(buffer: Array, rows: Array | None) -> Array:
-    """As many rows as the buffer has are taken to be in its order, which saves a copy."""
-    return buffer if rows is None or len(rows) == len(buffer) else buffer.at[rows].get(mode="clip")

@@ -40,24 +40,29 @@ using ByQueryHead = ffi::Buffer<ffi::F32, 5>;  // [rows, heads, groups, slots, s
 using ByHead = ffi::BufferR4<ffi::F32>;        // [rows, heads, slots, size]
 using Sinks = ffi::BufferR2<ffi::F32>;         // [heads, groups]
 
-// `visible` leads with [rows]. `Attention` gives the other axes.
+// `visible` and `table` lead with [rows]. `Attention` gives the other axes.
 ffi::Error run_attention(ByHead query, ByHead key, ByHead value, Sinks sinks, ffi::BufferR3<ffi::PRED> visible,
-                         ffi::BufferR1<ffi::S32> cache_rows, ffi::Result<ByHead> mixed, int32_t instructions,
+                         ffi::BufferR2<ffi::S32> table, ffi::Result<ByHead> mixed, int32_t instructions,
                          int32_t threads) {
   const auto q = query.dimensions(), k = key.dimensions(), v = value.dimensions(), seen = visible.dimensions();
-  const int32_t* rows = cache_rows.typed_data();
-  const bool same_rows = v[0] == k[0] && seen[0] == q[0] && cache_rows.dimensions()[0] == q[0] &&
-                         std::all_of(rows, rows + q[0], [&](int32_t row) { return 0 <= row && row < k[0]; });
-  const bool same_heads = k[1] == q[1] && v[1] == q[1];
+  const int32_t* pages = table.typed_data();
+  const bool same_rows = seen[0] == q[0] && table.dimensions()[0] == q[0];
+  const bool same_pages = v[0] == k[0] && v[2] == k[3] && k[3] % kMaxLanes == 0 &&
+                          seen[2] == table.dimensions()[1] * k[3];
+  const bool in_pool = std::all_of(pages, pages + table.element_count(), [&](int32_t i) { return 0 <= i && i < k[0]; });
+  const bool same_heads = k[1] == q[1] && v[1] == q[1] && k[2] == q[3];
   const bool has_sinks = sinks.dimensions()[0] == q[1] && sinks.dimensions()[1] * seen[1] == q[2];
-  if (!same_rows || !same_heads || !has_sinks || k[2] != q[3] || v[2] != k[3] || seen[2] != k[3]) {
-    return ffi::Error::InvalidArgument("The queries, keys, values, sinks and mask do not fit each other.");
+  if (!same_rows || !same_pages || !in_pool || !same_heads || !has_sinks) {
+    return ffi::Error::InvalidArgument("The queries, pages, table, sinks and mask do not fit each other.");
   }
-  const Attention all{query.typed_data(), key.typed_data(), value.typed_data(), sinks.typed_data(),
-                      visible.typed_data(), mixed->typed_data(), q[2], seen[1], k[3], q[3], v[3]};
-  attend(kernels_for(instructions), threads, all, rows, q[0], q[1]);
+  const Attention all{query.typed_data(), key.typed_data(), value.typed_data(), pages, sinks.typed_data(),
+                      visible.typed_data(), mixed->typed_data(), q[2], seen[1], q[1], seen[2], q[3], v[3], k[3]};
+  attend(kernels_for(instructions), threads, all, q[0]);
   return ffi::Error::Success();
 }
+
+// It writes nothing, so the system gives the array memory only as its parts are first used.
+ffi::Error run_empty(ffi::Result<ffi::AnyBuffer>, int32_t, int32_t) { return ffi::Error::Success(); }
 
 template <class Job>
 ffi::Error with_rows(ByQueryHead query, ByHead key, ByHead value, Sinks sinks, ffi::BufferR3<ffi::U32> mask,
@@ -124,8 +129,9 @@ HANDLER(attention, ffi::Ffi::Bind()
                        .Arg<ByHead>()
                        .Arg<Sinks>()
                        .Arg<ffi::BufferR3<ffi::PRED>>()
-                       .Arg<ffi::BufferR1<ffi::S32>>()
+                       .Arg<ffi::BufferR2<ffi::S32>>()
                        .Ret<ByHead>());
+HANDLER(empty, ffi::Ffi::Bind().Ret<ffi::AnyBuffer>());
 HANDLER(row_attention, bind_rows().Ret<ByQueryHead>());
 HANDLER(attention_gradients, bind_rows()
                                  .Arg<ByQueryHead>()

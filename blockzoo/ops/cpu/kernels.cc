@@ -68,27 +68,56 @@ void matmul(const Matmul<Weight>& m, int64_t first, int64_t last) {
   }
 }
 
-// out[i][column] = the sum over k < depth of left[i][k] * right[k * stride + column], for column < columns <= stride.
-void combine_rows(const float* const* left, const float* right, int64_t depth, int64_t columns, int64_t stride,
-                  float* const* out) {
-  int64_t column = 0;
-  for (; column < columns && column + 2 * kLanes <= stride; column += 2 * kLanes) {
+// scores[i][entry] = queries[i] times that entry's key, for at least the first `count` entries.
+void score_keys(const Attention& a, const float* const* queries, int64_t count, float* const* scores) {
+  const auto keys_from = [&](int64_t entry) {
+    return a.key + a.table[entry / a.page_size] * a.heads * a.key_size * a.page_size + entry % a.page_size;
+  };
+  for (int64_t entry = 0; entry < count; entry += 2 * kLanes) {
+    const float *first = keys_from(entry), *second = entry + kLanes < count ? keys_from(entry + kLanes) : first;
     Floats sums[kQueryTile][2] = {};
-    for (int64_t k = 0; k < depth; ++k) {
-      const Floats low = load(right + k * stride + column), high = load(right + k * stride + column + kLanes);
-      for (int i = 0; i < kQueryTile; ++i) sums[i][0] += left[i][k] * low, sums[i][1] += left[i][k] * high;
+    for (int64_t k = 0; k < a.key_size; ++k) {
+      const Floats low = load(first + k * a.page_size), high = load(second + k * a.page_size);
+      for (int i = 0; i < kQueryTile; ++i) sums[i][0] += queries[i][k] * low, sums[i][1] += queries[i][k] * high;
     }
     for (int i = 0; i < kQueryTile; ++i) {
-      store(out[i] + column, sums[i][0]);
-      store(out[i] + column + kLanes, sums[i][1]);
+      store(scores[i] + entry, sums[i][0]);
+      store(scores[i] + entry + kLanes, sums[i][1]);
     }
   }
-  for (; column < columns; ++column) {
-    float sums[kQueryTile] = {};
-    for (int64_t k = 0; k < depth; ++k) {
-      for (int i = 0; i < kQueryTile; ++i) sums[i] += left[i][k] * right[k * stride + column];
+}
+
+// Call visit(entry, its value) for the first `count` entries, in their order.
+template <class Visit>
+__attribute__((always_inline)) inline void for_each_value(const Attention& a, int64_t count, const Visit& visit) {
+  for (int64_t entry = 0, page = 0; entry < count; ++page) {
+    const float* value = a.value + a.table[page] * a.heads * a.page_size * a.value_size;
+    for (const int64_t end = least(entry + a.page_size, count); entry < end; ++entry, value += a.value_size) {
+      visit(entry, value);
     }
-    for (int i = 0; i < kQueryTile; ++i) out[i][column] = sums[i];
+  }
+}
+
+// mixed[i] = the sum of the first `count` values, by weights[i].
+void mix_values(const Attention& a, const float* const* weights, int64_t count, float* const* mixed) {
+  int64_t column = 0;
+  for (; column + 2 * kLanes <= a.value_size; column += 2 * kLanes) {
+    Floats sums[kQueryTile][2] = {};
+    for_each_value(a, count, [&](int64_t k, const float* value) __attribute__((always_inline)) {
+      const Floats low = load(value + column), high = load(value + column + kLanes);
+      for (int i = 0; i < kQueryTile; ++i) sums[i][0] += weights[i][k] * low, sums[i][1] += weights[i][k] * high;
+    });
+    for (int i = 0; i < kQueryTile; ++i) {
+      store(mixed[i] + column, sums[i][0]);
+      store(mixed[i] + column + kLanes, sums[i][1]);
+    }
+  }
+  for (; column < a.value_size; ++column) {
+    float sums[kQueryTile] = {};
+    for_each_value(a, count, [&](int64_t k, const float* value) {
+      for (int i = 0; i < kQueryTile; ++i) sums[i] += weights[i][k] * value[column];
+    });
+    for (int i = 0; i < kQueryTile; ++i) mixed[i][column] = sums[i];
   }
 }
 
@@ -120,18 +149,18 @@ void attend(const Attention& a, int64_t first, float* scratch) {
     const int64_t query = least(first + i, a.queries - 1);  // a short tile repeats its last query
     queries[i] = a.query + query * a.key_size;
     visible[i] = a.visible + query % a.slots * a.capacity;
-    scores[i] = scratch + i * (a.capacity + kMostLanes);
+    scores[i] = scratch + i * (a.capacity + kMaxLanes);
     mixed[i] = a.mixed + query * a.value_size;
     int64_t end = a.capacity;
     while (end - 8 >= filled && !read_as<uint64_t>(visible[i] + end - 8)) end -= 8;
     while (end > filled && !visible[i][end - 1]) --end;
     filled = end;
   }
-  combine_rows(queries, a.key, a.key_size, filled, a.capacity, scores);
+  score_keys(a, queries, filled, scores);
   for (int i = 0; i < kQueryTile; ++i) {
     softmax(scores[i], visible[i], filled, a.sinks[least(first + i, a.queries - 1) / a.slots]);
   }
-  combine_rows(scores, a.value, filled, a.value_size, a.value_size, mixed);
+  mix_values(a, scores, filled, mixed);
 }
 
 }  // namespace

@@ -18,13 +18,15 @@ struct Matmul {
 
 // One key-value head of one row of the batch. Its queries are those of each query head in turn.
 struct Attention {
-  const float* query;   // [queries, key_size], scaled
-  const float* key;     // [key_size, capacity]
-  const float* value;   // [capacity, value_size]
-  const float* sinks;   // [queries / slots]: for each query head, a score without a value
-  const bool* visible;  // [slots, capacity]; query i stands in slot i % slots
-  float* mixed;         // [queries, value_size]
-  int64_t queries, slots, capacity, key_size, value_size;
+  const float* query;    // [queries, key_size], scaled
+  const float* key;      // [pages, heads, key_size, page_size], from this head of the first page on
+  const float* value;    // [pages, heads, page_size, value_size], likewise
+  const int32_t* table;  // [capacity / page_size]: the row's pages
+  const float* sinks;    // [queries / slots]: for each query head, a score without a value
+  const bool* visible;   // [slots, capacity]; query i stands in slot i % slots
+  float* mixed;          // [queries, value_size]
+  int64_t queries, slots, heads, capacity, key_size, value_size;
+  int64_t page_size;  // a multiple of kMaxLanes, so that no vector of keys spans two pages
 };
 
 constexpr int kMaskBits = 32;
@@ -46,14 +48,14 @@ struct AttentionGradients {
 };
 
 constexpr int kQueryTile = 4;
-constexpr int kMostLanes = 16;
+constexpr int kMaxLanes = 16;
 
 // The kernels for one instruction set. Each `matmul` computes the outputs from `first` to before `last`.
 struct Kernels {
   void (*matmul_float32)(const Matmul<float>&, int64_t first, int64_t last);
   void (*matmul_bfloat16)(const Matmul<Bfloat16>&, int64_t first, int64_t last);
   void (*matmul_int8)(const Matmul<int8_t>&, int64_t first, int64_t last);
-  // A tile of queries from `first` on. `scratch` holds kQueryTile * (capacity + kMostLanes) floats.
+  // A tile of queries from `first` on. `scratch` holds kQueryTile * (capacity + kMaxLanes) floats.
   void (*attend)(const Attention&, int64_t first, float* scratch);
 
   void (*attend_row)(const RowAttention&, float* mixed);  // [queries, value_size]

@@ -14,17 +14,18 @@ import loky
 import numpy as np
 from einops import rearrange
 from jax import Array
+from jax.typing import DTypeLike
 
 from blockzoo.contracts.slots import Slots
 from blockzoo.errors import BlockzooError
-from blockzoo.ops.attention.dense import on_cache_rows
+from blockzoo.ops.attention.paged import PagedStates, gathered_attention
 from blockzoo.ops.matmul import cpu_matmul
 from blockzoo.ops.quantized import Int8Weight, OneOf, Weight
 
 log = logging.getLogger(__name__)
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512", "amx")  # in the order of `usable_kernels` in threaded.h
-_HANDLERS = ("matmul", "attention", "row_attention", "attention_gradients")
+_HANDLERS = ("matmul", "attention", "empty", "row_attention", "attention_gradients")
 _SWITCH = "BLOCKZOO_CPU_KERNELS"
 _WEIGHT_TYPES = (jnp.float32, jnp.bfloat16, jnp.int8)
 
@@ -47,25 +48,22 @@ class NativeKernels:
         return y.reshape(*x.shape[:-1], outputs)
 
     def attend(
-        self,
-        query: Array,
-        key: Array,
-        value: Array,
-        queries: Slots,
-        keys: Slots,
-        window: int | None = None,
-        sinks: Array | None = None,
-        rows: Array | None = None,
+        self, query: Array, pages: PagedStates, queries: Slots, keys: Slots, window: int | None, sinks: Array | None
     ) -> Array:
-        """As `on_cache_rows`, but it reads the rows in place, and only as far as they are filled."""
-        if any(x.dtype != jnp.float32 for x in (query, key, value)):
-            return on_cache_rows(query, key, value, queries, keys, window, sinks, rows)
+        """Paged attention, which reads each row's pages in place, and only as far as they are filled."""
+        if any(x.dtype != jnp.float32 for x in (query, *pages.states)):
+            return gathered_attention(query, pages, queries, keys, window, sinks)
+        key, value = pages.states
         folded = rearrange(query, "b h g q d -> b h (g q) d")
         shape = *folded.shape[:3], value.shape[3]
-        rows = jnp.arange(len(query)) if rows is None else jnp.minimum(rows, len(key) - 1)
+        table = jnp.minimum(pages.table, len(key) - 1)
         visible = queries.sees(keys, window)
-        (mixed,) = self.call("attention", [shape], folded, key.mT, value, sink_scores(sinks, query), visible, rows)
+        (mixed,) = self.call("attention", [shape], folded, key, value, sink_scores(sinks, query), visible, table)
         return rearrange(mixed, "b h (g q) e -> b h g q e", g=query.shape[2])
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """An array of any values, which takes memory only where it is written."""
+        return self.call("empty", [shape])[0].astype(dtype)
 
     def call(self, name: str, shapes: Sequence[tuple[int, ...]], *arrays: Array) -> Sequence[Array]:
         """Run a handler of handlers.cc, whose results are float32 arrays of these shapes."""

@@ -59,23 +59,22 @@ void matmul(const Kernels& kernels, int threads, const Matmul<Weight>& m) {
   });
 }
 
-// `all` is the first head of the first row. The others follow it in each array, and a row's heads share `visible`.
-// Row i has its keys and values in row `cache_rows[i]` of theirs.
-inline void attend(const Kernels& kernels, int threads, const Attention& all, const int32_t* cache_rows, int64_t rows,
-                   int64_t heads) {
-  const int64_t tiles = (all.queries + kQueryTile - 1) / kQueryTile, count = rows * heads * tiles;
+// `all` is the first head of the first row. The others follow it in each array. A row's heads share its table and mask.
+inline void attend(const Kernels& kernels, int threads, const Attention& all, int64_t rows) {
+  const int64_t tiles = (all.queries + kQueryTile - 1) / kQueryTile, count = rows * all.heads * tiles;
   const int64_t work = count * kQueryTile * all.capacity * (all.key_size + all.value_size);
   in_ranges(count, work, threads, [&](int64_t first, int64_t last) {
-    std::vector<float> scratch(kQueryTile * (all.capacity + kMostLanes));
+    std::vector<float> scratch(kQueryTile * (all.capacity + kMaxLanes));
     for (int64_t tile = first; tile < last; ++tile) {
-      const int64_t head = tile / tiles, cached = cache_rows[head / heads] * heads + head % heads;
+      const int64_t index = tile / tiles, row = index / all.heads, head = index % all.heads;
       Attention one = all;
-      one.query += head * all.queries * all.key_size;
-      one.key += cached * all.key_size * all.capacity;
-      one.value += cached * all.capacity * all.value_size;
-      one.sinks += head % heads * (all.queries / all.slots);
-      one.visible += head / heads * all.slots * all.capacity;
-      one.mixed += head * all.queries * all.value_size;
+      one.query += index * all.queries * all.key_size;
+      one.key += head * all.key_size * all.page_size;
+      one.value += head * all.page_size * all.value_size;
+      one.table += row * (all.capacity / all.page_size);
+      one.sinks += head * (all.queries / all.slots);
+      one.visible += row * all.slots * all.capacity;
+      one.mixed += index * all.queries * all.value_size;
       kernels.attend(one, tile % tiles * kQueryTile, scratch.data());
     }
   });

@@ -6,8 +6,6 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from blockzoo.checkpoints.diffusion import open_checkpoint
 from blockzoo.checkpoints.load import for_inference
 from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
@@ -15,7 +13,6 @@ from blockzoo.data.readers import Data, read_rows
 from blockzoo.errors import BlockzooError
 from blockzoo.files import output_path
 from blockzoo.generation.answer_scores import AnswerScorer, AnswerScores
-from blockzoo.generation.decoders.speculative import SpeculativeDecoder
 from blockzoo.generation.generator import GenerationSetup
 from blockzoo.generation.prompt_file import PromptFile, row_writer
 from blockzoo.models.base import Model
@@ -89,16 +86,13 @@ def _evaluate_answers(
     scorer = AnswerScorer(prompts, scoring.answer_pattern)
     evaluator = _evaluator(setup.metadata, data, options) if prompts.has_references else None
     base = setup.load_model()
-    # --draft alone asks how good the head is, so all its slots are used, whatever the clock says.
-    generator = setup.generator(base, plans=scoring.generate)  # this refuses a wrong base before the slow work
+    # --draft alone asks how good the head is, so all its slots are used, whether they pay or not.
+    generator = setup.generator(base, uses_all_drafts=not scoring.generate)  # it refuses a wrong base early
     results = (asdict(evaluator(base)) if evaluator else {}) | asdict(scorer(generator, write, progress))
     if not setup.can_draft:
         return AnswerEvaluation(**results)
-    decoder, counts = generator.engine.decoder, generator.engine.counters
-    if not isinstance(decoder, SpeculativeDecoder):
-        return DraftEvaluation(schedule="plain", acceptance=[], **results)
-    acceptance = counts["accepted"] / np.maximum(counts["offered"], 1)
-    return DraftEvaluation(schedule=decoder.schedule, acceptance=acceptance.tolist(), **results)
+    policy = generator.runner.policy
+    return DraftEvaluation(schedule=policy.schedule, acceptance=policy.acceptance, **results)
 
 
 def _evaluator(metadata: CheckpointMetadata, data: Data, options: Keywords) -> Evaluator:

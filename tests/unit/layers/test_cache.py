@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import blockzoo
 from blockzoo.contracts.slots import Slots
-from blockzoo.layers.cache import KVCache
+from blockzoo.layers.cache.base import KVCache
 
 ROWS, WIDTH, CAPACITY, WINDOW = 3, 2, 16, 3
 LIKE = ((jax.ShapeDtypeStruct((1, 2, 1, 3), "float32"), jax.ShapeDtypeStruct((1, 2, 1, 5), "float32")),)

@@ -1,0 +1,147 @@
+"""Which decoder takes a batch's next step. No choice depends on the clock, so a run's passes are repeatable."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from blockzoo.contracts.settings import CAUSAL
+from blockzoo.generation.decoders.base import Decoder
+from blockzoo.generation.decoders.speculative import Speculation, SpeculativeDecoder
+from blockzoo.ops.backend import Backend
+from blockzoo.options.types import Schedule
+
+FORCED_DRAFTS = 3  # with the newest token they make four slots, which cost little more than one
+_PRIOR_ROUNDS = 2  # drafts start with the credit of this many rounds in which all were accepted
+_HALF_LIFE = 256  # steps. As the counts fade the credit returns, so plain decoding tries drafts again now and then.
+_MIN_STEPS = 8
+
+
+class Policy:
+    """Always picks one decoder. A subclass picks among decoders that share one kind of state."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self.decoder = decoder  # it begins every answer
+
+    @property
+    def schedule(self) -> Schedule:
+        """How drafts have been verified."""
+        return "plain"
+
+    @property
+    def acceptance(self) -> list[float]:
+        """For each draft slot, the share of its drafts that were accepted."""
+        return []
+
+    def candidates(self, batch_size: int) -> list[Decoder]:
+        """All that `choose` may return for this size. The first is the likeliest."""
+        return [self.decoder]
+
+    def choose(self, batch_size: int, forced: list[int | None]) -> Decoder:
+        """`forced` has, for each running row, how many next tokens its grammar forces, or None without a grammar."""
+        return self.decoder
+
+    def steps_until_next_choice(self, limit: int) -> int:
+        return limit
+
+    def observe(self, steps: int, before: Any, after: Any) -> None:
+        """Take note of the decoder's state before and after some steps."""
+
+
+class NamedSchedule(Policy):
+    """Drafts as --schedule says, with all of the drafter's slots."""
+
+    decoder: SpeculativeDecoder
+
+    def __init__(self, decoder: SpeculativeDecoder) -> None:
+        super().__init__(decoder)
+        self.offered = np.zeros(decoder.drafter.draft_count, int)
+        self.accepted = np.zeros_like(self.offered)
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.decoder.schedule
+
+    @property
+    def acceptance(self) -> list[float]:
+        return (self.accepted / np.maximum(self.offered, 1)).tolist()
+
+    def candidates(self, batch_size: int) -> list[Decoder]:
+        return [self.decoder, self.decoder.guided()]
+
+    def choose(self, batch_size: int, forced: list[int | None]) -> Decoder:
+        return self.decoder.guided() if _has_grammar(forced) else self.decoder
+
+    def observe(self, steps: int, before: Speculation, after: Speculation) -> None:
+        self.offered += np.sum(after.offered - before.offered, axis=0)
+        self.accepted += np.sum(after.accepted - before.accepted, axis=0)
+
+
+class DefaultSchedule(NamedSchedule):
+    """Drafts as widely as the device and the batch size allow, for as long as enough drafts are accepted to pay.
+
+    A pass of n slots is taken to cost `ridge_slots + n`: it reads the weights, and computes each slot.
+    """
+
+    def __init__(self, decoder: SpeculativeDecoder, backend: Backend) -> None:
+        super().__init__(decoder)
+        self._backend = backend
+        self._plain = replace(decoder, schedule="plain", limit=min(decoder.draft_count, FORCED_DRAFTS))
+        self._last_drafting = self._plain
+        self._rounds = self._gained = 0.0  # the recent rounds of drafts, and the drafts that they had accepted
+
+    @property
+    def schedule(self) -> Schedule:
+        return self._last_drafting.schedule
+
+    def candidates(self, batch_size: int) -> list[Decoder]:
+        widest = self._widest(batch_size)
+        return list(dict.fromkeys([widest, self._plain, widest.guided()]))
+
+    def choose(self, batch_size: int, forced: list[int | None]) -> Decoder:
+        widest = self._widest(batch_size)
+        guided = widest.guided()
+        if widest != self._plain and self._tokens_a_pass(widest) > self._cost(widest, batch_size):
+            self._last_drafting = widest
+            return guided if _has_grammar(forced) else widest
+        tokens = 1 + np.mean([min(count or 0, guided.draft_count) for count in forced])
+        return guided if tokens > self._cost(guided, batch_size) else self._plain
+
+    def steps_until_next_choice(self, limit: int) -> int:
+        """Few while little is known, so that bad drafts are given up early."""
+        is_trying = self._last_drafting != self._plain
+        return min(max(int(self._rounds), _MIN_STEPS), limit) if is_trying else limit
+
+    def observe(self, steps: int, before: Speculation, after: Speculation) -> None:
+        super().observe(steps, before, after)
+        kept = 0.5 ** (steps / _HALF_LIFE)
+        self._rounds = kept * self._rounds + float(np.sum(after.offered[:, 0] - before.offered[:, 0]))
+        self._gained = kept * self._gained + float(np.sum(after.accepted - before.accepted))
+
+    def _widest(self, batch_size: int) -> SpeculativeDecoder:
+        """The first of these that fits in a pass: all drafts, 7 or 3, in the device's schedule or in `separate`."""
+        if self.decoder.schedule == "plain":
+            return self._plain
+        allowed = min(self.decoder.draft_count, self._backend.max_drafts)
+        schedules: tuple[Schedule, ...] = self.decoder.schedule, "separate"
+        for schedule in schedules:
+            for count in (allowed, min(allowed, 7), min(allowed, 3)):
+                decoder = replace(self.decoder, schedule=schedule, limit=count)
+                if batch_size * decoder.slots(CAUSAL) <= self._backend.max_verified_slots:
+                    return decoder
+        return self._plain
+
+    def _tokens_a_pass(self, decoder: SpeculativeDecoder) -> float:
+        accepted = (self._gained + _PRIOR_ROUNDS * decoder.draft_count) / (self._rounds + _PRIOR_ROUNDS)
+        drafting_passes = decoder.schedule == "separate" and not decoder.drafter.own_slots  # each writes a token too
+        return 1 + accepted / (1 + drafting_passes)
+
+    def _cost(self, decoder: SpeculativeDecoder, batch_size: int) -> float:
+        """A pass's time, in plain passes."""
+        ridge = self._backend.ridge_slots
+        own_layers = decoder.drafter.own_cost * (decoder.schedule != "plain")
+        return (1 + own_layers) * (ridge + batch_size * decoder.slots(CAUSAL)) / (ridge + batch_size)
+
+
+def _has_grammar(forced: list[int | None]) -> bool:
+    return any(count is not None for count in forced)
