@@ -1,4 +1,4 @@
-"""Read rows from tables in text files: CSV, TSV and Markdown."""
+"""Read rows from tables in text files: CSV and TSV."""
 
 import csv
 import logging
@@ -8,10 +8,9 @@ from itertools import islice
 from pathlib import Path
 from typing import IO
 
-from blockzoo.data.readers import headers, markdown
-from blockzoo.data.readers.bounds import Gap
+from blockzoo.data.readers import headers
 from blockzoo.data.readers.headers import Header
-from blockzoo.data.readers.skipped import Skipped
+from blockzoo.data.readers.skipped import Gap, Skipped
 from blockzoo.data.readers.text import DOS_END_OF_FILE, Located, open_text
 from blockzoo.data.rows.cells import plain_name
 from blockzoo.data.rows.limits import MAX_ROW, TOO_LARGE
@@ -23,6 +22,7 @@ log = logging.getLogger(__name__)
 MAX_DELIMITERS = 2**21  # in one row; a cell takes far more memory than its characters
 _SAMPLE = 2**16  # characters of a cell that are examined for rows
 _ABOVE_HEADER = "{count} line{s} skipped for standing above the header"
+_REPEATED_HEADER = "{count} line{s} skipped for repeating the header"
 _FENCE = "{count} code fence{s} skipped"
 _UNNAMED = "{count} cell{s} skipped for having no column name"
 _SWALLOWED = (
@@ -41,11 +41,7 @@ def read(path: Path, options: SourceOptions, usual_delimiter: str = ",") -> Iter
         for number, text in islice(lines.numbered(), header.line - 1):
             if text.strip():
                 skipped.add(_ABOVE_HEADER, number, text)
-        if header.is_markdown:
-            records = markdown.read_cells(path, lines.numbered(), skipped)
-        else:
-            records = _read_cells(path, lines, header, is_quoted=is_quoted)
-        for line, cells in records:
+        for line, cells in _read_cells(path, lines, header, is_quoted=is_quoted):
             if _is_row(cells, header, line, skipped):
                 lines.gap.close()
                 place = f"{path}, line {line}"
@@ -137,13 +133,13 @@ def _is_row(cells: list[str], header: Header, line: int, skipped: Skipped) -> bo
     text = "".join(cells).strip()
     if not text:
         return False
-    if text == cells[0].strip() == "```" and not header.is_markdown:
+    if text == cells[0].strip() == "```":
         skipped.add(_FENCE, line, text)
         return False
     width = len(header.names)
     could_be_header = len(text) <= headers.SEARCH_CHARACTERS and len(cells) >= width and _is_blank(cells[width:])
     if could_be_header and all(plain_name(cell) == name for cell, name in zip(cells, header.names, strict=False)):
-        skipped.add(markdown.REPEATED_HEADER, line, header.delimiter.join(cells))
+        skipped.add(_REPEATED_HEADER, line, header.delimiter.join(cells))
         return False
     return True
 
@@ -151,9 +147,7 @@ def _is_row(cells: list[str], header: Header, line: int, skipped: Skipped) -> bo
 def _check_width(cells: list[str], header: Header, place: str) -> None:
     width = len(header.names)
     if len(cells) < width or not _is_blank(cells[width:]):
-        fix = "and write a pipe inside one as \\|"
-        if not header.is_markdown:
-            fix = f"with quotes around any that holds {header.delimiter!r}"
+        fix = f"with quotes around any that holds {header.delimiter!r}"
         if any("\n" in cell for cell in cells):
             fix += ". It spans several lines, so look for a stray quote too"
         raise BlockzooError(

@@ -3,19 +3,20 @@
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-from blockzoo.data.readers import json_tables
-from blockzoo.data.readers.bounds import Gap
-from blockzoo.data.readers.skipped import Skipped
+from blockzoo.data.readers.skipped import Gap, Skipped
 from blockzoo.data.readers.text import DOS_END_OF_FILE, Located, open_text
+from blockzoo.data.rows.cells import plain_name
 from blockzoo.data.rows.formats import Columns, has_format
 from blockzoo.data.rows.limits import MAX_ROW, TOO_DEEP, TOO_LARGE
 from blockzoo.data.rows.names import unique_keys
 from blockzoo.errors import BlockzooError, located, some
-from blockzoo.options.data import SourceOptions
+from blockzoo.options.data import ROW_KEYS, SourceOptions
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,9 @@ _BLANKS = re.compile(rf"[\s\ufeff{DOS_END_OF_FILE}]*")  # concatenated files lea
 _COMMENT_STARTS = "`/#"  # between rows, one of these starts a code fence or a comment, which ends with its line
 _COMMENT = "{count} line{s} skipped as a comment or a code fence"
 _BESIDE_ROWS = "{count} key{s} skipped for standing beside the array of rows"
+_AS_RECORDS = 'Save one object for each row, as pandas does with to_json(orient="records", lines=True).'
+_OBJECT_START = re.compile(r'(?:^|\[)[ \t]*+(?=\{\s*+")', re.MULTILINE)
+_MAX_TRIES = 20  # objects in a text that are examined for being rows
 
 
 def read(path: Path, options: SourceOptions) -> Iterator[Located]:
@@ -51,37 +55,85 @@ def read(path: Path, options: SourceOptions) -> Iterator[Located]:
             is_first = False
 
 
+def find_row(text: str, columns: Columns) -> int | None:
+    """The offset of the first row, or wrapper of rows, that starts a line or an array in the text."""
+    for found in islice(_OBJECT_START.finditer(text), _MAX_TRIES):
+        with suppress(ValueError, RecursionError):
+            value = json.JSONDecoder().raw_decode(text, found.end())[0]
+            if has_format(value, columns) or _keys_with_rows(value, columns):
+                return found.end()
+    return None
+
+
 def _with_names(item: Located) -> Located:
     """Refuses a row that is a bare list of cells, as in pandas' orient "values"."""
     place, row = item
     if isinstance(row, list) and row and not isinstance(row[0], dict):
-        raise BlockzooError(f"{place}: the row is a list, so its cells have no names. {json_tables.AS_RECORDS}")
+        raise BlockzooError(f"{place}: the row is a list, so its cells have no names. {_AS_RECORDS}")
     return item
 
 
 def _unwrapped(value: dict[str, Any], columns: Columns, line: int, skipped: Skipped) -> list[Any] | None:
     """The rows inside an object such as {"version": 1, "data": [...]}, or None if `value` is no such wrapper."""
-    if has_format(value, columns) or not (keys := json_tables.keys_with_rows(value, columns)):
+    if has_format(value, columns) or not (keys := _keys_with_rows(value, columns)):
         return None
     if len(keys) > 1:
         raise BlockzooError(f"the keys {some(keys)} each hold rows. Save each array in a file of its own.")
-    for key, item in value.items():
-        is_pandas_schema = key == "schema" and isinstance(item, dict) and "pandas_version" in item
-        if key != keys[0] and not is_pandas_schema:
+    for key in value:
+        if key != keys[0]:
             skipped.add(_BESIDE_ROWS, line, key)
     return value[keys[0]]
 
 
 def _table(value: dict[str, Any], columns: Columns, path: Path) -> list[Any] | None:
     """The rows of a file that is one object, or None if that object is itself a row."""
-    if (rows := json_tables.table_rows(value, columns)) is not None:
+    if (rows := _table_rows(value, columns)) is not None:
         log.info("%s is one object, which is read as a table of %d rows.", path, len(rows))
-    elif keys := json_tables.keys_with_rows(value, columns):
+    elif keys := _keys_with_rows(value, columns):
         log.warning(
             "%s is read as one row, so the rows under %s are skipped. To read those, keep only their array.",
             *(path, some(keys)),
         )
     return rows
+
+
+def _table_rows(value: dict[str, Any], columns: Columns) -> list[Any] | None:
+    """The rows of pandas' default orient, {"text": {"0": "a"}}. A table in any other form is refused.
+
+    Only numbers are sure to be labels of rows: {"text": {"en": "a", "de": "b"}} may be one row.
+    """
+    is_known = has_format(value, columns)
+    is_table = not is_known and value.keys() >= {"columns", "data"}  # the orient "split"
+    if value and all(isinstance(column, dict) for column in value.values()):
+        labels = next(iter(value.values())).keys()
+        if labels and _are_numbers(labels) and all(column.keys() == labels for column in value.values()):
+            return [{name: column[label] for name, column in value.items()} for label in labels]
+        is_message = not {"role", "from"}.isdisjoint(map(plain_name, labels))
+        is_table = not is_message and (is_known or has_format(labels, columns))
+    elif is_known and all(isinstance(column, list) for column in value.values()):
+        # The lists of one row would hold messages or token ids.
+        kinds = {type(cell) for column in value.values() for cell in column}
+        is_table = dict not in kinds and not kinds.isdisjoint((str, list))
+    if is_table:
+        raise BlockzooError(
+            f"the keys {some(list(value))} seem to hold a table, in a form that is not read. {_AS_RECORDS}"
+        )
+    return None
+
+
+def _are_numbers(labels: Iterable[str]) -> bool:
+    return all(label.removeprefix("-").isdecimal() for label in labels)
+
+
+def _keys_with_rows(value: dict[str, Any], columns: Columns) -> list[str]:
+    """The keys that hold an array of rows, such as "data" in {"version": 1, "data": [...]}."""
+    own = {*ROW_KEYS, *map(plain_name, columns.values())} if has_format(value, columns) else set()
+    return [
+        key
+        for key, items in value.items()
+        if isinstance(items, list) and items and isinstance(items[0], dict)
+        if plain_name(key) not in own and has_format(items[0], columns)
+    ]
 
 
 class _StreamingParser:
@@ -90,7 +142,7 @@ class _StreamingParser:
     _decoder = json.JSONDecoder(object_pairs_hook=unique_keys)
 
     def __init__(self, file: IO[str], path: Path, skipped: Skipped) -> None:
-        self._file, self._path, self._omissions = file, path, skipped
+        self._file, self._path, self._skipped = file, path, skipped
         self._buffer, self._index, self.line = "", 0, 1
         self._gap = Gap(path)
 
@@ -145,7 +197,7 @@ class _StreamingParser:
         return place, value
 
     def _skip_comment(self, end: int) -> None:
-        self._omissions.add(_COMMENT, self.line, self._buffer[self._index : end])
+        self._skipped.add(_COMMENT, self.line, self._buffer[self._index : end])
         self._skip_to(end)
 
     def _skip_mark(self) -> None:
@@ -173,7 +225,7 @@ class _StreamingParser:
         """Drops the parsed text from the buffer and extends the rest. Returns False at the end of the file."""
         unparsed = len(self._buffer) - self._index
         if unparsed > MAX_ROW:
-            hint = f" Is it a whole table? {json_tables.AS_RECORDS}" if self.line == 1 else ""
+            hint = f" Is it a whole table? {_AS_RECORDS}" if self.line == 1 else ""
             raise BlockzooError(f"{self._place}: {TOO_LARGE}{hint}")
         if more := self._file.read(min(max(unparsed, _CHUNK), MAX_ROW + 1 - unparsed)):
             self._buffer, self._index = self._buffer[self._index :] + more, 0

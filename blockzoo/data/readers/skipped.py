@@ -7,10 +7,12 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from blockzoo.errors import some
+from blockzoo.errors import BlockzooError, some
 
 log = logging.getLogger(__name__)
 
+MAX_GAP_LINES = 2**20  # a spreadsheet can export this many empty rows
+MAX_GAP_CHARACTERS = 2**26
 _NAMES_IN_A_NOTE = 100
 
 
@@ -43,3 +45,23 @@ class Skipped:
             for kind, count in self._counts.items():
                 note = kind.format(count=count, s="s" * (count > 1))
                 log.warning("%s: %s (first: %s).", self._path, note, self._first_at[kind])
+
+
+class Gap:
+    """Limits the blank lines and comments between two rows, so that a small gzipped file cannot take hours."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lines = self._characters = 0
+
+    def widen(self, lines: int, characters: int, line: int) -> None:
+        self._lines += lines
+        self._characters += characters
+        if self._lines > MAX_GAP_LINES or self._characters > MAX_GAP_CHARACTERS:
+            raise BlockzooError(
+                f"{self._path}, line {line}: no row has come within the limit of {MAX_GAP_LINES:,} lines or "
+                f"{MAX_GAP_CHARACTERS:,} characters. Remove the blank lines and comments."
+            )
+
+    def close(self) -> None:
+        self._lines = self._characters = 0

@@ -12,7 +12,6 @@ log = logging.getLogger(__name__)
 
 _HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")  # in order of preference
 _SPLITS = ("train", *_HELD_OUT)
-_NEARLY_HELD_OUT = re.compile(rf"({'|'.join(_HELD_OUT)})(s|ing|uation|set|data)?\d*")  # such as test1 or devset
 
 
 def files_of_split(source: str, paths: list[Path], root: Path, requested: str | None, held_out: bool) -> list[Path]:
@@ -26,16 +25,13 @@ def files_of_split(source: str, paths: list[Path], root: Path, requested: str | 
     chosen = choose_split(source, list(dict.fromkeys(splits.values())), requested, held_out)
     others = [name for name in names if splits[name] != chosen]
     read = [name for name in names if splits[name] == chosen]
-    # The word may be part of a topic, as in dev_tools.jsonl, unless it stands alone or is all that tells files apart.
-    topics = set(map(_topic, read))
-    if all(_stands_alone(named[name], name) or _topic(name) in topics for name in others):
-        note_unread(source, "other splits", others)
-    else:
-        reason = f"by their names, not in the split {chosen!r}; a glob without --split reads every match"
-        note_unread(source, reason, others, is_expected=False)
-    doubtful = [name for name in read if any(map(_NEARLY_HELD_OUT.fullmatch, _words(name.name)))]
-    if chosen == "train" and 0 < len(doubtful) < len(read):
-        log.warning("Read from %s as training data, though named like held-out data: %s.", source, some(doubtful))
+    unnamed = [name for name in read if not named[name]]
+    # Beside files without such a word, the word may be part of a topic, as in dev_tools.jsonl.
+    reason = "other splits, by their names; a glob without --split reads every match" if unnamed else "other splits"
+    note_unread(source, reason, others, is_expected=not unnamed)
+    if unnamed and len(read) > 1:
+        level = logging.WARNING if len(unnamed) < len(read) else logging.INFO
+        log.log(level, "Read from %s as 'train' (no split in their names): %s.", source, some(unnamed, 100))
     return [root / name for name in read]
 
 
@@ -58,14 +54,5 @@ def _split_named_in(name: Path, requested: str | None) -> str | None:
     return next((word for part in name.parts[::-1] for word in (requested, *_SPLITS) if word in _words(part)), None)
 
 
-def _topic(name: Path) -> tuple[str, ...]:
-    """The words of a path, without splits and the numbers of shards."""
-    return tuple(word for word in _words(name) if word.isalpha() and word not in _SPLITS)
-
-
 def _words(name: Path | str) -> list[str]:
     return re.split(r"[\W_]+", str(name).lower())
-
-
-def _stands_alone(split: str | None, name: Path) -> bool:
-    return any(part.lower().partition(".")[0] == split for part in name.parts)

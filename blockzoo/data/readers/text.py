@@ -1,5 +1,6 @@
 """Read a plain text file as one document. The JSON and CSV readers open their files through this module too."""
 
+import codecs
 import gzip
 import io
 import zlib
@@ -8,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from blockzoo.data.readers import guesses
 from blockzoo.data.rows.formats import Document
 from blockzoo.errors import BlockzooError
 from blockzoo.options.data import SourceOptions
@@ -18,6 +18,13 @@ Located = tuple[str, object]  # a row's place for error messages, such as "a.csv
 DOS_END_OF_FILE = "\x1a"
 
 _PIECE = 2**16  # characters read at a time
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",  # must be tried first, since it starts with UTF-16's mark
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
 
 
 def read(path: Path, options: SourceOptions) -> Iterator[Located]:
@@ -28,7 +35,7 @@ def read(path: Path, options: SourceOptions) -> Iterator[Located]:
 def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
     """Opens a file that may be gzipped, in any line ending, and in UTF-8, UTF-16, UTF-32 or the given `encoding`."""
     with _open_bytes(path) as stream:
-        encoding = guesses.text_encoding(path, stream, encoding)
+        encoding = _encoding_of(path, stream, encoding)
         stream.seek(0)
         try:
             yield io.TextIOWrapper(stream, encoding)
@@ -45,11 +52,26 @@ def _pieces(path: Path, encoding: str | None) -> Iterator[str]:
             while piece := file.read(_PIECE):
                 yield piece
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise BlockzooError(f"It cannot be unpacked ({error}). Check that it is whole.") from None
+        raise BlockzooError(f"The file cannot be unpacked ({error}). Check that it is whole.") from None
 
 
 def _open_bytes(path: Path) -> Any:
-    return gzip.open(path) if guesses.is_gzipped(path) else path.open("rb")
+    with path.open("rb") as file:
+        is_gzipped = file.read(2) == b"\x1f\x8b"
+    return gzip.open(path) if is_gzipped else path.open("rb")
+
+
+def _encoding_of(path: Path, file: IO[bytes], requested: str | None) -> str:
+    """The encoding that a byte order mark names, else the `requested` one, else UTF-8."""
+    start = file.read(4096)
+    if known := next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), requested):
+        return known
+    if start.count(0) > len(start) / 50 or start.startswith((b"PK\x03\x04", b"%PDF")):
+        raise BlockzooError(
+            f"{path} is a binary file, or UTF-16 without a byte order mark. Export it as JSON Lines, CSV, Parquet or "
+            "UTF-8 text, or name its encoding, as in --encoding utf-16-le."
+        )
+    return "utf-8"
 
 
 def _first_bad_line(path: Path, encoding: str) -> int:

@@ -48,7 +48,7 @@ def warnings(caplog):
         ("train.jsonl", "test.jsonl"),
         ("chats-train.jsonl", "chats-dev.jsonl"),
         ("train-00000-of-00001.json", "validation-00000-of-00001.json"),
-        ("chats.jsonl", "test/chats.jsonl"),
+        ("train/chats.jsonl", "test/chats.jsonl"),
         ("train_test_split/train.jsonl", "train_test_split/test.jsonl"),
     ],
 )
@@ -69,14 +69,12 @@ def test_a_topic_that_may_be_a_split_gets_a_warning_and_a_glob_reads_it(tmp_path
     assert names_read(f"{tmp_path}/*") == names
 
 
-@pytest.mark.parametrize(
-    ("other", "is_read"), [("unit_test_ideas.jsonl", False), ("test2.jsonl", True), ("devset.jsonl", True)]
-)
-def test_a_doubtful_name_beside_a_training_file_gets_a_warning(tmp_path, caplog, other, is_read):
-    fill(tmp_path, "train_b.jsonl", other)
-    assert (other in names_read(tmp_path)) == is_read
-    (warning,) = warnings(caplog)
-    assert warning.endswith(f": {other}.")
+@pytest.mark.parametrize(("first", "level"), [("train.jsonl", logging.WARNING), ("chats.jsonl", logging.INFO)])
+def test_files_that_are_read_as_train_without_saying_so_are_named(tmp_path, caplog, first, level):
+    fill(tmp_path, first, "test2.jsonl")
+    assert set(names_read(tmp_path)) == {first, "test2.jsonl"}
+    (note,) = caplog.records
+    assert note.levelno == level and note.getMessage().endswith("test2.jsonl.")
 
 
 def test_every_file_of_a_folder_is_read_or_named(tmp_path, caplog):
@@ -93,7 +91,7 @@ def test_every_file_of_a_folder_is_read_or_named(tmp_path, caplog):
     named = {logging.INFO: set(), logging.WARNING: set()}
     for record in caplog.records:
         named[record.levelno].update(record.getMessage().partition("): ")[2].removesuffix(".").split(", "))
-    assert named[logging.INFO] == {name.partition("/")[0] for name in expected}
+    assert named[logging.INFO] == {name.partition("/")[0] for name in expected} | {"a.jsonl", "b.jsonl"}
     assert named[logging.WARNING] == {*doubtful, "linked", "gone.jsonl"}
 
 
@@ -123,8 +121,6 @@ def test_the_other_splits_of_a_data_set_are_named(tmp_path, caplog, monkeypatch)
     [
         ("a.jsonl", f"{RED}\n#{RED}\n{BLUE} // end", "2 lines skipped as a comment or a code fence (first: line 2,"),
         ("a.json", f"```json\n[{RED},\n{BLUE}]\n```\n", "2 lines skipped as a comment or a code fence (first: line 1,"),
-        ("a.md", f"```json\n{RED}\n{BLUE}\n```\n", "2 lines skipped as a comment or a code fence (first: line 1,"),
-        ("a.txt", f"// colours\n{RED}\n{BLUE}\n", "1 line skipped as a comment"),
         ("a.txt", json.dumps({"data": PAIRS, "version": 1}), "1 key skipped for standing beside"),
         ("a.json", json.dumps({"persona": "Be brief", "data": PAIRS}), "1 key skipped for standing beside"),
         ("a.csv", "Colours\n\ngreen,grün\nprompt,completion\nred,rot\nblue,blau", "2 lines skipped for standing above"),
@@ -135,9 +131,6 @@ def test_the_other_splits_of_a_data_set_are_named(tmp_path, caplog, monkeypatch)
         ),
         ("a.csv", "prompt,completion\nred,rot\nblue,blau\n```", "1 code fence skipped (first: line 4,"),
         ("a.tsv", "prompt\t\tcompletion\nred\tx\trot\nblue\t\tblau", "1 cell skipped for having no column name"),
-        ("a.md", f"{TABLE}\n## The end\n", "1 line skipped for standing outside the Markdown table (first: line 6,"),
-        ("a.md", f"# Colours\n\n{TABLE}", "1 line skipped for standing above the header"),
-        ("a.md", TABLE.replace("| blue", "\n| prompt | completion |\n|-|-|\n| blue"), "1 line skipped for repeating"),
     ],
     ids=lambda value: value[:24],
 )
@@ -158,25 +151,26 @@ def test_lines_are_counted_when_the_reading_stops_early(tmp_path, caplog):
     ("name", "content"),
     [
         ("a.md", TABLE),
+        ("a.md", f"# Colours\n\n{TABLE}\n## The end\n"),
         ("a.txt", TABLE.replace(" ", "")),
         ("a.csv", TABLE),
+        ("a.csv", "prompt | completion\n--- | ---\nred | rot"),
         ("a.md", "**prompt** | **completion**\n--- | ---\nred | rot\nblue | blau"),
     ],
 )
-def test_markdown_tables(tmp_path, caplog, name, content):
-    assert rows(saved(tmp_path / name, content)) == PAIRS
-    assert not warnings(caplog)
+def test_markdown_tables_are_refused(tmp_path, name, content):
+    with pytest.raises(BlockzooError, match=r"a Markdown table.*Save the table as CSV"):
+        rows(saved(tmp_path / name, content))
 
 
-def test_cells_of_a_markdown_table(tmp_path):
-    file = saved(tmp_path / "a.md", TABLE + '"a \\| b | --- |\n')
-    assert rows(file) == [*PAIRS, {"prompt": '"a | b', "completion": "---"}]
+@pytest.mark.parametrize("frame", ["```json\n{}\n```\n", "// colours\n{}", "# Colours\n```\n[\n{}]\n```\nA row."])
+def test_json_rows_below_a_heading_or_a_fence_in_a_text_file_are_refused(tmp_path, frame):
+    with pytest.raises(BlockzooError, match=r"JSON rows.*as a \.jsonl file"):
+        rows(saved(tmp_path / "a.md", frame.format(RED)))
 
 
 @pytest.mark.parametrize(
-    "content",
-    [f"Colours are easy.\n\n{TABLE}", f"Like so:\n{RED}\n{BLUE}", f"# Colours\n```json\n{RED}\n```\nThat is a row."],
-    ids=["table", "prose above", "prose below"],
+    "content", [f"Colours are easy.\n\n{TABLE}", f"Like so:\n{RED}\n{BLUE}"], ids=["table", "JSON"]
 )
 def test_prose_with_rows_stays_one_document(tmp_path, caplog, content):
     (document,) = rows(saved(tmp_path / "a.md", content))
@@ -205,8 +199,6 @@ def test_quoted_prose_gets_no_warning(tmp_path, caplog):
     [
         ("a.csv", 'prompt,completion\na,"b\n5",d\n', "line 2: the row has 3 cells.*stray quote"),
         ("a.tsv", 'prompt\tcompletion\na\t"b\n5"\td\n', "line 2: the row has 3 cells.*stray quote"),
-        ("a.md", TABLE + "| a | b | c |\n", "line 5: the row has 3 cells.*pipe"),
-        ("a.md", TABLE + "\n| name | age |\n|--|--|\n| Al | 3 |\n", "line 6: a table with other columns"),
         ("a.json", json.dumps({"train": PAIRS, "test": PAIRS}), "the keys train, test each hold rows"),
     ],
     ids=lambda value: value[:24],

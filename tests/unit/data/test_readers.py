@@ -89,7 +89,6 @@ def test_other_spellings_of_a_chat(read, row):
         ("lines.txt", LINES),
         ("A.JSONL", "\ufeff" + LINES.replace("\n", "\r\n\r\n  ")),
         ("a.jsonl", LINES.encode("utf-16")),
-        ("a.jsonl", LINES.encode("utf-16-be")),
         ("a.jsonl.gz", gzip.compress(LINES.encode())),
         ("a.json", json.dumps(PAIRS, indent=2)),
         ("a.json", json.dumps({"version": 1, "data": PAIRS})),
@@ -114,6 +113,7 @@ def test_files_as_really_saved(read, tmp_path, name, content):
 def test_columns_and_encodings_can_be_named(read, tmp_path):
     file = saved(tmp_path, "a.csv", CSV.replace("prompt,completion", "My Question,text").encode("cp1252"))
     assert read(file, columns="prompt=my question,completion=text", encoding="cp1252") == read(PAIRS)
+    assert read(saved(tmp_path, "a.jsonl", LINES.encode("utf-16-le")), encoding="utf-16-le") == read(PAIRS)
     rows = [{"q": row["prompt"], "a": row["completion"]} for row in PAIRS]
     assert read(iter(rows), columns={"prompt": "q", "completion": "a"}) == read(PAIRS)
 
@@ -159,7 +159,10 @@ def test_parquet_and_hugging_face_data_sets(read, llama, tmp_path, monkeypatch):
         ("a.jsonl", LINES + '{"text": "a", "text": "b"}', "line 3: the key 'text' stands twice"),
         ("a.jsonl", LINES + '{"question": "a"}', "line 3: .*--columns"),
         ("a.jsonl", '{"prompt": "a", "response": "b"}', "line 1: .*--columns"),
-        ("a.jsonl", '{"text": ["a"]}', "line 1: 'text' is a list"),
+        ("a.jsonl", '{"text": ["a"]}', "line 1: .*keys text seem to hold a table"),
+        ("a.jsonl", LINES + '{"text": ["a"]}', "line 3: 'text' is a list"),
+        ("a.jsonl", LINES.encode("utf-16-be"), "UTF-16 without a byte order mark.*--encoding"),
+        ("a.txt", "Hi".encode("utf-16-le"), "UTF-16 without a byte order mark"),
         ("a.jsonl", '{"text": "\\ud800"}', "line 1: .*not a whole Unicode character"),
         ("a.json", '{"instruction": null, "output": "b"}', "line 1: 'instruction' is missing"),
         ("a.jsonl", "7\n", "line 1: A row must be an object"),

@@ -34,12 +34,12 @@ def rows(data, **options):
 
 
 @pytest.mark.parametrize("indent", [0, 2])
-@pytest.mark.parametrize("orient", ["columns", "index", "split", "records", "table"])
+@pytest.mark.parametrize("orient", ["columns", "records", "table"])
 def test_pandas_orients(tmp_path, caplog, orient, indent):
     frame = pd.DataFrame(PAIRS).iloc[::-1]
     frame.to_json(tmp_path / "a.json", orient=orient, indent=indent, index=False if orient == "table" else None)
     assert rows(tmp_path / "a.json") == PAIRS[::-1]
-    assert "skipped" not in caplog.text
+    assert ("skipped" in caplog.text) == (orient == "table")  # its schema
 
 
 def test_pandas_default_with_chats_and_with_other_names(tmp_path):
@@ -49,16 +49,19 @@ def test_pandas_default_with_chats_and_with_other_names(tmp_path):
     assert rows(tmp_path / "a.json", columns="text=body") == [{"body": "a"}, {"body": "b"}]
 
 
-@pytest.mark.parametrize("orient", ["values", "columns", "index"])
-def test_tables_in_doubt_are_refused_with_the_orient_to_use(tmp_path, orient):
-    pd.DataFrame(PAIRS[:2], index=["en", "de"]).to_json(tmp_path / "a.json", orient=orient)
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(pd.DataFrame(PAIRS).to_json(orient=orient) for orient in ("values", "index", "split")),
+        pd.DataFrame(PAIRS[:2], index=["en", "de"]).to_json(),
+        json.dumps(pd.DataFrame(PAIRS).to_dict("list")),
+    ],
+    ids=["values", "index", "split", "named rows", "lists"],
+)
+def test_other_tables_are_refused_with_the_orient_to_use(tmp_path, content):
+    (tmp_path / "a.json").write_text(content)
     with pytest.raises(BlockzooError, match='orient="records"'):
         rows(tmp_path / "a.json")
-
-
-def test_a_list_for_each_column(tmp_path):
-    (tmp_path / "a.json").write_text(json.dumps(pd.DataFrame(PAIRS).to_dict("list")))
-    assert rows(tmp_path / "a.json") == PAIRS
 
 
 @pytest.mark.parametrize(
