@@ -2,31 +2,20 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors
-from huggingface_hub.utils import filter_repo_objects
 
-from blockzoo.errors import BlockzooError, some
-
-log = logging.getLogger(__name__)
+from blockzoo.errors import BlockzooError
 
 
-def fetch(
-    source: str,
-    patterns: Sequence[str],
-    revision: str | None = None,
-    what: str = "model",
-    optional: Mapping[str, str] | None = None,
-) -> Path:
+def fetch(source: str, patterns: Sequence[str], revision: str | None = None, what: str = "model") -> Path:
     """Returns the local folder of `source`. For a Hub id, it first downloads the files that match `patterns`.
 
-    If the Hub fails, the cache serves, even if it lacks files that match a pattern in `optional`. A pattern's value
-    is what the warning then adds, if anything. `what` names the checkpoint in messages.
+    Offline, the Hub's client serves them from its cache. `what` names the checkpoint in messages.
     """
     if revision is not None and not (isinstance(revision, str) and revision.strip()):
         raise BlockzooError(f"--revision cannot be {revision!r}. Give a branch, a tag or a commit hash.")
@@ -58,7 +47,12 @@ def fetch(
             f"{source} has no revision {revision or 'main'!r}. Give one of its branches, tags or commits as --revision."
         ) from None
     except Exception as error:  # those of the HTTP client, of Xet and of the disk have no common base
-        return _from_cache(source, patterns, revision, optional or {}, error)
+        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        raise BlockzooError(
+            f"There is no folder {source!r}, and the Hub did not serve it{f' at {revision}' if revision else ''} "
+            f"({reason}). Check the name, the connection and the free space, and run this again. "
+            "Offline, the cache must hold all of its files."
+        ) from None
 
 
 def known_files(source: str, revision: str | None) -> list[str]:
@@ -71,38 +65,9 @@ def known_files(source: str, revision: str | None) -> list[str]:
         return []
 
 
-def _from_cache(
-    source: str, patterns: Sequence[str], revision: str | None, optional: Mapping[str, str], error: Exception
-) -> Path:
-    """The cached folder after a failed download, if it is known to hold all that is needed."""
-    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
-    reason = str(cause).strip().partition("\n")[0].rstrip(".") or type(cause).__name__
-    if isinstance(cause, errors.OfflineModeIsEnabled):
-        reason = "HF_HUB_OFFLINE is set"
-    wanted = filter_repo_objects(known_files(source, revision), allow_patterns=list(patterns))
-    cached = {name: huggingface_hub.try_to_load_from_cache(source, name, revision=revision) for name in wanted}
-    lacking = [name for name, path in cached.items() if not isinstance(path, str)]
-    if needed := [name for name in lacking if not any(fnmatchcase(name, pattern) for pattern in optional)]:
-        raise BlockzooError(
-            f"The cache lacks {some(needed)} of {source}, and the download failed ({reason}). "
-            "Check the connection and the free space, and run this again. The files that are complete are kept."
-        ) from None
-    if len(lacking) == len(cached):
-        raise BlockzooError(
-            f"There is no folder {source!r}, and the Hub did not serve it{f' at {revision}' if revision else ''} "
-            f"({reason}). Check the name and the connection, or pass a local folder."
-        ) from None
-    if lacking:
-        effects = [text for pattern, text in optional.items() if text and any(fnmatchcase(n, pattern) for n in lacking)]
-        warning = f"{source} loads from the cache without {some(lacking)} ({reason}), which an export will lack."
-        log.warning("%s", " ".join([warning, *effects]))
-    name, path = next((name, path) for name, path in cached.items() if name not in lacking)
-    return Path(str(path)).parents[name.count("/")]
-
-
 @contextmanager
 def _quiet_retries() -> Iterator[None]:
-    """The client logs two lines whenever it resumes a download. If it gives up, our error has the reason."""
+    """Hides the client's log lines about resumed downloads. If the client gives up, our error has the reason."""
 
     def is_no_retry(record: logging.LogRecord) -> bool:
         return not record.getMessage().startswith("Error while downloading")

@@ -42,22 +42,6 @@ NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 _TOKENIZER_PATTERNS = (*TOKENIZER_FILES, NAMED_TEMPLATES)
 _LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
 COPIED_FILES = (*_TOKENIZER_PATTERNS, *_LICENCES)  # glob patterns
-# A cached model loads without these. Earlier releases never fetched the named templates, so their caches lack them.
-_OPTIONAL = {
-    **dict.fromkeys(
-        (
-            *_LICENCES,
-            "added_tokens.json",
-            "vocab.json",
-            "merges.txt",
-            "tokenizer.model",
-            "tiktoken.model",
-            NAMED_TEMPLATES,
-        ),
-        "",
-    ),
-    "additional_chat_templates/tool_use.jinja": "Rows with tools will take the default chat template.",
-}
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "tokenizer.model", "tiktoken.model")
 _OTHER_MODALITIES = {"vision_config": "images", "audio_config": "audio"}
 
@@ -90,7 +74,7 @@ class CheckpointMetadata:
     @classmethod
     def _read(cls, source: str, revision: str | None, above: tuple[Path, ...]) -> "CheckpointMetadata":
         """`above` are the folders of the adapters that led here."""
-        folder = hub.fetch(source, [CONFIG, peft.ADAPTER_CONFIG, *COPIED_FILES], revision, optional=_OPTIONAL)
+        folder = hub.fetch(source, [CONFIG, peft.ADAPTER_CONFIG, *COPIED_FILES], revision)
         is_local = _is_local(source)
         if is_local and not find_files(folder, (CONFIG, peft.ADAPTER_CONFIG)):
             inner = folder / peft.SUBFOLDER  # all that a run with --no-merge exports
@@ -257,7 +241,7 @@ class CheckpointMetadata:
         return dataclasses.replace(self, date=date)
 
     def with_tokenizer(self, source: Source) -> "CheckpointMetadata":
-        folder = hub.fetch(fspath(source), _TOKENIZER_PATTERNS, optional=_OPTIONAL)
+        folder = hub.fetch(fspath(source), _TOKENIZER_PATTERNS)
         return dataclasses.replace(self, files=_read_files(folder, _TOKENIZER_PATTERNS))
 
     def with_diffusion(self, diffusion: DiffusionSettings | None) -> "CheckpointMetadata":

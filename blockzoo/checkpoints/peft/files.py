@@ -46,9 +46,7 @@ class StoredAdapter:
         config = _read_json(folder, source, ADAPTER_CONFIG)
         settings = LoraSettings.from_json(config, source)
         if not is_local:  # the weights come now, since their shapes may resize the vocabulary
-            hub.fetch(
-                source, [ADAPTER_CONFIG, ADAPTER_WEIGHTS, RECORD, MASK_ROWS], folder.name, optional={MASK_ROWS: ""}
-            )
+            hub.fetch(source, [ADAPTER_CONFIG, ADAPTER_WEIGHTS, RECORD, MASK_ROWS], folder.name)
         if not (folder / ADAPTER_WEIGHTS).is_file():
             raise BlockzooError(
                 f"The adapter {source} holds no {ADAPTER_WEIGHTS}. A pickled adapter_model.bin is never opened, since "

@@ -123,31 +123,22 @@ def test_a_revision_that_cannot_apply_is_refused(hub, llama):
                 function(model, revision=revision)
 
 
-@needs_listing
-def test_offline_only_files_that_change_no_result_may_be_missing(hub, go_offline, llama, tmp_path, cli):
+def test_offline_a_cached_model_loads(hub, go_offline, llama, tmp_path):
     blockzoo.load(REPO)
     go_offline()
-    for name in ("LICENSE", "merges.txt"):
-        (hub.snapshot / name).unlink()
-    assert "without LICENSE, merges.txt" in cli("convert", model=REPO, output_dir=tmp_path / "out").err
+    convert(REPO, tmp_path / "out", None, DiffusionOptions())
     tiny.assert_same_tensors(tiny.read_tensors(tmp_path / "out"), tiny.read_tensors(llama))
-    for name in (min(hub.snapshot.glob("*.safetensors")).name, "generation_config.json"):
-        (hub.snapshot / name).unlink()
-        with pytest.raises(BlockzooError, match=f"The cache lacks .*{name}"):
-            blockzoo.load(REPO)
 
 
 @needs_listing
-def test_offline_a_cache_without_named_templates_serves_and_says_what_follows(hub, go_offline, caplog):
-    hub.commits[NEW][rag := "additional_chat_templates/rag.jinja"] = b"Documents."
-    CheckpointMetadata.read(REPO)
+def test_offline_a_cache_that_lacks_a_file_is_refused(hub, go_offline):
+    blockzoo.load(REPO)
     go_offline()
-    for name in (rag, TOOL_USE):
-        (hub.snapshot / name).unlink()
-        assert name not in dict(CheckpointMetadata.read(REPO).files)
-        warning = caplog.messages[-1]
-        assert name in warning and "an export will lack" in warning
-        assert ("tools will take the default" in warning) == (name == TOOL_USE)
+    for name in (min(hub.snapshot.glob("*.safetensors")).name, TOOL_USE, "generation_config.json"):
+        (hub.snapshot / name).rename(aside := hub.snapshot / "aside")
+        with pytest.raises(BlockzooError, match=r"did not serve it.*the cache must hold all"):
+            blockzoo.load(REPO)
+        aside.rename(hub.snapshot / name)
 
 
 def test_offline_a_model_that_was_never_fetched_is_named(go_offline):
