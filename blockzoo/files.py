@@ -1,5 +1,6 @@
 """File plumbing that several packages share: output paths, JSON objects, format versions and atomic writes."""
 
+import hashlib
 import json
 import os
 import re
@@ -45,6 +46,11 @@ def parse_json_object(content: bytes, name: str, fix: str = "Mend it, or downloa
 def check_format_version(record: Mapping[str, Any], known: int, name: str) -> None:
     if record.get("format") != known:
         raise BlockzooError(f"{name} has format {record.get('format')!r}, but {known} is known. Upgrade blockzoo.")
+
+
+def sha256_of(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def flush_to_disk(file: Path) -> None:

@@ -1,13 +1,12 @@
 """Seal a folder with the SHA-256 of each of its files, and find out later whether any has changed."""
 
-import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
 
 import pydantic
 
-from blockzoo.files import flush_to_disk
+from blockzoo.files import flush_to_disk, sha256_of
 
 CHECKSUMS = "checksums.json"
 
@@ -42,9 +41,6 @@ def find_damage(folder: Path) -> str | None:
 def _checksums(folder: Path) -> dict[str, str]:
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     with ThreadPoolExecutor() as pool:
-        return dict(zip((file.relative_to(folder).as_posix() for file in files), pool.map(_sha256, files), strict=True))
-
-
-def _sha256(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
+        return dict(
+            zip((file.relative_to(folder).as_posix() for file in files), pool.map(sha256_of, files), strict=True)
+        )

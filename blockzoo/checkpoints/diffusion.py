@@ -1,12 +1,13 @@
-"""Resolve a checkpoint's diffusion settings, from what it records and what the user asks for."""
+"""Resolve a checkpoint's diffusion or self-draft settings, from what it records and what the user asks for."""
 
 import dataclasses
 import logging
 import re
 from typing import Any
 
+from blockzoo.checkpoints.hf_config import ThirdPartyFamily
 from blockzoo.checkpoints.metadata import CheckpointMetadata, Source, kind_of
-from blockzoo.checkpoints.third_party import ThirdPartyFamily
+from blockzoo.contracts.self_draft import SelfDraftSettings
 from blockzoo.contracts.settings import DiffusionSettings
 from blockzoo.data.tokenizer.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError, validated
@@ -69,11 +70,24 @@ def resolve_diffusion(metadata: CheckpointMetadata, options: DiffusionOptions) -
         if settings.fresh_mask_token:
             metadata = metadata.with_row_for(settings.mask_token_id)
     if "mask_token_id" in asked:
-        refuse_stop_token(metadata, settings.mask_token_id)
+        _refuse_stop_token(metadata, settings.mask_token_id)
     return metadata.with_diffusion(settings)
 
 
-def refuse_stop_token(metadata: CheckpointMetadata, mask_token_id: int) -> None:
+def resolve_self_draft(metadata: CheckpointMetadata, slots: int, mask_token_id: int | None) -> CheckpointMetadata:
+    """The metadata of a causal model that drafts for itself. The default mask token is that of block diffusion."""
+    if mask_token_id is None:
+        mask_token_id, is_fresh = _choose_mask_token(metadata)
+    else:
+        is_fresh = False
+        _refuse_stop_token(metadata, mask_token_id)
+    if is_fresh:
+        metadata = metadata.with_row_for(mask_token_id)
+    settings = SelfDraftSettings(slots=slots, mask_token_id=mask_token_id, fresh_mask_token=is_fresh)
+    return metadata.with_self_draft(settings)
+
+
+def _refuse_stop_token(metadata: CheckpointMetadata, mask_token_id: int) -> None:
     if metadata.has_tokenizer and mask_token_id in metadata.tokenizer.stop_ids:
         raise BlockzooError(
             f"The mask token id {mask_token_id} is a stop token, and a mask is never written, so answers "
@@ -121,11 +135,11 @@ def _from_causal(metadata: CheckpointMetadata, asked: dict[str, Any]) -> Diffusi
     settings = DiffusionSettings(**{**values, "mask_token_id": 0, **asked})
     if "mask_token_id" in asked:
         return settings
-    token_id, fresh = choose_mask_token(metadata)
+    token_id, fresh = _choose_mask_token(metadata)
     return dataclasses.replace(settings, mask_token_id=token_id, fresh_mask_token=fresh)
 
 
-def choose_mask_token(metadata: CheckpointMetadata) -> tuple[int, bool]:
+def _choose_mask_token(metadata: CheckpointMetadata) -> tuple[int, bool]:
     """Pick one, and tell the user."""
     token_id, fresh, reason = pick_mask_token(metadata)
     log.info("The mask token is %d, %s.", token_id, reason)

@@ -6,12 +6,38 @@ Both are read. The older form is the one that is kept and exported, since every 
 import dataclasses
 from typing import Any
 
+from blockzoo.contracts.registry import SAME_POSITION, SHIFTED
 from blockzoo.contracts.settings import BASE_TYPE_KEY, CONFIG_KEY
 from blockzoo.models.config import RENAMED_FIELDS, DecoderConfig
 
 # Without trust_remote_code, AutoTokenizer reads a config of an unknown type with transformers' base class. That crashes
 # on a rope_scaling such as Llama 3's, so the config has it under this name.
 BASE_SCALING_KEY = "base_rope_scaling"
+
+
+@dataclasses.dataclass(frozen=True)
+class ThirdPartyFamily:
+    """Block-diffusion checkpoints that others publish: a standard architecture under a `model_type` of their own."""
+
+    family: str
+    backbone: str  # the `model_type` of the architecture that the weights load into
+    contract: str
+    block_size_key: str = "block_size"  # where config.json records the block size
+    block_size: int | None = None  # assumed when the config has none; if None, the user must give --block-size
+    mask_token_id: int | None = None  # assumed when the config has none; if None, the tokenizer's is used
+
+
+THIRD_PARTY = {
+    "sdar": ThirdPartyFamily("SDAR", "qwen3", SAME_POSITION, block_size=4, mask_token_id=151669),
+    "sdar_moe": ThirdPartyFamily("SDAR", "qwen3_moe", SAME_POSITION, block_size=4, mask_token_id=151669),
+    "Fast_dLLM_Qwen": ThirdPartyFamily(
+        "Fast-dLLM v2", "qwen2", SHIFTED, "bd_size", block_size=32, mask_token_id=151665
+    ),
+    # dllm's fully bidirectional models have these types too, and nothing in their files tells them apart.
+    "a2d-qwen3": ThirdPartyFamily("dllm", "qwen3", SAME_POSITION),
+    "a2d-qwen2": ThirdPartyFamily("dllm", "qwen2", SAME_POSITION),
+    "a2d-llama": ThirdPartyFamily("dllm", "llama", SAME_POSITION),
+}
 
 
 def as_its_family(config: dict[str, Any]) -> dict[str, Any]:

@@ -13,11 +13,9 @@ from typing import Any
 
 from blockzoo.checkpoints import hub
 from blockzoo.checkpoints.heads.dflash_config import is_dflash
-from blockzoo.checkpoints.hf_config import as_its_family, normalise
+from blockzoo.checkpoints.hf_config import THIRD_PARTY, ThirdPartyFamily, as_its_family, normalise
 from blockzoo.checkpoints.peft import files as peft
 from blockzoo.checkpoints.peft.changes import vocab_size_with
-from blockzoo.checkpoints.peft.lineage import Lineage
-from blockzoo.checkpoints.third_party import THIRD_PARTY, ThirdPartyFamily
 from blockzoo.contracts.self_draft import SELF_DRAFT_KEY, SelfDraftSettings
 from blockzoo.contracts.settings import CONFIG_KEY, DiffusionSettings
 from blockzoo.data.chat import template_files
@@ -64,12 +62,14 @@ class CheckpointMetadata:
     # If `source` is a PEFT adapter: that, and the checkpoint that it is merged into.
     adapter: peft.StoredAdapter | None = field(default=None, compare=False, repr=False)
     base: "CheckpointMetadata | None" = field(default=None, compare=False, repr=False)
-    lineage: Lineage | None = field(default=None, compare=False, repr=False)  # in a run that writes an adapter
+    lineage: peft.Lineage | None = field(default=None, compare=False, repr=False)  # in a run that writes an adapter
 
     @classmethod
     def read(cls, source: Source, revision: str | None = None) -> "CheckpointMetadata":
         """`revision` is a branch, a tag or a commit of a Hub model."""
-        return cls._read(_name_of(source), revision, above=())
+        if not isinstance(source, str | PathLike):
+            raise BlockzooError(f"The model must be a Hub id or a folder, not {kind_of(source)}.")
+        return cls._read(fsdecode(source), revision, above=())
 
     @classmethod
     def _read(cls, source: str, revision: str | None, above: tuple[Path, ...]) -> "CheckpointMetadata":
@@ -283,12 +283,6 @@ def find_files(folder: Path, patterns: Iterable[str]) -> list[str]:
 def kind_of(value: object) -> str:
     """What was passed in place of a model, for messages. The value itself may print as pages."""
     return "None" if value is None else f"a value of type {type(value).__name__}"
-
-
-def _name_of(source: object) -> str:
-    if not isinstance(source, str | PathLike):
-        raise BlockzooError(f"The model must be a Hub id or a folder, not {kind_of(source)}.")
-    return fsdecode(source)
 
 
 def _is_local(source: str) -> bool:

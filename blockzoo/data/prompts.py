@@ -1,7 +1,8 @@
-"""Turn a prompt, or the question in a row of data, into token ids."""
+"""Turn a prompt, or the question in a row of data, into token ids, and generated answers into a new row."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from blockzoo.errors import BlockzooError
 log = logging.getLogger(__name__)
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+# Yields each question and is sent the answer, or None to keep the row's own. Returns the new row.
+Dialogue = Generator[str | Chat, str | None, dict[str, Any]]
 
 
 def encode_prompt(
@@ -105,3 +108,30 @@ def chat_row(messages: list[Message], variables: Mapping[str, Any]) -> dict[str,
     others = dict(variables)
     extras = {"tools": others.pop("tools", None), "chat_template_kwargs": others}
     return {"messages": messages} | {key: value for key, value in extras.items() if value}
+
+
+def dialogue_of(record: Record, *, raw: bool) -> Dialogue:
+    """Regenerates the answers of a row, one after another."""
+    if isinstance(record, Document):
+        raise BlockzooError(
+            "--regenerate answers prompts, and this is plain text. Give prompts, or leave the flag out."
+        )
+    if isinstance(record, Completion):
+        question = question_of(record, raw=raw)
+        answer = yield question
+        return answered_row(question, record.completion if answer is None else answer)
+    messages: list[Message] = []
+    for message in _with_last_answer(record):
+        if len(messages) < record.first_scored:
+            messages.append({**message, "weight": 0} if is_answer(message) else message)
+        elif is_answer(message) and messages and not message.get("tool_calls"):  # the results that follow are of those
+            answer = yield replace(record, messages=list(messages))
+            messages.append(message if answer is None else {"role": "assistant", "content": answer})
+        else:
+            messages.append(message)
+    return chat_row(messages, record.variables)
+
+
+def _with_last_answer(chat: Chat) -> list[Message]:
+    is_open = chat.messages and chat.messages[-1]["role"] != "assistant"
+    return [*chat.messages, {"role": "assistant", "content": ""}] if is_open else chat.messages

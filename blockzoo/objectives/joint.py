@@ -11,9 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from blockzoo.checkpoints.diffusion import refuse_diffusion_options
+from blockzoo.checkpoints.diffusion import refuse_diffusion_options, resolve_self_draft
 from blockzoo.checkpoints.metadata import CheckpointMetadata
-from blockzoo.checkpoints.self_draft import resolve_self_draft
 from blockzoo.contracts.slots import CLEAN
 from blockzoo.data.batches.batch import Batch, Segment, slots_of, weights_of
 from blockzoo.data.batches.canvases import corrupted

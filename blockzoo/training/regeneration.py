@@ -12,9 +12,8 @@ from typing import Any
 
 import jax
 
-from blockzoo.data.prompts import encode_prompt
+from blockzoo.data.prompts import Dialogue, dialogue_of, encode_prompt
 from blockzoo.data.readers import Data, is_named, read_rows
-from blockzoo.data.regeneration import Dialogue, dialogue_of
 from blockzoo.data.rows.formats import Chat, recognise
 from blockzoo.errors import BlockzooError, located
 from blockzoo.files import atomic_write, check_format_version, flush_to_disk, parse_json_object

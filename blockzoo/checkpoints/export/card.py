@@ -1,8 +1,8 @@
 """The text of the model card (README.md) for an exported model or draft head."""
 
 from blockzoo.adapters.dflash import DFlashConfig
+from blockzoo.checkpoints.hf_config import THIRD_PARTY
 from blockzoo.checkpoints.metadata import CheckpointMetadata
-from blockzoo.checkpoints.third_party import THIRD_PARTY
 from blockzoo.contracts.settings import DiffusionSettings
 
 _IN_TRANSFORMERS = """\
@@ -51,40 +51,26 @@ Without `--dllm-algorithm` or with another block size, they decode it wrongly, a
 def model_card(metadata: CheckpointMetadata, other_engines: str) -> str:
     base = metadata.hub_id
     tags = "[blockzoo, block-diffusion]" if metadata.diffusion else "[blockzoo]"
-    lines = [
-        "---",
-        "library_name: transformers",
-        f"tags: {tags}",
-        *([f"base_model: {base}"] if base else []),
-        "---",
-        "",
-    ]
+    lines = _front_matter(base, "library_name: transformers", f"tags: {tags}")
     kind = "block-diffusion" if metadata.diffusion else "causal"
     lines += [f"# A {kind} {metadata.architecture.model_type} model", ""]
     revision = f" at revision {metadata.revision}" if metadata.revision else ""
     lines += [f"Exported by blockzoo from {base or 'a local checkpoint'}{revision}, whose licence applies.", ""]
     if settings := metadata.diffusion:
-        lines += [
-            f"It writes blocks of {settings.block_size} tokens under the contract `{settings.contract}`, with the mask "
-            f"token {settings.mask_token_id}.",
-            "",
-        ]
+        lines += [_blocks(settings), ""]
     if metadata.self_draft:
         lines += [
             f"Any engine runs it as an ordinary causal model. In blockzoo it also drafts {metadata.self_draft.slots} "
             "tokens at once for itself and verifies them, which gives the same text in fewer passes.",
             "",
         ]
-    return (
-        "\n".join([*lines, "```sh", 'blockzoo generate --model . --prompt "Hello"', "```", "", other_engines]).rstrip()
-        + "\n"
-    )
+    lines += ["```sh", 'blockzoo generate --model . --prompt "Hello"', "```", "", other_engines]
+    return "\n".join(lines).rstrip() + "\n"
 
 
 def adapter_card(metadata: CheckpointMetadata, *, resizes: bool) -> str:
     root, size = metadata.root, metadata.config.vocab_size
-    lines = ["---", "library_name: peft", "tags: [blockzoo, lora]"]
-    lines += [*([f"base_model: {root.hub_id}"] if root.hub_id else []), "---", ""]
+    lines = _front_matter(root.hub_id, "library_name: peft", "tags: [blockzoo, lora]")
     lines += [f"# A LoRA adapter for {root.hub_id or f'a local {root.architecture.model_type} model'}", ""]
     lines += ["Trained by blockzoo. The base's licence applies.", ""]
     lines += ["```sh", 'blockzoo generate --model . --prompt "Hello"', "```", ""]
@@ -95,8 +81,7 @@ def adapter_card(metadata: CheckpointMetadata, *, resizes: bool) -> str:
     lines += ['model = PeftModel.from_pretrained(base, ".")', "```", ""]
     if settings := metadata.diffusion:
         lines += [
-            f"It writes blocks of {settings.block_size} tokens under the contract `{settings.contract}`, with the mask "
-            f"token {settings.mask_token_id}. **Other engines take it for a causal model, and decode it wrongly.** "
+            f"{_blocks(settings)} **Other engines take it for a causal model, and decode it wrongly.** "
             "`blockzoo convert` merges it into a folder with a sampler for `transformers`.",
             "",
         ]
@@ -104,7 +89,7 @@ def adapter_card(metadata: CheckpointMetadata, *, resizes: bool) -> str:
 
 
 def draft_head_card(base: CheckpointMetadata) -> str:
-    lines = ["---", "tags: [blockzoo, draft-head]", *([f"base_model: {base.hub_id}"] if base.hub_id else []), "---", ""]
+    lines = _front_matter(base.hub_id, "tags: [blockzoo, draft-head]")
     lines += [f"# A draft head for {base.hub_id or f'a local {base.architecture.model_type} model'}", ""]
     lines += ["It drafts several tokens a pass. The base verifies them, so the output is the base's own.", ""]
     revision = f" --revision {base.revision}" if base.revision else ""
@@ -139,3 +124,14 @@ python -m sglang.launch_server --model-path {model} --speculative-algorithm {kin
     --speculative-draft-model-path .
 ```
 """
+
+
+def _front_matter(hub_id: str | None, *fields: str) -> list[str]:
+    return ["---", *fields, *([f"base_model: {hub_id}"] if hub_id else []), "---", ""]
+
+
+def _blocks(settings: DiffusionSettings) -> str:
+    return (
+        f"It writes blocks of {settings.block_size} tokens under the contract `{settings.contract}`, with the mask "
+        f"token {settings.mask_token_id}."
+    )

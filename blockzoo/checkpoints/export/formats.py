@@ -10,9 +10,8 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 from blockzoo.checkpoints.export.card import OWN_TYPE_ENGINES, STOCK_ENGINES, sdar_engines
-from blockzoo.checkpoints.hf_config import BASE_SCALING_KEY
+from blockzoo.checkpoints.hf_config import BASE_SCALING_KEY, THIRD_PARTY
 from blockzoo.checkpoints.metadata import CheckpointMetadata
-from blockzoo.checkpoints.third_party import THIRD_PARTY
 from blockzoo.contracts.settings import BASE_TYPE_KEY, CONFIG_KEY, grid_of
 from blockzoo.errors import BlockzooError
 from blockzoo.options.types import ExportFormat
@@ -23,10 +22,8 @@ SAMPLER = "custom_generate/generate.py"
 _SDAR_CODE = ("configuration_sdar.py", "modeling_sdar.py")
 _OWN_CODE = ("configuration_block_diffusion.py", "modeling_block_diffusion.py")
 CODE_FILES = (SAMPLER, *_OWN_CODE, *_SDAR_CODE)
-_SDAR_TYPES = {
-    "qwen3": ("sdar", "SDAR"),
-    "qwen3_moe": ("sdar_moe", "SDARMoe"),
-}  # the model_type, and its classes' prefix
+# For each family: the model_type, and the prefix of its classes.
+_SDAR_TYPES = {"qwen3": ("sdar", "SDAR"), "qwen3_moe": ("sdar_moe", "SDARMoe")}
 
 
 class Layout(NamedTuple):

@@ -1,28 +1,57 @@
 """Put a finished export in place, so that a reader finds a whole model or none."""
 
 import filecmp
+import json
 import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
 
 from blockzoo.checkpoints.export.formats import CODE_FILES, SAMPLER
-from blockzoo.checkpoints.export.manifest import MANIFEST, Manifest, write_manifest
 from blockzoo.checkpoints.metadata import CONFIG, COPIED_FILES, NAMED_TEMPLATES, find_files
 from blockzoo.checkpoints.tensors import shards
 from blockzoo.errors import BlockzooError, some
-from blockzoo.files import flush_to_disk
+from blockzoo.files import flush_to_disk, sha256_of
 
 log = logging.getLogger(__name__)
 
 CARD = "README.md"
+MANIFEST = "blockzoo_export.json"
 EXPORTED_PATTERNS = (CONFIG, CARD, MANIFEST, *shards.PATTERNS, *COPIED_FILES, *CODE_FILES)
 _EDITED = "edited"
 _STAGING = ".blockzoo-staging"
 _SUBFOLDERS = (Path(NAMED_TEMPLATES).parent, Path(SAMPLER).parent)
+
+
+class Manifest(BaseModel):
+    """The record of what an export wrote, which tells untouched files from those that were edited since."""
+
+    format: Literal[1] = 1
+    model: str | None = None  # a fingerprint of the model that was exported
+    files: dict[str, str] = {}  # the SHA-256 of each, by its relative name
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        """One that is missing or unreadable vouches for no file."""
+        try:
+            return cls.model_validate_json((folder / MANIFEST).read_bytes())
+        except (OSError, ValidationError):
+            return cls()
+
+    def changed(self, folder: Path, names: Iterable[str]) -> list[str]:
+        """Those of the folder's files that are not as the export wrote them."""
+        return sorted(name for name in names if name != MANIFEST and self.files.get(name) != sha256_of(folder / name))
+
+
+def _write_manifest(folder: Path, names: Iterable[str], model: str | None) -> None:
+    manifest = Manifest(model=model, files={name: sha256_of(folder / name) for name in sorted(names)})
+    (folder / MANIFEST).write_text(json.dumps(manifest.model_dump(), indent=2) + "\n")
 
 
 def check_destination(folder: Path) -> None:
@@ -65,7 +94,7 @@ def staged_export(folder: Path, *, fingerprint: str | None = None, config: str =
     try:
         staging.mkdir(parents=True)
         yield staging
-        write_manifest(staging, _entries(staging), fingerprint)
+        _write_manifest(staging, _entries(staging), fingerprint)
         for name in _entries(staging):
             flush_to_disk(staging / name)
         if is_new:
@@ -79,6 +108,13 @@ def staged_export(folder: Path, *, fingerprint: str | None = None, config: str =
         raise BlockzooError(f"Could not write {folder}: {error}. Free some space, or choose another place.") from None
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def write_files(folder: Path, files: Mapping[str, str | bytes]) -> None:
+    """Writes each file by its relative name. Text is written as UTF-8."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 def remove_export(folder: Path) -> None:

@@ -11,28 +11,32 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 
 from blockzoo.checkpoints.diffusion import resolve_diffusion
 from blockzoo.checkpoints.export.card import model_card
 from blockzoo.checkpoints.export.formats import LAYOUTS, Layout, default_layout
-from blockzoo.checkpoints.export.output_folder import CARD, check_destination, check_replaceable, staged_export
+from blockzoo.checkpoints.export.output_folder import (
+    CARD,
+    check_destination,
+    check_replaceable,
+    staged_export,
+    write_files,
+)
 from blockzoo.checkpoints.load import dtype_name
 from blockzoo.checkpoints.metadata import CONFIG, CheckpointMetadata, Source, kind_of
 from blockzoo.checkpoints.peft.files import SUBFOLDER
 from blockzoo.checkpoints.tensors import finite, shards
-from blockzoo.checkpoints.tensors.description import Tensor, describe
+from blockzoo.checkpoints.tensors.description import Tensor, describe, merged_array, modules_by_path
 from blockzoo.checkpoints.tensors.reader import WeightReader
 from blockzoo.contracts.self_draft import SELF_DRAFT_KEY
 from blockzoo.contracts.settings import CONFIG_KEY
 from blockzoo.errors import BlockzooError
 from blockzoo.files import output_path
-from blockzoo.layers.linear import Matrix
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.options.keywords import given
 from blockzoo.options.model import DiffusionOptions
 from blockzoo.options.types import ExportFormat
-from blockzoo.sharding.parameters import name_of, named_variables
+from blockzoo.sharding.parameters import named_variables
 
 # These describe the source's code, storage and place, not the export's.
 _DROPPED_KEYS = ("auto_map", "attn_implementation", "quantization_config", "_name_or_path", "name_or_path")
@@ -67,13 +71,11 @@ def _fingerprint(metadata: CheckpointMetadata, weights: Iterable[bytes]) -> str:
 
 def export(model: LanguageModel, folder: Path, dtype: str | None, fingerprint: str | None = None) -> None:
     """Write a model that is in memory, with its adapters merged. Every process must call it."""
-    modules: dict[str, Any] = {name_of(path): module for path, module in nnx.iter_modules(model)}
+    modules = modules_by_path(model)
 
     @lru_cache(1)  # the experts of one variable are asked for one after another
     def on_host(path: str) -> np.ndarray:
-        owner, _, leaf = path.rpartition(".")
-        is_matrix = leaf == "weight" and isinstance(modules[owner], Matrix)
-        array = modules[owner].matrix if is_matrix else getattr(modules[owner], leaf)[...]
+        array = merged_array(modules, path)
         return finite.for_export(path, model.backend.to_host(array))  # here, so that all processes refuse alike
 
     def values_of(tensor: Tensor) -> np.ndarray:
@@ -150,10 +152,7 @@ def _write(
     with staged_export(folder, fingerprint=fingerprint) as staging:
         shards.write_shards({file: [tensor.name for tensor in group] for file, group in plan.items()}, read, staging)
         files = metadata.exported_files(has_own_type="model_type" in layout.config)
-        for name, content in (files | {name: x.encode() for name, x in layout.code.items()}).items():
-            (staging / name).parent.mkdir(exist_ok=True)
-            (staging / name).write_bytes(content)
-        (staging / CARD).write_text(model_card(metadata, layout.card), encoding="utf-8")
+        write_files(staging, {**files, **layout.code, CARD: model_card(metadata, layout.card)})
         config = {layout.renamed.get(key, key): x for key, x in metadata.json.items() if key not in _DROPPED_KEYS}
         # transformers rounds every tensor to the recorded type, so a mixture is recorded as the one that holds all.
         config["torch_dtype"] = dtypes.pop() if len(dtypes) == 1 else "float32"

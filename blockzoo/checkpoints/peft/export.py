@@ -8,30 +8,19 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 
 from blockzoo.adapters.lora import AdaptedLinear
 from blockzoo.checkpoints.export.card import adapter_card
-from blockzoo.checkpoints.export.output_folder import CARD, remove_export, staged_export
+from blockzoo.checkpoints.export.output_folder import CARD, remove_export, staged_export, write_files
 from blockzoo.checkpoints.metadata import CheckpointMetadata
-from blockzoo.checkpoints.peft.files import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    FORMAT,
-    MASK_ROWS,
-    MASK_TOKENS_KEY,
-    PREFIX,
-    RECORD,
-    SUBFOLDER,
-)
+from blockzoo.checkpoints.peft import files as peft
 from blockzoo.checkpoints.tensors import finite, shards
-from blockzoo.checkpoints.tensors.description import EMBEDDING, OUTPUT_MATRIX, describe
+from blockzoo.checkpoints.tensors.description import EMBEDDING, OUTPUT_MATRIX, describe, merged_array, modules_by_path
 from blockzoo.contracts.self_draft import SELF_DRAFT_KEY
 from blockzoo.contracts.settings import CONFIG_KEY
-from blockzoo.layers.linear import Matrix
 from blockzoo.layers.moe import RouterState
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.sharding.parameters import name_of, named_variables
+from blockzoo.sharding.parameters import named_variables
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +29,7 @@ _PRIVATE = "/edited\n"
 _PRIVATE_CONFIG = f"""\
 # This file names the local path of the base. To publish the adapter, put the base's Hub id in its place, as
 # base_model_name_or_path, and remove the next line.
-/{ADAPTER_CONFIG}
+/{peft.ADAPTER_CONFIG}
 """
 
 
@@ -51,7 +40,7 @@ class AdapterExport:
         self._model, self._metadata = model, CheckpointMetadata.of(model)
         assert self._metadata.lineage
         self._lineage, self._root = self._metadata.lineage, self._metadata.root
-        self._modules: dict[str, Any] = {name_of(path): module for path, module in nnx.iter_modules(model)}
+        self._modules = modules_by_path(model)
         self._paths = {tensor.name: tensor.path for tensor in describe(model)}
         self._tables = tuple(map(model.config.tensor_name, (EMBEDDING, OUTPUT_MATRIX)))
         self._paths.setdefault(self._tables[1], EMBEDDING)
@@ -86,31 +75,30 @@ class AdapterExport:
             return
         metadata = self._metadata
         record = {
-            "format": FORMAT,
+            "format": peft.FORMAT,
             "base_digest": self._lineage.base_digest,
             CONFIG_KEY: metadata.diffusion and metadata.diffusion.to_record(),
             SELF_DRAFT_KEY: metadata.self_draft and metadata.self_draft.to_record(),
-            MASK_TOKENS_KEY: self._mask_tokens,
+            peft.MASK_TOKENS_KEY: self._mask_tokens,
         }
         resizes = metadata.config.vocab_size != metadata.root_vocab_size and not self._mask_rows
-        with staged_export(run / SUBFOLDER, config=ADAPTER_CONFIG) as staging:
-            shards.write_shards({ADAPTER_WEIGHTS: list(self._tensors)}, self._tensors.__getitem__, staging)
+        with staged_export(run / peft.SUBFOLDER, config=peft.ADAPTER_CONFIG) as staging:
+            shards.write_shards({peft.ADAPTER_WEIGHTS: list(self._tensors)}, self._tensors.__getitem__, staging)
             if self._mask_rows:
-                shards.write_shards({MASK_ROWS: list(self._mask_rows)}, self._mask_rows.__getitem__, staging)
+                shards.write_shards({peft.MASK_ROWS: list(self._mask_rows)}, self._mask_rows.__getitem__, staging)
             (staging / ".gitignore").write_text(_PRIVATE + ("" if self._root.hub_id else _PRIVATE_CONFIG))
-            for name, content in metadata.exported_files().items():
-                (staging / name).parent.mkdir(exist_ok=True)
-                (staging / name).write_bytes(content)
-            (staging / CARD).write_text(adapter_card(metadata, resizes=resizes), encoding="utf-8")
-            for name, values in {RECORD: record, ADAPTER_CONFIG: self._config}.items():
+            write_files(staging, {**metadata.exported_files(), CARD: adapter_card(metadata, resizes=resizes)})
+            for name, values in {peft.RECORD: record, peft.ADAPTER_CONFIG: self._config}.items():
                 (staging / name).write_text(json.dumps(values, indent=2) + "\n")
             if alone:
                 remove_export(run)
-        log.info("Wrote the PEFT adapter to %s.", run / SUBFOLDER)
+        log.info("Wrote the PEFT adapter to %s.", run / peft.SUBFOLDER)
         if resizes:
             log.info("Before peft loads it, call resize_token_embeddings(%d) on the base.", metadata.config.vocab_size)
         if not self._root.hub_id:
-            log.info("Its %s names a local path, so uploads leave it out. Its .gitignore says more.", ADAPTER_CONFIG)
+            log.info(
+                "Its %s names a local path, so uploads leave it out. Its .gitignore says more.", peft.ADAPTER_CONFIG
+            )
 
     def _tokens(self, table: str) -> list[int]:
         """Those whose rows differ from the base's. The output matrix is frozen, but a new row of it must be stored."""
@@ -127,7 +115,7 @@ class AdapterExport:
             if tokens := self._tokens(table):
                 indices[self._module_name(table).rpartition(".")[2]] = tokens
                 name = self._stored_name(table, "token_adapter.trainable_tokens_delta")
-                rows[name] = self._on_host(table, self._array(table)[np.array(tokens)])
+                rows[name] = self._on_host(table, merged_array(self._modules, self._paths[table])[np.array(tokens)])
         masks = {settings.mask_token_id} if (settings := self._metadata.self_draft) else set()
         masks.update(*(adapter.mask_tokens for adapter, _ in self._metadata.adapters))
         if not self._metadata.diffusion and all(masks.issuperset(tokens) for tokens in indices.values()):
@@ -141,7 +129,9 @@ class AdapterExport:
         owners = tuple({name.rpartition(".")[0] + "." for name in changed})
         names = [name for name in self._paths if name.startswith(owners)]
         for name in names:
-            self._add(name, name.rpartition(".")[2], self._on_host(name, self._array(name)))
+            self._add(
+                name, name.rpartition(".")[2], self._on_host(name, merged_array(self._modules, self._paths[name]))
+            )
         outermost = (x for x in owners if not any(x != other and x.startswith(other) for other in owners))
         self._config["modules_to_save"] = sorted(map(self._module_name, outermost)) or None
         return set(names)
@@ -183,11 +173,6 @@ class AdapterExport:
         module = tensor.rpartition(".")[0]
         return re.sub(r"^model\.", "model.language_model.", module) if self._root.is_text_part else module
 
-    def _array(self, name: str) -> jax.Array:
-        owner, _, leaf = self._paths[name].rpartition(".")
-        module = self._modules[owner]
-        return module.matrix if leaf == "weight" and isinstance(module, Matrix) else getattr(module, leaf)[...]
-
     def _on_host(self, name: str, array: jax.Array) -> np.ndarray:
         return finite.for_export(name, self._model.backend.to_host(array)).astype(np.float32)
 
@@ -195,4 +180,4 @@ class AdapterExport:
         self._tensors[self._stored_name(tensor, suffix)] = values
 
     def _stored_name(self, tensor: str, suffix: str) -> str:
-        return f"{PREFIX}{self._module_name(tensor)}.{suffix}"
+        return f"{peft.PREFIX}{self._module_name(tensor)}.{suffix}"

@@ -3,9 +3,11 @@
 import fnmatch
 import os
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from blockzoo.checkpoints import hub
 from blockzoo.checkpoints.peft.config import LoraSettings
@@ -81,6 +83,20 @@ class StoredAdapter:
     @property
     def how_to_name_base(self) -> str:
         return f"Set base_model_name_or_path in the adapter's {ADAPTER_CONFIG} to the base's folder or Hub id."
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """How the model that a LoRA run starts from differs from its stored base, by tensor name.
+
+    peft applies only one adapter, so a run that starts from an adapter includes that adapter in its own.
+    """
+
+    base_digest: str
+    says_tied: bool  # the base's config does, whatever its files hold
+    factors: dict[str, list[tuple[np.ndarray, np.ndarray]]] = field(default_factory=dict)  # down, and up with its scale
+    tokens: dict[str, set[int]] = field(default_factory=dict)  # whose rows were replaced
+    replaced: set[str] = field(default_factory=set)
 
 
 def _read_json(folder: Path, source: str, name: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 from blockzoo.adapters.lora import linear_layers_by_path
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.checkpoints.peft.changes import AdapterChanges, Change
-from blockzoo.checkpoints.peft.lineage import Lineage
+from blockzoo.checkpoints.peft.files import Lineage
 from blockzoo.checkpoints.tensors import finite
 from blockzoo.checkpoints.tensors.description import EMBEDDING, OUTPUT_MATRIX, describe
 from blockzoo.errors import BlockzooError

@@ -6,13 +6,16 @@ changes that its family lists.
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
+import jax
 import numpy as np
 from flax import nnx
 
 from blockzoo.adapters.lora import Adapter
+from blockzoo.layers.linear import Matrix
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.sharding.parameters import named_variables
+from blockzoo.sharding.parameters import name_of, named_variables
 
 EMBEDDING = "model.embed_tokens.weight"
 OUTPUT_MATRIX = "lm_head.weight"
@@ -65,6 +68,17 @@ def describe(model: LanguageModel) -> list[Tensor]:
         else:
             tensors.append(Tensor(named(name), variable, name))
     return tensors
+
+
+def modules_by_path(model: LanguageModel) -> dict[str, Any]:
+    return {name_of(path): module for path, module in nnx.iter_modules(model)}
+
+
+def merged_array(modules: dict[str, Any], path: str) -> jax.Array:
+    """The values of the variable at `path`, with any adapter merged in."""
+    owner, _, leaf = path.rpartition(".")
+    module = modules[owner]
+    return module.matrix if leaf == "weight" and isinstance(module, Matrix) else getattr(module, leaf)[...]
 
 
 def count_parameters(model: LanguageModel) -> int:

@@ -1,6 +1,6 @@
 """Read rows of data from files, folders, globs, Hugging Face data sets, or Python iterables.
 
-`files.READERS` maps a file's suffix to its reader, `hub` reads data sets, and `objects` reads what Python passes.
+`files.READERS` maps a file's suffix to its reader, `hub` reads data sets, and `arrow` reads what Python passes.
 Whatever they leave out is reported through `skipped`.
 """
 
@@ -10,7 +10,7 @@ from os.path import commonpath
 from pathlib import Path
 from typing import Any
 
-from blockzoo.data.readers import files, folders, hub, objects, splits
+from blockzoo.data.readers import arrow, files, folders, hub
 from blockzoo.data.readers.text import Located
 from blockzoo.errors import BlockzooError
 from blockzoo.options.data import SourceOptions
@@ -26,7 +26,7 @@ def read_rows(data: Data, options: SourceOptions, *, held_out: bool = False) -> 
         for name in data:
             yield from _read_named(fspath(name), options, held_out)
     else:
-        yield from ((f"row {number}", row) for number, row in enumerate(objects.rows_of(data), 1))
+        yield from ((f"row {number}", row) for number, row in enumerate(arrow.rows_of(data), 1))
 
 
 def is_named(data: object) -> bool:
@@ -43,7 +43,7 @@ def _read_named(name: str, options: SourceOptions, held_out: bool) -> Iterator[L
         if hub.is_saved(path):
             yield from hub.read_saved(path, options, held_out)
             return
-        paths = splits.files_of_split(name, folders.data_files_in(path), path, options.split, held_out)
+        paths = folders.files_of_split(name, folders.data_files_in(path), path, options.split, held_out)
     elif name and path.exists():
         if options.split:
             raise BlockzooError(f"{name} is one file, and has no split {options.split!r}. Leave the split out.")
@@ -52,7 +52,7 @@ def _read_named(name: str, options: SourceOptions, held_out: bool) -> Iterator[L
         paths = folders.files_matching(path)
         if options.split:
             root = Path(commonpath([found.parent for found in paths]))
-            paths = splits.files_of_split(name, paths, root, options.split, held_out)
+            paths = folders.files_of_split(name, paths, root, options.split, held_out)
     elif hub.could_be_id(name) and not files.has_reader(path):
         yield from hub.read_hub(name, options, held_out)
         return

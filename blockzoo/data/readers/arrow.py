@@ -1,16 +1,58 @@
-"""Turn Arrow's rows into what JSON Lines would give.
+"""Read rows from Python iterables and from the tables of pyarrow, `datasets` and pandas, as JSON Lines gives them.
 
 Arrow gives each struct the fields of all the others in its column, as nulls. Left in, they would be taught as the
 arguments of a tool call. So null fields are dropped below the top level, and a null that was meant goes with them.
 """
 
 import json
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from blockzoo.data.rows.names import check_unique, unique_keys
+from blockzoo.data.rows.limits import check_unique, unique_keys
+from blockzoo.errors import BlockzooError, located
+
+_BATCH = 256  # rows converted at a time
+
+
+def rows_of(data: Any) -> Iterable[Any]:
+    if _is_instance(data, "datasets", "Dataset", "IterableDataset"):
+        return data_set_rows(data)
+    if _is_instance(data, "pyarrow", "Table", "RecordBatch"):
+        return _table_rows(data)
+    if _is_instance(data, "pandas", "DataFrame"):
+        return _frame_rows(data)
+    if isinstance(data, Mapping) or not isinstance(data, Iterable):
+        raise BlockzooError(
+            "Data must be a path, a data set's id, or an iterable of rows. Pick one split, or use a list."
+        )
+    return data
+
+
+def _is_instance(data: object, library: str, *classes: str) -> bool:
+    """These libraries are slow to import, and whoever has made one of their objects has imported them already."""
+    return any(isinstance(data, getattr(sys.modules.get(library), name, ())) for name in classes)
+
+
+def _table_rows(table: Any) -> Iterator[dict[str, Any]]:
+    with located("The table"):
+        for start in range(0, len(table), _BATCH):
+            yield from batch_rows(table.slice(start, _BATCH))
+
+
+def _frame_rows(frame: Any) -> Iterator[dict[str, Any]]:
+    with located("The DataFrame"):
+        check_unique(frame.columns)
+    arrow_columns = {name for name, kind in frame.dtypes.items() if hasattr(kind, "pyarrow_dtype")}
+    for start in range(0, len(frame), _BATCH):
+        for row in frame.iloc[start : start + _BATCH].to_dict("records"):
+            for name, cell in row.items():
+                # Arrow's lists reach pandas as arrays. A plain list is the user's own, and so are its nulls.
+                if name in arrow_columns or isinstance(cell, np.ndarray | dict):
+                    row[name] = without_null_fields(cell)
+            yield row
 
 
 def batch_rows(batch: Any) -> list[dict[str, Any]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from blockzoo.data.readers import arrow, files, splits
+from blockzoo.data.readers import arrow, files, folders
 from blockzoo.data.readers.skipped import note_unread
 from blockzoo.data.readers.text import Located
 from blockzoo.errors import BlockzooError
@@ -55,7 +55,7 @@ def read_hub(name: str, options: SourceOptions, held_out: bool) -> Iterator[Loca
 
 def _rows(name: str, loaded: Any, options: SourceOptions, held_out: bool) -> Iterator[Located]:
     if isinstance(loaded, dict):
-        chosen = splits.choose_split(name, list(loaded), options.split, held_out)
+        chosen = folders.choose_split(name, list(loaded), options.split, held_out)
         note_unread(name, "other splits", [split for split in loaded if split != chosen])
         loaded = loaded[chosen]
     elif options.split and Path(name).exists() and options.split != str(loaded.split):

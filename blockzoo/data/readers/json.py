@@ -13,8 +13,7 @@ from blockzoo.data.readers.skipped import Gap, Skipped
 from blockzoo.data.readers.text import DOS_END_OF_FILE, Located, open_text
 from blockzoo.data.rows.cells import plain_name
 from blockzoo.data.rows.formats import Columns, has_format
-from blockzoo.data.rows.limits import MAX_ROW, TOO_DEEP, TOO_LARGE
-from blockzoo.data.rows.names import unique_keys
+from blockzoo.data.rows.limits import MAX_ROW, TOO_DEEP, TOO_LARGE, unique_keys
 from blockzoo.errors import BlockzooError, located, some
 from blockzoo.options.data import ROW_KEYS, SourceOptions
 

@@ -9,8 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from blockzoo.data.rows.limits import check_size
-from blockzoo.data.rows.names import check_unique, unique_keys
+from blockzoo.data.rows.limits import check_size, check_unique, unique_keys
 from blockzoo.errors import BlockzooError
 
 _MAX_PYTHON_ITEMS = 100_000  # Python's parser takes about a kilobyte for each

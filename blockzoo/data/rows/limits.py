@@ -1,6 +1,7 @@
-"""How large a row of data may be."""
+"""The limits on a row of data: its size, its depth, and that no key stands twice."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from blockzoo.errors import BlockzooError
@@ -30,3 +31,16 @@ def check_size(value: object) -> None:
         if not (level := [child for children in nested for child in children]):
             return
     raise BlockzooError(TOO_DEEP)
+
+
+def check_unique(names: Iterable[object], noun: str = "column") -> None:
+    """Refuses a name that stands twice, since a dict would keep only one of its values."""
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise BlockzooError(f"the {noun} {name!r} stands twice. Keep one.")
+
+
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(result := dict(pairs)) < len(pairs):
+        check_unique((key for key, _ in pairs), "key")
+    return result
