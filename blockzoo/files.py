@@ -33,7 +33,7 @@ def output_path(given: object, name: str) -> Path:
 
 
 def parse_json_object(content: bytes, name: str, fix: str = "Mend it, or download it again.") -> dict[str, Any]:
-    """`name` says where the content is from, and `fix` what to do about it, for messages."""
+    """Parses a JSON object. In error messages, `name` says where the content is from, and `fix` what to do."""
     try:
         value = json.loads(content)
     except (ValueError, RecursionError) as error:

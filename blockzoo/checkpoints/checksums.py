@@ -17,7 +17,7 @@ class _Checksums(pydantic.BaseModel, strict=True):
 
 
 def write_checksums(folder: Path) -> None:
-    """When it returns, all files of the folder are on the disk."""
+    """Writes the checksum of each file in the folder, and flushes all of them to the disk."""
     checksums = _checksums(folder)
     (folder / CHECKSUMS).write_text(_Checksums(format=1, sha256=checksums).model_dump_json(indent=2))
     for name in (*checksums, CHECKSUMS):
@@ -27,7 +27,8 @@ def write_checksums(folder: Path) -> None:
 def find_damage(folder: Path) -> str | None:
     """What is wrong with a sealed folder, if anything. Added files, such as a file manager's, do no harm."""
     try:
-        expected, found = _Checksums.model_validate_json((folder / CHECKSUMS).read_bytes()), _checksums(folder)
+        expected = _Checksums.model_validate_json((folder / CHECKSUMS).read_bytes())
+        found = _checksums(folder)
     except pydantic.ValidationError:
         return f"{CHECKSUMS} is not valid"
     except OSError as error:

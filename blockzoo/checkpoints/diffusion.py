@@ -140,7 +140,7 @@ def _from_causal(metadata: CheckpointMetadata, asked: dict[str, Any]) -> Diffusi
 
 
 def _choose_mask_token(metadata: CheckpointMetadata) -> tuple[int, bool]:
-    """Pick one, and tell the user."""
+    """Picks a mask token, and logs the choice."""
     token_id, fresh, reason = pick_mask_token(metadata)
     log.info("The mask token is %d, %s.", token_id, reason)
     return token_id, fresh

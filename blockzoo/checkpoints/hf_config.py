@@ -49,8 +49,9 @@ def as_its_family(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def normalise(config: dict[str, Any], family: type[DecoderConfig]) -> dict[str, Any]:
-    """The config in the older form."""
-    config, fields = dict(config), {field.name for field in dataclasses.fields(family)}
+    """The config in the form of transformers 4."""
+    config = dict(config)
+    fields = {field.name for field in dataclasses.fields(family)}
     renamed = {new: old if old in fields else new for new, old in RENAMED_FIELDS.items()}
     for new, old in {"dtype": "torch_dtype", **renamed}.items():
         if (value := config.pop(new, None)) is not None:

@@ -36,7 +36,8 @@ def load(model: Source, dtype: Any = None, *, revision: str | None = None, **opt
     `revision` is a branch, a tag or a commit of a Hub model. A PEFT adapter is merged into its base, on the CPU in
     float32.
     """
-    name, keywords = dtype_name(dtype), Keywords(options, DiffusionOptions, MeshOptions)
+    name = dtype_name(dtype)
+    keywords = Keywords(options, DiffusionOptions, MeshOptions)
     mesh = make_mesh(keywords[MeshOptions].mesh, default_axis=None)
     return load_weights(WeightReader(open_checkpoint(model, keywords[DiffusionOptions], revision)), name, mesh)
 
@@ -60,7 +61,8 @@ def load_weights(
         config.tensor_name(EMBEDDING if config.tie_word_embeddings else OUTPUT_MATRIX)
     )
     model = reader.metadata.build(backend or choose_backend().for_weights_in(output_dtype))
-    placement, rounded = Placement(mesh, config.sharding_rules), read_by_kernels(model) if quantize else {}
+    placement = Placement(mesh, config.sharding_rules)
+    rounded = read_by_kernels(model) if quantize else {}
     groups = {path: list(tensors) for path, tensors in groupby(describe(model), key=lambda tensor: tensor.path)}
     in_bfloat16 = {path for path, tensors in groups.items() if all(x.name in reader.bfloat16_names for x in tensors)}
     as_stored = rounded or (staying_in_bfloat16(model, in_bfloat16, mesh) if only_decodes else {})
@@ -69,7 +71,8 @@ def load_weights(
         if not asked and any(reader.is_merged(tensor.name) for tensor in tensors):
             # A device that computes in the stored type would round it anyway, and has less memory to spare.
             asked = "float32" if choose_backend().widens_weights else reader.stored_dtype(tensors[0].name)
-        variable, part = tensors[0].variable, _slicer(reader, tensors, asked)
+        variable = tensors[0].variable
+        part = _slicer(reader, tensors, asked)
         weight = placement.allocate(path, variable.shape, part)
         if path in rounded:
             rounded[path].store_narrow(jax.block_until_ready(to_int8(weight)))

@@ -1,4 +1,4 @@
-"""Everything in a checkpoint but its weights. It is quick to read, so mistakes show before the slow work."""
+"""Read everything in a checkpoint but its weights. This is quick, so mistakes show before the slow work."""
 
 import dataclasses
 import json
@@ -46,7 +46,7 @@ _OTHER_MODALITIES = {"vision_config": "images", "audio_config": "audio"}
 
 @dataclass(frozen=True)
 class CheckpointMetadata:
-    """Compared by value, because a model carries one as a static attribute through `jit`."""
+    """A checkpoint's config, tokenizer and settings. Compared by value, since `jit` takes it as a static attribute."""
 
     source: str = field(compare=False)
     folder: Path = field(compare=False, repr=False)
@@ -58,22 +58,22 @@ class CheckpointMetadata:
     new_rows: int = field(default=0, compare=False)  # added to the vocabulary, and missing from the stored tensors
     date: datetime | None = field(default=None, compare=False)  # for a chat template's `strftime_now`
     revision: str | None = field(default=None, compare=False)  # as the user named it; `folder` is of one commit
-    is_text_part: bool = field(default=False, compare=False)  # of a multimodal model
-    # If `source` is a PEFT adapter: that, and the checkpoint that it is merged into.
+    is_text_part: bool = field(default=False, compare=False)  # the text part of a multimodal model
+    # If `source` is a PEFT adapter: the adapter, and the checkpoint that it is merged into.
     adapter: peft.StoredAdapter | None = field(default=None, compare=False, repr=False)
     base: "CheckpointMetadata | None" = field(default=None, compare=False, repr=False)
     lineage: peft.Lineage | None = field(default=None, compare=False, repr=False)  # in a run that writes an adapter
 
     @classmethod
     def read(cls, source: Source, revision: str | None = None) -> "CheckpointMetadata":
-        """`revision` is a branch, a tag or a commit of a Hub model."""
+        """Reads a folder or a Hub id. `revision` is a branch, a tag or a commit of a Hub model."""
         if not isinstance(source, str | PathLike):
             raise BlockzooError(f"The model must be a Hub id or a folder, not {kind_of(source)}.")
         return cls._read(fsdecode(source), revision, above=())
 
     @classmethod
     def _read(cls, source: str, revision: str | None, above: tuple[Path, ...]) -> "CheckpointMetadata":
-        """`above` are the folders of the adapters that led here."""
+        """Reads a model, or an adapter and its bases. `above` holds the folders of the adapters that led here."""
         folder = hub.fetch(source, [CONFIG, peft.ADAPTER_CONFIG, *COPIED_FILES], revision)
         is_local = _is_local(source)
         if is_local and not find_files(folder, (CONFIG, peft.ADAPTER_CONFIG)):
@@ -142,7 +142,8 @@ class CheckpointMetadata:
         )
         if (size := vocab_size_with(adapter, self.config)) != self.config.vocab_size:
             metadata = metadata.with_config(vocab_size=size)
-        diffusion, self_draft = self.diffusion, self.self_draft
+        diffusion = self.diffusion
+        self_draft = self.self_draft
         if record := adapter.record:
             with located(f"{adapter.source}/{peft.RECORD}"):
                 diffusion = DiffusionSettings.from_record(record[CONFIG_KEY]) if record.get(CONFIG_KEY) else None
@@ -153,7 +154,7 @@ class CheckpointMetadata:
 
     @classmethod
     def of(cls, model: Model | Source, revision: str | None = None) -> "CheckpointMetadata":
-        """That of a loaded model, or of a Hub id or a folder."""
+        """The metadata of a loaded model, a Hub id or a folder."""
         if isinstance(model, str | PathLike):
             return cls.read(model, revision)
         if not isinstance(origin := getattr(model, "origin", None), cls):
@@ -186,7 +187,7 @@ class CheckpointMetadata:
 
     @property
     def hub_id(self) -> str | None:
-        """None for a local folder, whose path would mean nothing to others, and may be private."""
+        """The model's Hub id. None for a local folder, whose path would mean nothing to others, and may be private."""
         return None if _is_local(self.source) else self.source
 
     @property
@@ -196,12 +197,12 @@ class CheckpointMetadata:
 
     @property
     def root_vocab_size(self) -> int:
-        """As that model is stored."""
+        """The vocabulary size of the root model's stored tensors."""
         return self.root.config.vocab_size - self.root.new_rows
 
     @property
     def adapters(self) -> list[tuple[peft.StoredAdapter, "CheckpointMetadata"]]:
-        """In the order in which they are merged, each with what it is merged into."""
+        """The PEFT adapters in the order in which they are merged, each with the checkpoint that it is merged into."""
         return [*self.base.adapters, (self.adapter, self.base)] if self.adapter and self.base else []
 
     @property
@@ -210,7 +211,7 @@ class CheckpointMetadata:
 
     @property
     def masking(self) -> DiffusionSettings | SelfDraftSettings | None:
-        """The settings that name its mask token, if it uses one."""
+        """The settings that name the model's mask token, if it uses one."""
         return self.diffusion or self.self_draft
 
     @property
@@ -218,14 +219,14 @@ class CheckpointMetadata:
         return "tokenizer.json" in dict(self.files)
 
     def exported_files(self, *, has_own_type: bool = False) -> dict[str, bytes]:
-        """`has_own_type` is for an export whose model_type is unknown to transformers."""
+        """The files that an export copies. `has_own_type` is for a model_type that is unknown to transformers."""
         return template_files.for_export(dict(self.files), self.source, has_own_type=has_own_type)
 
     def with_config(self, **changes: Any) -> "CheckpointMetadata":
         return dataclasses.replace(self, config_text=json.dumps(self.json | changes))
 
     def with_row_for(self, token_id: int) -> "CheckpointMetadata":
-        """The stored vocabulary, and one more row if the token stands just past it."""
+        """A copy with the stored vocabulary size, plus one row if the token stands just past the stored rows."""
         stored_rows = self.config.vocab_size - self.new_rows
         new_rows = int(token_id == stored_rows)
         if new_rows == self.new_rows:
@@ -267,7 +268,8 @@ class CheckpointMetadata:
 
     def build(self, backend: Backend = PORTABLE) -> LanguageModel:
         """The model, with its tensors described but not allocated."""
-        config, layer = self.config, self.architecture.layer
+        config = self.config
+        layer = self.architecture.layer
         layers = [layer(config, index) for index in range(config.num_hidden_layers)]
         model = LanguageModel(config, layers, self.diffusion, self, backend)
         limits.check_size(model)

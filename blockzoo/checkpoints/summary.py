@@ -1,4 +1,4 @@
-"""What can be said of a checkpoint from its config alone."""
+"""Summarise a checkpoint without reading its weights."""
 
 import logging
 from typing import Any
@@ -19,12 +19,15 @@ def summarise(source: Source, revision: str | None = None) -> dict[str, Any]:
             metadata = resolve_diffusion(metadata, DiffusionOptions())
         except BlockzooError as error:  # the rest is still worth knowing
             log.warning(str(error))
-    mask_id, reason = None, "to be picked once there is a tokenizer"
+    mask_id = None
+    reason = "to be picked once there is a tokenizer"
     if metadata.masking:
-        mask_id, reason = metadata.masking.mask_token_id, "the checkpoint's own"
+        mask_id = metadata.masking.mask_token_id
+        reason = "the checkpoint's own"
     elif metadata.has_tokenizer or "mask_token_id" in metadata.json:
         mask_id, _, reason = pick_mask_token(metadata)
-    architecture, config = metadata.architecture, metadata.config
+    architecture = metadata.architecture
+    config = metadata.config
     return {
         "architecture": architecture.model_type,
         "parameters": count_parameters(metadata.build()),

@@ -38,7 +38,8 @@ class ExampleEncoder:
 
     def examples(self, rows: Iterable[tuple[str, object]], columns: Columns) -> Iterator[Example]:
         """The examples that fit. Once the rows end, or the caller stops reading, it logs what was left out."""
-        noted_at, is_used = time.monotonic(), False
+        noted_at = time.monotonic()
+        is_used = False
         with suppress(GeneratorExit):
             for place, row in rows:
                 self._omissions.start_row(place)
@@ -92,7 +93,9 @@ class ExampleEncoder:
         yield whole.up_to(fitting)
 
     def _chat(self, chat: Chat) -> EncodedChat:
-        template, messages, omissions = self.tokenizer.require_template(), chat.messages, self._omissions
+        template = self.tokenizer.require_template()
+        messages = chat.messages
+        omissions = self._omissions
         rendering = render_chat(template, messages, chat.variables)
         encoded = encode_chat(self.tokenizer, rendering, messages, chat.first_scored, self.max_length)
         for lost in lost_parts(template, chat, rendering):
@@ -123,7 +126,7 @@ class ExampleEncoder:
         return list(islice(ids, self.max_length + 1))
 
     def _chunks(self, document: Document) -> Iterator[Example]:
-        """Text is cut at block edges, so that only the document's last chunk needs fill."""
+        """Cuts a document into examples at block edges, so that only its last chunk needs fill."""
         room = (self.row_length or np.inf) // self.builder.slots_per_token
         size = int(min(self.max_length, room)) // self.builder.grid.block_size * self.builder.grid.block_size
         if size <= self.builder.grid.offset:
@@ -146,7 +149,7 @@ class ExampleEncoder:
             yield piece
 
     def _without_ends(self, text: str) -> str:
-        """Plain text may bring its own BOS and EOS, and then gets no others."""
+        """The text without a leading BOS and a trailing EOS, which plain text may spell out itself."""
         tokens = self.tokenizer.special_tokens
         return text.removeprefix(tokens.get("bos_token", "")).removesuffix(tokens.get("eos_token", ""))
 

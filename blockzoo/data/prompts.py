@@ -51,7 +51,7 @@ def encode_prompt(
 
 
 def lead_of(tokenizer: Tokenizer, prompt: Prompt | Chat, *, raw: bool) -> str:
-    """What may stand before the answer to a chat and be no part of it. A plain continuation has no such thing."""
+    """The space that a template or tokenizer puts before a chat's answer, or "". It is no part of the answer."""
     if isinstance(prompt, str):
         is_chat = not raw
     else:
@@ -124,7 +124,7 @@ def dialogue_of(record: Record, *, raw: bool) -> Dialogue:
     for message in _with_last_answer(record):
         if len(messages) < record.first_scored:
             messages.append({**message, "weight": 0} if is_answer(message) else message)
-        elif is_answer(message) and messages and not message.get("tool_calls"):  # the results that follow are of those
+        elif is_answer(message) and messages and not message.get("tool_calls"):  # tool results refer to these calls
             answer = yield replace(record, messages=list(messages))
             messages.append(message if answer is None else {"role": "assistant", "content": answer})
         else:

@@ -28,7 +28,8 @@ STOCK_ENGINES = f"""{_IN_TRANSFORMERS}
 
 
 def sdar_engines(settings: DiffusionSettings) -> str:
-    size, assumed = settings.block_size, THIRD_PARTY["sdar"].mask_token_id
+    size = settings.block_size
+    assumed = THIRD_PARTY["sdar"].mask_token_id
     text = f"""{_IN_TRANSFORMERS}
 It has SDAR's layout, for SGLang and LMDeploy. blockzoo's authors have run neither.
 
@@ -69,7 +70,8 @@ def model_card(metadata: CheckpointMetadata, other_engines: str) -> str:
 
 
 def adapter_card(metadata: CheckpointMetadata, *, resizes: bool) -> str:
-    root, size = metadata.root, metadata.config.vocab_size
+    root = metadata.root
+    size = metadata.config.vocab_size
     lines = _front_matter(root.hub_id, "library_name: peft", "tags: [blockzoo, lora]")
     lines += [f"# A LoRA adapter for {root.hub_id or f'a local {root.architecture.model_type} model'}", ""]
     lines += ["Trained by blockzoo. The base's licence applies.", ""]
@@ -99,7 +101,8 @@ def draft_head_card(base: CheckpointMetadata) -> str:
 
 def dflash_card(base: CheckpointMetadata, config: DFlashConfig) -> str:
     kind, name = ("dspark", "DSpark") if config.markov_rank else ("dflash", "DFlash")
-    model, count = base.hub_id or "BASE", config.draft_count
+    model = base.hub_id or "BASE"
+    count = config.draft_count
     return f"""{draft_head_card(base)}
 It is a {name} head of {config.num_hidden_layers} layers that drafts {count} tokens, in the layout of {name}'s authors.
 

@@ -34,7 +34,7 @@ class Layout(NamedTuple):
 
 
 def default_layout(metadata: CheckpointMetadata) -> Layout:
-    """A block-diffusion model gets a type of its own, so that an engine which would decode it causally refuses it."""
+    """The default layout. A block-diffusion model gets its own model_type, so that causal engines refuse it."""
     if metadata.diffusion is None:
         return stock_layout(metadata)
     family = metadata.architecture.model_type
@@ -62,8 +62,10 @@ def stock_layout(metadata: CheckpointMetadata) -> Layout:
 
 
 def sdar_layout(metadata: CheckpointMetadata) -> Layout:
-    """That which SGLang and LMDeploy serve. They know one way to decode, so a model of any other is refused."""
-    family, settings, sdar = metadata.architecture.model_type, metadata.diffusion, THIRD_PARTY["sdar"]
+    """SDAR's layout, which SGLang and LMDeploy serve. A model that needs another way of decoding is refused."""
+    family = metadata.architecture.model_type
+    settings = metadata.diffusion
+    sdar = THIRD_PARTY["sdar"]
     flags = (
         f"--objective block_diffusion --contract {sdar.contract} --context clean --mask-token-id {sdar.mask_token_id}"
     )
@@ -113,7 +115,7 @@ LAYOUTS: dict[ExportFormat, Callable[[CheckpointMetadata], Layout]] = {
 
 
 def _sampler(metadata: CheckpointMetadata) -> str:
-    """A plug-in's contract is unknown to `transformers`, and blockzoo takes stop ids from several files."""
+    """The sampler's code, with the offset, sliding windows and stop ids filled in, which `transformers` cannot know."""
     stop_ids = sorted(map(int, metadata.tokenizer.stop_ids)) if metadata.has_tokenizer else []
     code = _shipped("generate.py").replace("\nOFFSET = 0", f"\nOFFSET = {grid_of(metadata.diffusion).offset:d}")
     windows = [metadata.config.window_of(index) for index in range(metadata.config.num_hidden_layers)]

@@ -38,14 +38,14 @@ class Manifest(BaseModel):
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
-        """One that is missing or unreadable vouches for no file."""
+        """Reads the folder's manifest. A missing or unreadable manifest is empty, so every file counts as changed."""
         try:
             return cls.model_validate_json((folder / MANIFEST).read_bytes())
         except (OSError, ValidationError):
             return cls()
 
     def changed(self, folder: Path, names: Iterable[str]) -> list[str]:
-        """Those of the folder's files that are not as the export wrote them."""
+        """The `names` whose files differ from what the export wrote."""
         return sorted(name for name in names if name != MANIFEST and self.files.get(name) != sha256_of(folder / name))
 
 
@@ -118,7 +118,7 @@ def write_files(folder: Path, files: Mapping[str, str | bytes]) -> None:
 
 
 def remove_export(folder: Path) -> None:
-    """The config goes first, so that no part loads. The weights go last, since they mark the other files as ours."""
+    """Deletes an export: the config first, so that no part loads, and the weights last, since they mark it as ours."""
     _set_edited_files_aside(folder, names := _written_files(folder))
     for name in sorted(names, key=lambda name: (name != CONFIG, name.endswith(".safetensors"))):
         (folder / name).unlink()
@@ -126,7 +126,7 @@ def remove_export(folder: Path) -> None:
 
 
 def _set_edited_files_aside(folder: Path, names: set[str], staging: Path | None = None) -> None:
-    """Weights are left out, since a run's checkpoints hold them. So is a file that `staging` has with equal bytes."""
+    """Copies edited files to edited/N. Skips weights, which checkpoints hold, and files that `staging` equals."""
     small = (name for name in names & _entries(folder) if ".safetensors" not in name)
     for name in Manifest.read(folder).changed(folder, small):
         if not (staging and (staging / name).is_file() and filecmp.cmp(folder / name, staging / name, shallow=False)):
@@ -138,7 +138,7 @@ def _set_edited_files_aside(folder: Path, names: set[str], staging: Path | None 
 
 
 def _replace_files(staging: Path, folder: Path, config: str, old: set[str]) -> None:
-    """The config is removed first and put back last, so that old and new files never load as one model."""
+    """Moves the staged files in. The config is absent meanwhile, so that old and new files never load as one model."""
     new = _entries(staging)
     stale = old - new
     (folder / config).unlink(missing_ok=True)
@@ -169,7 +169,8 @@ def _entries(folder: Path) -> set[str]:
 
 def _written_files(folder: Path) -> set[str]:
     """The export's files, less those that the user has added since, such as a licence."""
-    names, listed = _exported_files(folder), Manifest.read(folder).files
+    names = _exported_files(folder)
+    listed = Manifest.read(folder).files
     return {name for name in names if not listed or name in (*listed, MANIFEST) or ".safetensors" in name}
 
 

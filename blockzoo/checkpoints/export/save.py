@@ -51,7 +51,8 @@ def save(model: LanguageModel, output_dir: Source, dtype: Any = None, *, overwri
         raise BlockzooError(
             f"save takes the model that blockzoo.load returned, and then the folder. It got {kind_of(model)}."
         )
-    folder, dtype = output_path(output_dir, "output_dir"), dtype_name(dtype)
+    folder = output_path(output_dir, "output_dir")
+    dtype = dtype_name(dtype)
     check_destination(folder)
     weights = (model.backend.to_host(variable[...]).tobytes() for variable in named_variables(model).values())
     fingerprint = _fingerprint(CheckpointMetadata.of(model), weights)
@@ -140,7 +141,8 @@ def _write(
     layout: Layout,
     fingerprint: str | None,
 ) -> None:
-    metadata, dtypes = CheckpointMetadata.of(model), set()
+    metadata = CheckpointMetadata.of(model)
+    dtypes = set()
     tensors = {tensor.name: tensor for tensor in chain.from_iterable(plan.values())}
 
     def read(name: str) -> np.ndarray:

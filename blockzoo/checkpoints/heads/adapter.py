@@ -37,10 +37,12 @@ class DraftHeadRecord(BaseRecord):
 
 
 class DraftHead:
-    """A stored head. Opening it checks all that can be checked without the base's weights."""
+    """A stored adapter head. Opening it checks all that can be checked without the base's weights."""
 
     def __init__(self, source: str, folder: Path, config: dict[str, Any], base: CheckpointMetadata) -> None:
-        self._source, self._base, where = source, base, f"{source}/{CONFIG}"
+        self._source = source
+        self._base = base
+        where = f"{source}/{CONFIG}"
         check_format_version(config[DRAFT_HEAD_KEY], FORMAT, where)
         self.record = validated(DraftHeadRecord, config[DRAFT_HEAD_KEY], lambda key: f"{key!r} in {where}")
         require_causal(base)
@@ -61,7 +63,8 @@ class DraftHead:
         return model
 
     def add_to(self, model: LanguageModel) -> None:
-        record, placement = self.record, Placement(mesh_of(model), model.config.sharding_rules)
+        record = self.record
+        placement = Placement(mesh_of(model), model.config.sharding_rules)
         self._require(is_planned(model) or record.base_checksum == checksum(model), "weights")
         record.warn_of_differences(self._base, self._source)
         add_draft_head(model, slots=record.slots, rank=record.rank, alpha=record.alpha, seed=0)

@@ -30,15 +30,17 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 RECORD_KEY = "blockzoo_head"
-_EMBEDDING, _OUTPUT = "embed_tokens.weight", "lm_head.weight"
+_EMBEDDING = "embed_tokens.weight"
+_OUTPUT = "lm_head.weight"
 _REDUNDANT = ("t2d", "verifier_")  # the inverse of d2t, and copies of the base's tensors that only training reads
 
 
 class StoredDFlashHead:
-    """Opening it checks all that can be checked without the base's weights."""
+    """A stored DFlash or DSpark head. Opening it checks all that can be checked without the base's weights."""
 
     def __init__(self, source: str, folder: Path, config: dict[str, Any], base: CheckpointMetadata) -> None:
-        self._source, self._base = source, base
+        self._source = source
+        self._base = base
         with located(source):
             self.config = read_config(config)
         self._record = _read_record(config, source)
@@ -89,7 +91,8 @@ class StoredDFlashHead:
         return offsets.astype(np.int32)
 
     def _check_sizes(self) -> None:
-        head, base = self.config, self._base.config
+        head = self.config
+        base = self._base.config
         deepest = max(head.target_layer_ids)
         fits = {
             "hidden size": head.hidden_size == base.hidden_size,
@@ -105,7 +108,8 @@ class StoredDFlashHead:
             )
 
     def _check_tensors(self) -> None:
-        config, stored = self.config, self._stored
+        config = self.config
+        stored = self._stored
         own_output = _OUTPUT in stored or bool(config.draft_vocab_size)
         head = DFlashHead(config, own_embedding=_EMBEDDING in stored, own_output=own_output)
         expected = {(name, x.shape) for name, x in named_variables(head).items()}
@@ -120,7 +124,8 @@ class StoredDFlashHead:
 
 def export_dflash_head(model: LanguageModel, folder: Path, dtype: str) -> None:
     """Write the model's head into the folder of its run. Every process must call it."""
-    base, head = CheckpointMetadata.of(model), stack_of(model).head
+    base = CheckpointMetadata.of(model)
+    head = stack_of(model).head
     record = {"format": FORMAT, **dataclasses.asdict(BaseRecord.of(model))}
     tensors = {name: model.backend.to_host(x[...]) for name, x in named_variables(head).items()}
     tensors["fc.weight"] = tensors["fc.weight"] * tensors.pop("feature_scales", 1)

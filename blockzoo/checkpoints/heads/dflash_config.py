@@ -29,7 +29,7 @@ _SIZES = """
 
 
 def is_dflash(config: dict[str, Any]) -> bool:
-    """Whether the config is of a published kind of head, be that one which `read_config` takes or not."""
+    """Whether the config is of a published kind of draft head, even one that `read_config` refuses."""
     names = str(config.get("architectures"))
     return _SPECULATORS_KEY in config or "dflash_config" in config or "DFlash" in names or "DSpark" in names
 
@@ -50,7 +50,7 @@ def read_config(config: dict[str, Any]) -> DFlashConfig:
 
 
 def written_config(config: DFlashConfig, base_layers: int) -> dict[str, Any]:
-    """In the authors' layout. It is a Qwen3 config, whatever the base's family."""
+    """The head's config.json in its authors' layout, which is a Qwen3 config whatever the base's family."""
     written = {name: getattr(config, name) for name in _SIZES.split()} | {
         "model_type": "qwen3",
         "num_key_value_heads": config.key_value_heads,
@@ -74,7 +74,8 @@ def _from_authors(config: dict[str, Any]) -> dict[str, Any]:
     if (names := config.get("architectures")) not in ([DFLASH], [DSPARK], None):
         raise _unsupported(f"'architectures' is {names!r}, and not {[DFLASH]} or {[DSPARK]}")
     flat = {"sample_from_anchor": names == [DSPARK], "block_size": 16} | config | _object(config, "dflash_config")
-    layers, base_layers = flat.get("num_hidden_layers"), flat.get("num_target_layers")
+    layers = flat.get("num_hidden_layers")
+    base_layers = flat.get("num_target_layers")
     if "target_layer_ids" not in flat and isinstance(layers, int) and isinstance(base_layers, int) and layers < 1000:
         # The first heads name none, and spread them from layer 1 to the third from the end.
         spread = [round(1 + index * (base_layers - 4) / max(layers - 1, 1)) for index in range(layers)]
@@ -83,7 +84,7 @@ def _from_authors(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_speculators(config: dict[str, Any]) -> dict[str, Any]:
-    """It counts the embedding as layer 0."""
+    """Flattens a config of the `speculators` library, which counts the embedding as layer 0."""
     if (kind := config[_SPECULATORS_KEY]) not in ("dflash", "dspark"):
         raise _unsupported(f"it is a speculator of the type {kind!r}")
     defaults = {"sample_from_anchor": kind == "dspark", "markov_rank": 256 * (kind == "dspark"), "block_size": 8}
@@ -101,7 +102,7 @@ def _object(config: dict[str, Any], key: str) -> dict[str, Any]:
 
 
 def _rope_scaling(rope: Rope) -> dict[str, Any] | None:
-    """Only a head that was continued from a published one can have any."""
+    """The config's `rope_scaling`. Only a head that was trained on from a published one can have any."""
     if rope.rope_type == "default":
         return None
     needed = {"factor", "original_max_position_embeddings"}

@@ -1,4 +1,4 @@
-"""What a draft head notes of its base, to know it again."""
+"""The fingerprint that a draft head records of its base model, to detect a different base later."""
 
 import dataclasses
 import hashlib
@@ -26,7 +26,7 @@ _SAMPLE = "The quick brown fox didn't jump.\n\n    def f(x):\treturn 12345 + x  
 
 @dataclass(frozen=True, kw_only=True)
 class BaseRecord:
-    base: str | None  # its Hub id, for messages
+    base: str | None  # the base's Hub id, for messages
     base_checksum: str
     # Older heads lack these two, and older releases ignore them.
     base_rope: dict[str, Any] | None = None
@@ -43,7 +43,7 @@ class BaseRecord:
         )
 
     def warn_of_differences(self, base: CheckpointMetadata, head: str, *, has_same_weights: bool = True) -> None:
-        """A head still works on such a base, but drafts worse."""
+        """Warns if `base` differs from the recorded one. The head still works, but fewer drafts are accepted."""
         found = ["other weights"] * (not has_same_weights) + differences(base, self.base_rope, self.base_tokenizer)
         if found:
             log.warning(
@@ -66,7 +66,7 @@ def checksum(model: LanguageModel) -> str:
 
 
 def rope_settings(base: CheckpointMetadata) -> dict[str, Any]:
-    """However config.json spells them, and with a family's own, such as `rope_interleave`."""
+    """The base's RoPE settings in one spelling, including a family's own, such as `rope_interleave`."""
     settings = json.loads(json.dumps(dataclasses.asdict(rope := base.config.rope)))  # with lists, as a record has
     if settings["partial_rotary_factor"] in (None, 1):
         del settings["partial_rotary_factor"]
@@ -87,7 +87,8 @@ def tokenizer_digest(base: CheckpointMetadata) -> str | None:
 
 def differences(base: CheckpointMetadata, rope: dict[str, Any] | None, tokenizer: str | None) -> list[str]:
     """How `base` departs from what a head has recorded. An older head has recorded nothing."""
-    found, now = [], rope_settings(base)
+    found = []
+    now = rope_settings(base)
     changed = {name: was for name, was in (rope or {}).items() if now.get(name, was) != was}
     if changes := [f"{name} is {now[name]}, not {was}" for name, was in changed.items()]:
         found.append(f"other RoPE settings ({'; '.join(changes)})")

@@ -53,7 +53,7 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Change:
-    """To one tensor: it is replaced by `whole`, and then gets a low-rank term or some new rows."""
+    """A change to one tensor, which is replaced by `whole`, and then gets a low-rank term or some new rows."""
 
     length: int  # of the first axis afterwards, which differs if the vocabulary was resized
     whole: Entry | None = None
@@ -67,7 +67,7 @@ class Change:
         return [entry for entry in (self.whole, *self.factors, self.rows) if entry]
 
     def apply(self, values: np.ndarray) -> np.ndarray:
-        """The result is float32, since a narrower type would round most of a small update away."""
+        """The changed values in float32, since a narrower type would round most of a small update away."""
         if self.whole:
             merged = self.whole.read()
         else:
@@ -90,8 +90,9 @@ class Change:
 
 
 def vocab_size_with(adapter: StoredAdapter, base: DecoderConfig) -> int:
-    """PEFT does not record that a vocabulary was resized, so only the tables and the trained tokens show it."""
-    tables, tokens = (base.tensor_name(EMBEDDING), base.tensor_name(OUTPUT_MATRIX)), [base.vocab_size - 1]
+    """The vocabulary size with the adapter, from its embeddings and trained tokens. PEFT does not record a resize."""
+    tables = (base.tensor_name(EMBEDDING), base.tensor_name(OUTPUT_MATRIX))
+    tokens = [base.vocab_size - 1]
     for name, entry in _entries(adapter, base):
         if name in tables and entry.role in ("copy", "base") and len(entry.shape) == 2:
             return entry.shape[0]
@@ -101,7 +102,7 @@ def vocab_size_with(adapter: StoredAdapter, base: DecoderConfig) -> int:
 
 
 class AdapterChanges:
-    """Making one checks every name, shape and type, against the base and against the adapter's config.
+    """All changes of one adapter. The constructor checks each name, shape and type against the base and the config.
 
     `shapes` has the base's tensors, with the output matrix even if it `is_tied`. `linear` names its linear layers.
     """
@@ -115,7 +116,9 @@ class AdapterChanges:
         *,
         is_tied: bool,
     ) -> None:
-        self._adapter, self._settings, self._base = adapter, adapter.settings, base
+        self._adapter = adapter
+        self._settings = adapter.settings
+        self._base = base
         self._tables = embedding, output = base.tensor_name(EMBEDDING), base.tensor_name(OUTPUT_MATRIX)
         self._problems: dict[str, list[str]] = defaultdict(list)
         self._size = vocab_size_with(adapter, base)
@@ -133,9 +136,10 @@ class AdapterChanges:
         self.is_tied = is_tied and self.by_name.get(embedding, unchanged).equals(self.by_name.get(output, unchanged))
 
     def _sorted_entries(self) -> dict[str, dict[str, Entry]]:
-        """By the name of the model's tensor, and then by role."""
+        """The adapter's tensors, by the name of the model's tensor and then by role."""
         found: dict[str, dict[str, Entry]] = defaultdict(dict)
-        unused, skipped = self._base.unused_tensors, 0
+        unused = self._base.unused_tensors
+        skipped = 0
         for name, entry in _entries(self._adapter, self._base, self._shapes):
             if name.startswith(unused.prefixes):
                 skipped += 1
@@ -167,7 +171,8 @@ class AdapterChanges:
         return name in self._tables and self._size != self._base.vocab_size
 
     def _change(self, name: str) -> Change:
-        found, shape = self._found[name], self._shapes[name]
+        found = self._found[name]
+        shape = self._shapes[name]
         change = Change(shape[0], found.get("copy") or found.get("base"))
         if change.whole:
             self._check_shape(change.whole, shape)
@@ -177,7 +182,8 @@ class AdapterChanges:
             elif not ("down" in found and "up" in found):
                 self._problems["Missing one of its two factors"].append(factor.module)
             else:
-                rank, scale = self._settings.rank_of(factor.module), self._settings.scale_of(factor.module)
+                rank = self._settings.rank_of(factor.module)
+                scale = self._settings.scale_of(factor.module)
                 self._check_shape(found["down"], (rank, shape[1]))
                 self._check_shape(found["up"], (shape[0], rank))
                 change = replace(change, factors=(found["down"], found["up"]), scale=scale)
@@ -193,7 +199,7 @@ class AdapterChanges:
         return change
 
     def _tokens(self, name: str) -> tuple[int, ...]:
-        """A tied output matrix has those of the embedding, unless it has its own."""
+        """The tokens whose rows are trained. A tied output matrix has those of the embedding, unless it has its own."""
         for table in (name, self._tables[0]):
             rows = self._found[table].get("rows")
             if rows and (tokens := self._settings.tokens_of(rows.module, is_embedding=table == self._tables[0])):
@@ -205,13 +211,15 @@ class AdapterChanges:
             self._problems["Misshapen"].append(f"{entry.stored.name} is {list(entry.shape)}, not {list(shape)}")
 
     def _find_missing(self, linear: list[str]) -> None:
-        """peft would leave these as it initialised them, which is no trained model."""
+        """Notes the modules that the config names and the file lacks. peft would leave them untrained."""
         # A multimodal model keeps its layers under another name, and the config's patterns are written for that.
         modules = (entry.module for entries in self._found.values() for entry in entries.values())
         stack = next((module.partition("layers.")[0] for module in modules if "layers." in module), "model.")
-        settings, adaptable = self._settings, {*linear, *self._tables}
+        settings = self._settings
+        adaptable = {*linear, *self._tables}
         for name in self._shapes:
-            module, found = re.sub(r"^model\.", stack, name.rpartition(".")[0]), self._found[name]
+            module = re.sub(r"^model\.", stack, name.rpartition(".")[0])
+            found = self._found[name]
             is_target = name in adaptable and settings.names_targets and settings.targets(module)
             has_rows = name in self._tables and settings.tokens_of(module, is_embedding=name == self._tables[0])
             if (

@@ -50,7 +50,7 @@ _Alpha = Annotated[float, Field(allow_inf_nan=False)]
 
 @dataclass(frozen=True, kw_only=True)
 class LoraSettings:
-    """Names, defaults and meanings are those of peft's LoraConfig. A `module` is named as the adapter's file has it."""
+    """The fields of peft's LoraConfig, with its defaults. A `module` is named as the adapter's file has it."""
 
     base_model_name_or_path: str | None = None
     revision: str | None = None
@@ -85,7 +85,7 @@ class LoraSettings:
 
     @property
     def names_targets(self) -> bool:
-        """If not, peft chose them by the architecture, and the tensors show its choice."""
+        """Whether the config names its target modules. If not, peft chose them, and the tensors show its choice."""
         return self.target_modules not in (None, ALL_LINEAR)
 
     def targets(self, module: str) -> bool:

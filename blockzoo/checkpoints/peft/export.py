@@ -34,12 +34,14 @@ _PRIVATE_CONFIG = f"""\
 
 
 class AdapterExport:
-    """Making one gathers the tensors, in float32 as peft keeps them, so every process must do it."""
+    """A PEFT adapter, ready to write. The constructor gathers its tensors in float32, so every process must call it."""
 
     def __init__(self, model: LanguageModel, *, rank: int, alpha: float, with_routers: bool) -> None:
-        self._model, self._metadata = model, CheckpointMetadata.of(model)
+        self._model = model
+        self._metadata = CheckpointMetadata.of(model)
         assert self._metadata.lineage
-        self._lineage, self._root = self._metadata.lineage, self._metadata.root
+        self._lineage = self._metadata.lineage
+        self._root = self._metadata.root
         self._modules = modules_by_path(model)
         self._paths = {tensor.name: tensor.path for tensor in describe(model)}
         self._tables = tuple(map(model.config.tensor_name, (EMBEDDING, OUTPUT_MATRIX)))
@@ -70,7 +72,7 @@ class AdapterExport:
         self._add_factors(self._add_whole_modules(whole), rank, alpha)
 
     def write(self, run: Path, *, alone: bool) -> None:
-        """If it is to be `alone`, an earlier merged export goes, since it would be loaded in the adapter's place."""
+        """Writes the adapter. With `alone`, an earlier merged export is removed, since it would load instead."""
         if jax.process_index():
             return
         metadata = self._metadata
@@ -101,7 +103,7 @@ class AdapterExport:
             )
 
     def _tokens(self, table: str) -> list[int]:
-        """Those whose rows differ from the base's. The output matrix is frozen, but a new row of it must be stored."""
+        """The tokens whose rows in `table` differ from the base's. A new row of the frozen output matrix counts too."""
         tokens = {*self._lineage.tokens.get(table, ())}
         tokens.update(range(self._metadata.root_vocab_size, self._model.config.vocab_size))
         if self._metadata.masking and table == self._tables[0]:
@@ -109,8 +111,9 @@ class AdapterExport:
         return sorted(tokens)
 
     def _add_rows(self) -> None:
-        """Where masks of drafts are the only rows, plain decoding needs none, and so they stay out of peft's files."""
-        indices, rows = {}, {}
+        """Adds the trained token rows. Rows that only self-drafting needs are kept out of peft's files."""
+        indices = {}
+        rows = {}
         for table in self._tables[: 1 if self._model.config.tie_word_embeddings else 2]:
             if tokens := self._tokens(table):
                 indices[self._module_name(table).rpartition(".")[2]] = tokens
@@ -119,13 +122,14 @@ class AdapterExport:
         masks = {settings.mask_token_id} if (settings := self._metadata.self_draft) else set()
         masks.update(*(adapter.mask_tokens for adapter, _ in self._metadata.adapters))
         if not self._metadata.diffusion and all(masks.issuperset(tokens) for tokens in indices.values()):
-            self._mask_rows, self._mask_tokens = rows, indices
+            self._mask_rows = rows
+            self._mask_tokens = indices
         else:
             self._tensors |= rows
             self._config["trainable_token_indices"] = indices
 
     def _add_whole_modules(self, changed: set[str]) -> set[str]:
-        """peft takes all tensors of a module, or none. Returns their names."""
+        """Adds every tensor of each changed module, since peft takes all or none. Returns the tensors' names."""
         owners = tuple({name.rpartition(".")[0] + "." for name in changed})
         names = [name for name in self._paths if name.startswith(owners)]
         for name in names:
@@ -137,9 +141,12 @@ class AdapterExport:
         return set(names)
 
     def _add_factors(self, whole: set[str], rank: int, alpha: float) -> None:
-        ranks, alphas, adapted = {}, {}, set()
+        ranks = {}
+        alphas = {}
+        adapted = set()
         for name, path in self._paths.items():
-            layer, factors = self._modules.get(path.removesuffix(".weight")), self._lineage.factors.get(name, [])
+            layer = self._modules.get(path.removesuffix(".weight"))
+            factors = self._lineage.factors.get(name, [])
             if name in whole or not (factors or isinstance(layer, AdaptedLinear)):
                 continue
             # Factors side by side give the sum of their products. They share this run's scale.
@@ -153,7 +160,8 @@ class AdapterExport:
             adapted.add(name)
             if (total := sum(map(len, downs))) != rank:
                 pattern = re.escape(self._module_name(name))
-                ranks[pattern], alphas[pattern] = total, alpha * total / rank
+                ranks[pattern] = total
+                alphas[pattern] = alpha * total / rank
         if len(ranks) == len(adapted) and len(set(ranks.values())) == 1:  # not every engine reads patterns
             self._config |= {"r": max(ranks.values()), "lora_alpha": max(alphas.values())}
         elif ranks:
@@ -161,7 +169,7 @@ class AdapterExport:
         self._config["target_modules"] = self._targets(adapted) or _NO_TARGETS
 
     def _targets(self, adapted: set[str]) -> list[str]:
-        """Short names, unless one would also match a module without an adapter, such as an expert or an encoder's."""
+        """The `target_modules`: short names, unless one also matches a module with no adapter, such as an expert."""
         taken = {
             part for name in self._paths.keys() - adapted if not name.endswith(".bias") for part in name.split(".")
         }
@@ -169,7 +177,7 @@ class AdapterExport:
         return sorted({full if short in taken or self._root.is_text_part else short for full, short in modules.items()})
 
     def _module_name(self, tensor: str) -> str:
-        """As transformers names it in the base."""
+        """The name that transformers gives to the tensor's module in the base."""
         module = tensor.rpartition(".")[0]
         return re.sub(r"^model\.", "model.language_model.", module) if self._root.is_text_part else module
 

@@ -21,8 +21,8 @@ RECORD = "blockzoo_adapter.json"  # a file of its own, since peft warns of keys 
 MASK_ROWS = "blockzoo_mask_rows.safetensors"  # of a joint model; vLLM refuses an adapter with rows in its own file
 MASK_TOKENS_KEY = "mask_token_indices"  # in the record: for those rows, what trainable_token_indices is in the config
 FORMAT = 2  # 1 is the same, without `MASK_ROWS`
-SUBFOLDER = "adapter"  # of a run
-PREFIX = "base_model.model."  # of each tensor's name
+SUBFOLDER = "adapter"  # the adapter's place in a run's folder
+PREFIX = "base_model.model."  # starts each tensor's name
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class StoredAdapter:
 
     @classmethod
     def find(cls, source: str, folder: Path, files: Collection[str], *, is_local: bool) -> "StoredAdapter | None":
-        """`files` are the names of all files in the folder or repository, as far as they are known."""
+        """The folder's adapter, if it has one. `files` names all known files of the folder or repository."""
         found = sorted(name for name in files if name == ADAPTER_CONFIG or name.startswith("adapter_model."))
         if not found:
             return None
@@ -68,11 +68,11 @@ class StoredAdapter:
 
     @property
     def mask_tokens(self) -> set[int]:
-        """Those whose rows only blockzoo reads."""
+        """The mask tokens whose embedding rows are stored apart, in a file that only blockzoo reads."""
         return {token for tokens in ((self.record or {}).get(MASK_TOKENS_KEY) or {}).values() for token in tokens}
 
     def locate_base(self) -> tuple[str, str | None]:
-        """Its source and revision. A relative path starts from the working folder, as in peft, or else from here."""
+        """The base's source and revision. A relative path starts from the working folder, or else the adapter's."""
         if not (name := self.settings.base_model_name_or_path):
             raise BlockzooError(f"The adapter {self.source} names no base. {self.how_to_name_base}")
         for path in (os.path.expanduser(name), self.folder / name):  # noqa: PTH111  (pathlib raises for some strings)

@@ -18,16 +18,18 @@ log = logging.getLogger(__name__)
 
 
 class Merger:
-    """Without adapters it changes nothing. `metadata` says whether the base's files really hold a tied model."""
+    """Applies a checkpoint's adapters, if any. `metadata` says whether the base's files really hold a tied model."""
 
     def __init__(self, metadata: CheckpointMetadata) -> None:
-        self._metadata, self.is_tied = metadata, metadata.config.tie_word_embeddings
+        self._metadata = metadata
+        self.is_tied = metadata.config.tie_word_embeddings
         self._changes: dict[str, list[Change]] = defaultdict(list)
         self._linear: list[str] = []
         self._unportable: set[str] = set()
         if not metadata.base:
             return
-        named, model = metadata.config.tensor_name, metadata.with_config(tie_word_embeddings=False).build()
+        named = metadata.config.tensor_name
+        model = metadata.with_config(tie_word_embeddings=False).build()
         tensors = describe(model)
         shapes = {tensor.name: tensor.shape for tensor in tensors}
         self._linear = [named(f"{path}.weight") for path in linear_layers_by_path(model)]
@@ -59,8 +61,9 @@ class Merger:
                 yield from (entry.stored.first_bytes() for entry in change.entries)
 
     def lineage(self, base_digest: str, *, says_tied: bool) -> Lineage:
-        """It refuses a checkpoint whose adapters a new one could not carry."""
-        metadata, named = self._metadata, self._metadata.config.tensor_name
+        """The changes that a new adapter must include. Refuses a checkpoint whose changes no adapter could carry."""
+        metadata = self._metadata
+        named = self._metadata.config.tensor_name
         is_beside_base = any(adapter.is_beside_base for adapter, _ in metadata.adapters)
         if is_beside_base or self._unportable & self._changes.keys():
             fault = "lies in its base's folder" if is_beside_base else "changes experts or their routers"
@@ -68,7 +71,8 @@ class Merger:
                 f"A LoRA run's adapter must include that of {metadata.source}, and cannot, since that {fault}. "
                 "Merge it with `blockzoo convert`, and train the result."
             )
-        lineage, tables = Lineage(base_digest, says_tied), (named(EMBEDDING), named(OUTPUT_MATRIX))
+        lineage = Lineage(base_digest, says_tied)
+        tables = (named(EMBEDDING), named(OUTPUT_MATRIX))
         for name, changes in self._changes.items():
             if any(change.whole or (change.factors and name not in self._linear) for change in changes):
                 lineage.replaced.add(name)

@@ -1,6 +1,6 @@
 """The one description of a model's tensors, which drives import, validation and export.
 
-It is read off the model itself, since a variable's path is its name in a Hugging Face file, but for the
+The description is read off the model, since a variable's path is its name in a Hugging Face file, but for the
 changes that its family lists.
 """
 
@@ -40,11 +40,11 @@ class Tensor:
         return getattr(self.variable, "transposed", False)
 
     def part_of(self, whole: np.ndarray) -> np.ndarray:
-        """Its values as a file holds them, from those of the variable."""
+        """The tensor's values as a file holds them, taken from the whole variable's values."""
         return self.swapped(whole[... if self.expert is None else self.expert])
 
     def swapped(self, values: np.ndarray) -> np.ndarray:
-        """From a file's order of axes to the variable's, or back."""
+        """Transposes values from a file's order of axes to the variable's, or back."""
         return values.mT if self._is_transposed else values
 
     @property
@@ -58,7 +58,8 @@ class Tensor:
 
 def describe(model: LanguageModel) -> list[Tensor]:
     """All tensors but those of adapters. The experts of one variable are listed one after another, in order."""
-    tensors, named = [], model.config.tensor_name
+    tensors = []
+    named = model.config.tensor_name
     for name, variable in named_variables(model, nnx.Not(Adapter)).items():
         if getattr(variable, "stacked", False):
             owner, _, projection = name.rpartition(".")

@@ -7,8 +7,9 @@ from blockzoo.errors import BlockzooError
 
 
 def is_finite(values: np.ndarray) -> bool:
-    """In each float type, the bits of NaN and infinity are those above the largest number's, apart from the sign.
+    """Whether no value is NaN or infinite.
 
+    In each float type, the bits of NaN and infinity are those above the largest number's, apart from the sign.
     Two integer maxima need no temporary array, and on narrow types they are several times faster than np.isfinite.
     """
     signed, unsigned = f"i{values.itemsize}", f"u{values.itemsize}"
@@ -30,7 +31,7 @@ def for_export(name: str, values: np.ndarray) -> np.ndarray:
 
 
 def cast(name: str, values: np.ndarray, dtype: str | None) -> np.ndarray:
-    """Finite values in another type, if they are finite in that too."""
+    """Casts finite values to `dtype`, and refuses them if they overflow."""
     with np.errstate(over="ignore"):
         result = values.astype(dtype or values.dtype, copy=False)
     if result is not values and result.itemsize <= values.itemsize and not is_finite(result):

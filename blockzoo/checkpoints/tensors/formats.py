@@ -45,20 +45,20 @@ class Part(NamedTuple):
 
 
 class WeightFormat:
-    """By default, a weight is one tensor of floats. A quantized checkpoint stores some of its weights that way too."""
+    """How a file stores a weight. The default is one tensor of floats, which quantized checkpoints use for some too."""
 
     def parts(self, name: str, shape: tuple[int, ...], stored: Mapping[str, StoredTensor]) -> list[Part]:
         """What the file must hold for this weight."""
         return [Part(name, shape)]
 
     def widen(self, values: StoredTensor, scales: StoredTensor) -> np.ndarray:
-        """A weight that has several parts. It may overflow, which the reader refuses."""
+        """Dequantizes a weight from its values and scales. The result may overflow, which the reader refuses."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class BlockFP8(WeightFormat):
-    """Each tile of a matrix has a scale. A tile at the edge may be partial."""
+    """Block-wise FP8: each tile of a matrix has a scale. A tile at the edge may be partial."""
 
     rows: int
     columns: int
@@ -70,7 +70,8 @@ class BlockFP8(WeightFormat):
         return [Part(name, shape, (FP8,)), Part(f"{name}_scale_inv", tiles)]
 
     def widen(self, values: StoredTensor, scales: StoredTensor) -> np.ndarray:
-        wide, columns = values.read().astype(np.float32), values.shape[1]
+        wide = values.read().astype(np.float32)
+        columns = values.shape[1]
         for start, row in zip(range(0, len(wide), self.rows), scales.read().astype(np.float32), strict=True):
             wide[start : start + self.rows] *= row.repeat(min(self.columns, columns))[:columns]
         return wide
@@ -86,7 +87,7 @@ class MXFP4(WeightFormat):
         return [Part(f"{name}_blocks", (*groups, 16), ("U8",)), Part(f"{name}_scales", groups, ("U8",))]
 
     def widen(self, values: StoredTensor, scales: StoredTensor) -> np.ndarray:
-        """bfloat16 holds each value exactly."""
+        """Dequantizes to bfloat16, which holds each value exactly."""
         byte = np.arange(256, dtype=np.uint8)
         pairs = np.stack([byte & 15, byte >> 4], axis=1).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
         powers = scales.read_integers().view(ml_dtypes.float8_e8m0fnu)

@@ -23,16 +23,19 @@ log = logging.getLogger(__name__)
 
 
 class WeightReader:
-    """Opening it checks every name, shape and type. Its `metadata` is corrected for what the files really hold.
+    """Reads a checkpoint's weights. Opening it checks every name, shape and type.
 
-    PEFT adapters are merged into what it reads. `folder` is then that of their base.
+    `metadata` is corrected for what the files really hold. PEFT adapters are merged into the weights, and `folder` is
+    then the folder of their base.
     """
 
     def __init__(self, metadata: CheckpointMetadata) -> None:
-        self._format, named = weight_formats.format_of(metadata.json), metadata.config.tensor_name
+        self._format = weight_formats.format_of(metadata.json)
+        named = metadata.config.tensor_name
         root = self._root = metadata.root
         self.folder = shards.fetch(root.source, root.folder.name) if root.hub_id else root.folder
-        self._embedding, self._output_matrix = named(EMBEDDING), named(OUTPUT_MATRIX)
+        self._embedding = named(EMBEDDING)
+        self._output_matrix = named(OUTPUT_MATRIX)
         shapes = _stored_shapes(metadata)
         self._stored: dict[str, shards.StoredTensor] = {}
         for whole in _with_prefix(list(shards.list_tensors(self.folder, root.source))):
@@ -68,7 +71,7 @@ class WeightReader:
         return finite.cast(tensor.name, values, tensor.dtype_for(dtype) or self.natural_dtype(tensor.name))
 
     def natural_dtype(self, name: str) -> str:
-        """Its `stored_dtype`, or float32 if an adapter is merged into it."""
+        """A tensor's `stored_dtype`, or float32 if an adapter is merged into it."""
         return "float32" if self.is_merged(name) else self.stored_dtype(name)
 
     def stored_dtype(self, name: str) -> str:
@@ -96,7 +99,7 @@ class WeightReader:
         return digest.hexdigest()
 
     def contents(self) -> Iterator[bytes]:
-        """Every byte that decides its weights, a piece at a time. Unlike `digest`, this reads them all."""
+        """Every byte that decides the weights, a piece at a time. Unlike `digest`, this reads them all."""
         adapters = [adapter for adapter, _ in self.metadata.adapters]
         yield from (repr(adapter.settings).encode() for adapter in adapters)
         tensors = chain(self._stored.values(), *(adapter.tensors for adapter in adapters))
@@ -119,7 +122,7 @@ class WeightReader:
         return digest.hexdigest()
 
     def _warn_of_another_base(self) -> None:
-        """It is no error, since a copy of the base in another type has another digest too."""
+        """Warns if an adapter records another base. This is no error, since a base in another dtype differs too."""
         for adapter, base in self.metadata.adapters:
             if adapter.record and (base.adapter or adapter.record.get("base_digest") != self._base_digest()):
                 log.warning(
@@ -144,8 +147,9 @@ class WeightReader:
         return metadata.with_config(**config_changes)
 
     def _resolve_tying(self, metadata: CheckpointMetadata) -> CheckpointMetadata:
-        """A tied matrix may be stored under either name, or both. If the two differ, transformers unties them."""
-        embedding, output = self._embedding, self._output_matrix
+        """Finds a tied matrix under either name, or both. If the two differ, they are untied, as in transformers."""
+        embedding = self._embedding
+        output = self._output_matrix
         if not (metadata.config.tie_word_embeddings and output in self._stored):
             return metadata
         if embedding not in self._stored:
@@ -160,7 +164,8 @@ class WeightReader:
         return metadata.with_config(tie_word_embeddings=False)
 
     def _check(self) -> None:
-        expected, found = {part.name: part for parts in self._parts.values() for part in parts}, self._stored
+        expected = {part.name: part for parts in self._parts.values() for part in parts}
+        found = self._stored
         both = [(part, found[name]) for name, part in expected.items() if name in found]
         problems = {
             "Missing": [name for name in expected if name not in found],
@@ -182,13 +187,13 @@ class WeightReader:
 
 
 def _with_prefix(tensors: list[shards.StoredTensor]) -> list[shards.StoredTensor]:
-    """transformers' AutoModel saves the layers without `model.`. If the tables are tied, that is the whole model."""
+    """Restores the prefix `model.`, which transformers' AutoModel leaves out when it saves."""
     if all(tensor.name != EMBEDDING.removeprefix("model.") for tensor in tensors):
         return tensors
     return [x if x.name.startswith("lm_head.") else dataclasses.replace(x, name=f"model.{x.name}") for x in tensors]
 
 
 def _stored_shapes(metadata: CheckpointMetadata) -> dict[str, tuple[int, ...]]:
-    """By name, without the rows that were added to the vocabulary."""
+    """The shape of each tensor by its name, without the rows that were added to the vocabulary."""
     as_stored = metadata.with_config(vocab_size=metadata.root_vocab_size)
     return {tensor.name: tensor.shape for tensor in describe(as_stored.build())}

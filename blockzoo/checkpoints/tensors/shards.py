@@ -34,7 +34,7 @@ _INTEGERS = {"U8": np.uint8, "I32": np.int32, "I64": np.int64}
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """It is read by its offset, since safetensors' NumPy reader knows no FP8, and maps the whole file into memory."""
+    """A tensor in a file, read by its offset. safetensors' NumPy reader knows no FP8, and maps the whole file."""
 
     name: str
     file: Path
@@ -117,7 +117,7 @@ def written_by_blockzoo(file: Path) -> bool:
 
 
 def _write_shard(file: Path, names: list[str], read: Callable[[str], np.ndarray]) -> int:
-    """Returns the bytes of its tensors."""
+    """Writes one safetensors file, and returns the size of its tensors in bytes."""
     tensors = {name: np.ascontiguousarray(read(name)) for name in names}  # safetensors writes a strided view wrongly
     try:
         safetensors.numpy.save_file(tensors, file, _METADATA)
@@ -129,10 +129,11 @@ def _write_shard(file: Path, names: list[str], read: Callable[[str], np.ndarray]
 
 
 def _order_metadata(file: Path) -> None:
-    """safetensors writes those keys in a random order, so equal weights would get different hashes."""
+    """Fixes the order of the header's metadata. safetensors shuffles it, so equal weights would hash differently."""
     opening = json.dumps({"__metadata__": _METADATA}, separators=(",", ":")).encode().removesuffix(b"}")
     with file.open("r+b") as stream:
-        length, found = stream.read(8), stream.read(len(opening))
+        length = stream.read(8)
+        found = stream.read(len(opening))
         if sorted(found) == sorted(opening):
             stream.seek(len(length))
             stream.write(opening)

@@ -27,7 +27,8 @@ FIELDS = {
     "targets_loss_mask": np.float32,  # the token's weight in the loss; 0 if it is not scored
 }
 # Only a replayed generation has these two: what each scored token had when it was committed, and at what temperature.
-LOGPROBS, TEMPERATURE = "logprobs", "temperature"
+LOGPROBS = "logprobs"
+TEMPERATURE = "temperature"
 
 
 def fields_with(extra: Sequence[str]) -> dict[str, Any]:
@@ -76,9 +77,13 @@ def check_batch(batch: Batch, diffusion: DiffusionSettings | None, vocab_size: i
 def faults(batch: Batch, diffusion: DiffusionSettings | None, vocab_size: int) -> dict[str, Any]:
     """Maps each way in which a batch can be invalid to a [rows, slots] mask of the slots that have that fault."""
     size, offset = grid_of(diffusion)
-    tokens, targets = batch["token_ids"], batch["target_ids"]
-    position, weights = batch["position"], batch["targets_loss_mask"]
-    valid, corrupted, scored = batch["validity_mask"] != 0, batch["corruption_mask"] != 0, weights != 0
+    tokens = batch["token_ids"]
+    targets = batch["target_ids"]
+    position = batch["position"]
+    weights = batch["targets_loss_mask"]
+    valid = batch["validity_mask"] != 0
+    corrupted = batch["corruption_mask"] != 0
+    scored = weights != 0
     is_seed = position % size < offset
     outside = (tokens < 0) | (tokens >= vocab_size) | (targets < 0) | (targets >= vocab_size)
     mask_id = diffusion.mask_token_id if diffusion else -1

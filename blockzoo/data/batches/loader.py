@@ -27,12 +27,15 @@ class ExampleUse(NamedTuple):
 
 
 class Loader:
-    """If `windowed`, examples are shuffled within windows only, so reading more data keeps the first batches."""
+    """Shuffles and packs examples. `windowed` shuffles within windows, so that more data keeps the first batches."""
 
     def __init__(self, store: ExampleStore, options: BatchOptions, *, windowed: bool = False) -> None:
-        self.store, self.batch_size, self.seed = store, options.rows, options.seed
+        self.store = store
+        self.batch_size = options.rows
+        self.seed = options.seed
         self.row_length = options.row_length or _default_row_length(max(store.slots), store.builder)
-        self.windowed, self.shape = windowed, (self.batch_size, self.row_length)
+        self.windowed = windowed
+        self.shape = (self.batch_size, self.row_length)
 
     def steps(self, epochs: float) -> int:
         return math.ceil(self._count_rows(epochs) / self.batch_size)
@@ -57,7 +60,8 @@ class Loader:
 
     def rows(self, epoch: int) -> Iterator[list[ExampleUse]]:
         """The shuffled and packed examples of one epoch."""
-        rng, total = np.random.default_rng([self.seed, _ORDER, epoch]), len(self.store)
+        rng = np.random.default_rng([self.seed, _ORDER, epoch])
+        total = len(self.store)
         window = _WINDOW if self.windowed else total
         uses = (
             ExampleUse(epoch, first + int(index))
@@ -78,7 +82,8 @@ def enough_for(
     slots = longest = in_earlier_windows = 0
     for number, example in enumerate(examples, 1):
         yield example
-        slots, longest = slots + builder.slots(example), max(longest, builder.slots(example))
+        slots = slots + builder.slots(example)
+        longest = max(longest, builder.slots(example))
         if number % _WINDOW == 0:
             if in_earlier_windows >= steps * options.rows * (
                 options.row_length or _default_row_length(longest, builder)
@@ -88,6 +93,6 @@ def enough_for(
 
 
 def _default_row_length(slots: int, builder: RowBuilder) -> int:
-    """A multiple of two blocks. Text is cut to half a row, and the same way when a resumed run names this length."""
+    """The default row length: a multiple of two blocks, so that text is cut alike when a resumed run names it."""
     multiple = math.lcm(_ROW_MULTIPLE, 2 * builder.grid.block_size)
     return math.ceil(slots * builder.examples_per_row / multiple) * multiple

@@ -56,12 +56,13 @@ class NoiseSchedule:
 
     @cached_property
     def canvases(self) -> int:
-        """For each block. Packing needs it before any noise is drawn, so this trial also shows most faults early."""
-        eligible, rng = np.tri(self.block_size + 1, self.block_size, -1, bool)[:, ::-1], np.random.default_rng(0)
+        """The count of canvases for each block, from a trial draw. Packing needs it before any real noise is drawn."""
+        eligible = np.tri(self.block_size + 1, self.block_size, -1, bool)[:, ::-1]
+        rng = np.random.default_rng(0)
         return len(self._draw(eligible, rng).masked)
 
     def __call__(self, eligible: np.ndarray, rng: np.random.Generator) -> Noise:
-        """[canvases, blocks, block_size]"""
+        """Draws noise of the shape [canvases, blocks, block_size]."""
         if len((noise := self._draw(eligible, rng)).masked) != self.canvases:
             raise FunctionError(f"--noise {self.name} must give the same count of canvases each time. Mend it.")
         return noise
@@ -99,7 +100,9 @@ def all_noise(eligible: np.ndarray) -> tuple[np.ndarray, Noise]:
     Returns the block that each pattern belongs to, [patterns], and the noise, [patterns, block_size]. A masked slot's
     weight is the "elbo" weight times the probability of drawing that pattern.
     """
-    blocks, masks, weights = [], [], []
+    blocks = []
+    masks = []
+    weights = []
     for block, is_eligible in enumerate(eligible):
         places = np.flatnonzero(is_eligible)
         for pattern in range(1, 2 ** len(places)):

@@ -19,7 +19,8 @@ def pack(items: Iterable[T], size_of: Callable[[T], int], row_length: int) -> It
     waiting = list(islice(sized, _LOOKAHEAD))
     while waiting:
         row: list[T] = []
-        room, chosen = row_length, [0]
+        room = row_length
+        chosen = [0]
         while chosen:
             row += [waiting[index][0] for index in chosen]
             room -= sum(waiting[index][1] for index in chosen)
@@ -36,7 +37,8 @@ def _best_fit(sizes: list[int], room: int) -> list[int]:
     sums = [1]  # bit s of sums[n] says whether some of the last n sizes add up to s
     for size in reversed(sizes):
         sums.append((sums[-1] | sums[-1] << size) & (2 << room) - 1)
-    left, chosen = sums.pop().bit_length() - 1, []
+    left = sums.pop().bit_length() - 1
+    chosen = []
     for index, size in enumerate(sizes):
         later = sums.pop()
         if size <= left and later >> left - size & 1:

@@ -20,7 +20,7 @@ from blockzoo.errors import BlockzooError, located
 class TrainingPrompt(NamedTuple):
     place: str
     token_ids: list[int]
-    new_tokens: int  # the most that its answer may have
+    new_tokens: int  # the limit on the length of its answer
     asked: str | Chat  # as the row gives it
     reference: str | None  # the row's own answer
     row: Mapping[str, Any]
@@ -28,7 +28,7 @@ class TrainingPrompt(NamedTuple):
 
 
 class PromptStore(list[TrainingPrompt]):
-    """They stay in memory, since a reward function gets their rows as they were read."""
+    """The training prompts. They stay in memory, since a reward function gets their rows as they were read."""
 
     @classmethod
     def read(
@@ -41,8 +41,9 @@ class PromptStore(list[TrainingPrompt]):
         lengths: range,
         new_tokens: int,
     ) -> "PromptStore":
-        """A prompt's length must be in `lengths`, and with its answer it may reach their end."""
-        store, omissions = cls(), Omissions()
+        """Encodes the prompts whose length is in `lengths`. A prompt and its answer together fit `lengths.stop`."""
+        store = cls()
+        omissions = Omissions()
         for place, row in rows:
             omissions.start_row(place)
             with located(place):
@@ -84,13 +85,16 @@ class PromptStore(list[TrainingPrompt]):
 
 
 class PromptLoader:
-    """It stands where a `Loader` does. `shape` is that of the batches in which the answers are trained on."""
+    """The `Loader` of on-policy training, which yields prompts. `shape` is that of the batches of their answers."""
 
     windowed = False
 
     def __init__(self, store: PromptStore, batch_size: int, seed: int, shape: tuple[int, int]) -> None:
-        self.store, self.batch_size, self._seed = store, batch_size, seed
-        self.shape, self.row_length = shape, shape[1]
+        self.store = store
+        self.batch_size = batch_size
+        self._seed = seed
+        self.shape = shape
+        self.row_length = shape[1]
 
     def steps(self, epochs: float) -> int:
         return math.ceil(epochs * len(self.store) / self.batch_size)
@@ -98,7 +102,7 @@ class PromptLoader:
     def batches(
         self, start: int = 0, epochs: float | None = None, own_rows: Container[int] | None = None
     ) -> Iterator[list[TrainingPrompt]]:
-        """From step `start` on, without an end. The last step of an epoch is filled up from the next one."""
+        """Yields each step's prompts from step `start` on, for ever. An epoch's last step is filled from the next."""
         orders = (np.random.default_rng([self._seed, epoch]).permutation(len(self.store)) for epoch in count())
         indices = islice(chain.from_iterable(orders), start * self.batch_size, None)
         while True:

@@ -22,7 +22,7 @@ class HeldOutSegment(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class RowBuilder:
-    """The base class lays tokens out as they are, for next-token prediction."""
+    """Lays an example out as slots. This base class keeps the tokens as they are, for next-token prediction."""
 
     scope: Scope = "completion"
 
@@ -37,7 +37,7 @@ class RowBuilder:
 
     @property
     def examples_per_row(self) -> int:
-        """The default row has room for this many of the longest example."""
+        """How many copies of the longest example fit into a row of the default length."""
         return 1
 
     def spans(self, example: Example) -> tuple[Span, ...]:
@@ -89,7 +89,7 @@ class RowBuilder:
         }
 
     def for_held_out(self) -> "RowBuilder":
-        """The builder for held-out data. Only that one is asked for the two methods below."""
+        """The builder for held-out data. The two methods below are called only on that builder."""
         return self
 
     def held_out_slots(self, options: EvalOptions) -> int:

@@ -30,7 +30,8 @@ class ExampleStore:
 
     def digest(self, count: int) -> str:
         """A hash of the first `count` examples."""
-        digest, end = hashlib.sha256(), self._offsets[min(count, len(self))]
+        digest = hashlib.sha256()
+        end = self._offsets[min(count, len(self))]
         self._file.seek(0)
         while piece := self._file.read(min(2**20, end - self._file.tell())):
             digest.update(piece)

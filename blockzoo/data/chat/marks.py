@@ -19,7 +19,8 @@ Kind = Literal["content", "reasoning", "name", "argument"]  # the last two are o
 REASONING_TAG = re.compile(r"([<\[][\w/|:]{0,16}(?:think|thought|reason|channel)[\w|]{0,16}[>\]])", re.IGNORECASE)
 _THINKING_ENDS = ("</think>", "[/think]", "<channel|>")  # the last is Gemma's. Other tags may be an answer's own markup
 _SWITCH = r"<[^<>\s]{1,32}>|/\w{1,16}"  # such as <tool_response> or /no_think, for which templates test a prompt's ends
-_OPENING_SWITCH, _CLOSING_SWITCH = re.compile(_SWITCH), re.compile(rf"(?:{_SWITCH})\Z")
+_OPENING_SWITCH = re.compile(_SWITCH)
+_CLOSING_SWITCH = re.compile(rf"(?:{_SWITCH})\Z")
 _NUMBER_DIGITS = 8
 _PREFIX_STAND_IN = "\ud800"  # half of a character, so no text holds it. It saves compiling a pattern for each chat
 _MARK = re.compile(rf"{_PREFIX_STAND_IN}(\d{{{_NUMBER_DIGITS}}})")
@@ -45,11 +46,14 @@ class Place(NamedTuple):
 
 
 class MarkedChat:
+    """A copy of the messages with a numbered mark before and after each part."""
+
     def __init__(self, messages: Sequence[Message], text: str, *, marks_names: bool) -> None:
         """`text` is the chat's rendering. Some templates look a call's name up, and so refuse one that has marks."""
         # The prefix comes from a hash, so the text cannot hold it. Its only 9 leads, so no digit beside it extends it.
         digest = hashlib.sha256(text.encode(errors="replace")).digest()
-        self._prefix, self._marks_names = "9" + "".join(str(byte % 9) for byte in digest[:15]), marks_names
+        self._prefix = "9" + "".join(str(byte % 9) for byte in digest[:15])
+        self._marks_names = marks_names
         self.parts: list[Part] = []
         self.messages = [self._marked_message(index, message) for index, message in enumerate(messages)]
 
@@ -59,13 +63,15 @@ class MarkedChat:
         offsets: dict[int, int] = {}
         for mark, offset in _offsets(pieces[::2], list(map(int, pieces[1::2])), text):
             offsets.setdefault(mark, offset)
-        places, previous_end = {}, 0
+        places = {}
+        previous_end = 0
         for number, part in enumerate(self.parts):
             found = sorted(offsets[mark] for mark in (2 * number, 2 * number + 1) if mark in offsets)
             if part.kind == "name" and not self._marks_names and (start := text.find(part.text, previous_end)) >= 0:
                 found = [start, start + len(part.text)]
             if found:
-                start, previous_end = found[0], found[-1]
+                start = found[0]
+                previous_end = found[-1]
                 places[number] = Place(start, previous_end, _ink(text[start:previous_end]) >= _ink(part.text))
         return places
 
@@ -84,7 +90,8 @@ class MarkedChat:
 
     def _marked_prompt(self, content: str, index: int) -> str:
         start, end = _inside_blanks(content)
-        opening, closing = _OPENING_SWITCH.match(content, start), _CLOSING_SWITCH.search(content, max(end - 40, 0), end)
+        opening = _OPENING_SWITCH.match(content, start)
+        closing = _CLOSING_SWITCH.search(content, max(end - 40, 0), end)
         inner = _inside_blanks(content, opening.end() if opening else start, closing.start() if closing else end)
         return self._marked(content, index, "content", inner if inner[0] < inner[1] else None)
 
@@ -119,7 +126,8 @@ class MarkedChat:
 
 def split_reasoning(content: str) -> tuple[str, str]:
     """An answer's content, cut after its last reasoning tag. One at the very end must close a think block."""
-    tags, length = list(REASONING_TAG.finditer(content)), len(content.rstrip())
+    tags = list(REASONING_TAG.finditer(content))
+    length = len(content.rstrip())
     if tags and tags[-1].end() == length:
         is_opened = len(tags) > 1 and not content[: tags[0].start()].strip()
         if not is_opened or tags[-1][0].lower() not in _THINKING_ENDS:

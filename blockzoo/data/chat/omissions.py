@@ -31,18 +31,20 @@ class Omissions:
     """The rows that were not used whole, by reason."""
 
     def __init__(self) -> None:
-        self._rows, self._place = 0, ""
+        self._rows = 0
+        self._place = ""
         self._counts: Counter[str] = Counter()
         self._first: dict[str, str] = {}
         self._in_this_row: set[str] = set()
         self._unread: Counter[str] = Counter()
 
     def start_row(self, place: str) -> None:
-        self._rows, self._place = self._rows + 1, place
+        self._rows = self._rows + 1
+        self._place = place
         self._in_this_row.clear()
 
     def add(self, reason: str, example: str = "") -> None:
-        """`reason` goes on from "2 of 9 rows"."""
+        """Counts the current row under `reason`, which continues a sentence that starts "2 of 9 rows"."""
         if reason not in self._in_this_row:
             self._in_this_row.add(reason)
             self._counts[reason] += 1

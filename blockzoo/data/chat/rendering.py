@@ -14,7 +14,7 @@ _AS_GIVEN = object()
 
 
 class ToolFormat(NamedTuple):
-    """Published templates disagree on each of these. The first value of each is what `transformers` would pass on."""
+    """One spelling of tools and calls, on which templates disagree. `all` yields that of `transformers` first."""
 
     wraps_tools: bool  # a bare definition is put inside {"type": "function", "function": ...}
     flat_calls: bool  # a call's name and arguments stand in the call itself
@@ -57,7 +57,9 @@ class Rendering:
     def __init__(
         self, template: ChatTemplate, messages: Sequence[Message], variables: Mapping[str, Any], *, as_prompt: bool
     ) -> None:
-        self._template, self._messages, self._variables = template, messages, variables
+        self._template = template
+        self._messages = messages
+        self._variables = variables
         self._as_prompt = as_prompt
         self.text = template.render(messages, variables, add_generation_prompt=as_prompt)
         try:
@@ -80,7 +82,7 @@ class Rendering:
         return self.parts[max(self.places, key=self.places.__getitem__)].message if self.places else -1
 
     def is_changed_by(self, change: Callable[[Message], Message]) -> bool:
-        """Whether the text is another once each message is changed."""
+        """Whether applying `change` to each message changes the rendered text."""
         changed = list(map(change, self._messages))
         try:
             return self._template.render(changed, self._variables, add_generation_prompt=self._as_prompt) != self.text
@@ -110,7 +112,9 @@ def render_chat(
         messages = list(map(_as_held, messages))
     if "parameters" in names and "input_schema" not in names and isinstance(variables.get("tools"), list):
         variables = {**variables, "tools": list(map(with_parameters, variables["tools"]))}
-    tried, refusals, renderings = [], [], []
+    tried = []
+    refusals = []
+    renderings = []
     for spelling in ToolFormat.all():
         spelled = list(map(spelling.of_message, messages)), spelling.of_variables(variables)
         if spelled in tried:  # so a chat without tools is rendered in one spelling only
@@ -130,7 +134,7 @@ def render_chat(
 
 
 def _as_held(message: Message) -> Message:
-    """A result from `tool_responses` is passed on as it was given. It needs a name, by which its place is found."""
+    """Tags a result from `tool_responses` to be passed on as given, if it has a name by which to find its place."""
     held = message.held if isinstance(message, ReadMessage) else None
     is_named = held and isinstance(held["name"], str) and held["name"].strip()
     return {**message, HELD_RESULT: held} if is_named else message

@@ -47,7 +47,7 @@ def encode_chat(
     first_scored: int = 0,
     max_length: float = math.inf,
 ) -> EncodedChat:
-    """Answers before the message `first_scored` get no span, and neither do those that end past `max_length`."""
+    """Tokenizes a chat. Answers before message `first_scored`, and those that end past `max_length`, get no span."""
     scored = {index for index in range(first_scored, len(messages)) if is_scored(messages[index])}
     for part in rendering.lost():
         if part.message in scored and _is_needed(part, messages[part.message]):
@@ -61,7 +61,7 @@ def is_answer(message: Message) -> bool:
 
 
 def is_scored(message: Message) -> bool:
-    """Whether it is an answer that has text or calls. An empty one would teach the model to say nothing."""
+    """Whether the message is an answer with text or calls. An empty one would teach the model to say nothing."""
     return is_answer(message) and bool(
         message.get("tool_calls") or split_reasoning(message["content"] or "")[1].strip()
     )
@@ -71,8 +71,11 @@ class _SpanFinder:
     def __init__(
         self, tokenizer: Tokenizer, rendering: Rendering, messages: Sequence[Message], max_length: float
     ) -> None:
-        self._tokenizer, self._rendering, self._messages = tokenizer, rendering, messages
-        self._text, self._max_length = rendering.text, max_length
+        self._tokenizer = tokenizer
+        self._rendering = rendering
+        self._messages = messages
+        self._text = rendering.text
+        self._max_length = max_length
         self._ids, self._ends = tokenizer.encode_with_ends(self._text, enough=max_length + 1)
         self._runs = list(_runs(rendering))
         # Templates write the same between most turns. Looking at each such text once keeps the time linear.
@@ -80,7 +83,10 @@ class _SpanFinder:
         self._closing_lengths: dict[str, int] = {}
 
     def encode(self, scored: set[int]) -> EncodedChat:
-        ids, spans, started, was_continued = self._ids, list[Span](), set(), False
+        ids = self._ids
+        spans = list[Span]()
+        started = set()
+        was_continued = False
         for at, run in enumerate(self._runs):
             if run.message not in scored:
                 continue
@@ -105,7 +111,8 @@ class _SpanFinder:
 
     def _answer_start(self, at: int) -> int:
         """The offset at which an answer starts: where the generation prompt ends, or stops matching the text."""
-        run, previous = self._runs[at], self._runs[at - 1] if at else _Run(0, [], 0, 0)
+        run = self._runs[at]
+        previous = self._runs[at - 1] if at else _Run(0, [], 0, 0)
         if run.message == 0:  # there is no prompt to render
             return run.start - _shared(self._rendering.parts[run.numbers[0]].head[::-1], self._text[: run.start][::-1])
         if previous.message > run.message:  # it follows results that it holds
@@ -117,7 +124,8 @@ class _SpanFinder:
         return previous.end + min(max(self._prompt_lengths[key], 0), run.start - previous.end)
 
     def _prompt_end(self, at: int) -> int:
-        rendering, run = self._rendering, self._runs[at]
+        rendering = self._rendering
+        run = self._runs[at]
         prompt = rendering.text_of_first(run.message, as_prompt=True)
         if self._text.startswith(prompt):
             return len(prompt)
@@ -125,7 +133,8 @@ class _SpanFinder:
         in_prompt = rendering.places_in_first(run.message, prompt, as_prompt=True)
         for number in (number for earlier in self._runs[:at][::-1] for number in earlier.numbers[::-1]):
             if number in in_prompt:
-                offset, ending = rendering.places[number].end, prompt[in_prompt[number].end :]
+                offset = rendering.places[number].end
+                ending = prompt[in_prompt[number].end :]
                 length = _shared(ending, self._text, offset)
                 # Half of a tag is no match: the answer may merely open with the same bracket.
                 halves = (tag.start() for tag in REASONING_TAG.finditer(ending) if tag.start() < length < tag.end())
@@ -134,19 +143,21 @@ class _SpanFinder:
 
     def _closing_token(self, at: int) -> int:
         """The index of the token that closes a run, such as <|im_end|>, or `len(ids)` if the text ends without one."""
-        run, ids, ends = self._runs[at], self._ids, self._ends
+        run = self._runs[at]
         last = self._rendering.parts[run.numbers[-1]]
         if last.kind != "content":
             return self._token_after_calls(at)
         after = self._text[run.end : self._next_start(at)]
-        past_blanks = bisect_right(ends, run.end + len(after) - len(after.lstrip()))
-        if past_blanks < len(ids) and ids[past_blanks] in self._tokenizer.added_tokens:
+        past_blanks = bisect_right(self._ends, run.end + len(after) - len(after.lstrip()))
+        if past_blanks < len(self._ids) and self._ids[past_blanks] in self._tokenizer.added_tokens:
             return past_blanks
-        return bisect_right(ends, run.end + _shared(last.tail, after))
+        return bisect_right(self._ends, run.end + _shared(last.tail, after))
 
     def _token_after_calls(self, at: int) -> int:
-        """A call's own syntax follows its last text. It closes at a stop token, or where the next message begins."""
-        run, ids, ends = self._runs[at], self._ids, self._ends
+        """The index of the token that closes a run of tool calls: a stop token, or the last before the next message."""
+        run = self._runs[at]
+        ids = self._ids
+        ends = self._ends
         between = range(bisect_right(ends, run.end), bisect_right(ends, self._next_start(at)))
         stop = next((token for token in between if ids[token] in self._tokenizer.stop_ids), None)
         next_message = self._runs[at + 1].message if at + 1 < len(self._runs) else len(self._messages)
@@ -163,7 +174,8 @@ class _SpanFinder:
 
     def _closing_length(self, at: int) -> int:
         """How much of the text after a run is there too when the chat ends with that message."""
-        rendering, run = self._rendering, self._runs[at]
+        rendering = self._rendering
+        run = self._runs[at]
         after = self._text[run.end : self._next_start(at)]
         if after not in self._closing_lengths:
             text = rendering.text_of_first(run.message + 1, as_prompt=False)
@@ -189,7 +201,7 @@ class _SpanFinder:
         return at + 1 < len(self._runs) and end > 1 and self._ends[end - 2] >= self._next_start(at)
 
     def _check_numbers(self, run: _Run, written: str) -> None:
-        """Numbers among a call's arguments can carry no marks, so they are searched for."""
+        """Refuses a call whose numeric arguments are not written. Numbers carry no marks, so they are searched for."""
         names = [self._rendering.parts[number] for number in run.numbers]
         if name := next((part for part in names if part.kind == "name"), None):
             given = [parse_cell(call["function"]["arguments"]) for call in self._messages[run.message]["tool_calls"]]
@@ -207,7 +219,7 @@ def _runs(rendering: Rendering) -> Iterator[_Run]:
 
 
 def _is_needed(part: Part, message: Message) -> bool:
-    """Without this part, the answer would teach something else. Reasoning and text beside calls are only counted."""
+    """Whether an answer without this part is refused. Lost reasoning, and lost text beside calls, are only counted."""
     return part.kind in ("name", "argument") or (part.kind == "content" and "tool_calls" not in message)
 
 

@@ -1,4 +1,4 @@
-"""A checkpoint's chat templates. They get what `transformers` gives them, and run in `template_worker`."""
+"""A checkpoint's chat templates. They get the same variables as in `transformers`, and run in `template_worker`."""
 
 import atexit
 import copy
@@ -23,13 +23,15 @@ _REPLACE_IT = "Put a working chat_template.jinja in the model's folder."
 
 
 class RefusedMessages(BlockzooError):
-    """The template raised an error for these messages. It may take the same ones in another spelling."""
+    """The template raised an error for these messages, though it may accept them in another spelling."""
 
 
 class ChatTemplate:
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str], now: datetime) -> None:
         """`sources` has each template by its name. `now` is fixed, so that two renderings of a chat agree."""
-        self._sources, self._special_tokens, self._now = sources, special_tokens, now
+        self._sources = sources
+        self._special_tokens = special_tokens
+        self._now = now
         self._names: dict[str, frozenset[str]] = {}
 
     def at(self, now: datetime) -> "ChatTemplate":
@@ -64,7 +66,7 @@ class ChatTemplate:
 
 
 def _as_passed(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """Held results go back into their message. Reasoning gets each name under which templates look for it."""
+    """The messages as a template gets them: `tool_responses` restored, and reasoning under each of its usual keys."""
     passed: list[dict[str, Any]] = []
     for message in messages:
         if HELD_RESULT in message:
@@ -76,7 +78,7 @@ def _as_passed(messages: Sequence[Message]) -> list[dict[str, Any]]:
 
 
 class _Worker:
-    """One process renders for all templates and threads. It starts when it is first asked, and again after a fault."""
+    """The one process that renders for all templates and threads. It starts on first use, and again after a fault."""
 
     _process: subprocess.Popen[bytes] | None
 

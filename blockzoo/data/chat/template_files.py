@@ -8,7 +8,9 @@ from typing import Any
 from blockzoo.errors import BlockzooError
 from blockzoo.files import parse_json_object
 
-_SETTINGS, _LEGACY, _DEFAULT = "tokenizer_config.json", "chat_template.json", "chat_template.jinja"
+_SETTINGS = "tokenizer_config.json"
+_LEGACY = "chat_template.json"
+_DEFAULT = "chat_template.jinja"
 _PATH_KEYS = ("name_or_path", "_name_or_path")  # transformers records there, and in keys like vocab_file, what it read
 
 

@@ -32,7 +32,7 @@ def rows_of(data: Any) -> Iterable[Any]:
 
 
 def _is_instance(data: object, library: str, *classes: str) -> bool:
-    """These libraries are slow to import, and whoever has made one of their objects has imported them already."""
+    """`isinstance` without the slow import. Whoever has made such an object has imported its library already."""
     return any(isinstance(data, getattr(sys.modules.get(library), name, ())) for name in classes)
 
 
@@ -77,7 +77,7 @@ def data_set_rows(data_set: Any) -> Iterator[Any]:
 
 
 def without_null_fields(value: Any, feature: Any = None) -> Any:
-    """For a value that has left Arrow already. `feature` is its type in `datasets`, if that is known."""
+    """Drops the null fields of a Python value that came from Arrow. `feature` is its type in `datasets`, if known."""
     if type(feature).__name__ == "Json":  # stored as text, so its nulls are its own
         return value
     if isinstance(value, dict):

@@ -57,13 +57,17 @@ class _Lines:
     """A file's lines. A row can span several, and is refused if it is too large before all of it is in memory."""
 
     def __init__(self, file: IO[str], path: Path, delimiter: str) -> None:
-        self._file, self._path, self._delimiter = file, path, delimiter
+        self._file = file
+        self._path = path
+        self._delimiter = delimiter
         self.gap = Gap(path)  # whoever finds a row closes it
         self.number = 0  # of the last line that was read
-        self.row_start, self._characters, self._delimiters = 1, 0, 0
+        self.start_row()
 
     def start_row(self) -> None:
-        self.row_start, self._characters, self._delimiters = self.number + 1, 0, 0
+        self.row_start = self.number + 1
+        self._characters = 0
+        self._delimiters = 0
 
     def __iter__(self) -> Iterator[str]:
         while line := self._file.readline(MAX_ROW + 1 - self._characters):
@@ -78,7 +82,7 @@ class _Lines:
             yield "" if line.strip() == DOS_END_OF_FILE else line
 
     def numbered(self) -> Iterator[tuple[int, str]]:
-        """For lines that stand for themselves."""
+        """Yields each line with its number, and counts it as a row of its own."""
         for line in self:
             self.start_row()
             yield self.number, line
@@ -129,7 +133,7 @@ def _read_cells(path: Path, lines: _Lines, header: Header, *, is_quoted: bool) -
 
 
 def _is_row(cells: list[str], header: Header, line: int, skipped: Skipped) -> bool:
-    """False for a blank line, the repeated header of concatenated files, and the code fence after a pasted table."""
+    """Whether the cells are data, and not a blank line, a repeated header or the code fence after a pasted table."""
     text = "".join(cells).strip()
     if not text:
         return False

@@ -114,7 +114,7 @@ def choose_split(source: str, splits: Sequence[str], requested: str | None, held
 
 
 def _split_named_in(name: Path, requested: str | None) -> str | None:
-    """The file's own name wins over its folders, as in train_test_split/test.csv. The user's own word beats both."""
+    """The split that a path names. A `requested` word wins, then the file's name, as in train_test_split/test.csv."""
     if requested not in _SPLITS and requested in _words(name):
         return requested
     return next((word for part in name.parts[::-1] for word in (requested, *_SPLITS) if word in _words(part)), None)

@@ -141,8 +141,12 @@ class _StreamingParser:
     _decoder = json.JSONDecoder(object_pairs_hook=unique_keys)
 
     def __init__(self, file: IO[str], path: Path, skipped: Skipped) -> None:
-        self._file, self._path, self._skipped = file, path, skipped
-        self._buffer, self._index, self.line = "", 0, 1
+        self._file = file
+        self._path = path
+        self._skipped = skipped
+        self._buffer = ""
+        self._index = 0
+        self.line = 1
         self._gap = Gap(path)
 
     @property
@@ -200,12 +204,13 @@ class _StreamingParser:
         self._skip_to(end)
 
     def _skip_mark(self) -> None:
-        """Passes a comma or a bracket. It takes as long as a line, and counts as one."""
+        """Skips a comma or a bracket, which counts as a line of the gap, since it takes as long to skip."""
         self._gap.widen(1, 1, self.line)
         self._index += 1
 
     def _skip_to(self, index: int) -> None:
-        line, characters = self.line, index - self._index
+        line = self.line
+        characters = index - self._index
         self._move_to(index)
         self._gap.widen(self.line - line, characters, self.line)
 
@@ -227,5 +232,6 @@ class _StreamingParser:
             hint = f" Is it a whole table? {_AS_RECORDS}" if self.line == 1 else ""
             raise BlockzooError(f"{self._place}: {TOO_LARGE}{hint}")
         if more := self._file.read(min(max(unparsed, _CHUNK), MAX_ROW + 1 - unparsed)):
-            self._buffer, self._index = self._buffer[self._index :] + more, 0
+            self._buffer = self._buffer[self._index :] + more
+            self._index = 0
         return bool(more)

@@ -32,7 +32,7 @@ class Skipped:
         self._first_at: dict[str, str] = {}
 
     def add(self, kind: str, line: int, sample: str) -> None:
-        """`kind` is the note, with {count} and a plural {s}, as in "{count} comment line{s} skipped"."""
+        """Counts one case. `kind` is the note, with a count and a plural, as in "{count} line{s} skipped"."""
         self._counts[kind] += 1
         if kind not in self._first_at:
             self._first_at[kind] = f"line {line}, {sample.strip()[:60]!r}"

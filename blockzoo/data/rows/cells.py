@@ -61,7 +61,7 @@ def objects_in(value: Any, key: str, example: str) -> list[Mapping]:
 
 
 def opens_object(value: object) -> bool:
-    """Whether it is text that starts as a JSON object does, or as a list of them."""
+    """Whether the value is text that starts as a JSON object does, or as a list of them."""
     return isinstance(value, str) and re.match(r"\s*+\[?\s*+\{", value) is not None
 
 

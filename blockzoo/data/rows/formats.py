@@ -117,7 +117,8 @@ def _parse(key: str, fields: dict[str, Any]) -> Record:
 
     if key == "text":
         return Document([text("text")])
-    main, prompt_length = fields.pop(key), 0
+    main = fields.pop(key)
+    prompt_length = 0
     if key == "prompt":
         completion = fields.get("completion")
         is_text = not is_blank(completion) and not _is_conversation(completion)

@@ -86,7 +86,8 @@ def _read_message(given: Mapping) -> Iterator[ReadMessage]:
 
     calls = {key: message.pop(key, None) for key in ("tool_calls", "function_call")}
     if alias in _CALLING_ROLES:
-        calls[f"{alias} message"], content = content, None
+        calls[f"{alias} message"] = content
+        content = None
     results = message.pop("tool_responses", None)
     reasoning = [text_of(message.pop(key), key) for key in REASONING_KEYS if key in message and role == "assistant"]
     unread: tuple[str, ...] = ()
@@ -126,7 +127,7 @@ def _other_keys(mapping: Mapping, *read: str) -> tuple[str, ...]:
 
 
 def _one_of(key: str, spellings: list[Any]) -> dict[str, Any]:
-    """A message may repeat a field under several names, as long as they agree."""
+    """The one value of a field that a message may give under several names. Values that differ are refused."""
     filled = [value for value in spellings if value]
     if any(value != filled[0] for value in filled):
         raise BlockzooError(f"A message gives its {key!r} under two names, and they differ. Keep one.")
@@ -153,7 +154,9 @@ def _is_parts(content: Any, role: str) -> bool:
 
 def _join_parts(parts: Iterable[Mapping]) -> tuple[str, str, tuple[str, ...]]:
     """The text, the reasoning, and the parts' other keys."""
-    texts, thoughts, unread = list[str](), list[str](), list[str]()
+    texts = list[str]()
+    thoughts = list[str]()
+    unread = list[str]()
     for part in parts:
         kind = str(part.get("type") or "text")
         refuse_unsupported([kind])

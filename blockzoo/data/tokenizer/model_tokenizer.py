@@ -13,7 +13,8 @@ from blockzoo.errors import BlockzooError
 
 class ModelTokenizer:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self.stop_ids = tokenizer, tokenizer.stop_ids
+        self._tokenizer = tokenizer
+        self.stop_ids = tokenizer.stop_ids
 
     def encode(self, text: str | Sequence[Mapping[str, Any]], *, add_special_tokens: bool = True) -> list[int]:
         """The ids of a string, or of messages as a prompt: through the chat template, with an answer opened."""

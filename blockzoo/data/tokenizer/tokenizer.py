@@ -65,7 +65,9 @@ class Tokenizer:
             raise BlockzooError(f"{source}/tokenizer.json cannot be read ({error}). Download it again.") from None
         self.core.no_truncation()
         self.core.no_padding()
-        self._files, self._source, self._vocab_size = files, source, config["vocab_size"]
+        self._files = files
+        self._source = source
+        self._vocab_size = config["vocab_size"]
         self._date = date
         self._bytes: dict[int, bytes] = {}
         self._settings = self._json("special_tokens_map.json") | {
@@ -101,7 +103,7 @@ class Tokenizer:
         return ChatTemplate(sources, self.special_tokens, self._date or datetime.now()) if sources else None
 
     def template_for_prompt(self) -> ChatTemplate:
-        """It sees the time of this call, unless the tokenizer has a date."""
+        """The chat template, with `strftime_now` at the present time unless the tokenizer has a fixed date."""
         return self.require_template().at(self._date or datetime.now())
 
     @cached_property
@@ -111,7 +113,8 @@ class Tokenizer:
         if self.decode_after(spaced) == " " + self.decode(spaced):
             return True
         with suppress(BlockzooError):
-            template, asked = self.require_template(), [{"role": "user", "content": "a"}]
+            template = self.require_template()
+            asked = [{"role": "user", "content": "a"}]
             prompt = template.render(asked, {}, add_generation_prompt=True)
             return template.render([*asked, {"role": "assistant", "content": "b"}], {}).startswith(prompt + " b")
         return False
@@ -130,7 +133,7 @@ class Tokenizer:
         return [name for name in names if name not in template.names({}) | template.names({"tools": []})]
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        """`add_special_tokens` adds what the tokenizer puts around plain text, such as BOS. Templates add their own."""
+        """The text's ids. `add_special_tokens` adds BOS and the like, which a chat template writes itself."""
         return [index for ids in self.encode_stream([text], add_special_tokens=add_special_tokens) for index in ids]
 
     def encode_stream(self, texts: Iterable[str], *, add_special_tokens: bool) -> Iterator[list[int]]:
@@ -145,7 +148,8 @@ class Tokenizer:
 
     def encode_with_ends(self, text: str, enough: float = math.inf) -> tuple[list[int], list[int]]:
         """The ids, and where in the text each token ends. It may stop early, once it has `enough` of them."""
-        all_ids, all_ends = [], []
+        all_ids = []
+        all_ends = []
         for ids, ends in self._encode_pieces([text]):
             all_ids += ids
             all_ends += ends
@@ -172,7 +176,8 @@ class Tokenizer:
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds to a text, which may be only a part of a character."""
         if token_id not in self._bytes:
-            piece, before = self.core.id_to_token(token_id) or "", self._letter
+            piece = self.core.id_to_token(token_id) or ""
+            before = self._letter
             text = self.decode([*before, token_id]).removeprefix(self.decode(before))
             if "\ufffd" not in text or "\ufffd" in piece:
                 self._bytes[token_id] = text.encode()
@@ -211,16 +216,21 @@ class Tokenizer:
 
     def _encode_pieces(self, texts: Iterable[str]) -> Iterator[tuple[list[int], list[int]]]:
         """Yields the ids of each piece, and where in the whole text they end."""
-        offset, context = 0, ""
+        offset = 0
+        context = ""
         for piece in pieces_of(texts):
             # Some tokenizers put a space before a text. So a later piece follows a character, whose tokens are dropped.
-            encoding, skipped = self._encoding(context + piece), self._encoding(context).ids if context else []
+            encoding = self._encoding(context + piece)
+            skipped = self._encoding(context).ids if context else []
             if skipped and encoding.ids[: len(skipped)] != skipped:  # it has merged with the piece
-                encoding, skipped, context = self._encoding(piece), [], ""
+                encoding = self._encoding(piece)
+                skipped = []
+                context = ""
             start = offset - len(context)
             ends = [start + end for _, end in encoding.offsets[len(skipped) :]]
             yield self.checked(encoding.ids[len(skipped) :]), ends
-            offset, context = offset + len(piece), piece[-1:]
+            offset = offset + len(piece)
+            context = piece[-1:]
 
     def _encoding(self, text: str) -> tokenizers.Encoding:
         try:
@@ -242,7 +252,8 @@ class TextStream:
     """Incremental detokenization: the text that each new token adds."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._utf8 = tokenizer, codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._tokenizer = tokenizer
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def add(self, token_ids: Sequence[int]) -> str:
         """The new text. If a token ends inside a character, that character waits for the next one."""
