@@ -64,8 +64,13 @@ def _open_bytes(path: Path) -> Any:
 def _encoding_of(path: Path, file: IO[bytes], requested: str | None) -> str:
     """The encoding that a byte order mark names, else the `requested` one, else UTF-8."""
     start = file.read(4096)
-    if known := next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), requested):
+    if known := next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), None):
         return known
+    if requested and codecs.lookup(requested).name in ("utf-16", "utf-32"):
+        name = codecs.lookup(requested).name
+        raise BlockzooError(f"{path} has no byte order mark. Give --encoding {name}-le or {name}-be.")
+    if requested:
+        return requested
     if start.count(0) > len(start) / 50 or start.startswith((b"PK\x03\x04", b"%PDF")):
         raise BlockzooError(
             f"{path} is a binary file, or UTF-16 without a byte order mark. Export it as JSON Lines, CSV, Parquet or "

@@ -114,6 +114,8 @@ def test_columns_and_encodings_can_be_named(read, tmp_path):
     file = saved(tmp_path, "a.csv", CSV.replace("prompt,completion", "My Question,text").encode("cp1252"))
     assert read(file, columns="prompt=my question,completion=text", encoding="cp1252") == read(PAIRS)
     assert read(saved(tmp_path, "a.jsonl", LINES.encode("utf-16-le")), encoding="utf-16-le") == read(PAIRS)
+    with pytest.raises(BlockzooError, match=r"no byte order mark.*utf-16-le"):
+        read(tmp_path / "a.jsonl", encoding="UTF16")
     rows = [{"q": row["prompt"], "a": row["completion"]} for row in PAIRS]
     assert read(iter(rows), columns={"prompt": "q", "completion": "a"}) == read(PAIRS)
 
