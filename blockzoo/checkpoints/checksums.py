@@ -1,13 +1,12 @@
 """Seal a folder with the SHA-256 of each of its files, and find out later whether any has changed."""
 
-import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
 
 import pydantic
 
-from blockzoo.files import flush_to_disk
+from blockzoo.files import flush_to_disk, sha256_of
 
 CHECKSUMS = "checksums.json"
 
@@ -18,7 +17,7 @@ class _Checksums(pydantic.BaseModel, strict=True):
 
 
 def write_checksums(folder: Path) -> None:
-    """When it returns, all files of the folder are on the disk."""
+    """Writes the checksum of each file in the folder, and flushes all of them to the disk."""
     checksums = _checksums(folder)
     (folder / CHECKSUMS).write_text(_Checksums(format=1, sha256=checksums).model_dump_json(indent=2))
     for name in (*checksums, CHECKSUMS):
@@ -28,7 +27,8 @@ def write_checksums(folder: Path) -> None:
 def find_damage(folder: Path) -> str | None:
     """What is wrong with a sealed folder, if anything. Added files, such as a file manager's, do no harm."""
     try:
-        expected, found = _Checksums.model_validate_json((folder / CHECKSUMS).read_bytes()), _checksums(folder)
+        expected = _Checksums.model_validate_json((folder / CHECKSUMS).read_bytes())
+        found = _checksums(folder)
     except pydantic.ValidationError:
         return f"{CHECKSUMS} is not valid"
     except OSError as error:
@@ -42,9 +42,6 @@ def find_damage(folder: Path) -> str | None:
 def _checksums(folder: Path) -> dict[str, str]:
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     with ThreadPoolExecutor() as pool:
-        return dict(zip((file.relative_to(folder).as_posix() for file in files), pool.map(_sha256, files), strict=True))
-
-
-def _sha256(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
+        return dict(
+            zip((file.relative_to(folder).as_posix() for file in files), pool.map(sha256_of, files), strict=True)
+        )

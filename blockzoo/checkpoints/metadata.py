@@ -1,4 +1,4 @@
-"""Everything in a checkpoint but its weights. It is quick to read, so mistakes show before the slow work."""
+"""Read everything in a checkpoint but its weights. This is quick, so mistakes show before the slow work."""
 
 import dataclasses
 import json
@@ -13,11 +13,9 @@ from typing import Any
 
 from blockzoo.checkpoints import hub
 from blockzoo.checkpoints.heads.dflash_config import is_dflash
-from blockzoo.checkpoints.hf_config import as_its_family, normalise
+from blockzoo.checkpoints.hf_config import THIRD_PARTY, ThirdPartyFamily, as_its_family, normalise
 from blockzoo.checkpoints.peft import files as peft
 from blockzoo.checkpoints.peft.changes import vocab_size_with
-from blockzoo.checkpoints.peft.lineage import Lineage
-from blockzoo.checkpoints.third_party import THIRD_PARTY, ThirdPartyFamily
 from blockzoo.contracts.self_draft import SELF_DRAFT_KEY, SelfDraftSettings
 from blockzoo.contracts.settings import CONFIG_KEY, DiffusionSettings
 from blockzoo.data.chat import template_files
@@ -42,29 +40,13 @@ NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 _TOKENIZER_PATTERNS = (*TOKENIZER_FILES, NAMED_TEMPLATES)
 _LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
 COPIED_FILES = (*_TOKENIZER_PATTERNS, *_LICENCES)  # glob patterns
-# A cached model loads without these. Earlier releases never fetched the named templates, so their caches lack them.
-_OPTIONAL = {
-    **dict.fromkeys(
-        (
-            *_LICENCES,
-            "added_tokens.json",
-            "vocab.json",
-            "merges.txt",
-            "tokenizer.model",
-            "tiktoken.model",
-            NAMED_TEMPLATES,
-        ),
-        "",
-    ),
-    "additional_chat_templates/tool_use.jinja": "Rows with tools will take the default chat template.",
-}
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "tokenizer.model", "tiktoken.model")
 _OTHER_MODALITIES = {"vision_config": "images", "audio_config": "audio"}
 
 
 @dataclass(frozen=True)
 class CheckpointMetadata:
-    """Compared by value, because a model carries one as a static attribute through `jit`."""
+    """A checkpoint's config, tokenizer and settings. Compared by value, since `jit` takes it as a static attribute."""
 
     source: str = field(compare=False)
     folder: Path = field(compare=False, repr=False)
@@ -76,21 +58,23 @@ class CheckpointMetadata:
     new_rows: int = field(default=0, compare=False)  # added to the vocabulary, and missing from the stored tensors
     date: datetime | None = field(default=None, compare=False)  # for a chat template's `strftime_now`
     revision: str | None = field(default=None, compare=False)  # as the user named it; `folder` is of one commit
-    is_text_part: bool = field(default=False, compare=False)  # of a multimodal model
-    # If `source` is a PEFT adapter: that, and the checkpoint that it is merged into.
+    is_text_part: bool = field(default=False, compare=False)  # the text part of a multimodal model
+    # If `source` is a PEFT adapter: the adapter, and the checkpoint that it is merged into.
     adapter: peft.StoredAdapter | None = field(default=None, compare=False, repr=False)
     base: "CheckpointMetadata | None" = field(default=None, compare=False, repr=False)
-    lineage: Lineage | None = field(default=None, compare=False, repr=False)  # in a run that writes an adapter
+    lineage: peft.Lineage | None = field(default=None, compare=False, repr=False)  # in a run that writes an adapter
 
     @classmethod
     def read(cls, source: Source, revision: str | None = None) -> "CheckpointMetadata":
-        """`revision` is a branch, a tag or a commit of a Hub model."""
-        return cls._read(_name_of(source), revision, above=())
+        """Reads a folder or a Hub id. `revision` is a branch, a tag or a commit of a Hub model."""
+        if not isinstance(source, str | PathLike):
+            raise BlockzooError(f"The model must be a Hub id or a folder, not {kind_of(source)}.")
+        return cls._read(fsdecode(source), revision, above=())
 
     @classmethod
     def _read(cls, source: str, revision: str | None, above: tuple[Path, ...]) -> "CheckpointMetadata":
-        """`above` are the folders of the adapters that led here."""
-        folder = hub.fetch(source, [CONFIG, peft.ADAPTER_CONFIG, *COPIED_FILES], revision, optional=_OPTIONAL)
+        """Reads a model, or an adapter and its bases. `above` holds the folders of the adapters that led here."""
+        folder = hub.fetch(source, [CONFIG, peft.ADAPTER_CONFIG, *COPIED_FILES], revision)
         is_local = _is_local(source)
         if is_local and not find_files(folder, (CONFIG, peft.ADAPTER_CONFIG)):
             inner = folder / peft.SUBFOLDER  # all that a run with --no-merge exports
@@ -158,7 +142,8 @@ class CheckpointMetadata:
         )
         if (size := vocab_size_with(adapter, self.config)) != self.config.vocab_size:
             metadata = metadata.with_config(vocab_size=size)
-        diffusion, self_draft = self.diffusion, self.self_draft
+        diffusion = self.diffusion
+        self_draft = self.self_draft
         if record := adapter.record:
             with located(f"{adapter.source}/{peft.RECORD}"):
                 diffusion = DiffusionSettings.from_record(record[CONFIG_KEY]) if record.get(CONFIG_KEY) else None
@@ -169,7 +154,7 @@ class CheckpointMetadata:
 
     @classmethod
     def of(cls, model: Model | Source, revision: str | None = None) -> "CheckpointMetadata":
-        """That of a loaded model, or of a Hub id or a folder."""
+        """The metadata of a loaded model, a Hub id or a folder."""
         if isinstance(model, str | PathLike):
             return cls.read(model, revision)
         if not isinstance(origin := getattr(model, "origin", None), cls):
@@ -202,7 +187,7 @@ class CheckpointMetadata:
 
     @property
     def hub_id(self) -> str | None:
-        """None for a local folder, whose path would mean nothing to others, and may be private."""
+        """The model's Hub id. None for a local folder, whose path would mean nothing to others, and may be private."""
         return None if _is_local(self.source) else self.source
 
     @property
@@ -212,12 +197,12 @@ class CheckpointMetadata:
 
     @property
     def root_vocab_size(self) -> int:
-        """As that model is stored."""
+        """The vocabulary size of the root model's stored tensors."""
         return self.root.config.vocab_size - self.root.new_rows
 
     @property
     def adapters(self) -> list[tuple[peft.StoredAdapter, "CheckpointMetadata"]]:
-        """In the order in which they are merged, each with what it is merged into."""
+        """The PEFT adapters in the order in which they are merged, each with the checkpoint that it is merged into."""
         return [*self.base.adapters, (self.adapter, self.base)] if self.adapter and self.base else []
 
     @property
@@ -226,7 +211,7 @@ class CheckpointMetadata:
 
     @property
     def masking(self) -> DiffusionSettings | SelfDraftSettings | None:
-        """The settings that name its mask token, if it uses one."""
+        """The settings that name the model's mask token, if it uses one."""
         return self.diffusion or self.self_draft
 
     @property
@@ -234,14 +219,14 @@ class CheckpointMetadata:
         return "tokenizer.json" in dict(self.files)
 
     def exported_files(self, *, has_own_type: bool = False) -> dict[str, bytes]:
-        """`has_own_type` is for an export whose model_type is unknown to transformers."""
+        """The files that an export copies. `has_own_type` is for a model_type that is unknown to transformers."""
         return template_files.for_export(dict(self.files), self.source, has_own_type=has_own_type)
 
     def with_config(self, **changes: Any) -> "CheckpointMetadata":
         return dataclasses.replace(self, config_text=json.dumps(self.json | changes))
 
     def with_row_for(self, token_id: int) -> "CheckpointMetadata":
-        """The stored vocabulary, and one more row if the token stands just past it."""
+        """A copy with the stored vocabulary size, plus one row if the token stands just past the stored rows."""
         stored_rows = self.config.vocab_size - self.new_rows
         new_rows = int(token_id == stored_rows)
         if new_rows == self.new_rows:
@@ -257,7 +242,7 @@ class CheckpointMetadata:
         return dataclasses.replace(self, date=date)
 
     def with_tokenizer(self, source: Source) -> "CheckpointMetadata":
-        folder = hub.fetch(fspath(source), _TOKENIZER_PATTERNS, optional=_OPTIONAL)
+        folder = hub.fetch(fspath(source), _TOKENIZER_PATTERNS)
         return dataclasses.replace(self, files=_read_files(folder, _TOKENIZER_PATTERNS))
 
     def with_diffusion(self, diffusion: DiffusionSettings | None) -> "CheckpointMetadata":
@@ -283,7 +268,8 @@ class CheckpointMetadata:
 
     def build(self, backend: Backend = PORTABLE) -> LanguageModel:
         """The model, with its tensors described but not allocated."""
-        config, layer = self.config, self.architecture.layer
+        config = self.config
+        layer = self.architecture.layer
         layers = [layer(config, index) for index in range(config.num_hidden_layers)]
         model = LanguageModel(config, layers, self.diffusion, self, backend)
         limits.check_size(model)
@@ -299,12 +285,6 @@ def find_files(folder: Path, patterns: Iterable[str]) -> list[str]:
 def kind_of(value: object) -> str:
     """What was passed in place of a model, for messages. The value itself may print as pages."""
     return "None" if value is None else f"a value of type {type(value).__name__}"
-
-
-def _name_of(source: object) -> str:
-    if not isinstance(source, str | PathLike):
-        raise BlockzooError(f"The model must be a Hub id or a folder, not {kind_of(source)}.")
-    return fsdecode(source)
 
 
 def _is_local(source: str) -> bool:

@@ -10,9 +10,8 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 from blockzoo.checkpoints.export.card import OWN_TYPE_ENGINES, STOCK_ENGINES, sdar_engines
-from blockzoo.checkpoints.hf_config import BASE_SCALING_KEY
+from blockzoo.checkpoints.hf_config import BASE_SCALING_KEY, THIRD_PARTY
 from blockzoo.checkpoints.metadata import CheckpointMetadata
-from blockzoo.checkpoints.third_party import THIRD_PARTY
 from blockzoo.contracts.settings import BASE_TYPE_KEY, CONFIG_KEY, grid_of
 from blockzoo.errors import BlockzooError
 from blockzoo.options.types import ExportFormat
@@ -23,10 +22,8 @@ SAMPLER = "custom_generate/generate.py"
 _SDAR_CODE = ("configuration_sdar.py", "modeling_sdar.py")
 _OWN_CODE = ("configuration_block_diffusion.py", "modeling_block_diffusion.py")
 CODE_FILES = (SAMPLER, *_OWN_CODE, *_SDAR_CODE)
-_SDAR_TYPES = {
-    "qwen3": ("sdar", "SDAR"),
-    "qwen3_moe": ("sdar_moe", "SDARMoe"),
-}  # the model_type, and its classes' prefix
+# For each family: the model_type, and the prefix of its classes.
+_SDAR_TYPES = {"qwen3": ("sdar", "SDAR"), "qwen3_moe": ("sdar_moe", "SDARMoe")}
 
 
 class Layout(NamedTuple):
@@ -37,7 +34,7 @@ class Layout(NamedTuple):
 
 
 def default_layout(metadata: CheckpointMetadata) -> Layout:
-    """A block-diffusion model gets a type of its own, so that an engine which would decode it causally refuses it."""
+    """The default layout. A block-diffusion model gets its own model_type, so that causal engines refuse it."""
     if metadata.diffusion is None:
         return stock_layout(metadata)
     family = metadata.architecture.model_type
@@ -65,8 +62,10 @@ def stock_layout(metadata: CheckpointMetadata) -> Layout:
 
 
 def sdar_layout(metadata: CheckpointMetadata) -> Layout:
-    """That which SGLang and LMDeploy serve. They know one way to decode, so a model of any other is refused."""
-    family, settings, sdar = metadata.architecture.model_type, metadata.diffusion, THIRD_PARTY["sdar"]
+    """SDAR's layout, which SGLang and LMDeploy serve. A model that needs another way of decoding is refused."""
+    family = metadata.architecture.model_type
+    settings = metadata.diffusion
+    sdar = THIRD_PARTY["sdar"]
     flags = (
         f"--objective block_diffusion --contract {sdar.contract} --context clean --mask-token-id {sdar.mask_token_id}"
     )
@@ -116,7 +115,7 @@ LAYOUTS: dict[ExportFormat, Callable[[CheckpointMetadata], Layout]] = {
 
 
 def _sampler(metadata: CheckpointMetadata) -> str:
-    """A plug-in's contract is unknown to `transformers`, and blockzoo takes stop ids from several files."""
+    """The sampler's code, with the offset, sliding windows and stop ids filled in, which `transformers` cannot know."""
     stop_ids = sorted(map(int, metadata.tokenizer.stop_ids)) if metadata.has_tokenizer else []
     code = _shipped("generate.py").replace("\nOFFSET = 0", f"\nOFFSET = {grid_of(metadata.diffusion).offset:d}")
     windows = [metadata.config.window_of(index) for index in range(metadata.config.num_hidden_layers)]

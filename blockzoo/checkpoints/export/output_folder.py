@@ -1,28 +1,57 @@
 """Put a finished export in place, so that a reader finds a whole model or none."""
 
 import filecmp
+import json
 import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
 
 from blockzoo.checkpoints.export.formats import CODE_FILES, SAMPLER
-from blockzoo.checkpoints.export.manifest import MANIFEST, Manifest, write_manifest
 from blockzoo.checkpoints.metadata import CONFIG, COPIED_FILES, NAMED_TEMPLATES, find_files
 from blockzoo.checkpoints.tensors import shards
 from blockzoo.errors import BlockzooError, some
-from blockzoo.files import flush_to_disk
+from blockzoo.files import flush_to_disk, sha256_of
 
 log = logging.getLogger(__name__)
 
 CARD = "README.md"
+MANIFEST = "blockzoo_export.json"
 EXPORTED_PATTERNS = (CONFIG, CARD, MANIFEST, *shards.PATTERNS, *COPIED_FILES, *CODE_FILES)
 _EDITED = "edited"
 _STAGING = ".blockzoo-staging"
 _SUBFOLDERS = (Path(NAMED_TEMPLATES).parent, Path(SAMPLER).parent)
+
+
+class Manifest(BaseModel):
+    """The record of what an export wrote, which tells untouched files from those that were edited since."""
+
+    format: Literal[1] = 1
+    model: str | None = None  # a fingerprint of the model that was exported
+    files: dict[str, str] = {}  # the SHA-256 of each, by its relative name
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        """Reads the folder's manifest. A missing or unreadable manifest is empty, so every file counts as changed."""
+        try:
+            return cls.model_validate_json((folder / MANIFEST).read_bytes())
+        except (OSError, ValidationError):
+            return cls()
+
+    def changed(self, folder: Path, names: Iterable[str]) -> list[str]:
+        """The `names` whose files differ from what the export wrote."""
+        return sorted(name for name in names if name != MANIFEST and self.files.get(name) != sha256_of(folder / name))
+
+
+def _write_manifest(folder: Path, names: Iterable[str], model: str | None) -> None:
+    manifest = Manifest(model=model, files={name: sha256_of(folder / name) for name in sorted(names)})
+    (folder / MANIFEST).write_text(json.dumps(manifest.model_dump(), indent=2) + "\n")
 
 
 def check_destination(folder: Path) -> None:
@@ -65,7 +94,7 @@ def staged_export(folder: Path, *, fingerprint: str | None = None, config: str =
     try:
         staging.mkdir(parents=True)
         yield staging
-        write_manifest(staging, _entries(staging), fingerprint)
+        _write_manifest(staging, _entries(staging), fingerprint)
         for name in _entries(staging):
             flush_to_disk(staging / name)
         if is_new:
@@ -81,8 +110,15 @@ def staged_export(folder: Path, *, fingerprint: str | None = None, config: str =
         shutil.rmtree(staging, ignore_errors=True)
 
 
+def write_files(folder: Path, files: Mapping[str, str | bytes]) -> None:
+    """Writes each file by its relative name. Text is written as UTF-8."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+
+
 def remove_export(folder: Path) -> None:
-    """The config goes first, so that no part loads. The weights go last, since they mark the other files as ours."""
+    """Deletes an export: the config first, so that no part loads, and the weights last, since they mark it as ours."""
     _set_edited_files_aside(folder, names := _written_files(folder))
     for name in sorted(names, key=lambda name: (name != CONFIG, name.endswith(".safetensors"))):
         (folder / name).unlink()
@@ -90,7 +126,7 @@ def remove_export(folder: Path) -> None:
 
 
 def _set_edited_files_aside(folder: Path, names: set[str], staging: Path | None = None) -> None:
-    """Weights are left out, since a run's checkpoints hold them. So is a file that `staging` has with equal bytes."""
+    """Copies edited files to edited/N. Skips weights, which checkpoints hold, and files that `staging` equals."""
     small = (name for name in names & _entries(folder) if ".safetensors" not in name)
     for name in Manifest.read(folder).changed(folder, small):
         if not (staging and (staging / name).is_file() and filecmp.cmp(folder / name, staging / name, shallow=False)):
@@ -102,7 +138,7 @@ def _set_edited_files_aside(folder: Path, names: set[str], staging: Path | None 
 
 
 def _replace_files(staging: Path, folder: Path, config: str, old: set[str]) -> None:
-    """The config is removed first and put back last, so that old and new files never load as one model."""
+    """Moves the staged files in. The config is absent meanwhile, so that old and new files never load as one model."""
     new = _entries(staging)
     stale = old - new
     (folder / config).unlink(missing_ok=True)
@@ -133,7 +169,8 @@ def _entries(folder: Path) -> set[str]:
 
 def _written_files(folder: Path) -> set[str]:
     """The export's files, less those that the user has added since, such as a licence."""
-    names, listed = _exported_files(folder), Manifest.read(folder).files
+    names = _exported_files(folder)
+    listed = Manifest.read(folder).files
     return {name for name in names if not listed or name in (*listed, MANIFEST) or ".safetensors" in name}
 
 

@@ -3,9 +3,11 @@
 import fnmatch
 import os
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from blockzoo.checkpoints import hub
 from blockzoo.checkpoints.peft.config import LoraSettings
@@ -19,8 +21,8 @@ RECORD = "blockzoo_adapter.json"  # a file of its own, since peft warns of keys 
 MASK_ROWS = "blockzoo_mask_rows.safetensors"  # of a joint model; vLLM refuses an adapter with rows in its own file
 MASK_TOKENS_KEY = "mask_token_indices"  # in the record: for those rows, what trainable_token_indices is in the config
 FORMAT = 2  # 1 is the same, without `MASK_ROWS`
-SUBFOLDER = "adapter"  # of a run
-PREFIX = "base_model.model."  # of each tensor's name
+SUBFOLDER = "adapter"  # the adapter's place in a run's folder
+PREFIX = "base_model.model."  # starts each tensor's name
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class StoredAdapter:
 
     @classmethod
     def find(cls, source: str, folder: Path, files: Collection[str], *, is_local: bool) -> "StoredAdapter | None":
-        """`files` are the names of all files in the folder or repository, as far as they are known."""
+        """The folder's adapter, if it has one. `files` names all known files of the folder or repository."""
         found = sorted(name for name in files if name == ADAPTER_CONFIG or name.startswith("adapter_model."))
         if not found:
             return None
@@ -46,9 +48,7 @@ class StoredAdapter:
         config = _read_json(folder, source, ADAPTER_CONFIG)
         settings = LoraSettings.from_json(config, source)
         if not is_local:  # the weights come now, since their shapes may resize the vocabulary
-            hub.fetch(
-                source, [ADAPTER_CONFIG, ADAPTER_WEIGHTS, RECORD, MASK_ROWS], folder.name, optional={MASK_ROWS: ""}
-            )
+            hub.fetch(source, [ADAPTER_CONFIG, ADAPTER_WEIGHTS, RECORD, MASK_ROWS], folder.name)
         if not (folder / ADAPTER_WEIGHTS).is_file():
             raise BlockzooError(
                 f"The adapter {source} holds no {ADAPTER_WEIGHTS}. A pickled adapter_model.bin is never opened, since "
@@ -68,11 +68,11 @@ class StoredAdapter:
 
     @property
     def mask_tokens(self) -> set[int]:
-        """Those whose rows only blockzoo reads."""
+        """The mask tokens whose embedding rows are stored apart, in a file that only blockzoo reads."""
         return {token for tokens in ((self.record or {}).get(MASK_TOKENS_KEY) or {}).values() for token in tokens}
 
     def locate_base(self) -> tuple[str, str | None]:
-        """Its source and revision. A relative path starts from the working folder, as in peft, or else from here."""
+        """The base's source and revision. A relative path starts from the working folder, or else the adapter's."""
         if not (name := self.settings.base_model_name_or_path):
             raise BlockzooError(f"The adapter {self.source} names no base. {self.how_to_name_base}")
         for path in (os.path.expanduser(name), self.folder / name):  # noqa: PTH111  (pathlib raises for some strings)
@@ -83,6 +83,20 @@ class StoredAdapter:
     @property
     def how_to_name_base(self) -> str:
         return f"Set base_model_name_or_path in the adapter's {ADAPTER_CONFIG} to the base's folder or Hub id."
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """How the model that a LoRA run starts from differs from its stored base, by tensor name.
+
+    peft applies only one adapter, so a run that starts from an adapter includes that adapter in its own.
+    """
+
+    base_digest: str
+    says_tied: bool  # the base's config does, whatever its files hold
+    factors: dict[str, list[tuple[np.ndarray, np.ndarray]]] = field(default_factory=dict)  # down, and up with its scale
+    tokens: dict[str, set[int]] = field(default_factory=dict)  # whose rows were replaced
+    replaced: set[str] = field(default_factory=set)
 
 
 def _read_json(folder: Path, source: str, name: str) -> dict[str, Any]:

@@ -9,8 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from blockzoo.data.rows.limits import check_size
-from blockzoo.data.rows.names import check_unique, unique_keys
+from blockzoo.data.rows.limits import check_size, check_unique, unique_keys
 from blockzoo.errors import BlockzooError
 
 _MAX_PYTHON_ITEMS = 100_000  # Python's parser takes about a kilobyte for each
@@ -62,7 +61,7 @@ def objects_in(value: Any, key: str, example: str) -> list[Mapping]:
 
 
 def opens_object(value: object) -> bool:
-    """Whether it is text that starts as a JSON object does, or as a list of them."""
+    """Whether the value is text that starts as a JSON object does, or as a list of them."""
     return isinstance(value, str) and re.match(r"\s*+\[?\s*+\{", value) is not None
 
 
