@@ -12,8 +12,8 @@ from .objectives.predictions import logits as logits
 from .objectives.predictions import token_logprobs as token_logprobs
 from .objectives.registry import register_objective as register_objective
 from .objectives.token_loss import loss as loss
-from .training.batching import batches as batches
 from .training.evaluation.evaluate import evaluate as evaluate
+from .training.preview import batches as batches
 from .training.train import train as train
 from .verification.conformance import check as check
 from .verification.parity import parity as parity

@@ -8,9 +8,9 @@ import numpy as np
 from flax import nnx
 
 from blockzoo.data.batches.batch import weights_of
+from blockzoo.objectives.training_data import open_loader
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.training import TRAINING_GROUPS, ExecutionOptions
-from blockzoo.training.batching import open_loader
 from blockzoo.training.config import resolve_task
 from blockzoo.training.step.trainer import Trainer
 from gpu_check import profile

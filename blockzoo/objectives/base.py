@@ -1,4 +1,4 @@
-"""What the trainer needs of an objective. It calls these methods in the order in which they stand here."""
+"""What the trainer needs of an objective. The methods stand roughly in the order in which it calls them."""
 
 import logging
 from dataclasses import dataclass
@@ -16,13 +16,16 @@ from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.checkpoints.peft.export import AdapterExport
 from blockzoo.data.batches.batch import Batch, weights_of
 from blockzoo.data.batches.row_builder import RowBuilder
+from blockzoo.data.batches.store import ExampleStore
+from blockzoo.data.readers import Data
 from blockzoo.errors import BlockzooError
 from blockzoo.layers.moe import Routing
 from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.objectives.lora import add_lora
 from blockzoo.objectives.token_loss import token_scores
-from blockzoo.options.data import BatchOptions
+from blockzoo.objectives.training_data import PackedExamples, TrainingData, hold_out, is_stream, max_length, open_loader
+from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.keywords import Keywords, given
 from blockzoo.options.model import DiffusionOptions
 from blockzoo.options.training import OptimizerOptions, RunOptions
@@ -56,8 +59,9 @@ class Objective:
     held_out_is_bound: ClassVar[bool] = False  # its held-out loss is an upper bound, and not the loss itself
     needs_mask_token: ClassVar[bool] = False
     imitates_base: ClassVar[bool] = False  # it learns what the base would write, so --regenerate suits it
-    is_on_policy: ClassVar[bool] = False  # it is an `OnPolicy`, and trains on the model's own answers
     extra_fields: ClassVar[tuple[str, ...]] = ()  # of its batches
+    skips_empty_rows: ClassVar[bool] = False  # a step stops after the last microbatch that holds a token
+    judged_by: ClassVar[Literal["loss", "reward"]] = "loss"  # the metric that shows whether a run has learned
 
     @classmethod
     def create(cls, metadata: CheckpointMetadata, given: dict[str, Any]) -> "Objective":
@@ -68,6 +72,15 @@ class Objective:
     def is_default_for(cls, metadata: CheckpointMetadata) -> bool:
         """Whether this is how the checkpoint is trained and evaluated when no objective is named."""
         return False
+
+    @classmethod
+    def require_fixed_examples(cls) -> None:
+        """Raises if the examples are not known before the run, so that `blockzoo data` cannot show them."""
+
+    @property
+    def updates(self) -> int:
+        """How often the optimizer runs on each batch."""
+        return 1
 
     def defaults(self, metadata: CheckpointMetadata, options: Keywords) -> dict[str, Any]:
         """Its own values for shared options that default to None. It raises for options that it cannot use."""
@@ -94,6 +107,24 @@ class Objective:
 
     def row_builder(self, metadata: CheckpointMetadata, scope: Scope) -> RowBuilder:
         return RowBuilder(scope=scope)
+
+    def read_data(
+        self, metadata: CheckpointMetadata, data: Data, options: Keywords, *, holds_out: bool
+    ) -> tuple[TrainingData, ExampleStore | None]:
+        """The source of the run's batches, and if it `holds_out` some of the data, those examples."""
+        builder = self.row_builder(metadata, options[DataOptions].scope)
+        held_out = None
+        if holds_out:
+            loader, held_out = hold_out(metadata, data, builder, options)
+        else:
+            loader = open_loader(metadata, data, builder, options, streams=is_stream(data, options[SourceOptions]))
+        return PackedExamples(loader, self.needs_trained_output_rows(options)), held_out
+
+    def planned_shape(self, metadata: CheckpointMetadata, options: Keywords) -> tuple[int, int]:
+        """The rows and slots of a batch of the longest examples. `plan` uses it in place of data."""
+        builder = self.row_builder(metadata, options[DataOptions].scope)
+        slots = max_length(metadata, options[DataOptions]) * builder.slots_per_token * builder.examples_per_row
+        return options[BatchOptions].rows, options[BatchOptions].row_length or slots
 
     def for_held_out(self, metadata: CheckpointMetadata) -> "Objective":
         """The objective whose loss is taken on held-out data."""

@@ -11,6 +11,7 @@ from blockzoo.objectives.block_diffusion import BlockDiffusion
 from blockzoo.objectives.causal import CausalLM
 from blockzoo.objectives.heads.types import AnyHead
 from blockzoo.objectives.joint import Joint
+from blockzoo.objectives.on_policy.base import OnPolicy
 from blockzoo.objectives.on_policy.distill import Distill
 from blockzoo.objectives.on_policy.grpo import GRPO
 from blockzoo.objectives.user_loss import LossFunction, UserLoss, with_loss
@@ -66,12 +67,12 @@ def choose_objective(metadata: CheckpointMetadata, options: Mapping[str, Any]) -
     }
     if foreign := sorted(set().union(*given.values()) - given[name].keys()):
         takers = (other for other, values in given.items() if foreign[0] in values)
-        owners = " or ".join(sorted(takers, key=lambda other: (OBJECTIVES[other].is_on_policy, other)))
+        owners = " or ".join(sorted(takers, key=lambda other: (issubclass(OBJECTIVES[other], OnPolicy), other)))
         raise BlockzooError(f"{flag(foreign[0])} does not apply to {name}. Add --objective {owners}, or leave it out.")
     if options.get("regenerate") and not chosen.imitates_base:
         owners = " or ".join(other for other, kind in OBJECTIVES.items() if kind.imitates_base)
         raise BlockzooError(f"--regenerate is for a draft head. Add --objective {owners}, or leave it out.")
-    if options.get("max_new_tokens") and not (options.get("regenerate") or chosen.is_on_policy):
-        owners = " or ".join(other for other, kind in OBJECTIVES.items() if kind.is_on_policy)
+    if options.get("max_new_tokens") and not (options.get("regenerate") or issubclass(chosen, OnPolicy)):
+        owners = " or ".join(other for other, kind in OBJECTIVES.items() if issubclass(kind, OnPolicy))
         raise BlockzooError(f"--max-new-tokens is for the answers of --regenerate, or of {owners}. Leave it out.")
     return chosen.create(metadata, given[name])

@@ -3,8 +3,7 @@
 import logging
 import math
 import re
-from collections.abc import Callable, Sized
-from contextlib import closing
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from os import PathLike
 from pathlib import Path
@@ -12,15 +11,13 @@ from typing import Any, NamedTuple
 
 from blockzoo.adapters.lora import targeted_layers
 from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
-from blockzoo.data.batches.loader import Loader, enough_for
-from blockzoo.data.batches.prompt_loader import PromptLoader
 from blockzoo.data.batches.row_builder import RowBuilder
 from blockzoo.data.batches.store import ExampleStore
 from blockzoo.data.readers import Data, is_named
 from blockzoo.errors import BlockzooError
 from blockzoo.objectives.base import Objective
-from blockzoo.objectives.on_policy.base import OnPolicy
 from blockzoo.objectives.registry import choose_objective, get_objective
+from blockzoo.objectives.training_data import TrainingData, is_stream, max_length, read_held_out
 from blockzoo.ops.backend import choose_backend
 from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.functions import PassedFunction
@@ -28,8 +25,6 @@ from blockzoo.options.keywords import Keywords
 from blockzoo.options.model import DiffusionOptions, HubOptions
 from blockzoo.options.training import ExecutionOptions, OptimizerOptions, RunOptions
 from blockzoo.options.types import ALL_LINEAR
-from blockzoo.training import batching
-from blockzoo.training.rollouts import read_prompts
 from blockzoo.training.run.record import RunRecord
 
 log = logging.getLogger(__name__)
@@ -55,7 +50,7 @@ class RunConfig:
     objective: Objective
     options: Keywords  # with every default filled in
     sources: dict[str, Any]  # the model and the data, as a config file names them
-    loader: Loader | PromptLoader
+    data: TrainingData
     held_out: ExampleStore | None
     steps: int
 
@@ -119,7 +114,7 @@ def fixed_options(task: Task, earlier: RunRecord | None) -> Keywords:
     resolved: dict[str, Any] = {
         "batch_size": options[BatchOptions].rows,
         "epochs": None if run.max_steps else run.epochs,
-        "max_length": batching.max_length(metadata, options[DataOptions]),
+        "max_length": max_length(metadata, options[DataOptions]),
         "attention": choose_backend().for_training(options[ExecutionOptions], None).attention_kernel,
     }
     if earlier and options[OptimizerOptions].warmup_steps is None:  # a run that is extended keeps its warm-up
@@ -135,28 +130,28 @@ def resolve_run(
 ) -> RunConfig:
     """Read the data, and fill in the defaults that depend on it."""
     run, options = task.options[RunOptions], fixed_options(task, earlier)
-    loader, held_out = _read_data(task, data, eval_data, earlier.row_length if earlier else None, regenerate)
+    training_data, held_out = _read_data(task, data, eval_data, earlier, regenerate)
     if run.max_steps and run.epochs:
         log.warning("--max-steps is given, so --epochs is ignored.")
-    steps = run.max_steps or _steps_for(run.epochs or 1.0, loader, earlier)
+    steps = run.max_steps or _steps_for(run.epochs or 1.0, training_data, earlier)
     if options[OptimizerOptions].warmup_steps is None:
         options = options.replace(warmup_steps=min(math.ceil(steps / 10), 100))
     sources = {"model": _named(task.metadata.source), "data": _named(data), "eval_data": _named(eval_data)}
-    return RunConfig(task.metadata, task.objective, options, sources, loader, held_out, steps)
+    return RunConfig(task.metadata, task.objective, options, sources, training_data, held_out, steps)
 
 
-def _steps_for(epochs: float, loader: Loader | PromptLoader, earlier: RunRecord | None) -> int:
+def _steps_for(epochs: float, data: TrainingData, earlier: RunRecord | None) -> int:
     """If a run's data has shrunk, it keeps its length and so its schedule, and the data repeats as needed."""
     if earlier and earlier.config.epochs and epochs >= earlier.config.epochs:
-        return max(loader.steps(epochs), earlier.steps)
-    return loader.steps(epochs)
+        return max(data.loader.steps(epochs), earlier.steps)
+    return data.loader.steps(epochs)
 
 
 def _read_data(
-    task: Task, data: Data, eval_data: Data | None, earlier_row_length: int | None, regenerate: Regenerate | None
-) -> tuple[Loader | PromptLoader, ExampleStore | None]:
-    """The training batches, and the held-out examples if there are any."""
-    metadata, options, builder = task.metadata, task.options, task.row_builder
+    task: Task, data: Data, eval_data: Data | None, earlier: RunRecord | None, regenerate: Regenerate | None
+) -> tuple[TrainingData, ExampleStore | None]:
+    """The source of the training batches, and the held-out examples if there are any."""
+    metadata, objective, options = task
     run, held_out = options[RunOptions], None
     if eval_data is not None or run.eval_split:
         if run.eval_fraction:
@@ -164,32 +159,17 @@ def _read_data(
         if eval_data is None and not is_named(data):
             raise BlockzooError("Rows from Python have no splits. Pass eval_data instead of eval_split.")
         source = data if eval_data is None else eval_data
-        held_out = batching.read_held_out(metadata, source, builder, options.replace(split=run.eval_split))
+        held_out = read_held_out(metadata, source, task.row_builder, options.replace(split=run.eval_split))
         if eval_data is None:
             options = options.replace(split=options[SourceOptions].split or "train")
-    splits = held_out is None and bool(run.eval_fraction or options[ExecutionOptions].eval_every)
-    if isinstance(task.objective, OnPolicy):
-        if splits:
-            raise BlockzooError("Prompts are not split at random. Name held-out data with --eval-data or --eval-split.")
-        return read_prompts(metadata, task.objective, data, options), held_out
-    # An iterable without a length may have no end.
-    streams = options[SourceOptions].streaming or not (is_named(data) or isinstance(data, Sized))
-    if streams and splits:
-        raise BlockzooError("A stream cannot be split at random. Name held-out data with --eval-data or --eval-split.")
-    if streams and earlier_row_length and not options[BatchOptions].row_length:
-        options = options.replace(row_length=earlier_row_length)  # reading further must not change the rows
-
     if regenerate:
-        data, options = regenerate(data, options[SourceOptions]), options.replace(**asdict(SourceOptions()))
-    batches = options[BatchOptions]
-    with closing(batching.read_examples(metadata, data, builder, options)) as examples:
-        if splits:
-            store, held_out = batching.hold_out(examples, builder, run.eval_fraction)
-        elif streams and run.max_steps:
-            store = ExampleStore(enough_for(run.max_steps, builder.parts(examples), builder, batches), builder)
-        else:
-            store = ExampleStore(builder.parts(examples), builder)
-    return Loader(store, batches, windowed=streams), held_out
+        data = regenerate(data, options[SourceOptions])
+        options = options.replace(**asdict(SourceOptions()))
+    if earlier and is_stream(data, options[SourceOptions]) and not options[BatchOptions].row_length:
+        options = options.replace(row_length=earlier.row_length)  # reading further must not change the rows
+    holds_out = held_out is None and bool(run.eval_fraction or options[ExecutionOptions].eval_every)
+    training_data, split_off = objective.read_data(metadata, data, options, holds_out=holds_out)
+    return training_data, split_off if holds_out else held_out
 
 
 def _named(source: Any) -> Any:

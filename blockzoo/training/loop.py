@@ -11,11 +11,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from blockzoo.data.batches.loader import Loader
-from blockzoo.data.batches.prompt_loader import PromptLoader
 from blockzoo.errors import BlockzooError
 from blockzoo.objectives.base import Objective
-from blockzoo.objectives.on_policy.base import OnPolicy
 from blockzoo.options.data import BatchOptions
 from blockzoo.options.functions import FunctionError
 from blockzoo.options.keywords import Keywords
@@ -23,7 +20,6 @@ from blockzoo.options.training import EvalOptions, ExecutionOptions, OptimizerOp
 from blockzoo.sharding import hosts
 from blockzoo.training.config import RunConfig
 from blockzoo.training.evaluation.held_out import Evaluator
-from blockzoo.training.rollouts import Rollouts
 from blockzoo.training.run import charts
 from blockzoo.training.run.folder import TENSORBOARD, RunFolder
 from blockzoo.training.run.interrupts import deferred_signals
@@ -35,7 +31,6 @@ from blockzoo.training.step.memory import check_step_fits
 from blockzoo.training.step.optimizer import learning_rate
 from blockzoo.training.step.train_step import StepResult
 from blockzoo.training.step.trainer import Trainer
-from blockzoo.training.untrained_tokens import warn_of_untrained_tokens
 
 log = logging.getLogger(__name__)
 
@@ -53,29 +48,20 @@ class _RunningStep(NamedTuple):
     rate: float
     tokens: int
     results: list[StepResult]  # of each update
-    of_answers: Metrics
+    batch_metrics: Metrics
 
 
 class Run:
     def __init__(self, run_config: RunConfig, folder: RunFolder, setup: ModelSetup) -> None:
         self._config, self._folder = run_config, folder
         self._execution = run_config.options[ExecutionOptions]
-        objective, loader = run_config.objective, run_config.loader
+        objective, data = run_config.objective, run_config.data
         self._held_out = objective.for_held_out(run_config.metadata)
         self._evaluator = Evaluator(self._held_out, run_config.held_out, EvalOptions()) if run_config.held_out else None
-        self._rollouts, self._updates = None, 1
-        counts = (f"{number:,}" for number in (len(loader.store), loader.store.tokens, run_config.steps))
-        if isinstance(loader, PromptLoader):
-            assert isinstance(objective, OnPolicy)
-            self._rollouts = Rollouts(run_config.metadata, objective, loader, run_config.options[BatchOptions].seed)
-            self._updates = objective.updates
-            log.info("Training on %s prompts (%s tokens) for %s steps, each of %d answers.", *counts, loader.shape[0])
-        else:
-            log.info("Training on %s examples (%s tokens) for %s steps, each of %d x %d slots.", *counts, *loader.shape)
+        log.info("Training on %s.", data.summary(run_config.steps))
         model = setup.model()
-        if isinstance(loader, Loader) and objective.needs_trained_output_rows(run_config.options):
-            warn_of_untrained_tokens(model, loader.store)
-        self._trainer = Trainer(model, objective, run_config.options, loader.shape, setup.reference())
+        data.check_model(model)
+        self._trainer = Trainer(model, objective, run_config.options, data.loader.shape, setup.reference())
         self._backend = model.backend
         check_step_fits(self._trainer.compiled, model.backend)
         self._logs_to_tensorboard = self._execution.tensorboard and hosts.is_leader()
@@ -104,7 +90,7 @@ class Run:
         _export(self._trainer, self._config.objective, self._config.options, folder)
         self._draw()
         folder.update_record(finished=True)
-        return summarise_run(history, self._initial_eval_loss, by_reward=self._config.objective.is_on_policy)
+        return summarise_run(history, self._initial_eval_loss, self._config.objective.judged_by)
 
     def _draw(self) -> None:
         self._folder.draw(self._history, is_bound=self._held_out.held_out_is_bound)
@@ -113,9 +99,11 @@ class Run:
         folder, every, last = self._folder, self._execution.save_every, self._config.steps
         saved_at = drawn_at = time.monotonic()
         with deferred_signals() as signals, self._saving_if_a_function_fails():
-            for step, stage, data in prefetched(self._steps_after(folder.saved_step, stages)):
-                self._running.append(self._start(step, stage.steps, data))
-                needs_weights = self._rollouts or step == last or self._evaluates(step, stage.steps)
+            for step, stage, item in prefetched(self._steps_after(folder.saved_step, stages)):
+                self._running.append(self._start(step, stage.steps, item))
+                needs_weights = (
+                    self._config.data.needs_latest_weights or step == last or self._evaluates(step, stage.steps)
+                )
                 self._finish_steps(leaving=0 if needs_weights else self._backend.steps_ahead)
                 signal = signals[0] if signals else SIGTERM if self._failure else 0
                 is_due = step % every == 0 if every else time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
@@ -135,16 +123,16 @@ class Run:
                     return
 
     def _steps_after(self, done: int, stages: list[Stage]) -> Iterator[tuple[int, Stage, Any]]:
-        loader = self._config.loader
+        loader = self._config.data.loader
         # A user's noise schedule may fail, and must then do so on every host.
         own_rows = None if self._config.options[BatchOptions].noise else self._trainer.placer.own_rows
         for stage in stages:
             if stage.until > done:
                 # Data that has shrunk since the run began repeats past its epochs.
                 epochs = stage.epochs if stage.epochs and loader.steps(stage.epochs) >= stage.steps else None
-                batches = loader.batches(done, epochs, own_rows)
-                for step, batch in zip(range(done + 1, stage.until + 1), batches, strict=False):
-                    yield step, stage, batch
+                items = loader.batches(done, epochs, own_rows)
+                for step, item in zip(range(done + 1, stage.until + 1), items, strict=False):
+                    yield step, stage, item
                 done = stage.until
 
     def _save(self) -> None:
@@ -165,20 +153,17 @@ class Run:
             kept = f"The run stopped in step {self._done + 1}. {self._folder.what_is_kept}"
             raise BlockzooError(f"{error} {kept} The same command goes on from there.") from error.__cause__
 
-    def _start(self, step: int, steps: int, data: Any) -> _RunningStep:
-        """`data` is the loader's: a batch with its count of tokens, or prompts to answer."""
+    def _start(self, step: int, steps: int, item: Any) -> _RunningStep:
+        """Makes the step's batch from an item of the loader, and hands it to the device."""
         optimizer = self._config.options[OptimizerOptions]
         peak, warmup = optimizer.learning_rate, optimizer.warmup_steps
         assert peak and warmup is not None  # the run's config has every default filled in
         rate = learning_rate(step, peak=peak, warmup=warmup, steps=steps)
         if not self._running:
             self._clock = time.perf_counter()
-        if self._rollouts:
-            batch, tokens, of_answers = self._rollouts(self._trainer.model(), data, step, self._config.steps)
-        else:
-            (batch, tokens), of_answers = data, {}
-        results = [self._trainer.step(batch, rate) for _ in range(self._updates)]
-        return _RunningStep(step, steps, rate, tokens, results, of_answers)
+        batch, tokens, batch_metrics = self._config.data.batch(item, self._trainer.model, step, self._config.steps)
+        results = [self._trainer.step(batch, rate) for _ in range(self._config.objective.updates)]
+        return _RunningStep(step, steps, rate, tokens, results, batch_metrics)
 
     def _finish_steps(self, leaving: int = 0) -> None:
         """Wait for the running steps but the latest `leaving`, and report them."""
@@ -201,7 +186,7 @@ class Run:
         self._done = step
         metrics = {"step": step, "loss": loss, "learning_rate": running.rate, "grad_norm": grad_norm}
         metrics |= {"num_tokens": self._tokens, "tokens_per_second": running.tokens / seconds}
-        metrics |= objective_metrics | running.of_answers
+        metrics |= objective_metrics | running.batch_metrics
         if self._evaluator and step == 1:
             metrics["initial_eval_loss"] = self._initial_eval_loss
         if self._evaluates(step, running.steps):
@@ -234,7 +219,7 @@ def export_saved(objective: Objective, options: Keywords, folder: RunFolder, set
             "Run the command without --export-only to train the lost steps again.",
             *(folder.saved_step, record.steps),
         )
-    return summarise_run(folder.saved_history, record.initial_eval_loss, by_reward=objective.is_on_policy)
+    return summarise_run(folder.saved_history, record.initial_eval_loss, objective.judged_by)
 
 
 def _restore(trainer: Trainer, folder: RunFolder) -> int:

@@ -12,18 +12,14 @@ from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
 from blockzoo.checkpoints.tensors.description import count_parameters
 from blockzoo.errors import BlockzooError
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.objectives.on_policy.base import OnPolicy
 from blockzoo.objectives.registry import choose_objective
 from blockzoo.ops.backend import CPU, LIKE_AN_ACCELERATOR
-from blockzoo.options.data import BatchOptions, DataOptions
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, mesh_sizes
-from blockzoo.options.training import ExecutionOptions, RunOptions
+from blockzoo.options.training import ExecutionOptions
 from blockzoo.sharding.mesh import make_mesh
 from blockzoo.sharding.parameters import Placement
-from blockzoo.training import batching
 from blockzoo.training.config import Task, resolve_task
-from blockzoo.training.rollouts import batch_shape, longest_text
 from blockzoo.training.step.state import by_name
 from blockzoo.training.step.train_step import offloaded_parts
 from blockzoo.training.step.trainer import StepProgram
@@ -49,15 +45,8 @@ def plan_memory(source: Source, options: Keywords, *, for_accelerator: bool) -> 
     """This must be the first use of JAX in the process, since it sets the count of devices."""
     spec = options[MeshOptions].mesh
     mesh = make_mesh(spec, None, _simulated_devices(spec))
-    task = _task(source, options)
-    metadata, objective, options = task
-    builder, batches = task.row_builder, options[BatchOptions]
-    longest = batching.max_length(metadata, options[DataOptions])
-    shape = batches.rows, batches.row_length or longest * builder.slots_per_token * builder.examples_per_row
-    if isinstance(objective, OnPolicy):
-        longest = longest_text(metadata, objective, options)
-        new_tokens = min(options[RunOptions].max_new_tokens or longest, longest - 1)
-        shape = batch_shape(metadata, objective, batches, {(longest - new_tokens, new_tokens)})
+    metadata, objective, options = _task(source, options)
+    shape = objective.planned_shape(metadata, options)
 
     def prepared(model: LanguageModel) -> LanguageModel:
         objective.prepare_model(model, options)

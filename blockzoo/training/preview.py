@@ -1,24 +1,44 @@
-"""What a run would train on, for a person to look at. No weights are read."""
+"""What a run would train on: as batches for a custom loop, and as a preview for `blockzoo data`."""
 
 import logging
 import math
 from array import array
 from collections.abc import Iterator
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from blockzoo.checkpoints.diffusion import open_checkpoint
 from blockzoo.checkpoints.metadata import Source
+from blockzoo.data.batches.batch import Batch
 from blockzoo.data.batches.loader import ExampleUse
 from blockzoo.data.readers import Data
 from blockzoo.errors import BlockzooError
-from blockzoo.objectives.registry import get_objective
+from blockzoo.models.base import Model
+from blockzoo.objectives.registry import choose_objective, get_objective
+from blockzoo.objectives.training_data import open_loader
+from blockzoo.options.data import BATCH_GROUPS, DataOptions
 from blockzoo.options.keywords import Keywords
+from blockzoo.options.model import DiffusionOptions
 from blockzoo.options.training import RunOptions
-from blockzoo.training.batching import open_loader
 from blockzoo.training.config import resolve_task
 
 log = logging.getLogger(__name__)
+
+
+def batches(model: Model, data: Data, *, epochs: float | None = 1, **options: Any) -> Iterator[Batch]:
+    """The batches that `train` would use, less the canvases of self-drafting, as dicts of NumPy arrays.
+
+    `epochs=None` never ends. The options are those of `train` for sources, data and batches. All data is read first,
+    even if it is streamed.
+    """
+    keywords = Keywords(options, *BATCH_GROUPS)
+    if epochs is not None and not (isinstance(epochs, Real) and 0 < float(epochs) < math.inf):
+        raise BlockzooError(f"epochs cannot be {epochs!r}. Use a positive number, or None for no end.")
+    metadata = open_checkpoint(model, DiffusionOptions()).with_self_draft(None)  # `loss` scores no draft canvas
+    builder = choose_objective(metadata, keywords.flat).row_builder(metadata, keywords[DataOptions].scope)
+    return (batch for batch, _ in open_loader(metadata, data, builder, keywords).batches(epochs=epochs))
 
 
 class Token(NamedTuple):
@@ -30,10 +50,8 @@ class Token(NamedTuple):
 
 class Preview:
     def __init__(self, model: Source, data: Data, options: Keywords) -> None:
-        if (name := options[RunOptions].objective) and get_objective(name).is_on_policy:
-            raise BlockzooError(
-                f"{name} trains on answers that are not written yet. `blockzoo generate --data` shows some."
-            )
+        if name := options[RunOptions].objective:
+            get_objective(name).require_fixed_examples()
         task = resolve_task(model, options)
         if options[RunOptions].regenerate:
             log.warning("These are the data's answers. With --regenerate, the model's own will replace them.")

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 from os import PathLike
@@ -20,12 +20,12 @@ from blockzoo.errors import BlockzooError, located
 from blockzoo.files import atomic_write, check_format_version, flush_to_disk, parse_json_object
 from blockzoo.generation.generator import GenerationSetup, Generator
 from blockzoo.generation.request import Request
+from blockzoo.objectives.training_data import is_stream, max_length
 from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.generation import DEFAULT_NEW_TOKENS, GENERATION_GROUPS
 from blockzoo.options.keywords import Keywords, flatten
 from blockzoo.options.model import HubOptions, MeshOptions
 from blockzoo.options.training import RunOptions
-from blockzoo.training.batching import max_length
 from blockzoo.training.config import Task
 from blockzoo.training.run.folder import ELSEWHERE, RunFolder
 
@@ -52,7 +52,7 @@ class Regeneration:
 
     def __call__(self, data: Data, source: SourceOptions) -> Path:
         """The file of answered rows. All prompts are checked before the first is answered."""
-        if source.streaming or not (is_named(data) or isinstance(data, Sized)):
+        if is_stream(data, source):
             raise BlockzooError("--regenerate reads the data twice, so it takes no stream. Give files, or a list.")
         if jax.process_count() > 1:
             raise BlockzooError(

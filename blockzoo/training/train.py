@@ -113,7 +113,7 @@ def _export(task: Task, folder: RunFolder) -> TrainResult:
 
 
 def _new_record(task: Task, setup: ModelSetup, config: RunConfig) -> RunRecord:
-    store, held_out = config.loader.store, config.held_out
+    store, held_out = config.data.loader.store, config.held_out
     held_out_digest = held_out.digest(len(held_out)) if held_out else None
     assert task.metadata.date
     return RunRecord(
@@ -121,7 +121,7 @@ def _new_record(task: Task, setup: ModelSetup, config: RunConfig) -> RunRecord:
         config=Settings(**config.settings),
         digests=Digests(model=setup.digest, data=store.digest(len(store)), held_out=held_out_digest),
         examples=len(store),
-        row_length=config.loader.row_length,
+        row_length=config.data.loader.row_length,
         steps=config.steps,
         started=task.metadata.date,
         finished=False,

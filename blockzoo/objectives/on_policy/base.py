@@ -11,7 +11,9 @@ from blockzoo.checkpoints.diffusion import refuse_diffusion_options, resolve_dif
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.contracts.settings import grid_of
 from blockzoo.data.batches.batch import Segment
+from blockzoo.data.batches.prompt_loader import PromptLoader, PromptStore
 from blockzoo.data.batches.row_builder import RowBuilder
+from blockzoo.data.readers import Data, read_rows
 from blockzoo.errors import BlockzooError
 from blockzoo.generation.engine.job import Generation
 from blockzoo.generation.sampling.unmasking import choose_rule
@@ -21,19 +23,24 @@ from blockzoo.objectives.block_diffusion import BlockDiffusion
 from blockzoo.objectives.causal import CausalLM
 from blockzoo.objectives.on_policy.replay import REPLAY_FIELDS, max_replayed_slots
 from blockzoo.objectives.on_policy.rewards import Reward
-from blockzoo.options.data import DataOptions
+from blockzoo.objectives.on_policy.rollouts import Rollouts
+from blockzoo.objectives.training_data import is_stream, max_length
+from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.generation import DEFAULT_NEW_TOKENS, OWN_NUMBERS, SamplingOptions, UnmaskOptions
 from blockzoo.options.keywords import Keywords, given
 from blockzoo.options.model import DiffusionOptions
 from blockzoo.options.training import RunOptions
 from blockzoo.options.types import Scope
 
+_ROW_MULTIPLE = 16
+
 
 @dataclass(frozen=True, kw_only=True)
 class OnPolicy(Objective):
-    """A step answers --batch-size prompts. `training/rollouts.py` runs the engine, and packs what `lay_out` gives."""
+    """A step answers --batch-size prompts. `Rollouts` runs the engine, and packs what `lay_out` gives."""
 
-    is_on_policy = True
+    skips_empty_rows = True
+    judged_by = "reward"
     extra_fields: ClassVar[tuple[str, ...]] = REPLAY_FIELDS
 
     temperature: float = 0.0
@@ -46,13 +53,14 @@ class OnPolicy(Objective):
     answer_pattern: str | None = None
     reference: Model | None = field(default=None, compare=False)  # only inside a step
 
-    @property
-    def answers_per_prompt(self) -> int:
-        return 1
+    @classmethod
+    def require_fixed_examples(cls) -> None:
+        raise BlockzooError(
+            f"{cls.name} trains on answers that are not written yet. `blockzoo generate --data` shows some."
+        )
 
     @property
-    def updates(self) -> int:
-        """How often the optimizer runs on the answers of one step."""
+    def answers_per_prompt(self) -> int:
         return 1
 
     @property
@@ -106,6 +114,36 @@ class OnPolicy(Objective):
     def row_builder(self, metadata: CheckpointMetadata, scope: Scope) -> RowBuilder:
         return self.for_held_out(metadata).row_builder(metadata, scope)
 
+    def read_data(
+        self, metadata: CheckpointMetadata, data: Data, options: Keywords, *, holds_out: bool
+    ) -> tuple[Rollouts, None]:
+        source, batches, tokenizer = options[SourceOptions], options[BatchOptions], metadata.tokenizer
+        if holds_out:
+            raise BlockzooError("Prompts are not split at random. Name held-out data with --eval-data or --eval-split.")
+        if is_stream(data, source):
+            raise BlockzooError(
+                f"--objective {self.name} reads all prompts first, so it takes no stream. Give files, or a list."
+            )
+        lengths = range(max(grid_of(metadata.diffusion).offset, 1), self.longest_text(metadata, options))
+        raw, new_tokens = bool(self.raw) or tokenizer.template is None, options[RunOptions].max_new_tokens
+        assert new_tokens
+        rows = read_rows(data, source)
+        store = PromptStore.read(rows, source.column_names, tokenizer, raw=raw, lengths=lengths, new_tokens=new_tokens)
+        if self.reward_function:
+            self.reward_function.prepare(store)
+        sizes = {(len(prompt.token_ids), prompt.new_tokens) for prompt in store}
+        loader = PromptLoader(store, batches.rows, batches.seed, self._batch_shape(metadata, batches, sizes))
+        return Rollouts(metadata, self, loader, batches.seed), None
+
+    def planned_shape(self, metadata: CheckpointMetadata, options: Keywords) -> tuple[int, int]:
+        longest = self.longest_text(metadata, options)
+        new_tokens = min(options[RunOptions].max_new_tokens or longest, longest - 1)
+        return self._batch_shape(metadata, options[BatchOptions], {(longest - new_tokens, new_tokens)})
+
+    def longest_text(self, metadata: CheckpointMetadata, options: Keywords) -> int:
+        """The most tokens that a prompt and its answer may have together."""
+        return min(max_length(metadata, options[DataOptions]), metadata.config.longest_input)
+
     def with_reference(self, reference: Model) -> Self:
         return replace(self, reference=reference)
 
@@ -122,3 +160,15 @@ class OnPolicy(Objective):
     ) -> list[Segment]:
         """What the answers to one prompt teach: a segment for each, or fewer."""
         raise NotImplementedError
+
+    def _batch_shape(
+        self, metadata: CheckpointMetadata, options: BatchOptions, sizes: set[tuple[int, int]]
+    ) -> tuple[int, int]:
+        """A shape with room for any answers. `sizes` holds each prompt's length and its limit of new tokens."""
+        needed = max(self.max_slots(metadata, *size) for size in sizes)
+        if options.row_length and options.row_length < needed:
+            raise BlockzooError(
+                f"An answer with its canvases may take {needed:,} slots, and --row-length is {options.row_length:,}. "
+                "Leave that flag out, or lower --max-new-tokens."
+            )
+        return options.rows * self.answers_per_prompt, options.row_length or needed + -needed % _ROW_MULTIPLE

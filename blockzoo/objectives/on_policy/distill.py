@@ -55,6 +55,9 @@ class Distill(OnPolicy):
             _require_same_vocabulary(metadata, self._teacher)
         return self._teacher
 
+    def longest_text(self, metadata: CheckpointMetadata, options: Keywords) -> int:
+        return min(super().longest_text(metadata, options), self._teacher.config.longest_input)
+
     @cached_property
     def _teacher(self) -> CheckpointMetadata:
         with located("--teacher"):

@@ -20,6 +20,7 @@ from blockzoo.generation.generator import GenerationSetup
 from blockzoo.generation.prompt_file import PromptFile, row_writer
 from blockzoo.models.base import Model
 from blockzoo.objectives.registry import choose_objective
+from blockzoo.objectives.training_data import read_held_out
 from blockzoo.options.data import DataOptions, SourceOptions
 from blockzoo.options.generation import GENERATION_GROUPS, DraftOptions
 from blockzoo.options.keywords import Keywords, flag, flatten, given
@@ -27,7 +28,6 @@ from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, We
 from blockzoo.options.training import EVALUATION_GROUPS, AnswerOptions, EvalOptions, ScoringOptions
 from blockzoo.options.types import Schedule
 from blockzoo.sharding.hosts import is_leader, together
-from blockzoo.training.batching import read_held_out
 from blockzoo.training.evaluation.held_out import Evaluation, Evaluator, Progress
 
 

@@ -57,13 +57,13 @@ def read_metrics(file: Path, last_step: int, *, skip_damaged: bool = False) -> l
     return history
 
 
-def summarise_run(history: list[Metrics], initial_eval_loss: float | None, *, by_reward: bool = False) -> TrainResult:
-    """It warns if the loss has not fallen: the held-out loss if there is one, and otherwise the training loss.
+def summarise_run(history: list[Metrics], initial_eval_loss: float | None, judged_by: str) -> TrainResult:
+    """Builds a run's result, and warns if its loss has not fallen: the held-out loss, or else the training loss.
 
-    A loss on the model's own answers moves with them, so such a run is judged `by_reward`.
+    A loss on the model's own answers moves with them, so such a run is judged by its reward.
     """
     before, after = initial_eval_loss, history[-1].get("eval_loss") if history else None
-    if by_reward:
+    if judged_by == "reward":
         return TrainResult(metrics=history, initial_eval_loss=before, eval_loss=after, loss_fell=_reward_rose(history))
     if before is not None and after is not None:
         kind, first, last, fell = "held-out", before, after, after < before - 1e-3

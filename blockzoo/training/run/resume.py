@@ -88,7 +88,7 @@ class StoredRun:
             raise self._started_otherwise("; ".join(changes))
 
     def _data_changes(self, new: RunRecord, config: RunConfig) -> list[str]:
-        old, loader, changes = self._record, config.loader, []
+        old, loader, changes = self._record, config.data.loader, []
         # A stream that is extended reads further, so only the part that was read before is compared.
         if (loader.store.digest(old.examples) if loader.windowed else new.digests.data) != old.digests.data:
             changes.append(f"the data differs{_counts(old.examples, new.examples)}")

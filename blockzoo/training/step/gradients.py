@@ -36,7 +36,7 @@ def batch_gradient(
 ) -> Gradient:
     """Every microbatch is divided by the weight of the whole batch, so their sum is the batch's mean."""
     batch = objective.weighted(batch)
-    over_batch = partial(summed, batch=batch, micro_batch_size=micro_batch_size, stops_early=objective.is_on_policy)
+    over_batch = partial(summed, batch=batch, micro_batch_size=micro_batch_size, stops_early=objective.skips_empty_rows)
     known = objective.weight(batch)
     # Unless the weight depends on the model, the compiler keeps nothing else of this pass.
     weight: Any = over_batch(lambda part: objective.loss(model_of(params), part).weight) if known is None else known
@@ -61,7 +61,7 @@ def batch_gradient(
     return Gradient(mean_loss, of_params, loads, metrics, weight)
 
 
-def summed(function: Callable[[Batch], T], batch: Batch, micro_batch_size: int, *, stops_early: bool = False) -> T:
+def summed(function: Callable[[Batch], T], batch: Batch, micro_batch_size: int, *, stops_early: bool) -> T:
     """The sum of a function's results over the microbatches, one at a time.
 
     If it `stops_early`, the empty ones are left out, which must all come last.
@@ -78,10 +78,9 @@ def summed(function: Callable[[Batch], T], batch: Batch, micro_batch_size: int, 
     traced_once = jax.jit(function, inline=True)
     shapes = traced_once.eval_shape(jax.tree.map(lambda field: field[0], parts))
     zeros = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
-    if stops_early:
+    count = parts["validity_mask"].any(axis=(1, 2)).sum() if stops_early else len(parts["token_ids"])
 
-        def add(index: Array, sums: T) -> T:
-            return jax.tree.map(jnp.add, sums, traced_once(jax.tree.map(lambda field: field[index], parts)))
+    def add(index: Array, sums: T) -> T:
+        return jax.tree.map(jnp.add, sums, traced_once(jax.tree.map(lambda field: field[index], parts)))
 
-        return jax.lax.fori_loop(0, parts["validity_mask"].any(axis=(1, 2)).sum(), add, zeros)
-    return jax.lax.scan(lambda sums, part: (jax.tree.map(jnp.add, sums, traced_once(part)), None), zeros, parts)[0]
+    return jax.lax.fori_loop(0, count, add, zeros)

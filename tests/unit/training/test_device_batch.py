@@ -8,9 +8,9 @@ from blockzoo.training.step.device_batch import balanced_order
 
 
 def test_a_host_builds_only_its_own_rows(llama):
+    from blockzoo.objectives.training_data import open_loader
     from blockzoo.options.data import BATCH_GROUPS
     from blockzoo.options.keywords import Keywords
-    from blockzoo.training.batching import open_loader
 
     model = blockzoo.to_block_diffusion(blockzoo.load(llama))
     loader = open_loader(

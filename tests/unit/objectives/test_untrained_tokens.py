@@ -5,7 +5,7 @@ import pytest
 import tiny
 
 import blockzoo
-from blockzoo.training.untrained_tokens import untrained_rows
+from blockzoo.objectives.untrained_tokens import untrained_rows
 
 SPARE = tiny.VOCAB - 1
 
