@@ -20,9 +20,8 @@ from blockzoo.training.loop import OnStep, Run, export_saved
 from blockzoo.training.regeneration import Regeneration
 from blockzoo.training.run import charts
 from blockzoo.training.run.folder import RunFolder
-from blockzoo.training.run.mask_token import mask_token_of
 from blockzoo.training.run.metrics import TrainResult
-from blockzoo.training.run.record import ENCODING_VERSION, FORMAT, Digests, RunRecord, Settings
+from blockzoo.training.run.record import ENCODING_VERSION, FORMAT, Digests, RunRecord, Settings, mask_token_of
 from blockzoo.training.run.resume import StoredRun
 from blockzoo.training.setup import ModelSetup
 from blockzoo.training.step.memory import explaining_memory_errors

@@ -19,6 +19,7 @@ from blockzoo.files import atomic_write, flush_to_disk
 from blockzoo.sharding import hosts
 from blockzoo.training.run.charts import loss_plot
 from blockzoo.training.run.metrics import Metrics, read_metrics
+from blockzoo.training.run.migrations import read_record
 from blockzoo.training.run.publishing import gitignore
 from blockzoo.training.run.record import RunRecord
 
@@ -144,7 +145,7 @@ class RunFolder:
     def _read_record(self) -> None:
         self.newest_step = max(self.store.steps(), default=0)
         if self._record_file.exists():
-            record = RunRecord.read(self._record_file)
+            record = read_record(self._record_file)
             if record.finished and not self.newest_step:
                 raise BlockzooError(
                     f"The run in {self.path} is finished, and its checkpoints are gone. Remove it, {ELSEWHERE}"

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import pydantic
 from pydantic import BeforeValidator, Field
 
+from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.errors import BlockzooError
 from blockzoo.files import check_format_version
 from blockzoo.options.types import Count, Natural, Positive
@@ -17,14 +18,7 @@ from blockzoo.options.types import Count, Natural, Positive
 FORMAT = 1
 # Raise it when some data becomes other examples than before. A run that stops resuming can then be told why.
 ENCODING_VERSION = 2
-# The settings that the first release wrote. The list never grows: an option that came later may be absent.
-_FIRST_SETTINGS = """
-    model data eval_data objective max_steps epochs eval_split eval_fraction lora_rank lora_alpha draft_slots
-    from_scratch tokenizer dtype contract block_size mask_token_id context columns split subset streaming encoding scope
-    max_length batch_size row_length loss_weighting min_noise seed learning_rate warmup_steps weight_decay max_grad_norm
-    balance_loss_weight router_bias_rate micro_batch_size remat compute_dtype offload_optimizer attention eval_every
-    save_every keep_checkpoints tensorboard mesh
-"""
+MEND_RECORD = "Restore or mend it, or choose another --output-dir."
 
 
 class _Part(pydantic.BaseModel, strict=True, extra="allow", populate_by_name=True):
@@ -58,7 +52,7 @@ class Stage(_Part):
 
 
 class RunRecord(_Part):
-    """A key has a default if some release left it out."""
+    """A key has a default if some release left it out. `migrations.read_record` fills in what a default cannot."""
 
     format: int
     config: Settings
@@ -78,18 +72,11 @@ class RunRecord(_Part):
 
     @classmethod
     def read(cls, file: Path) -> "RunRecord":
-        fix = "Restore or mend it, or choose another --output-dir."
-        with explaining_damage(str(file), fix):
+        with explaining_damage(str(file), MEND_RECORD):
             content = json.loads(file.read_bytes())
             if isinstance(content, dict) and isinstance(content.get("format"), int):  # a later one may have other keys
                 check_format_version(content, FORMAT, f"The run in {file.parents[1]}")
-            record = cls.model_validate(content)
-        for name in _FIRST_SETTINGS.split():
-            if name not in content["config"]:
-                raise BlockzooError(f"{file} is damaged: 'config.{name}' is missing. {fix}")
-        if record.finished and not record.exported_step:  # earlier releases did not note it
-            record.exported_step = record.steps
-        return record
+            return cls.model_validate(content)
 
     def to_json(self) -> bytes:
         return json.dumps(self.model_dump(by_alias=True), indent=2, default=datetime.isoformat).encode()
@@ -101,6 +88,11 @@ class RunRecord(_Part):
     @property
     def stages(self) -> list[Stage]:
         return [*self.earlier_stages, Stage(until=self.steps, steps=self.steps, epochs=self.config.epochs)]
+
+
+def mask_token_of(metadata: CheckpointMetadata) -> MaskToken | None:
+    settings = metadata.masking
+    return MaskToken(id=settings.mask_token_id, fresh=settings.fresh_mask_token) if settings else None
 
 
 @contextmanager

@@ -3,16 +3,15 @@
 import dataclasses
 import logging
 
-from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.data.readers import Data
 from blockzoo.errors import BlockzooError
 from blockzoo.options.data import SourceOptions
 from blockzoo.options.keywords import flag
-from blockzoo.options.training import ExecutionOptions, RunOptions
+from blockzoo.options.training import ExecutionOptions
 from blockzoo.training.config import Regenerate, RunConfig, Task, fixed_options, resolve_run
+from blockzoo.training.run import migrations
 from blockzoo.training.run.folder import CONFIG, ELSEWHERE, RunFolder
-from blockzoo.training.run.mask_token import mask_token_of, recorded_mask_token, with_mask_token
-from blockzoo.training.run.record import ENCODING_VERSION, RunRecord, Stage
+from blockzoo.training.run.record import RunRecord, Stage
 from blockzoo.training.setup import ModelSetup
 
 log = logging.getLogger(__name__)
@@ -38,23 +37,22 @@ class StoredRun:
         self._check_settings(task)
         # Some chat templates write the date, and a run that resumes tomorrow must read the same data.
         metadata = task.metadata.with_date(self._record.started)
-        mask_token = recorded_mask_token(self._record, metadata)
-        task = task._replace(metadata=with_mask_token(metadata, mask_token))
+        mask_token = migrations.recorded_mask_token(self._record, metadata)
+        task = task._replace(metadata=migrations.with_mask_token(metadata, mask_token))
         setup = ModelSetup(task, only_exports=only_exports)
         if setup.digest != self._record.digests.model:
             raise self._started_otherwise("the model differs")
         if not only_exports and setup.reference_digest != self._record.reference_digest:
             raise self._started_otherwise("the teacher differs")
-        if mask_token and mask_token != mask_token_of(metadata):
-            _warn_if_taken(mask_token.id, metadata)
+        migrations.warn_if_taken(mask_token, metadata)
         return task, setup
 
     def read_data(self, task: Task, data: Data, eval_data: Data | None, regenerate: Regenerate | None) -> RunConfig:
         try:
             return resolve_run(task, data, eval_data, self._record, regenerate)
         except BlockzooError as refusal:
-            is_ours = self._record.encoding_version == ENCODING_VERSION
-            cause = "" if is_ours else " Another release started this run, and may have read the data differently."
+            is_older = migrations.encoded_differently(self._record)
+            cause = " Another release started this run, and may have read the data differently." if is_older else ""
             raise BlockzooError(
                 f"{refusal}{cause} {self._folder.what_is_kept} --export-only exports it without the data. "
                 "If the data must change, correct it, and add --accept-changed-data to go on from that step."
@@ -76,14 +74,15 @@ class StoredRun:
         return new.model_copy(update=kept)
 
     def _check_settings(self, task: Task) -> None:
-        earlier = {"lora_targets": None, "noise": None} | self._record.settings  # a run from before these had neither
+        current = fixed_options(task, self._record).flat
+        earlier = migrations.recorded_settings(self._record, current)
         free = _FREE_TO_CHANGE | (_OF_THE_DATA if self._data_may_change else set())
-        if earlier.get("draft") and task.options[RunOptions].draft:  # it may move; the checkpoint replaces its values
+        if earlier["draft"] and current["draft"]:  # it may move; the checkpoint replaces its values
             free |= {"draft"}
         if changes := [
             f"{flag(name)} was {_shown(earlier[name])} and is now {_shown(value)}"
-            for name, value in fixed_options(task, self._record).flat.items()
-            if name not in free and earlier.get(name, value) != value  # an older run lacks the newer options
+            for name, value in current.items()
+            if name not in free and earlier[name] != value
         ]:
             raise self._started_otherwise("; ".join(changes))
 
@@ -130,7 +129,7 @@ class StoredRun:
     def _data_changed(self, changes: str) -> BlockzooError:
         cause = (
             "The data has changed since, or the tokenizer or its chat template has."
-            if self._record.encoding_version == ENCODING_VERSION
+            if not migrations.encoded_differently(self._record)
             else "Unless you changed the data, the cause is that this release of blockzoo encodes it differently "
             "than the one that started the run."
         )
@@ -138,16 +137,6 @@ class StoredRun:
             f"{self._folder.path} holds a run that was started on other examples: {changes}. {cause} "
             f"Add --accept-changed-data to go on from the weights and moments of step {self._folder.saved_step} with "
             f"the data as it is now, or --export-only to export that step, {ELSEWHERE}"
-        )
-
-
-def _warn_if_taken(mask_id: int, metadata: CheckpointMetadata) -> None:
-    """An earlier release knew only tokenizer.json, so it could take an added token's row for a spare one."""
-    if metadata.has_tokenizer and (token := metadata.tokenizer.added_tokens.get(mask_id)):
-        log.warning(
-            "This run's mask token, %d, is the tokenizer's token %r, so the model can never write that token. "
-            "If it must, start again in another --output-dir.",
-            *(mask_id, token),
         )
 
 

@@ -9,9 +9,9 @@ from blockzoo import BlockzooError
 from blockzoo.checkpoints.diffusion import resolve_diffusion
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.options.model import DiffusionOptions
-from blockzoo.training.run.mask_token import with_mask_token
 from blockzoo.training.run.metrics import read_metrics
-from blockzoo.training.run.record import MaskToken, RunRecord
+from blockzoo.training.run.migrations import read_record, with_mask_token
+from blockzoo.training.run.record import MaskToken
 
 RELEASED = tiny.read_json(FIXTURES / "full-run/state/run.json")
 LINES = [json.dumps({"step": step, "loss": 1.5, "num_tokens": 9}).encode() for step in (1, 2, 3)]
@@ -25,7 +25,7 @@ def without(record, key):
 def read(tmp_path):
     def read(record):
         (tmp_path / "run.json").write_text(record if isinstance(record, str) else json.dumps(record))
-        return RunRecord.read(tmp_path / "run.json")
+        return read_record(tmp_path / "run.json")
 
     return read
 

@@ -1,0 +1,95 @@
+"""Everything that resuming needs to know about the run folders of earlier releases."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+from blockzoo.checkpoints.diffusion import pick_from_tokenizer
+from blockzoo.checkpoints.metadata import CheckpointMetadata
+from blockzoo.contracts.settings import DiffusionSettings
+from blockzoo.data.tokenizer.tokenizer import Tokenizer
+from blockzoo.errors import BlockzooError
+from blockzoo.training.run.record import ENCODING_VERSION, MEND_RECORD, MaskToken, RunRecord, mask_token_of
+
+log = logging.getLogger(__name__)
+
+# The settings that the first release wrote. The list never grows: an option that came later may be absent.
+_FIRST_SETTINGS = """
+    model data eval_data objective max_steps epochs eval_split eval_fraction lora_rank lora_alpha draft_slots
+    from_scratch tokenizer dtype contract block_size mask_token_id context columns split subset streaming encoding scope
+    max_length batch_size row_length loss_weighting min_noise seed learning_rate warmup_steps weight_decay max_grad_norm
+    balance_loss_weight router_bias_rate micro_batch_size remat compute_dtype offload_optimizer attention eval_every
+    save_every keep_checkpoints tensorboard mesh
+"""
+# Options that came later, and that must not be set on a run from before them.
+_UNSET_BEFORE = {"lora_targets": None, "noise": None}
+
+
+def read_record(file: Path) -> RunRecord:
+    """Reads the `run.json` of any release."""
+    record = RunRecord.read(file)
+    for name in _FIRST_SETTINGS.split():
+        if name not in record.settings:
+            raise BlockzooError(f"{file} is damaged: 'config.{name}' is missing. {MEND_RECORD}")
+    if record.finished and not record.exported_step:  # earlier releases did not note it
+        record.exported_step = record.steps
+    return record
+
+
+def recorded_settings(record: RunRecord, current: dict[str, Any]) -> dict[str, Any]:
+    """The settings of a stored run. An option that its release lacked counts as unchanged from `current`."""
+    return current | _UNSET_BEFORE | record.settings
+
+
+def encoded_differently(record: RunRecord) -> bool:
+    """Whether the release that started the run may have turned the same data into other examples."""
+    return record.encoding_version != ENCODING_VERSION
+
+
+def recorded_mask_token(record: RunRecord, metadata: CheckpointMetadata) -> MaskToken | None:
+    """The mask token of a stored run. Where a record names none, it was picked from tokenizer.json alone."""
+    today = mask_token_of(metadata)
+    if record.mask_token or not today or not metadata.has_tokenizer or record.settings.get("mask_token_id") is not None:
+        return record.mask_token or today
+    stored_rows = metadata.config.vocab_size - metadata.new_rows
+    if pick_from_tokenizer(metadata.tokenizer, stored_rows)[:2] != (today.id, today.fresh):
+        return today  # the checkpoint names its own
+    tokenizer = Tokenizer(dict(metadata.files), metadata.json, metadata.source, adds_tokens=False)
+    token_id, fresh, _ = pick_from_tokenizer(tokenizer, stored_rows)
+    return MaskToken(id=token_id, fresh=fresh)
+
+
+def with_mask_token(metadata: CheckpointMetadata, token: MaskToken | None) -> CheckpointMetadata:
+    """Gives the metadata a run's own mask token, though this release may pick another for the same model.
+
+    Only a token just past the stored vocabulary adds a row.
+    """
+    if metadata.masking is None or token is None or token == mask_token_of(metadata):
+        return metadata
+    stored_rows = metadata.config.vocab_size - metadata.new_rows
+    if token.id > stored_rows:
+        raise BlockzooError(
+            f"The run's mask token, {token.id}, is outside the vocabulary of {metadata.source}. "
+            "Give the model that the run started from, or choose another --output-dir."
+        )
+    log.info("This run was started with the mask token %d, and keeps it.", token.id)
+    settings = dataclasses.replace(metadata.masking, mask_token_id=token.id, fresh_mask_token=token.fresh)
+    resized = metadata.with_row_for(token.id)
+    return (
+        resized.with_diffusion(settings)
+        if isinstance(settings, DiffusionSettings)
+        else resized.with_self_draft(settings)
+    )
+
+
+def warn_if_taken(mask_token: MaskToken | None, metadata: CheckpointMetadata) -> None:
+    """An earlier release knew only tokenizer.json, so it could take an added token's row for a spare one."""
+    if mask_token is None or mask_token == mask_token_of(metadata) or not metadata.has_tokenizer:
+        return
+    if token := metadata.tokenizer.added_tokens.get(mask_token.id):
+        log.warning(
+            "This run's mask token, %d, is the tokenizer's token %r, so the model can never write that token. "
+            "If it must, start again in another --output-dir.",
+            *(mask_token.id, token),
+        )
