@@ -20,8 +20,7 @@ from blockzoo.options.training import ExecutionOptions
 from blockzoo.sharding.mesh import make_mesh
 from blockzoo.sharding.parameters import Placement
 from blockzoo.training.config import Task, resolve_task
-from blockzoo.training.step.state import by_name
-from blockzoo.training.step.train_step import offloaded_parts
+from blockzoo.training.step.train_step import by_name, offloaded_parts
 from blockzoo.training.step.trainer import StepProgram
 
 _RUNTIME_BYTES = 500_000_000  # besides arrays: programs, libraries and what the compiler keeps, as measured on a CPU

@@ -14,7 +14,7 @@ from blockzoo.objectives.on_policy.distill import Distill
 from blockzoo.objectives.on_policy.grpo import GRPO
 from blockzoo.objectives.on_policy.replay import max_replayed_slots
 from blockzoo.training.step.gradients import batch_gradient
-from blockzoo.training.step.state import by_name
+from blockzoo.training.step.train_step import by_name
 
 pytestmark = needs_torch
 

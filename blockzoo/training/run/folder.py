@@ -10,7 +10,7 @@ from typing import Any
 import filelock
 import yaml
 
-from blockzoo.checkpoints.export.output_folder import check_destination
+from blockzoo.checkpoints.export.output_folder import EXPORTED_PATTERNS, check_destination
 from blockzoo.checkpoints.metadata import CONFIG as MODEL_CONFIG
 from blockzoo.checkpoints.peft.files import ADAPTER_CONFIG, SUBFOLDER
 from blockzoo.checkpoints.train_state import StateStore
@@ -20,7 +20,6 @@ from blockzoo.sharding import hosts
 from blockzoo.training.run.charts import loss_plot
 from blockzoo.training.run.metrics import Metrics, read_metrics
 from blockzoo.training.run.migrations import read_record
-from blockzoo.training.run.publishing import gitignore
 from blockzoo.training.run.record import RunRecord
 
 log = logging.getLogger(__name__)
@@ -31,6 +30,7 @@ CONFIG = "train_config.yaml"
 PLOT = "loss.png"
 TENSORBOARD = "tensorboard"
 ELSEWHERE = "or choose another --output-dir."
+_END_OF_OUR_RULES = "# blockzoo rewrites the lines above. Yours go below.\n"
 
 
 class RunFolder:
@@ -77,7 +77,7 @@ class RunFolder:
         ignored = self.path / ".gitignore"
         earlier = ignored.read_text("utf-8", "surrogateescape") if ignored.exists() else ""
         try:
-            self._write(ignored, gitignore(earlier, has_local_base=has_local_base).encode("utf-8", "surrogateescape"))
+            self._write(ignored, _gitignore(earlier, has_local_base=has_local_base).encode("utf-8", "surrogateescape"))
             self._read_record()
             yield
         finally:
@@ -159,3 +159,15 @@ class RunFolder:
         if self._writes:
             with atomic_write(file, partial=self.state / "writing") as stream:
                 stream.write(content)
+
+
+def _gitignore(earlier: str, *, has_local_base: bool) -> str:
+    """A .gitignore that lets git and `hf upload` publish only the model. The user's `earlier` rules stay, and win."""
+    lines = ["# Checkpoints, answers, logs and settings hold training text and local paths.", "/*"]
+    names = (".gitignore", ".gitattributes", *(pattern.partition("/")[0] for pattern in EXPORTED_PATTERNS))
+    lines += [f"!/{name}" for name in dict.fromkeys(names)]
+    if has_local_base:
+        lines.append(f"# {SUBFOLDER}/ is left out too, since an adapter's config names the path of its base.")
+    else:
+        lines += [f"!/{SUBFOLDER}", f"/{SUBFOLDER}/edited"]  # the Hub reads only the outermost .gitignore
+    return "\n".join([*lines, _END_OF_OUR_RULES]) + earlier.rpartition(_END_OF_OUR_RULES)[2]

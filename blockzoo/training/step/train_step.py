@@ -1,8 +1,10 @@
-"""One optimizer step, as a pure function."""
+"""One optimizer step as a pure function, the state that it changes, and that state's names in a checkpoint."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +20,17 @@ from blockzoo.objectives.base import Objective
 from blockzoo.training.step.balancing import rebalance_routers
 from blockzoo.training.step.gradients import batch_gradient
 from blockzoo.training.step.optimizer import make_optimizer
-from blockzoo.training.step.state import COUNT, TrainState, by_name, from_names
 
+T = TypeVar("T")
+
+_COUNT = "adam.count"
 _OFFLOADED_PARTS = 16
+
+
+class TrainState(NamedTuple):
+    params: nnx.State
+    biases: nnx.State  # the routers' state
+    optimizer: Any
 
 
 class StepResult(NamedTuple):
@@ -97,7 +107,7 @@ class TrainStep:
             own, on_device = _where(has_loss, new, old)
             new_params |= own
             sent = {
-                name: x if name == COUNT else jax.device_put(x, jax.memory.Space.Host)
+                name: x if name == _COUNT else jax.device_put(x, jax.memory.Space.Host)
                 for name, x in by_name(on_device).items()
             }
         return from_names(params, new_params), from_names(moments, new_moments | sent)
@@ -113,6 +123,24 @@ def offloaded_parts(params: dict[str, Any]) -> list[list[str]]:
         parts[-1].append(name)
         room -= weight.size
     return parts
+
+
+def by_name(tree: Any) -> dict[str, Any]:
+    return {stored_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def from_names(like: T, arrays: Mapping[str, Any]) -> T:
+    def leaf(path: tuple, _: Any) -> Any:
+        # The optimizers share one stored count of steps. Each needs its own copy, since a step donates it.
+        return jnp.copy(arrays[name]) if (name := stored_name(path)) == _COUNT else arrays[name]
+
+    return jax.tree.map_with_path(leaf, like)
+
+
+def stored_name(path: tuple) -> str:
+    """An array's name in a checkpoint. Optax's nesting is left out, so that the names outlast a change of it."""
+    name = jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
+    return re.sub(r"^.*\.inner_state\.", "adam.", name)
 
 
 def _where(condition: Array, new: Any, old: Any) -> Any:

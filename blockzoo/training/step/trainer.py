@@ -23,8 +23,7 @@ from blockzoo.options.training import ExecutionOptions, OptimizerOptions
 from blockzoo.sharding.mesh import ROWS, SLOTS, device_count, mesh_of, use_mesh
 from blockzoo.training.step.device_batch import BatchPlacer
 from blockzoo.training.step.stacking import stack_arrays, stack_layers, unstack_arrays
-from blockzoo.training.step.state import TrainState, by_name, from_names, stored_name
-from blockzoo.training.step.train_step import StepResult, TrainStep
+from blockzoo.training.step.train_step import StepResult, TrainState, TrainStep, by_name, from_names, stored_name
 
 
 class Shapes(NamedTuple):
