@@ -9,9 +9,7 @@ from jax import Array
 
 from blockzoo.layers.base import BackendLayer, parameter
 from blockzoo.layers.low_precision import LowPrecisionParam, as_stored
-from blockzoo.ops.quantized import Int8Weight
-from blockzoo.sharding.mesh import HEADS
-from blockzoo.sharding.specs import constrain
+from blockzoo.ops.quantized import format_of
 
 
 class Matrix(BackendLayer):
@@ -50,9 +48,7 @@ class Embedding(Matrix):
         table = as_stored(self.weight)
         if isinstance(self.weight, LowPrecisionParam):  # or XLA would cast the whole table before the decoding loop
             table, token_ids = jax.lax.optimization_barrier((table, token_ids))
-        if isinstance(table, Int8Weight):
-            return _rows(table.values, token_ids) * _rows(table.scales, token_ids)[..., None]
-        return _rows(table, token_ids)
+        return format_of(table).rows(token_ids)
 
 
 E = TypeVar("E", bound=Embedding)
@@ -67,8 +63,3 @@ def extend(embedding: Embedding, kind: type[E]) -> E:
 @cache  # `jit` compares classes
 def _below(own: type, kind: type) -> type:
     return kind if own is Embedding else type(own.__name__, (own, kind), {})
-
-
-def _rows(table: Array, token_ids: Array) -> Array:
-    """Under jit an id cannot be checked. One outside the table gives NaN, not another token's row."""
-    return constrain(table, HEADS).at[token_ids].get(mode="fill", wrap_negative_indices=False)

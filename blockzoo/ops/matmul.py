@@ -14,7 +14,7 @@ from jax import Array
 from jax.lax import optimization_barrier
 from jax.typing import DTypeLike
 
-from blockzoo.ops.quantized import Int8Weight, Weight
+from blockzoo.ops.quantized import Weight, widen
 from blockzoo.sharding.mesh import current_mesh
 
 Matmul = Callable[[Array, Weight], Array]
@@ -30,13 +30,13 @@ def precision_for(dtype: DTypeLike) -> AbstractContextManager:
 
 def plain_matmul(x: Array, weight: Weight) -> Array:
     with precision_for(x.dtype):
-        return jnp.einsum("...i,oi->...o", *_in_type_of(x, weight))
+        return jnp.einsum("...i,oi->...o", *widen(x, weight))
 
 
 def cpu_matmul(x: Array, weight: Weight) -> Array:
     if current_mesh() is not None:  # flattening would merge axes that the mesh splits
         return plain_matmul(x, weight)
-    return _on_flat_tokens(_dot, *_in_type_of(x, weight))
+    return _on_flat_tokens(_dot, *widen(x, weight))
 
 
 def cpu_bfloat16_matmul(x: Array, weight: Weight) -> Array:
@@ -47,12 +47,6 @@ def cpu_bfloat16_matmul(x: Array, weight: Weight) -> Array:
     if not isinstance(weight, Array) or (weight.dtype, x.dtype) != (jnp.bfloat16, jnp.float32):
         return cpu_matmul(x, weight)
     return _on_flat_tokens(_sum_of_products, x, weight)
-
-
-def _in_type_of(x: Array, weight: Weight) -> tuple[Array, Array]:
-    if isinstance(weight, Int8Weight):  # or XLA might widen it once, and keep that copy for the whole decoding loop
-        x, weight = optimization_barrier((x, weight))
-    return x, weight.astype(x.dtype)
 
 
 def _on_flat_tokens(kernel: Callable[[Array, Array], Array], x: Array, weight: Array) -> Array:

@@ -1,5 +1,9 @@
-"""The forms in which a matmul kernel may get its weight [out, in]. `astype` makes a plain array of each."""
+"""The formats in which a weight [out, in] is stored. To add one, subclass `WeightFormat` here.
 
+A plain array is passed around as it is, and `format_of` gives it the same methods as a quantized weight.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -8,28 +12,87 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from blockzoo.sharding.mesh import HEADS
+from blockzoo.sharding.specs import Partition, constrain, spec
+
 _LARGEST_INT8 = 127
 
+# Multiplies x [tokens, in] by the matrix at an index of raw values [..., out, in].
+RawMatmul = Callable[[Array, Array, Array | int], Array]
 
-@jax.tree_util.register_dataclass
+
 @dataclass(frozen=True)
-class Int8Weight:
-    """Each row is its `values` times its scale."""
+class WeightFormat:
+    """What layers and kernels need of a stored weight. The base class is the plain format, which has no scales."""
 
     values: Array  # [..., out, in]
-    scales: Array  # [..., out], in float32
-    checksum: Array  # of the weight that was rounded, so that a draft head still knows its base
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.values.shape
 
     def astype(self, dtype: DTypeLike) -> Array:
-        return (self.values * self.scales[..., None]).astype(dtype)
+        return self.values.astype(dtype)
+
+    def matmul(self, x: Array, index: Array | int, kernel: RawMatmul) -> Array:
+        """The product of x and the matrix at `index`, by a kernel that reads `values` as they are stored."""
+        return kernel(x, self.values, index)
+
+    def rows(self, token_ids: Array) -> Array:
+        """Looks up embeddings. Under jit an id cannot be checked, so one outside the table gives NaN."""
+        return _take(self.values, token_ids)
+
+    def widen(self, x: Array) -> tuple[Array, Array]:
+        """x, and the weight as a plain array of x's type, for a kernel that cannot read the format."""
+        return x, self.astype(x.dtype)
+
+    def specs(self, partition: Partition) -> Any:
+        """The partition specs of the stored arrays, if `partition` splits the weight's dimensions."""
+        return spec(*partition)
+
+    def checksum(self) -> Array:
+        """The sum of each value's bfloat16 bits times an odd number given by its index, modulo 2 ** 32.
+
+        Any mesh gives the same. Draft heads store a hash of these, so it must never change.
+        """
+        bits = jax.lax.bitcast_convert_type(self.astype(jnp.bfloat16), jnp.uint16).astype(jnp.uint32)
+        for axis in range(bits.ndim):
+            bits *= jax.lax.broadcasted_iota(jnp.uint32, bits.shape, axis) * (2 * 40503 ** (axis % 2) + 4 * axis) + 1
+        return bits.sum(dtype=jnp.uint32)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Int8Weight(WeightFormat):
+    """Each row is its int8 `values` times its scale."""
+
+    scales: Array  # [..., out], in float32
+    original_checksum: Array  # of the weight before rounding, so that a draft head still knows its base
 
     def __getitem__(self, index: Any) -> "Int8Weight":
-        """Along the first axis."""
-        return Int8Weight(self.values[index], self.scales[index], self.checksum)
+        """Indexes the first axis."""
+        return Int8Weight(self.values[index], self.scales[index], self.original_checksum)
+
+    def astype(self, dtype: DTypeLike) -> Array:
+        return (self.values * self.scales[..., None]).astype(dtype)
+
+    def matmul(self, x: Array, index: Array | int, kernel: RawMatmul) -> Array:
+        return kernel(x, self.values, index) * self.scales.reshape(-1, self.shape[-2])[index]
+
+    def rows(self, token_ids: Array) -> Array:
+        return _take(self.values, token_ids) * _take(self.scales, token_ids)[..., None]
+
+    def widen(self, x: Array) -> tuple[Array, Array]:
+        # Without the barrier, XLA might widen the weight once, and keep that copy for the whole decoding loop.
+        x, weight = jax.lax.optimization_barrier((x, self))
+        return x, weight.astype(x.dtype)
+
+    def specs(self, partition: Partition) -> Any:
+        specs: tuple[Any, ...] = (spec(*partition), spec(*partition[:-1]), spec())
+        return Int8Weight(*specs)
+
+    def checksum(self) -> Array:
+        return self.original_checksum
 
 
 Stored: TypeAlias = Array | Int8Weight
@@ -50,6 +113,15 @@ class OneOf:
 Weight: TypeAlias = Stored | OneOf
 
 
+def format_of(weight: Stored) -> WeightFormat:
+    return weight if isinstance(weight, WeightFormat) else WeightFormat(weight)
+
+
+def widen(x: Array, weight: Weight) -> tuple[Array, Array]:
+    """`WeightFormat.widen`, for any weight that a matmul may get."""
+    return (x, weight.astype(x.dtype)) if isinstance(weight, OneOf) else format_of(weight).widen(x)
+
+
 @jax.jit
 def to_int8(weight: Array) -> Int8Weight:
     """Round to the nearest of 255 even steps, which end at each row's largest magnitude."""
@@ -62,13 +134,8 @@ def to_int8(weight: Array) -> Int8Weight:
 
 @jax.jit
 def checksum_of(weight: Stored) -> Array:
-    """The sum of each value's bfloat16 bits times an odd number given by its index, modulo 2 ** 32.
+    return format_of(weight).checksum()
 
-    Any mesh gives the same. Draft heads store a hash of these, so it must never change.
-    """
-    if isinstance(weight, Int8Weight):
-        return weight.checksum
-    bits = jax.lax.bitcast_convert_type(weight.astype(jnp.bfloat16), jnp.uint16).astype(jnp.uint32)
-    for axis in range(weight.ndim):
-        bits *= jax.lax.broadcasted_iota(jnp.uint32, weight.shape, axis) * (2 * 40503 ** (axis % 2) + 4 * axis) + 1
-    return bits.sum(dtype=jnp.uint32)
+
+def _take(table: Array, token_ids: Array) -> Array:
+    return constrain(table, HEADS).at[token_ids].get(mode="fill", wrap_negative_indices=False)

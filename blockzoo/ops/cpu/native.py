@@ -19,7 +19,7 @@ from blockzoo.contracts.slots import Slots
 from blockzoo.errors import BlockzooError
 from blockzoo.ops.attention.dense import on_cache_rows
 from blockzoo.ops.matmul import cpu_matmul
-from blockzoo.ops.quantized import Int8Weight, OneOf, Weight
+from blockzoo.ops.quantized import OneOf, Weight, format_of
 
 log = logging.getLogger(__name__)
 
@@ -36,15 +36,15 @@ class NativeKernels:
 
     def matmul(self, x: Array, weight: Weight) -> Array:
         stack, index = (weight.stack, weight.index) if isinstance(weight, OneOf) else (weight, 0)
-        values = stack.values if isinstance(stack, Int8Weight) else stack
-        if x.dtype != jnp.float32 or values.dtype not in _WEIGHT_TYPES or not x.size:
+        stored = format_of(stack)
+        if x.dtype != jnp.float32 or stored.values.dtype not in _WEIGHT_TYPES or not x.size:
             return cpu_matmul(x, weight)
-        outputs, inputs = values.shape[-2:]
-        flat = x.reshape(-1, inputs)
-        y = self.call("matmul", [(len(flat), outputs)], flat, values.reshape(-1, outputs, inputs), jnp.int32(index))[0]
-        if isinstance(stack, Int8Weight):
-            y *= stack.scales.reshape(-1, outputs)[index]
-        return y.reshape(*x.shape[:-1], outputs)
+        outputs, inputs = stored.shape[-2:]
+
+        def kernel(x: Array, values: Array, index: Array | int) -> Array:
+            return self.call("matmul", [(len(x), outputs)], x, values.reshape(-1, outputs, inputs), jnp.int32(index))[0]
+
+        return stored.matmul(x.reshape(-1, inputs), index, kernel).reshape(*x.shape[:-1], outputs)
 
     def attend(
         self,

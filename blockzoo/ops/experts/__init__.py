@@ -13,7 +13,7 @@ from jax import Array
 from blockzoo.ops.experts.exchange import exchanged
 from blockzoo.ops.experts.tiles import Expert, Weights
 from blockzoo.ops.matmul import Matmul
-from blockzoo.ops.quantized import Int8Weight, Stored, Weight
+from blockzoo.ops.quantized import Stored, Weight, format_of
 from blockzoo.sharding.mesh import EXPERTS, HEADS, ROWS, SLOTS, WHOLE
 from blockzoo.sharding.specs import dividing_axes, on_each_device, spec
 
@@ -53,9 +53,7 @@ def mix_experts(
         return (jax.lax.psum(y, summed) if summed else y).reshape(x.shape)
 
     def split_of(weight: Stored, outputs: tuple[str, ...], inputs: tuple[str, ...]) -> Any:
-        of_values = spec(*(experts, outputs, inputs)[: len(weight.shape)])
-        specs: tuple[Any, ...] = (of_values, spec(experts, outputs), spec())
-        return Int8Weight(*specs) if isinstance(weight, Int8Weight) else of_values
+        return format_of(weight).specs((experts, outputs, inputs)[: len(weight.shape)])
 
     split = (*(split_of(weight, inner, WHOLE) for weight in weights[:-1]), split_of(weights[-1], WHOLE, inner))
     return on_each_device(on_device, (tokens, tokens, tokens, split), tokens)(x, gates, chosen, weights)
