@@ -21,7 +21,8 @@ def logits(model: Model, batch: Batch) -> Array:
     For a replayed batch, they are the sampler's: at its temperature, and without the mask token.
     """
     check_arguments("logits", model, batch)
-    return jnp.moveaxis(_logits(model, aligned_outputs(model, batch)[0], batch.get(TEMPERATURE)), 0, -1)
+    by_token = model.logits_by_token(aligned_outputs(model, batch)[0])
+    return jnp.moveaxis(as_sampled(model, by_token, batch.get(TEMPERATURE)), 0, -1)
 
 
 def token_logprobs(model: Model, batch: Batch) -> Array:
@@ -37,7 +38,9 @@ def target_logprobs(model: Model, aligned: Array, batch: Batch, is_scored: Array
     """From hidden states that stand at the slots whose tokens they predict."""
 
     def of_chunk(hidden: Array, targets: Array, temperature: Array | None = None) -> Array:
-        return picked(jax.nn.log_softmax(_logits(model, hidden, temperature), axis=0), targets)
+        return picked(
+            jax.nn.log_softmax(as_sampled(model, model.logits_by_token(hidden), temperature), axis=0), targets
+        )
 
     inputs = (jnp.asarray(batch[name]) for name in ("target_ids", TEMPERATURE) if name in batch)
     return at_scored_slots(of_chunk, is_scored, aligned, *inputs, chunk=model.backend.loss_chunk)
@@ -52,8 +55,8 @@ def picked(values: Array, targets: Array) -> Array:
     return jnp.sum(values, axis=0, where=_token_ids(values) == targets)
 
 
-def _logits(model: Model, hidden: Array, temperature: Array | None) -> Array:
-    logits = model.logits_by_token(hidden)
+def as_sampled(model: Model, logits: Array, temperature: Array | None) -> Array:
+    """The logits that a replayed batch's sampler drew from. Any other batch has no temperature, and keeps its own."""
     if temperature is None:
         return logits
     return without_mask_token(model, logits / jnp.where(temperature > 0, temperature, 1))  # padding has 0
