@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from flax import nnx
 
-from blockzoo.adapters.lora import Adapter, adapt_layers, adapt_token
+from blockzoo.adapters.lora import Adapter, adapt_layers, adapt_token, targeted_layers
 from blockzoo.checkpoints.metadata import CheckpointMetadata, kind_of
 from blockzoo.errors import BlockzooError
 from blockzoo.models.language_model import LanguageModel
@@ -36,9 +36,27 @@ def add_lora(
     options, mesh = Keywords(asked, RunOptions, BatchOptions), mesh_of(model)
     run = options[RunOptions]
     assert run.lora_rank
-    names = None if ALL_LINEAR in (run.lora_targets or ()) else run.lora_targets
+    names = _targets(run)
     adapt_layers(model, rank=run.lora_rank, alpha=run.adapter_alpha, seed=options[BatchOptions].seed, targets=names)
     if masking := CheckpointMetadata.of(model).masking:
         adapt_token(model, masking.mask_token_id)
     Placement(mesh, model.config.sharding_rules).move(model)
     return Adapter
+
+
+def with_checked_lora(options: Keywords, metadata: CheckpointMetadata) -> Keywords:
+    """Checks a run's LoRA flags. all-linear is recorded as the default, so that a run resumes with or without it."""
+    run = options[RunOptions]
+    if run.lora_alpha and not run.lora_rank:
+        raise BlockzooError("--lora-alpha scales adapters, and there are none. Add --lora-rank, or leave it out.")
+    if (run.lora_targets or run.no_merge) and not run.lora_rank:
+        name = "--lora-targets" if run.lora_targets else "--no-merge"
+        raise BlockzooError(f"{name} is for adapters, and there are none. Add --lora-rank, or leave it out.")
+    if run.lora_targets:
+        targeted_layers(metadata.build(), [name for name in run.lora_targets if name != ALL_LINEAR])
+    return options.replace(lora_targets=_targets(run))
+
+
+def _targets(run: RunOptions) -> Sequence[str] | None:
+    """The names of the layers to adapt, or None for all linear layers."""
+    return None if ALL_LINEAR in (run.lora_targets or ()) else run.lora_targets

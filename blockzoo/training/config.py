@@ -9,13 +9,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from blockzoo.adapters.lora import targeted_layers
 from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
 from blockzoo.data.batches.row_builder import RowBuilder
 from blockzoo.data.batches.store import ExampleStore
 from blockzoo.data.readers import Data, is_named
 from blockzoo.errors import BlockzooError
 from blockzoo.objectives.base import Objective
+from blockzoo.objectives.lora import with_checked_lora
 from blockzoo.objectives.registry import choose_objective, get_objective
 from blockzoo.objectives.training_data import TrainingData, is_stream, max_length, read_held_out
 from blockzoo.ops.backend import choose_backend
@@ -24,7 +24,6 @@ from blockzoo.options.functions import PassedFunction
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.model import DiffusionOptions, HubOptions
 from blockzoo.options.training import ExecutionOptions, OptimizerOptions, RunOptions
-from blockzoo.options.types import ALL_LINEAR
 from blockzoo.training.run.record import RunRecord
 
 log = logging.getLogger(__name__)
@@ -84,9 +83,7 @@ def resolve_task(source: Source, options: Keywords) -> Task:
         **objective.defaults(metadata, options),
     }
     options = options.replace(**{name: value for name, value in defaults.items() if asked[name] is None})
-    if options[RunOptions].lora_alpha and not options[RunOptions].lora_rank:
-        raise BlockzooError("--lora-alpha scales adapters, and there are none. Add --lora-rank, or leave it out.")
-    options = _with_checked_targets(options, metadata)
+    options = with_checked_lora(options, metadata)
     return Task(objective.prepare_checkpoint(metadata, options[DiffusionOptions]), objective, options)
 
 
@@ -94,17 +91,6 @@ def warn_of_ignored_noise(metadata: CheckpointMetadata) -> None:
     settings = ((key, value) for key, value in metadata.json.items() if re.search("dropout|pdrop|jitter", key))
     if asked := [f"{key} {value}" for key, value in settings if isinstance(value, int | float) and value]:
         log.warning("config.json asks for %s. blockzoo trains without dropout and router noise.", " and ".join(asked))
-
-
-def _with_checked_targets(options: Keywords, metadata: CheckpointMetadata) -> Keywords:
-    run = options[RunOptions]
-    if (run.lora_targets or run.no_merge) and not run.lora_rank:
-        name = "--lora-targets" if run.lora_targets else "--no-merge"
-        raise BlockzooError(f"{name} is for adapters, and there are none. Add --lora-rank, or leave it out.")
-    if run.lora_targets:
-        targeted_layers(metadata.build(), [name for name in run.lora_targets if name != ALL_LINEAR])
-    # all-linear is recorded as the default that it is, so that a run resumes with or without it.
-    return options.replace(lora_targets=None) if ALL_LINEAR in (run.lora_targets or ()) else options
 
 
 def fixed_options(task: Task, earlier: RunRecord | None) -> Keywords:

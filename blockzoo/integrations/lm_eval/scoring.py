@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import islice
 
 import jax
 import numpy as np
@@ -10,17 +9,15 @@ from flax import nnx
 from jax import Array
 from tqdm import tqdm
 
-from blockzoo.data.batches.batch import Batch, collate
-from blockzoo.data.batches.packing import pack
+from blockzoo.data.batches.batch import Batch
 from blockzoo.errors import BlockzooError
 from blockzoo.integrations.lm_eval.layouts import Layout, Pair, Piece
 from blockzoo.models.base import Model
 from blockzoo.objectives.predictions import picked, without_mask_token
 from blockzoo.objectives.token_loss import aligned_outputs
 from blockzoo.ops.scored_slots import at_scored_slots
-from blockzoo.sharding.mesh import ROWS, device_count, mesh_of, use_mesh
 from blockzoo.sharding.specs import constrain
-from blockzoo.training.step.device_batch import BatchPlacer
+from blockzoo.training.evaluation.held_out import score_packed
 
 _MIN_ROW = 512
 _ROW_MULTIPLE = 256
@@ -44,18 +41,10 @@ def score(model: Model, layout: Layout, pairs: Sequence[Pair], *, quiet: bool) -
 
 def _run(model: Model, pieces: Iterator[Piece], row_length: int) -> Iterator[tuple[Piece, np.ndarray, np.ndarray]]:
     """Each piece, with its part of what `_slot_scores` gives."""
-    (graph, state), mesh = nnx.split(model.without_origin()), mesh_of(model)
-    at_once = device_count(ROWS, mesh) * max(model.backend.evaluation_slots // row_length, 1)
-    placer = BatchPlacer(mesh, at_once, row_length, model.backend.attention_tile)
-    packed = pack(pieces, lambda piece: len(piece.pair), row_length)
-    while rows := list(islice(packed, at_once)):
-        batch = collate([list(map(_marked, row)) for row in rows], at_once, row_length)
-        with use_mesh(mesh):
-            log_probs, is_top = (placer.restored(np.asarray(x)) for x in _slot_scores(graph, state, placer.put(batch)))
-        for number, row in enumerate(rows):
-            for index, piece in enumerate(row):
-                own = batch["example"][number] == index
-                yield piece, log_probs[number, own], is_top[number, own]
+    for row, fields, (log_probs, is_top) in score_packed(model, pieces, _marked, row_length, _slot_scores):
+        for index, piece in enumerate(row):
+            own = fields["example"] == index
+            yield piece, log_probs[own], is_top[own]
 
 
 def _marked(piece: Piece) -> dict[str, np.ndarray]:

@@ -1,11 +1,11 @@
 """The loss on held-out data: the objective's own loss, summed over the segments that its row builder lays out."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -21,6 +21,8 @@ from blockzoo.options.training import EvalOptions
 from blockzoo.sharding.mesh import ROWS, device_count, mesh_of, use_mesh
 from blockzoo.sharding.specs import constrain
 from blockzoo.training.step.device_batch import BatchPlacer
+
+P = TypeVar("P")
 
 _MIN_ROW = 512
 
@@ -50,7 +52,11 @@ class Evaluator:
 
     def __call__(self, model: Model, progress: Progress | None = None) -> Evaluation:
         total = variance = 0.0
-        for row, example, losses in self._row_losses(model):
+        slot_losses = partial(_slot_losses, self._objective)
+        rows = score_packed(model, self._pieces(), lambda piece: piece.segment, self._row_length, slot_losses)
+        for row, fields, (per_slot,) in rows:
+            losses = per_slot.astype(np.float64) * fields["targets_loss_mask"]
+            example = fields["example"]
             total += losses.sum()
             variance += sum(self._variance(piece, losses[example == index]) for index, piece in enumerate(row))
             if progress:
@@ -67,20 +73,6 @@ class Evaluator:
             is_bound=self._objective.held_out_is_bound,
         )
 
-    def _row_losses(self, model: Model) -> Iterator[tuple[list[_Piece], np.ndarray, np.ndarray]]:
-        """For each packed row: its pieces, the index of each slot's piece, and each slot's weighted loss."""
-        (graph, state), mesh = nnx.split(model.without_origin()), mesh_of(model)
-        at_once = device_count(ROWS, mesh) * max(model.backend.evaluation_slots // self._row_length, 1)
-        placer = BatchPlacer(mesh, at_once, self._row_length, model.backend.attention_tile)
-        packed = pack(self._pieces(), lambda piece: len(piece.segment["token_ids"]), self._row_length)
-        while rows := list(islice(packed, at_once)):
-            batch = collate([[piece.segment for piece in row] for row in rows], at_once, self._row_length)
-            with use_mesh(mesh):
-                losses = placer.restored(
-                    np.asarray(_slot_losses(self._objective, graph, state, placer.put(batch)), np.float64)
-                )
-            yield from zip(rows, batch["example"], losses * batch["targets_loss_mask"], strict=False)
-
     def _pieces(self) -> Iterator[_Piece]:
         for index, example in enumerate(self._store):
             rng = np.random.default_rng([self._options.seed, index])
@@ -95,6 +87,30 @@ class Evaluator:
         return float(piece.draws * by_draw.var(axis=1, ddof=1).sum())
 
 
+def score_packed(
+    model: Model,
+    pieces: Iterator[P],
+    segment_of: Callable[[P], Segment],
+    row_length: int,
+    score: Callable[..., Sequence[jax.Array]],
+) -> Iterator[tuple[list[P], Batch, list[np.ndarray]]]:
+    """Packs the pieces into rows, and calls `score(graph, state, batch)`, which gives arrays [rows, slots].
+
+    The arrays must be replicated. For each row, this yields its pieces, its fields, and its part of each array.
+    """
+    graph, state = nnx.split(model.without_origin())
+    mesh = mesh_of(model)
+    at_once = device_count(ROWS, mesh) * max(model.backend.evaluation_slots // row_length, 1)
+    placer = BatchPlacer(mesh, at_once, row_length, model.backend.attention_tile)
+    packed = pack(pieces, lambda piece: len(segment_of(piece)["token_ids"]), row_length)
+    while rows := list(islice(packed, at_once)):
+        batch = collate([list(map(segment_of, row)) for row in rows], at_once, row_length)
+        with use_mesh(mesh):
+            results = [placer.restored(np.asarray(x)) for x in score(graph, state, placer.put(batch))]
+        for number, row in enumerate(rows):
+            yield row, {name: field[number] for name, field in batch.items()}, [x[number] for x in results]
+
+
 @partial(jax.jit, static_argnums=(0, 1))
-def _slot_losses(objective: Objective, graph: nnx.GraphDef, state: nnx.State, batch: Batch) -> jax.Array:
-    return constrain(objective.loss(nnx.merge(graph, state), batch).per_slot)  # replicated, for every host
+def _slot_losses(objective: Objective, graph: nnx.GraphDef, state: nnx.State, batch: Batch) -> list[jax.Array]:
+    return [constrain(objective.loss(nnx.merge(graph, state), batch).per_slot)]  # replicated, for every host
