@@ -36,7 +36,8 @@ def _read(path: Path) -> dict[str, Any]:
     """The file's settings. It is also parsed into YAML nodes, which keep line numbers and duplicate keys."""
     try:
         content = path.read_bytes()
-        settings, node = yaml.safe_load(content), yaml.compose(content, yaml.SafeLoader)
+        settings = yaml.safe_load(content)
+        node = yaml.compose(content, yaml.SafeLoader)
     except OSError as error:
         raise BlockzooError(f"The config file {path} cannot be read ({error.strerror}). Check the path.") from None
     except (yaml.YAMLError, RecursionError) as error:
@@ -45,7 +46,8 @@ def _read(path: Path) -> dict[str, Any]:
         raise BlockzooError(f"{path} must hold 'key: value' lines, such as 'learning_rate: 1e-4'.")
     seen = set()
     for key, _ in node.value:
-        name, place = _normalise_key(key.value), f"{path}, line {key.start_mark.line + 1}"
+        name = _normalise_key(key.value)
+        place = f"{path}, line {key.start_mark.line + 1}"
         if name not in _KEYS:
             refuse_unsupported_mode(name)
             raise BlockzooError(f"{place}: unknown key {key.value!r}. {suggestion(name, _KEYS)}")

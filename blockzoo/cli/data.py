@@ -65,7 +65,8 @@ def data(
 
 
 def _drawn(tokens: list["Token"]) -> Text:
-    text, in_answer = Text(), False
+    text = Text()
+    in_answer = False
     for token in tokens:
         if in_answer and not token.is_answer:
             text.append("⟧", _ANSWER)

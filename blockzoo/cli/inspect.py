@@ -10,7 +10,8 @@ def inspect(*, model: flags.Model, hub: flags.Hub = HubOptions(), json: flags.Js
     if json:
         terminal.emit(facts)
         return
-    settings, mask_id = facts["block_diffusion"], facts["mask_token_id"]
+    settings = facts["block_diffusion"]
+    mask_id = facts["mask_token_id"]
     contracts = [name + " (default)" * (name == facts["default_contract"]) for name in facts["contracts"]]
     lines = {
         "Architecture": f"{facts['architecture']}, {facts['layers']} layers of width {facts['hidden_size']:,}",

@@ -39,7 +39,8 @@ class Bar:
     def show(self, done: int, total: int, status: str = "") -> None:
         now = time.monotonic()
         if self._first is None:
-            self._first, self._printed_at = (done, now), now
+            self._first = (done, now)
+            self._printed_at = now
         elif done > self._first[0]:
             seconds_each = (now - self._first[1]) / (done - self._first[0])
             status = f"{status}  {timedelta(seconds=round(seconds_each * (total - done)))} left".strip()

@@ -82,7 +82,8 @@ def notes() -> Iterator[None]:
     warnings.filterwarnings("ignore", "coroutine .* was never awaited")  # a write that had not started yet
     # The same full disk stops JAX from caching its programs, which costs only time.
     warnings.filterwarnings("ignore", "Error (writing|reading) persistent compilation cache")
-    logger, handler = logging.getLogger("blockzoo"), _LogHandler()
+    logger = logging.getLogger("blockzoo")
+    handler = _LogHandler()
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

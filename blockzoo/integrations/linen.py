@@ -49,7 +49,8 @@ def to_linen(model: Model) -> tuple[nn.Module, dict[str, Any]]:
 class _LinenAsModel(Model):
     def __init__(self, module: nn.Module, variables: Variables, metadata: CheckpointMetadata) -> None:
         arrays, self._structure = jax.tree.flatten(variables)
-        self._module, self.arrays = nnx.static(module), nnx.List(map(nnx.Param, arrays))
+        self._module = nnx.static(module)
+        self.arrays = nnx.List(map(nnx.Param, arrays))
         self._gives_logits = not hasattr(module, "unembedding")
         super().__init__(metadata.config, metadata.diffusion, metadata, choose_backend())
 

@@ -83,7 +83,8 @@ class MixtureOfExperts(nnx.Module):
     def __call__(self, x: Array, is_real: Array) -> tuple[Array, Routing]:
         """x is [batch, length, size]. Slots where is_real is false go to no expert and into no statistic."""
         scores, chosen, gates = self.gate(x)
-        count, is_real = scores.shape[-1], is_real[:, :, None]
+        count = scores.shape[-1]
+        is_real = is_real[:, :, None]
         chosen = jnp.where(is_real, chosen, count)
         y = self.experts(x, gates, chosen)
         load = jax.nn.one_hot(chosen, count, dtype=jnp.int32).sum(axis=(0, 1, 2))

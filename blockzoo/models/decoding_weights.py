@@ -51,28 +51,29 @@ def read_by_kernels(model: Model) -> dict[str, WeightRef]:
 
 def staying_in_bfloat16(model: LanguageModel, bfloat16_names: Set[str], mesh: Mesh | None) -> dict[str, WeightRef]:
     """Those of the named weights that the backend can decode from as they are."""
-    holders = {name: holder for name, holder in read_by_kernels(model).items() if name in bfloat16_names}
-    if not holders or mesh is not None or not model.backend.reads_bfloat16():
+    refs = {name: ref for name, ref in read_by_kernels(model).items() if name in bfloat16_names}
+    if not refs or mesh is not None or not model.backend.reads_bfloat16():
         return {}
     if model.backend.native_kernels():
-        return holders
+        return refs
     # XLA would cast all experts to read one.
-    return {name: holder for name, holder in holders.items() if len(holder.variable.shape) == 2}
+    return {name: ref for name, ref in refs.items() if len(ref.variable.shape) == 2}
 
 
 def quantized(model: M) -> M:
     """A copy with its matrices in int8. Norms, biases, routers and adapters stay as they are."""
     model = nnx.clone(model)
-    if not (holders := read_by_kernels(model)):
+    if not (refs := read_by_kernels(model)):
         raise BlockzooError("--quantize rounds the layers of blockzoo's own models, and this has none. Leave it out.")
-    for holder in holders.values():
-        holder.store_narrow(to_int8(holder.variable[...]))
+    for ref in refs.values():
+        ref.store_narrow(to_int8(ref.variable[...]))
     return model
 
 
 def for_decoding(model: LanguageModel) -> LanguageModel:
     """A copy in which no pass has to cast a weight: each is in the compute type, or a kernel reads it narrow."""
-    model, mesh = model.without_origin(), mesh_of(model)
+    model = model.without_origin()
+    mesh = mesh_of(model)
     variables = named_variables(model, nnx.Not(LowPrecisionParam))
     staying = staying_in_bfloat16(model, {name for name, x in variables.items() if x.dtype == jnp.bfloat16}, mesh)
     for name, variable in variables.items():

@@ -174,7 +174,8 @@ class Objective:
 
     def export(self, model: LanguageModel, folder: Path, options: Keywords) -> None:
         """Write the result into the run's folder. Every process calls it."""
-        run, adapter = options[RunOptions], None
+        run = options[RunOptions]
+        adapter = None
         if run.lora_rank:
             with_routers = bool(options[OptimizerOptions].router_bias_rate)
             adapter = AdapterExport(model, rank=run.lora_rank, alpha=run.adapter_alpha, with_routers=with_routers)

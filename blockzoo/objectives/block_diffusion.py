@@ -96,8 +96,9 @@ class CanvasRows(DiffusionRows):
         masked, weights = self.noise(blocks.eligible, rng)
         weights[0] += blocks.seed  # a seed counts once
         copies = blocks.take(np.tile(np.arange(len(blocks.position)), len(masked)))
-        masked, weights, mask_id = np.concatenate(masked), np.concatenate(weights), self.settings.mask_token_id
-        return with_canvases(example, self, copies, masked, weights, mask_token_id=mask_id)
+        masked = np.concatenate(masked)
+        weights = np.concatenate(weights)
+        return with_canvases(example, self, copies, masked, weights, mask_token_id=self.settings.mask_token_id)
 
     def held_out_slots(self, options: EvalOptions) -> int:
         size = self.grid.block_size
@@ -127,7 +128,8 @@ class CanvasRows(DiffusionRows):
         room -= room % max(draws, 1)
         for first in range(0, len(block_of), room):
             part = slice(first, first + room)
-            canvases, mask_id = blocks.take(block_of[part]), self.settings.mask_token_id
+            canvases = blocks.take(block_of[part])
+            mask_id = self.settings.mask_token_id
             history = int(canvases.position[-1, 0])
             segment = with_canvases(
                 example, self, canvases, masked[part], weights[part], mask_token_id=mask_id, history=history
@@ -151,7 +153,8 @@ class NoisyRows(DiffusionRows):
                     first, repeated = count, end
 
     def lay_out(self, example: Example, rng: np.random.Generator) -> Segment:
-        length, size = len(example.token_ids), self.grid.block_size
+        length = len(example.token_ids)
+        size = self.grid.block_size
         position = np.arange(length + -length % size).reshape(-1, size)
         blocks = Blocks.at(self.grid, position, position, covered(self.spans(example), position.size)[position])
         masked, weights = self.noise(blocks.eligible, rng)

@@ -70,7 +70,8 @@ class Joint(Objective):
 
     def weighted(self, batch: Batch) -> Batch:
         """Canvas weights come to `draft_weight` times the clean ones, so that one division gives both means."""
-        weights, is_clean = weights_of(batch), batch["canvas"] == CLEAN
+        weights = weights_of(batch)
+        is_clean = batch["canvas"] == CLEAN
         of_canvases = jnp.sum(weights, where=~is_clean)
         scale = self.draft_weight * self.weight(batch) / jnp.where(of_canvases > 0, of_canvases, 1)
         return batch | {"targets_loss_mask": jnp.where(is_clean, weights, scale * weights)}
@@ -79,7 +80,8 @@ class Joint(Objective):
         return jnp.sum(weights_of(batch), where=batch["canvas"] == CLEAN)
 
     def loss(self, model: Model, batch: Batch) -> Loss:
-        weights, is_clean = weights_of(batch), batch["canvas"] == CLEAN
+        weights = weights_of(batch)
+        is_clean = batch["canvas"] == CLEAN
         aligned, output = predicting_outputs(model, batch)
         total, per_slot = model.score(aligned, batch["target_ids"], weights)
         metrics = {
@@ -118,7 +120,8 @@ class JointRows(RowBuilder):
         return len(example.token_ids) + self._canvas_count(example) * self.canvas_size
 
     def lay_out(self, example: Example, rng: np.random.Generator) -> Segment:
-        clean, slot = super().lay_out(example, rng), np.arange(self.canvas_size)
+        clean = super().lay_out(example, rng)
+        slot = np.arange(self.canvas_size)
         anchors, ends = self._anchors(example)
         chosen = np.sort(rng.permutation(len(anchors))[: self._canvas_count(example)])[:, None]
         position = anchors[chosen] + 1 + slot  # [canvases, k]
@@ -144,6 +147,7 @@ class JointRows(RowBuilder):
         return np.concatenate(anchors), np.concatenate(ends)
 
     def _canvas_count(self, example: Example) -> int:
-        anchors, room = len(self._anchors(example)[0]), (self.slots_per_token - 1) * len(example.token_ids)
+        anchors = len(self._anchors(example)[0])
+        room = (self.slots_per_token - 1) * len(example.token_ids)
         wanted = max(round(self.masks_per_token * anchors / self.canvas_size), 1)
         return min(wanted, anchors, room // self.canvas_size)

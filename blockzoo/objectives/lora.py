@@ -33,7 +33,8 @@ def add_lora(
     if named_variables(model, Adapter):
         raise BlockzooError("This model has adapters already. To add others, save it and load it again.")
     asked = {"lora_rank": rank or 0, "lora_alpha": alpha, "lora_targets": targets, "seed": seed}
-    options, mesh = Keywords(asked, RunOptions, BatchOptions), mesh_of(model)
+    options = Keywords(asked, RunOptions, BatchOptions)
+    mesh = mesh_of(model)
     run = options[RunOptions]
     assert run.lora_rank
     names = _targets(run)

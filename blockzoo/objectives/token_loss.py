@@ -36,7 +36,8 @@ def check_arguments(function: str, model: Model, batch: Batch) -> None:
 
 def _check_types(batch: Batch) -> None:
     for name in filter(batch.__contains__, FIELDS):
-        field, kinds = batch[name], [jnp.integer] if name.endswith("_ids") else [jnp.bool, jnp.integer, jnp.floating]
+        field = batch[name]
+        kinds = [jnp.integer] if name.endswith("_ids") else [jnp.bool, jnp.integer, jnp.floating]
         is_array = isinstance(field, np.ndarray | Array)
         if field is not None and not (is_array and any(jnp.issubdtype(field.dtype, kind) for kind in kinds)):
             raise BlockzooError(

@@ -91,7 +91,8 @@ def open_loader(
 def read_examples(
     metadata: CheckpointMetadata, data: Data, builder: RowBuilder, options: Keywords, *, held_out: bool = False
 ) -> Generator[Example, None, None]:
-    length, context = max_length(metadata, options[DataOptions]), metadata.config.max_position_embeddings
+    length = max_length(metadata, options[DataOptions])
+    context = metadata.config.max_position_embeddings
     metadata.config.require_rope_for(length, "--max-length")
     if length > context:
         log.warning("--max-length %d is past the model's context of %d tokens.", length, context)

@@ -46,7 +46,8 @@ def warn_of_untrained_tokens(model: LanguageModel, store: ExampleStore) -> None:
 def untrained_rows(matrix: np.ndarray, tokens: list[int], stop_ids: Collection[int]) -> list[int]:
     """The tokens whose row is next to zero, the mean or another row. Stop tokens may stand in for each other."""
     mean = sum(rows.sum(0) for _, rows in _chunks(matrix)) / len(matrix)
-    own, is_stop = matrix[tokens].astype(np.float32) - mean, np.isin(tokens, list(stop_ids))
+    own = matrix[tokens].astype(np.float32) - mean
+    is_stop = np.isin(tokens, list(stop_ids))
     nearest = np.minimum(_squares(own), _squares(own + mean))  # [tokens]; all distances here are squared
     spread = 0.0
     for ids, rows in _chunks(matrix):

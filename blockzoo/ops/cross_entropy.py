@@ -68,7 +68,8 @@ def cross_entropy(
         dividing_axes(tuple(axis for axis in axes if axis not in vocabulary), length)
         for axes, length in zip((ROWS, (*SLOTS, *HEADS)), weights.shape, strict=True)
     )
-    head, own = _Head(transform, backend.loss_chunk, vocabulary), spec(rows, slots)
+    head = _Head(transform, backend.loss_chunk, vocabulary)
+    own = spec(rows, slots)
     specs = (own, spec(vocabulary), own, own), (spec(rows, slots, vocabulary), own)
     totals, per_slot = on_each_device(partial(_on_device, head), *specs)(aligned, unembedding, targets, weights)
     return Scores(totals.sum(), per_slot)
@@ -76,7 +77,8 @@ def cross_entropy(
 
 def _vocabulary_axes(vocab_size: int, slot_count: int) -> tuple[str, ...]:
     """Over an axis that splits the batch too, either the slots or the matrix must be gathered. The smaller one is."""
-    mesh, axes = current_mesh(), dividing_axes(HEADS, vocab_size)
+    mesh = current_mesh()
+    axes = dividing_axes(HEADS, vocab_size)
     for axis in STORAGE:
         wider = dividing_axes((*axes, axis), vocab_size)
         gathered = slot_count // device_count([other for other in (*ROWS, *SLOTS) if other not in wider], mesh)
@@ -93,7 +95,8 @@ def cross_entropy_of_logits(aligned: Array, target_ids: Array, weights: Array) -
 
 def _on_device(head: _Head, aligned: Array, unembedding: Array, targets: Array, weights: Array) -> tuple[Array, Array]:
     """One device's share of the total, as [1, 1, 1], and its losses by slot."""
-    shape, count = weights.shape, weights.size
+    shape = weights.shape
+    count = weights.size
     chunk = min(head.chunk, max(count // 2, 1))
     flat = (x.reshape(count, *x.shape[2:]) for x in (aligned, targets, weights.astype(jnp.float32)))
     hidden, targets, weights = (jnp.pad(x, [(0, -count % chunk)] + [(0, 0)] * (x.ndim - 1)) for x in flat)

@@ -20,7 +20,8 @@ def at_scored_slots(function: Callable[..., Any], is_scored: Array, *inputs: Arr
 
     The results are [b, l], and 0 where a slot is not scored. `chunk` counts the slots of one device.
     """
-    (rows, length), mesh = is_scored.shape, current_mesh()
+    rows, length = is_scored.shape
+    mesh = current_mesh()
     width = min(max(chunk * device_count(ROWS, mesh) // rows, 1) * device_count(SLOTS, mesh), length)
     order = jnp.argsort(~is_scored, axis=1, stable=True)  # scored slots first, so that later chunks can be skipped
 

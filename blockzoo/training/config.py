@@ -65,7 +65,8 @@ class RunConfig:
 def resolve_task(source: Source, options: Keywords) -> Task:
     paths = {name: options.flat[name] for name in ("draft", "teacher")}
     options = options.replace(**{name: _named(path) for name, path in paths.items() if path})
-    run, asked = options[RunOptions], options.flat
+    run = options[RunOptions]
+    asked = options.flat
     if run.objective is not None:
         get_objective(run.objective)  # a wrong name is refused before anything is downloaded
     metadata = CheckpointMetadata.read(source, options[HubOptions].revision)
@@ -115,7 +116,8 @@ def resolve_run(
     task: Task, data: Data, eval_data: Data | None, earlier: RunRecord | None, regenerate: Regenerate | None
 ) -> RunConfig:
     """Read the data, and fill in the defaults that depend on it."""
-    run, options = task.options[RunOptions], fixed_options(task, earlier)
+    run = task.options[RunOptions]
+    options = fixed_options(task, earlier)
     training_data, held_out = _read_data(task, data, eval_data, earlier, regenerate)
     if run.max_steps and run.epochs:
         log.warning("--max-steps is given, so --epochs is ignored.")
@@ -138,7 +140,8 @@ def _read_data(
 ) -> tuple[TrainingData, ExampleStore | None]:
     """The source of the training batches, and the held-out examples if there are any."""
     metadata, objective, options = task
-    run, held_out = options[RunOptions], None
+    run = options[RunOptions]
+    held_out = None
     if eval_data is not None or run.eval_split:
         if run.eval_fraction:
             raise BlockzooError("--eval-fraction makes held-out data, and some is named already. Give one of the two.")

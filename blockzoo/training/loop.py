@@ -53,9 +53,11 @@ class _RunningStep(NamedTuple):
 
 class Run:
     def __init__(self, run_config: RunConfig, folder: RunFolder, setup: ModelSetup) -> None:
-        self._config, self._folder = run_config, folder
+        self._config = run_config
+        self._folder = folder
         self._execution = run_config.options[ExecutionOptions]
-        objective, data = run_config.objective, run_config.data
+        objective = run_config.objective
+        data = run_config.data
         self._held_out = objective.for_held_out(run_config.metadata)
         self._evaluator = Evaluator(self._held_out, run_config.held_out, EvalOptions()) if run_config.held_out else None
         log.info("Training on %s.", data.summary(run_config.steps))
@@ -96,7 +98,9 @@ class Run:
         self._folder.draw(self._history, is_bound=self._held_out.held_out_is_bound)
 
     def _run_steps(self, stages: list[Stage]) -> None:
-        folder, every, last = self._folder, self._execution.save_every, self._config.steps
+        folder = self._folder
+        every = self._execution.save_every
+        last = self._config.steps
         saved_at = drawn_at = time.monotonic()
         with deferred_signals() as signals, self._saving_if_a_function_fails():
             for step, stage, item in prefetched(self._steps_after(folder.saved_step, stages)):
@@ -173,7 +177,8 @@ class Run:
             self._failure = self._failure or _notify(self._listeners, metrics, self._config.steps)
 
     def _metrics_of(self, running: _RunningStep) -> Metrics:
-        step, results = running.step, jax.device_get(running.results)
+        step = running.step
+        results = jax.device_get(running.results)
         loss, grad_norm, objective_metrics = jax.tree.map(lambda *x: sum(map(float, x)) / len(x), *results)
         if not math.isfinite(loss + grad_norm):
             raise BlockzooError(

@@ -61,7 +61,8 @@ def plan_memory(source: Source, options: Keywords, *, for_accelerator: bool) -> 
     step = StepProgram(model, objective, options, mesh, shape, reference)
     temporary = step.compile().memory_analysis().temp_size_in_bytes  # type: ignore[union-attr]
     working = temporary + _bytes(step.placer.abstract) + _RUNTIME_BYTES
-    weights, optimizer = _bytes([model, reference]), _bytes(step.shapes.state.optimizer)
+    weights = _bytes([model, reference])
+    optimizer = _bytes(step.shapes.state.optimizer)
     # The CPU's compiler does not report offloaded memory, so that share is counted from the shardings.
     host = optimizer if step.offloads else 0
     if step.offloads:

@@ -56,8 +56,10 @@ class Preview:
         if options[RunOptions].regenerate:
             log.warning("These are the data's answers. With --regenerate, the model's own will replace them.")
         metadata = task.metadata
-        self._tokenizer, self._loader = metadata.tokenizer, open_loader(metadata, data, task.row_builder, task.options)
-        self._store, self._builder = self._loader.store, self._loader.store.builder
+        self._tokenizer = metadata.tokenizer
+        self._loader = open_loader(metadata, data, task.row_builder, task.options)
+        self._store = self._loader.store
+        self._builder = self._loader.store.builder
         self.is_diffusion = metadata.diffusion is not None
 
     def records(self) -> Iterator[dict[str, list]]:
@@ -73,7 +75,8 @@ class Preview:
             shown = segment["canvas"] >= min(segment["canvas"].max(), 1)
             positions, first = np.unique(segment["position"][shown], return_index=True)
             masked = set(positions[segment["corruption_mask"][shown][first]].tolist())
-            is_answer, size = self._builder.completion_mask(example), self._builder.grid.block_size
+            is_answer = self._builder.completion_mask(example)
+            size = self._builder.grid.block_size
             yield [
                 Token(
                     text,
@@ -85,7 +88,8 @@ class Preview:
             ]
 
     def summary(self) -> dict[str, Any]:
-        lengths, scored = array("i"), 0
+        lengths = array("i")
+        scored = 0
         for example in self._store:
             lengths.append(len(example.token_ids))
             scored += self._builder.tokens_in_scope(example)

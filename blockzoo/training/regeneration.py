@@ -44,7 +44,8 @@ class Regeneration:
         self._new_tokens = options[RunOptions].max_new_tokens or DEFAULT_NEW_TOKENS
         longest = min(max_length(metadata, options[DataOptions]), metadata.config.longest_input)
         longest = min(longest, options[BatchOptions].row_length or longest)
-        self._room, self._cut = longest - _CLOSING_TOKENS, 0
+        self._room = longest - _CLOSING_TOKENS
+        self._cut = 0
         self._settings = [model_digest, self._new_tokens, longest]
         decoding = {"batch_size": _BATCH_SIZE, "schedule": "plain", "generation_config": False}
         keywords = Keywords(flatten(options[HubOptions], options[MeshOptions]) | decoding, *GENERATION_GROUPS)
@@ -69,7 +70,8 @@ class Regeneration:
                 f"Give the prompts as --data, {ELSEWHERE}"
             )
         count, digest = self._check(data, source)
-        done, file = self._rows_done(digest), self._folder.answers
+        done = self._rows_done(digest)
+        file = self._folder.answers
         waiting = islice(self._dialogues(data, source), done, None)
         while dialogues := list(islice(waiting, _ROWS_AT_ONCE)):
             log.info("The base is writing its own answers: %s of %s rows are done.", f"{done:,}", f"{count:,}")
@@ -95,7 +97,8 @@ class Regeneration:
 
     def _check(self, data: Data, source: SourceOptions) -> tuple[int, str]:
         """The count of rows, and a hash of all that the answers depend on."""
-        digest, count = hashlib.sha256(json.dumps(self._settings).encode()), 0
+        digest = hashlib.sha256(json.dumps(self._settings).encode())
+        count = 0
         for place, dialogue in self._dialogues(data, source):
             with located(place):
                 while not isinstance(step := _advance(dialogue, None), dict):

@@ -22,7 +22,8 @@ class ModelSetup:
     """Making one checks the devices and the weights' names and shapes. `model` does the slow loading."""
 
     def __init__(self, task: Task, *, only_exports: bool = False) -> None:
-        self._task, options = task, task.options
+        self._task = task
+        options = task.options
         self._mesh = make_mesh(options[MeshOptions].mesh, default_axis="fsdp")
         self._backend = choose_backend().for_training(options[ExecutionOptions], self._mesh)
         self._backend.check_attention_kernel(options[ExecutionOptions].attention)

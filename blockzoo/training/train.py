@@ -112,7 +112,8 @@ def _export(task: Task, folder: RunFolder) -> TrainResult:
 
 
 def _new_record(task: Task, setup: ModelSetup, config: RunConfig) -> RunRecord:
-    store, held_out = config.data.loader.store, config.held_out
+    store = config.data.loader.store
+    held_out = config.held_out
     held_out_digest = held_out.digest(len(held_out)) if held_out else None
     assert task.metadata.date
     return RunRecord(

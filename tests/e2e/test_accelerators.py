@@ -48,7 +48,7 @@ def test_a_step_gives_the_gradients_and_the_state_of_the_cpu(deep, case, backend
         batch = next(blockzoo.batches(model, tiny.CHATS * 20, batch_size=2, row_length=70))
         trainer = trainer_for(model, (2, 70), max_grad_norm=1e9, router_bias_rate=0.1, balance_loss_weight=0.5)
         result = trainer.step(batch, 0.0)
-        assert bool(trainer._program.repeat) == backend.scans_layers
+        assert bool(trainer._program.scan_group) == backend.scans_layers
         return result.loss, {name: x * (10 if ".mu." in name else 1) for name, x in trainer.arrays().items()}
 
     assert_close(after_a_step(replace(emulated(backend), remat=case == "deepseek")), after_a_step(CPU))

@@ -12,7 +12,8 @@ from blockzoo.errors import BlockzooError
 def main() -> None:
     setup_logging()
     ours, theirs = logging.getLogger("blockzoo"), logging.getLogger("lm_eval")
-    ours.handlers, ours.propagate = theirs.handlers, False
+    ours.handlers = theirs.handlers
+    ours.propagate = False
     ours.setLevel(theirs.level)
     try:
         cli_evaluate()

@@ -24,7 +24,8 @@ class AnswerRules:
     def __init__(
         self, metadata: CheckpointMetadata, arguments: Arguments, max_length: int, kwargs: Mapping[str, Any]
     ) -> None:
-        self._tokenizer, self._think_end = metadata.tokenizer, arguments.think_end_token
+        self._tokenizer = metadata.tokenizer
+        self._think_end = arguments.think_end_token
         settings = _checked(kwargs)
         self._until = [stop for stop in settings.pop("until") if stop]
         new_tokens = settings.pop("max_gen_toks")
@@ -50,7 +51,8 @@ class AnswerRules:
 
     def text(self, generation: Generation) -> str:
         """The answer is decoded without its prompt and without special tokens, as the `hf` backend does it."""
-        ids, added = generation.token_ids, self._tokenizer.added_tokens
+        ids = generation.token_ids
+        added = self._tokenizer.added_tokens
         # A special token may be a stop string, and is gone after decoding.
         ids = ids[: next((at for at, token in enumerate(ids) if added.get(token) in self._until), None)]
         if isinstance(self._think_end, int):

@@ -47,7 +47,8 @@ class Arguments:
 
 def read_arguments(given: Mapping[str, Any]) -> tuple[Arguments, Keywords]:
     """The adapter's own arguments, and the options that open the model for generating."""
-    own, shared = _names(Arguments), _names(*(group for group in GENERATION_GROUPS if group is not SamplingOptions))
+    own = _names(Arguments)
+    shared = _names(*(group for group in GENERATION_GROUPS if group is not SamplingOptions))
     for name in sorted(given.keys() - own - shared - _IGNORED):
         if name in _names(SamplingOptions):
             raise BlockzooError(f"{name} is no model argument. Sampling is set by the task, or by --gen_kwargs.")

@@ -87,7 +87,8 @@ class BoundLayout:
     """
 
     def __init__(self, settings: DiffusionSettings, samples: int, seed: int) -> None:
-        self._builder, self._mask_id = BlockDiffusion().rows_for(settings), settings.mask_token_id
+        self._builder = BlockDiffusion().rows_for(settings)
+        self._mask_id = settings.mask_token_id
         self._samples, self._seed = samples, seed
         self._size, offset = self._builder.grid
         self.likelihood = "lower bound" if self._is_summed(self._size - offset) else "estimate of a lower bound"
@@ -104,7 +105,8 @@ class BoundLayout:
             for first in range(0, len(decides_greedy), room):
                 part = slice(first, first + room)
                 blocks = canvases.take(part)
-                masked, history = noise.masked[part] | (blocks.position >= pair.length), int(blocks.position[-1, 0])
+                masked = noise.masked[part] | (blocks.position >= pair.length)
+                history = int(blocks.position[-1, 0])
                 segment = with_canvases(
                     example,
                     self._builder,
@@ -133,7 +135,8 @@ class BoundLayout:
         """The same for one block, as [canvases, block_size]."""
         if not eligible.any():
             return eligible[None], seed[None].astype(float), seed[None]
-        slot, places = np.arange(self._size), np.flatnonzero(eligible)[:, None]
+        slot = np.arange(self._size)
+        places = np.flatnonzero(eligible)[:, None]
         if self._is_summed(len(places)):
             noise = all_noise(eligible[None])[1]
         else:

@@ -56,7 +56,8 @@ class BlockzooLM(TemplateLM):
         self._metadata = self._setup.metadata
         self._encoder = Encoder(self._metadata.tokenizer, self._arguments)
 
-        context, diffusion = self._metadata.config.longest_input, self._metadata.diffusion
+        context = self._metadata.config.longest_input
+        diffusion = self._metadata.diffusion
         self.max_length = self._arguments.max_length or context
         if not 2 <= self.max_length <= context:
             raise BlockzooError(f"max_length is {self.max_length}, which this model cannot take. Use 2 to {context}.")
@@ -90,7 +91,8 @@ class BlockzooLM(TemplateLM):
         return self._metadata.tokenizer.require_template()._source(self._arguments.template_variables)
 
     def apply_chat_template(self, chat_history: Sequence[Message], add_generation_prompt: bool = True) -> str:
-        template, variables = self._metadata.tokenizer.require_template(), self._arguments.template_variables
+        template = self._metadata.tokenizer.require_template()
+        variables = self._arguments.template_variables
         return render(template, chat_history, variables, continues=not add_generation_prompt)
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
@@ -130,7 +132,8 @@ class BlockzooLM(TemplateLM):
     def _loglikelihood_tokens(
         self, requests: list[tuple[tuple[str, str], list[int], list[int]]], disable_tqdm: bool = False, **_: Any
     ) -> list[tuple[float, bool]]:
-        pairs, cuts = [], 0
+        pairs = []
+        cuts = 0
         for (_text, choice), context, continuation in requests:
             room = self._max_tokens - len(continuation)
             if not continuation:
@@ -168,7 +171,8 @@ class BlockzooLM(TemplateLM):
     def _model(self) -> LanguageModel:
         if (dtype := self._arguments.dtype) == "auto":
             return self._setup.load_model()
-        mesh, quantize = make_mesh(self._options[MeshOptions].mesh, "tensor"), self._options[WeightOptions].quantize
+        mesh = make_mesh(self._options[MeshOptions].mesh, "tensor")
+        quantize = self._options[WeightOptions].quantize
         return load_weights(WeightReader(self._metadata), dtype, mesh, quantize=quantize)
 
     @cached_property

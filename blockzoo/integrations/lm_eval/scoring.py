@@ -27,7 +27,9 @@ def score(model: Model, layout: Layout, pairs: Sequence[Pair], *, quiet: bool) -
     """For each pair, the continuation's log-likelihood, and whether it is the greedy one."""
     longest = max(map(layout.row_slots, pairs), default=0)
     row_length = max(_MIN_ROW, longest + -longest % _ROW_MULTIPLE)
-    totals, is_greedy, unseen = np.zeros(len(pairs)), np.ones(len(pairs), bool), set(range(len(pairs)))
+    totals = np.zeros(len(pairs))
+    is_greedy = np.ones(len(pairs), bool)
+    unseen = set(range(len(pairs)))
     with tqdm(total=len(pairs), desc="Scoring", disable=quiet) as progress:
         for piece, log_probs, is_top in _run(model, layout.pieces(pairs, row_length), row_length):
             np.add.at(totals, piece.pair, log_probs * piece.segment["targets_loss_mask"])

@@ -17,7 +17,8 @@ _END_MARK = "BLOCKZOO_END_OF_MESSAGE"
 
 class Encoder:
     def __init__(self, tokenizer: Tokenizer, arguments: Arguments) -> None:
-        self._tokenizer, self._adds_bos = tokenizer, arguments.add_bos_token
+        self._tokenizer = tokenizer
+        self._adds_bos = arguments.add_bos_token
         bos = tokenizer.special_tokens.get("bos_token")
         self._bos = tokenizer.encode(bos, add_special_tokens=False) if bos else []
         chosen = self._bos if arguments.prefix_token_id is None else tokenizer.checked([arguments.prefix_token_id])

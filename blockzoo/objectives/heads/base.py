@@ -78,7 +78,8 @@ class BlockDraft(Objective):
         return SLOT_DECAY
 
     def defaults(self, metadata: CheckpointMetadata, options: Keywords) -> dict[str, Any]:
-        run, frozen_base = options[RunOptions], {"balance_loss_weight": 0.0, "router_bias_rate": 0.0}
+        run = options[RunOptions]
+        frozen_base = {"balance_loss_weight": 0.0, "router_bias_rate": 0.0}
         if run.from_scratch:
             raise BlockzooError("A draft head needs a trained base. Leave --from-scratch out.")
         if asked := [name for name in frozen_base if getattr(options[OptimizerOptions], name)]:
@@ -113,10 +114,12 @@ class BlockDraft(Objective):
     def loss(self, model: Model, batch: Batch) -> Loss:
         """A canvas's loss is the weighted mean of its slots' KL divergences. `per_slot` has it where it starts."""
         assert isinstance(model, LanguageModel)
-        slots, weights = slots_of(batch), weights_of(batch)
+        slots = slots_of(batch)
+        weights = weights_of(batch)
         rows, length = weights.shape
         starts = jnp.argsort(weights == 0, axis=1, stable=True)[:, : max(length // self.tokens_per_canvas, 1)]
-        weight, first = gather(weights, starts), Slots(*(gather(field, starts) for field in slots))
+        weight = gather(weights, starts)
+        first = Slots(*(gather(field, starts) for field in slots))
 
         ahead = following_slots(slots, starts, self.slots + 1)  # [b, n, k + 1]
         in_answer = gather(batch["completion_mask"], ahead) & (ahead >= 0)

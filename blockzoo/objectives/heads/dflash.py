@@ -82,7 +82,8 @@ class DFlashDraft(BlockDraft):
         stack, token_ids = stack_of(model), batch["token_ids"]
         base = model.run(token_ids, slots, ConcatCache())
         hidden = stack.draft(gather(token_ids, canvases.starts), canvases.first, base.cache)[0]
-        hidden, teacher = hidden.reshape(len(hidden), -1, hidden.shape[-1]), canvases.teacher(base.hidden)
+        hidden = hidden.reshape(len(hidden), -1, hidden.shape[-1])
+        teacher = canvases.teacher(base.hidden)
         table = stack.head.lm_head.matrix if stack.head.lm_head else model.unembedding
         if markov := stack.head.markov_head:  # its bias is more terms of the same product, in which the teacher has 0
             previous = markov.markov_w1(gather(token_ids, canvases.previous)).astype(hidden.dtype)
@@ -125,7 +126,8 @@ class DSparkDraft(DFlashDraft):
 
 
 def _initial_tensors(model: LanguageModel, head: DFlashHead, seed: int) -> dict[str, Array]:
-    rng, tensors = np.random.default_rng(seed), {}
+    rng = np.random.default_rng(seed)
+    tensors = {}
     for name, variable in named_variables(head).items():
         deviation = 1.0 if "markov_w1" in name else 0.0 if "markov_w2" in name else 0.5 * variable.shape[-1] ** -0.5
         values = (

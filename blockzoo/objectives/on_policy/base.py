@@ -117,7 +117,9 @@ class OnPolicy(Objective):
     def read_data(
         self, metadata: CheckpointMetadata, data: Data, options: Keywords, *, holds_out: bool
     ) -> tuple[Rollouts, None]:
-        source, batches, tokenizer = options[SourceOptions], options[BatchOptions], metadata.tokenizer
+        source = options[SourceOptions]
+        batches = options[BatchOptions]
+        tokenizer = metadata.tokenizer
         if holds_out:
             raise BlockzooError("Prompts are not split at random. Name held-out data with --eval-data or --eval-split.")
         if is_stream(data, source):
@@ -125,7 +127,8 @@ class OnPolicy(Objective):
                 f"--objective {self.name} reads all prompts first, so it takes no stream. Give files, or a list."
             )
         lengths = range(max(grid_of(metadata.diffusion).offset, 1), self.longest_text(metadata, options))
-        raw, new_tokens = bool(self.raw) or tokenizer.template is None, options[RunOptions].max_new_tokens
+        raw = bool(self.raw) or tokenizer.template is None
+        new_tokens = options[RunOptions].max_new_tokens
         assert new_tokens
         rows = read_rows(data, source)
         store = PromptStore.read(rows, source.column_names, tokenizer, raw=raw, lengths=lengths, new_tokens=new_tokens)

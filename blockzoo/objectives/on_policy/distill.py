@@ -73,7 +73,8 @@ class Distill(OnPolicy):
         return [_scored_while_masked(replayed(answer, metadata.diffusion)) for answer in answers]
 
     def loss(self, model: Model, batch: Batch) -> Loss:
-        teacher, weights = self.reference, weights_of(batch)
+        teacher = self.reference
+        weights = weights_of(batch)
         assert teacher
 
         def of_chunk(hidden: Array, taught: Array, targets: Array) -> tuple[Array, ...]:

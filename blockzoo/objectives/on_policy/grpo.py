@@ -133,13 +133,15 @@ class GRPO(OnPolicy):
             of_reference = target_logprobs(self.reference, aligned_outputs(self.reference, batch)[0], batch, is_action)
             gap = of_reference - logprobs
             divergence = jnp.expm1(gap) - gap  # Schulman's estimate, which is never negative
-            per_slot, metrics["kl"] = per_slot + self.kl_weight * divergence, divergence.sum()
+            per_slot = per_slot + self.kl_weight * divergence
+            metrics["kl"] = divergence.sum()
         total = jnp.sum(per_slot, where=is_action)
         if choices is not None:
             total -= jnp.sum(advantages * (choices - jax.lax.stop_gradient(choices)))  # traces hold no ratio for these
         if self.draft_weight:
             of_drafts = model.score(aligned, batch["target_ids"], jnp.where(is_action, 0, weights_of(batch))).total
-            total, metrics["draft_loss"] = total + of_drafts, of_drafts / self.draft_weight
+            total = total + of_drafts
+            metrics["draft_loss"] = of_drafts / self.draft_weight
         return Loss(total, per_slot, metrics, routing)
 
     def _token_and_choice_logprobs(

@@ -16,7 +16,8 @@ from blockzoo.generation.engine.job import Generation
 from blockzoo.models.base import Model
 
 REPLAY_FIELDS = (LOGPROBS, TEMPERATURE)
-_GIVEN, _NEVER = -1, np.iinfo(np.int32).max  # the pass of a prompt's token, and of a slot that stayed masked
+_GIVEN = -1  # the pass of a prompt's token
+_NEVER = np.iinfo(np.int32).max  # the pass of a slot that stayed masked
 _ROW_MULTIPLE = 64  # so that a jitted function meets few shapes
 
 
@@ -35,7 +36,8 @@ def replay(model: Model, answers: Generation | Sequence[Generation]) -> Batch:
 
 
 def replayed(answer: Generation, diffusion: DiffusionSettings | None) -> Segment:
-    trace, (size, offset) = answer.trace, grid_of(diffusion)
+    trace = answer.trace
+    size, offset = grid_of(diffusion)
     assert trace
     start, end = len(answer.prompt_token_ids), len(answer.prompt_token_ids) + len(answer.token_ids)
     # These three go by position, up to the end of the last block.

@@ -51,7 +51,8 @@ class Reward:
     """Making one finds its function."""
 
     def __init__(self, name: str, answer_pattern: str | None) -> None:
-        self._name, self._function = name, find_function(name, BUILT_IN, "--reward")
+        self._name = name
+        self._function = find_function(name, BUILT_IN, "--reward")
         self._pattern = None if answer_pattern is None else re.compile(answer_pattern)
         self._columns: list[str] = []
 
@@ -92,7 +93,8 @@ class Reward:
 
     def _arguments(self, prompt: TrainingPrompt, answers: Sequence[Generation]) -> dict[str, list]:
         """Lists with an item for each answer. They are copies, so that a function may change them."""
-        asked, texts = prompt.asked, [answer.text for answer in answers]
+        asked = prompt.asked
+        texts = [answer.text for answer in answers]
         shared = {str(key): prompt.row.get(key) for key in self._columns}
         shared["prompts"] = asked if isinstance(asked, str) else list(map(dict, asked.messages))
         return {name: [deepcopy(value) for _ in answers] for name, value in shared.items()} | {

@@ -59,7 +59,8 @@ class Rollouts:
             model, [Request(x.token_ids, x.new_tokens, number, self._options, lead=x.lead) for number, x in asked]
         )
         groups = [answers[first : first + size] for first in range(0, rows, size)]
-        rewards, rng = self._rewards(prompts, groups, step, steps), np.random.default_rng([self._seed, step])
+        rewards = self._rewards(prompts, groups, step, steps)
+        rng = np.random.default_rng([self._seed, step])
         segments = (
             segment
             for index, group in enumerate(groups)

@@ -33,7 +33,8 @@ def mix_experts(
 
     A choice of e, one past the last expert, is skipped.
     """
-    experts, inner = dividing_axes(EXPERTS, weights[0].shape[0]), dividing_axes(HEADS, weights[-1].shape[2])
+    experts = dividing_axes(EXPERTS, weights[0].shape[0])
+    inner = dividing_axes(HEADS, weights[-1].shape[2])
     rows = dividing_axes(ROWS, len(x))
     tokens = spec(rows, dividing_axes(SLOTS, x.shape[1]))
     # With too few rows to split, as in decoding, each device has all tokens, and the devices' results are summed.
@@ -41,7 +42,8 @@ def mix_experts(
     summed = inner if exchanges else experts + inner
 
     def on_device(x: Array, gates: Array, chosen: Array, weights: Weights) -> Array:
-        held, flat = weights[0].shape[0], [part.reshape(-1, part.shape[-1]) for part in (x, gates, chosen)]
+        held = weights[0].shape[0]
+        flat = [part.reshape(-1, part.shape[-1]) for part in (x, gates, chosen)]
         mix = partial(
             backend.expert_kernel_for(weights, x, chosen), expert, backend.matmul, backend.expert_tile, weights
         )

@@ -21,10 +21,14 @@ def exchanged(
     mix: Callable[[Array, Array, Array], Array], x: Array, gates: Array, chosen: Array, held: int, axes: tuple[str, ...]
 ) -> Array:
     """x is [n, d], and the others [n, k]. `mix` takes the same for this device's `held` experts."""
-    devices, choices, count = jax.lax.axis_size(axes), chosen.shape[1], chosen.size
+    devices = jax.lax.axis_size(axes)
+    choices = chosen.shape[1]
+    count = chosen.size
     capacity = min(-(-_ROOM * count // devices), count)
-    rounds, owner = -(-count // capacity), chosen.ravel() // held
-    order, counts = jnp.argsort(owner), jnp.bincount(owner, length=devices)
+    rounds = -(-count // capacity)
+    owner = chosen.ravel() // held
+    order = jnp.argsort(owner)
+    counts = jnp.bincount(owner, length=devices)
     swap = partial(jax.lax.all_to_all, axis_name=axes, split_axis=0, concat_axis=0, tiled=True)
 
     def one_round(number: Array | int) -> Array:
@@ -39,14 +43,15 @@ def exchanged(
     if rounds == 1:
         return one_round(0)
     # All devices of the mesh take the same branches, since a TPU may hang if only some enter a collective.
-    most, nothing = jax.lax.pmax(counts.max(), MESH_AXES), partial(jnp.zeros_like, x)
+    max_count = jax.lax.pmax(counts.max(), MESH_AXES)
+    nothing = partial(jnp.zeros_like, x)
 
     @jax.checkpoint  # or the gradient would keep room for rounds that hardly ever run
     def if_needed(number: Array) -> Array:
-        return jax.lax.cond(most > number * capacity, partial(one_round, number), nothing)
+        return jax.lax.cond(max_count > number * capacity, partial(one_round, number), nothing)
 
     def later_rounds() -> Array:
         return jax.lax.scan(lambda y, number: (y + if_needed(number), None), nothing(), jnp.arange(1, rounds))[0]
 
     # A GPU waits for the host at each branch, so there is only one in the usual case.
-    return one_round(0) + jax.lax.cond(most > capacity, later_rounds, nothing)
+    return one_round(0) + jax.lax.cond(max_count > capacity, later_rounds, nothing)

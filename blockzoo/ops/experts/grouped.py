@@ -48,7 +48,8 @@ def ragged(
     ragged_dot: RaggedDot = jax.lax.ragged_dot,
 ) -> Array:
     """One product for each weight, over the assignments sorted by expert. A TPU has a kernel for that."""
-    count, order = weights[0].shape[0], jnp.argsort(chosen.ravel())
+    count = weights[0].shape[0]
+    order = jnp.argsort(chosen.ravel())
     places = jnp.argsort(order).reshape(chosen.shape)
     experts = chosen.ravel()[order]
     sizes = jnp.diff(jnp.searchsorted(experts, jnp.arange(count + 1), method="compare_all")).astype(jnp.int32)

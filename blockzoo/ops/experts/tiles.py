@@ -41,7 +41,8 @@ def looped(expert: Expert, matmul: Matmul, tile: int, weights: Weights, x: Array
 def tiles_of(chosen: Array, experts: int, largest: int) -> Tiles:
     # Half an expert's average share wastes little on part-filled tiles, and still makes a good matrix product.
     # A token picks an expert once at most.
-    size, chosen = min(max(chosen.size // experts // 2, 8), largest, len(chosen)), chosen.ravel()
+    size = min(max(chosen.size // experts // 2, 8), largest, len(chosen))
+    chosen = chosen.ravel()
     counts = jnp.bincount(chosen, length=experts)
     ends = jnp.cumsum(counts)
     tile_counts = -(-counts // size)

@@ -68,7 +68,8 @@ def run_evaluation(
         raise BlockzooError(f"{flag(name)} is for evaluating answers. Add --draft or --generate, or leave it out.")
     metadata = open_checkpoint(model, options[DiffusionOptions], options[HubOptions].revision)
     evaluator = _evaluator(metadata, data, options)
-    mesh, quantize = options[MeshOptions].mesh, options[WeightOptions].quantize
+    mesh = options[MeshOptions].mesh
+    quantize = options[WeightOptions].quantize
     return evaluator(for_inference(model, metadata, mesh, default_axis="fsdp", quantize=quantize), progress)
 
 
@@ -83,7 +84,8 @@ def _evaluate_answers(
     # `eval` has no --generation-config, and False leaves out the note that would offer it.
     sampling = given(options[AnswerOptions]) | {"seed": options[EvalOptions].seed, "generation_config": False}
     setup = GenerationSetup(model, Keywords(shared | sampling, *GENERATION_GROUPS))
-    source, scoring = options[SourceOptions], options[ScoringOptions]
+    source = options[SourceOptions]
+    scoring = options[ScoringOptions]
     data = list(data) if isinstance(data, Iterator) else data  # it is read several times
     prompts = PromptFile(setup.requests, partial(read_rows, data, source, held_out=True), source.column_names)
     scorer = AnswerScorer(prompts, scoring.answer_pattern)

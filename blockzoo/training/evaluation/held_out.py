@@ -46,7 +46,10 @@ class _Piece(NamedTuple):
 
 class Evaluator:
     def __init__(self, objective: Objective, store: ExampleStore, options: EvalOptions) -> None:
-        self._objective, self._store, self._builder, self._options = objective, store, store.builder, options
+        self._objective = objective
+        self._store = store
+        self._builder = store.builder
+        self._options = options
         longest = max(store.slots) + self._builder.held_out_slots(options)
         self._row_length = max(_MIN_ROW, 64 * math.ceil(longest / 64))
 

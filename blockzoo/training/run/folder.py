@@ -35,7 +35,8 @@ _END_OF_OUR_RULES = "# blockzoo rewrites the lines above. Yours go below.\n"
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self.state = path, path / STATE
+        self.path = path
+        self.state = path / STATE
         self._record_file = self.state / "run.json"
         self.answers, self.answers_record = path / "answers.jsonl", self.state / "answers.json"  # of --regenerate
         self._writes = hosts.is_leader()  # the other processes of a run only read

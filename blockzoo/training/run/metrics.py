@@ -62,7 +62,8 @@ def summarise_run(history: list[Metrics], initial_eval_loss: float | None, judge
 
     A loss on the model's own answers moves with them, so such a run is judged by its reward.
     """
-    before, after = initial_eval_loss, history[-1].get("eval_loss") if history else None
+    before = initial_eval_loss
+    after = history[-1].get("eval_loss") if history else None
     if judged_by == "reward":
         return TrainResult(metrics=history, initial_eval_loss=before, eval_loss=after, loss_fell=_reward_rose(history))
     if before is not None and after is not None:

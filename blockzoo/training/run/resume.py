@@ -60,7 +60,8 @@ class StoredRun:
 
     def continued_as(self, new: RunRecord, config: RunConfig) -> RunRecord:
         """The record of the run as it goes on. `new` is what a run that started now would record."""
-        old, changes = self._record, "; ".join(self._data_changes(new, config))
+        old = self._record
+        changes = "; ".join(self._data_changes(new, config))
         if changes and not self._data_may_change:
             raise self._data_changed(changes)
         self._check_length(new.steps)
@@ -87,7 +88,9 @@ class StoredRun:
             raise self._started_otherwise("; ".join(changes))
 
     def _data_changes(self, new: RunRecord, config: RunConfig) -> list[str]:
-        old, loader, changes = self._record, config.data.loader, []
+        old = self._record
+        loader = config.data.loader
+        changes = []
         # A stream that is extended reads further, so only the part that was read before is compared.
         if (loader.store.digest(old.examples) if loader.windowed else new.digests.data) != old.digests.data:
             changes.append(f"the data differs{_counts(old.examples, new.examples)}")
@@ -100,7 +103,8 @@ class StoredRun:
         return changes
 
     def _check_length(self, steps: int) -> None:
-        folder, planned = self._folder, self._record.steps
+        folder = self._folder
+        planned = self._record.steps
         # A finished run that has lost its last checkpoint can be finished again.
         if self._record.finished and steps <= planned == folder.saved_step:
             raise BlockzooError(

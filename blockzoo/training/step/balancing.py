@@ -28,12 +28,12 @@ def balance_loss(routing: dict[int, Routing], real_slots: Array, load: Array | N
 
 def rebalance_routers(model: LanguageModel, loads: dict[int, Array], rate: float) -> None:
     """Let each layer's router update its own state, from how often the step chose each expert."""
-    repeat = model.model.repeat
+    scan_group = model.model.repeat
     for index, load in loads.items():
         graph, state = nnx.split(layer := model.model.layers[index])
         rebalanced = partial(_rebalanced, graph, rate)
-        if repeat and index in repeat.leaders:
-            nnx.update(layer, jax.vmap(rebalanced)(state, jnp.stack([loads[i] for i in repeat.members(index)])))
+        if scan_group and index in scan_group.leaders:
+            nnx.update(layer, jax.vmap(rebalanced)(state, jnp.stack([loads[i] for i in scan_group.members(index)])))
         else:
             nnx.update(layer, rebalanced(state, load))
 

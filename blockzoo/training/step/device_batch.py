@@ -22,7 +22,9 @@ class BatchPlacer:
     """
 
     def __init__(self, mesh: Mesh | None, rows: int, row_length: int, tile: int, extra: Sequence[str] = ()) -> None:
-        self._rows, self._row_length, self._fields = rows, row_length, fields_with(extra)
+        self._rows = rows
+        self._row_length = row_length
+        self._fields = fields_with(extra)
         self._order = balanced_order(row_length, device_count(SLOTS, mesh), tile)
         self.shape = (rows + -rows % device_count(ROWS, mesh), len(self._order))
         self._sharding = NamedSharding(mesh, spec(ROWS, SLOTS)) if mesh else None

@@ -23,35 +23,35 @@ def stack_layers(model: LanguageModel) -> ScanGroup | None:
         graph, state = nnx.split(stack.layers[index])
         return stack.windows[index], graph, jax.tree.flatten(state)
 
-    if repeat := ScanGroup.find([kind(index) for index in range(len(stack.layers))]):
-        for leader in (stack.layers[index] for index in repeat.leaders):
-            nnx.update(leader, jax.tree.map(lambda x: _with_turns(x, repeat.turns), nnx.state(leader)))
-        for index in repeat.followers:
+    if scan_group := ScanGroup.find([kind(index) for index in range(len(stack.layers))]):
+        for leader in (stack.layers[index] for index in scan_group.leaders):
+            nnx.update(leader, jax.tree.map(lambda x: _with_turns(x, scan_group.turns), nnx.state(leader)))
+        for index in scan_group.followers:
             stack.layers[index] = nnx.Module()
-        stack.repeat = repeat
-    return repeat
+        stack.repeat = scan_group
+    return scan_group
 
 
-def member_names(name: str, repeat: ScanGroup) -> list[str]:
+def member_names(name: str, scan_group: ScanGroup) -> list[str]:
     """Those of the arrays that a stacked one holds. There are none if it is not stacked."""
-    if not ((layer := _LAYER.search(name)) and int(layer[0]) in repeat.leaders):
+    if not ((layer := _LAYER.search(name)) and int(layer[0]) in scan_group.leaders):
         return []
-    return [_LAYER.sub(str(index), name, count=1) for index in repeat.members(int(layer[0]))]
+    return [_LAYER.sub(str(index), name, count=1) for index in scan_group.members(int(layer[0]))]
 
 
-def stack_arrays(arrays: dict[str, Any], shapes: dict[str, Any], repeat: ScanGroup) -> None:
+def stack_arrays(arrays: dict[str, Any], shapes: dict[str, Any], scan_group: ScanGroup) -> None:
     """In place and one at a time, so that the state is never held twice. `shapes` describes the result."""
     for name, like in shapes.items():
-        if members := member_names(name, repeat):
+        if members := member_names(name, scan_group):
             parts = [arrays.pop(member) for member in members]
             arrays[name] = _program(jnp.stack, like.sharding)(parts)
             for part in parts:  # whoever saved or evaluated it may still refer to it
                 part.delete()
 
 
-def unstack_arrays(arrays: dict[str, Any], shapes: dict[str, Any], repeat: ScanGroup) -> None:
+def unstack_arrays(arrays: dict[str, Any], shapes: dict[str, Any], scan_group: ScanGroup) -> None:
     for name in list(arrays):
-        if members := member_names(name, repeat):
+        if members := member_names(name, scan_group):
             arrays.update(zip(members, _program(jnp.unstack, shapes[name].sharding)(arrays[name]), strict=True))
 
 

@@ -115,11 +115,13 @@ class TrainStep:
 
 def offloaded_parts(params: dict[str, Any]) -> list[list[str]]:
     """The names, in runs that each hold a small share of the weights, or else a single one."""
-    parts, room, most = list[list[str]](), 0, sum(x.size for x in params.values()) // _OFFLOADED_PARTS
+    parts = list[list[str]]()
+    room = 0
+    max_size = sum(x.size for x in params.values()) // _OFFLOADED_PARTS
     for name, weight in params.items():
         if weight.size > room:
             parts.append([])
-            room = most
+            room = max_size
         parts[-1].append(name)
         room -= weight.size
     return parts

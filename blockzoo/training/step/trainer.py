@@ -43,11 +43,15 @@ class StepProgram:
         shape: tuple[int, int],
         reference: LanguageModel | None = None,
     ) -> None:
-        execution, optimizer = options[ExecutionOptions], options[OptimizerOptions]
-        self._mesh, self._backend, self.offloads = mesh, model.backend, execution.offload_optimizer
+        execution = options[ExecutionOptions]
+        optimizer = options[OptimizerOptions]
+        self._mesh = mesh
+        self._backend = model.backend
+        self.offloads = execution.offload_optimizer
         self.placer = BatchPlacer(mesh, *shape, model.backend.attention_tile, objective.extra_fields)
         self.micro_batch_size = self._micro_batch_size(execution.micro_batch_size)
-        self.graph, self.filters = nnx.graphdef(model), (objective.trained_variables(options), RouterState, ...)
+        self.graph = nnx.graphdef(model)
+        self.filters = (objective.trained_variables(options), RouterState, ...)
         self._replicated = NamedSharding(mesh, PartitionSpec()) if mesh else jax.device_put(0).sharding
 
         model = nnx.merge(nnx.graphdef(model.without_origin()), jax.tree.map(self._described, nnx.state(model)))
@@ -57,7 +61,7 @@ class StepProgram:
         def described() -> tuple[TrainStep, Shapes]:
             params, biases, frozen = nnx.state(model, *self.filters)
             variables = (variable for _, variable in nnx.to_flat_state(params))
-            update = TrainStep(
+            train_step = TrainStep(
                 graph=nnx.graphdef(model),
                 reference_graph=nnx.graphdef(reference.without_origin()) if reference else None,
                 objective=objective,
@@ -73,20 +77,20 @@ class StepProgram:
                 balance_loss_weight=optimizer.balance_loss_weight or 0,
                 router_bias_rate=optimizer.router_bias_rate or 0,
             )
-            shapes = Shapes(TrainState(params, biases, self._optimizer_shapes(update, params)), frozen)
-            return update, jax.tree.map(lambda x: x, shapes)  # a copy, which stacking leaves alone
+            shapes = Shapes(TrainState(params, biases, self._optimizer_shapes(train_step, params)), frozen)
+            return train_step, jax.tree.map(lambda x: x, shapes)  # a copy, which stacking leaves alone
 
-        self._update, self.shapes = described()
+        self._train_step, self.shapes = described()
         # A stacked moment would be too large a part to offload.
-        self.repeat = stack_layers(model) if self._backend.scans_layers and not self.offloads else None
-        self._update, self.step_shapes = described() if self.repeat else (self._update, self.shapes)
+        self.scan_group = stack_layers(model) if self._backend.scans_layers and not self.offloads else None
+        self._train_step, self.step_shapes = described() if self.scan_group else (self._train_step, self.shapes)
 
     def lower(self, platform: str | None = None) -> jax.stages.Lowered:
         shardings = jax.tree.map(lambda x: x.sharding, self.step_shapes.state), self._replicated
         step = jax.jit(TrainStep.apply, static_argnums=0, donate_argnums=1, out_shardings=shardings)
         with use_mesh(self._mesh), precision_for(self._backend.compute_dtype):  # for hand-written gradients too
             arguments = *self.step_shapes, self._reference_shapes, self.placer.abstract, np.float32(0)
-            traced = step.trace(self._update, *arguments)
+            traced = step.trace(self._train_step, *arguments)
             return traced.lower(lowering_platforms=(platform,) if platform else None)
 
     def compile(self) -> jax.stages.Compiled:
@@ -95,7 +99,7 @@ class StepProgram:
     def _described(self, x: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding if self._mesh else self._replicated)
 
-    def _optimizer_shapes(self, update: TrainStep, params: nnx.State) -> Any:
+    def _optimizer_shapes(self, train_step: TrainStep, params: nnx.State) -> Any:
         """A moment is split as its weight is, and lies on the host if it is offloaded."""
         weights = by_name(params)
 
@@ -106,7 +110,7 @@ class StepProgram:
                 sharding = sharding.with_memory_kind("pinned_host") if self.offloads else sharding
             return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
-        return jax.tree.map_with_path(placed, jax.eval_shape(update.optimizer(params).init, params))
+        return jax.tree.map_with_path(placed, jax.eval_shape(train_step.optimizer(params).init, params))
 
     def _micro_batch_size(self, asked: int | None) -> int:
         """Whole rows for each device. By default, the largest even split of the batch within the backend's budget."""
@@ -114,8 +118,8 @@ class StepProgram:
         rows, slots = self.placer.shape[0] // groups, self.placer.shape[1] // device_count(SLOTS, self._mesh)
         if asked:
             return groups * min(math.ceil(asked / groups), rows)
-        most = max(self._backend.micro_batch_slots // slots, 1)
-        return groups * max(count for count in range(1, most + 1) if rows % count == 0)
+        max_rows = max(self._backend.micro_batch_slots // slots, 1)
+        return groups * max(count for count in range(1, max_rows + 1) if rows % count == 0)
 
 
 class Trainer:
@@ -131,7 +135,8 @@ class Trainer:
     ) -> None:
         program = StepProgram(model, objective, options, mesh_of(model), shape, reference)
         self._reference = reference and nnx.state(reference)
-        self._program, self.placer = program, program.placer
+        self._program = program
+        self.placer = program.placer
         params, biases, self._frozen = nnx.state(model, *program.filters)
         self._state = TrainState(params, biases, jax.tree.map(_zeros, program.shapes.state.optimizer))
         self._is_stacked = False
@@ -169,15 +174,13 @@ class Trainer:
 
     def _arrange(self, *, stacked: bool) -> None:
         program = self._program
-        if program.repeat is None or stacked == self._is_stacked:
+        if program.scan_group is None or stacked == self._is_stacked:
             return
-        shapes, arrays = (
-            program.step_shapes if stacked else program.shapes,
-            by_name(self._state) | by_name(self._frozen),
-        )
+        shapes = program.step_shapes if stacked else program.shapes
+        arrays = by_name(self._state) | by_name(self._frozen)
         del self._state, self._frozen  # so that each array is freed once it is copied
         rearrange = stack_arrays if stacked else unstack_arrays
-        rearrange(arrays, by_name(shapes.state) | by_name(shapes.frozen), program.repeat)
+        rearrange(arrays, by_name(shapes.state) | by_name(shapes.frozen), program.scan_group)
         self._state, self._frozen = from_names(shapes.state, arrays), from_names(shapes.frozen, arrays)
         self._is_stacked = stacked
 
