@@ -35,7 +35,7 @@ class StateStore:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.step = 0  # the one to go on from, or 0 if there is none
+        self.step = 0  # the step to resume from, or 0 if there is none
         self._sound: set[int] = set()
         self._damaged: dict[int, str] = {}  # what is wrong with each
 
@@ -44,7 +44,7 @@ class StateStore:
         return sorted((int(path.name) for path in self._folder.glob("[0-9]*") if path.name.isdecimal()), reverse=True)
 
     def choose_step(self) -> None:
-        """Take the newest step that is sound. It changes no file."""
+        """Chooses the newest sound step to resume from, without changing any file."""
         step = 0
         with hosts.together():
             if hosts.is_leader():
@@ -68,7 +68,7 @@ class StateStore:
             self.choose_step()
 
     def save(self, step: int, arrays: dict[str, Any], keep: int) -> None:
-        """Afterwards, the newest `keep` sound steps are left."""
+        """Saves a step, and removes all but the newest `keep` sound steps."""
         partial = (self._folder / f"{step}.partial").resolve()
         try:
             self._remove_unfinished()
@@ -95,7 +95,7 @@ class StateStore:
                 self._keep_newest(keep)
 
     def set_damaged_aside(self) -> None:
-        """Free their numbers, to be saved again. They are not deleted, since the fault may have been the disk's."""
+        """Renames damaged steps, so that they can be saved again. They are kept, since the disk may be at fault."""
         for step in self._damaged if hosts.is_leader() else ():
             aside = self._folder / f"damaged-{step}"
             shutil.rmtree(aside, ignore_errors=True)
@@ -129,7 +129,7 @@ class StateStore:
         )
 
     def _read(self, like: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
-        """The arrays, or else the damage. A checkpointer would end in a barrier that a failed process never reaches."""
+        """Reads the arrays, or says what is damaged. A checkpointer would hang in a barrier if a process fails."""
         path = self._path(self.step)
         if not (path / _METADATA).exists():
             log.warning("%s has neither %s nor checksums, so it is read unchecked.", path, _METADATA)
@@ -147,7 +147,7 @@ class StateStore:
             ) from None
 
     def _keep_newest(self, count: int) -> None:
-        """Steps that an earlier process saved are checked first, so that a damaged one takes no sound one's place."""
+        """Removes all but `count` sound steps. Each is checked first, so that a damaged one displaces no sound one."""
         if len(steps := self.steps()) <= count:
             return
         for step in steps:

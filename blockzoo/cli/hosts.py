@@ -53,7 +53,7 @@ def join(flags: HostFlags) -> bool:
 
 
 def _is_alone_on_its_host() -> bool:
-    """Open MPI is asked first, since it may run inside a Slurm job."""
+    """Whether this is the host's only process. Open MPI is asked first, since it may run inside a Slurm job."""
     if local_size := os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE"):
         return local_size == "1"
     return "SLURM_NTASKS" in os.environ and os.environ["SLURM_NTASKS"] == os.environ.get("SLURM_STEP_NUM_NODES")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def collect_garbage_less_often() -> None:
-    """Importing and tracing create many long-lived objects, which the garbage collector would scan again and again."""
+    """Raises the garbage collector's threshold, since importing and tracing create many long-lived objects."""
     gc.set_threshold(100_000)
 
 
@@ -29,7 +29,7 @@ def keep_compiled_programs() -> None:
 
 
 def _remove_unfinished_programs(folder: Path) -> None:
-    """JAX writes a program, and then its time of use. After a full disk, one without that fails all later writes."""
+    """Removes cached programs that lack their access time. A full disk leaves those, and they fail all later writes."""
     names = {file.name for file in folder.iterdir()}
     for name in names:
         if name.endswith("-cache") and name.removesuffix("cache") + "atime" not in names:

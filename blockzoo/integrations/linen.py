@@ -27,7 +27,7 @@ Variables = Mapping[str, Any]
 
 
 def from_linen(module: nn.Module, variables: Variables, *, like: Model | Source) -> Model:
-    """A model for `blockzoo.batches`, `loss`, `evaluate` and `check`. It is cheap to make, also under `jax.grad`.
+    """A model for `blockzoo.batches`, `loss`, `evaluate` and `check`. Making one is cheap, also under `jax.grad`.
 
     `module.apply(variables, token_ids, positions, visible)` must give logits, where `visible[b, q, k]` says whether
     slot q may see slot k. If the module has a method `unembedding` that returns [vocab, size], it gives hidden states

@@ -1,4 +1,4 @@
-"""Train with Tunix's stock `PeftTrainer`. It needs the extra `tunix`, on Python 3.12."""
+"""Train with Tunix's stock `PeftTrainer`. This needs the extra `tunix`, on Python 3.12."""
 
 from functools import partial
 from typing import Any

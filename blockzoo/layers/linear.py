@@ -33,13 +33,13 @@ class Linear(Matrix):
 
 
 class AbsorbedLinear(Linear):
-    """A layer whose `matrix` is folded into attention when there is a cache. It then acts on cached slots too."""
+    """A layer whose `matrix` is folded into attention when there is a KV cache, and so acts on cached slots too."""
 
     narrow_weights = ()
 
 
 class Embedding(Matrix):
-    """A family's subclass acts on what `super().__call__` returns."""
+    """The token embedding. A family's subclass acts on what `super().__call__` returns."""
 
     def __init__(self, rows: int, size: int) -> None:
         self.weight = parameter(rows, size)
@@ -55,7 +55,7 @@ E = TypeVar("E", bound=Embedding)
 
 
 def extend(embedding: Embedding, kind: type[E]) -> E:
-    """Make it a `kind` too, in place. That then looks the rows up, and a family's subclass still acts on them."""
+    """Makes the embedding a `kind` too, in place. `kind` looks the rows up, and a family's subclass acts on them."""
     object.__setattr__(embedding, "__class__", _below(type(embedding), kind))
     return cast(E, embedding)
 

@@ -10,7 +10,7 @@ from blockzoo.ops.quantized import Stored
 
 
 class LowPrecisionParam(nnx.Param):
-    """Our kernels read it as it is stored. Any other reader, such as a plug-in's own layer, sees a float32 weight.
+    """A weight that our kernels read as it is stored. Any other reader, such as a plug-in's layer, sees float32.
 
     So a family needs to declare nothing: it gets the fast path wherever it calls our layers, and is exact elsewhere.
     """

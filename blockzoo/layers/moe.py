@@ -47,7 +47,7 @@ class Router(BackendLayer):
 
 
 class SoftmaxRouter(Router):
-    """It picks the `top` likeliest experts. Their gates are their probabilities, which may be scaled to sum to 1."""
+    """Picks the `top` likeliest experts. Their gates are their probabilities, which may be scaled to sum to 1."""
 
     def __init__(self, size: int, experts: int, top: int, *, normalises: bool = True) -> None:
         if top > experts:
@@ -62,7 +62,7 @@ class SoftmaxRouter(Router):
 
 
 class Experts(BackendLayer):
-    """Each weight holds all experts. In a file it is a tensor for each: `experts.7.gate_proj.weight`."""
+    """The routed experts, stacked in each weight. A file has a tensor for each: `experts.7.gate_proj.weight`."""
 
     narrow_weights: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
 
@@ -81,7 +81,7 @@ class MixtureOfExperts(nnx.Module):
         self.gate, self.experts, self.shared_experts = gate, experts, shared_experts
 
     def __call__(self, x: Array, is_real: Array) -> tuple[Array, Routing]:
-        """x is [batch, length, size]. Slots where is_real is false go to no expert and into no statistic."""
+        """Routes x [batch, length, size]. Slots where `is_real` is false go to no expert and into no statistic."""
         scores, chosen, gates = self.gate(x)
         count = scores.shape[-1]
         is_real = is_real[:, :, None]

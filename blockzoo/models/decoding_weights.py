@@ -50,7 +50,7 @@ def read_by_kernels(model: Model) -> dict[str, WeightRef]:
 
 
 def staying_in_bfloat16(model: LanguageModel, bfloat16_names: Set[str], mesh: Mesh | None) -> dict[str, WeightRef]:
-    """Those of the named weights that the backend can decode from as they are."""
+    """The named bfloat16 weights that the backend's kernels can decode from without a cast."""
     refs = {name: ref for name, ref in read_by_kernels(model).items() if name in bfloat16_names}
     if not refs or mesh is not None or not model.backend.reads_bfloat16():
         return {}
@@ -72,8 +72,8 @@ def quantized(model: M) -> M:
 
 def for_decoding(model: LanguageModel) -> LanguageModel:
     """A copy in which no pass has to cast a weight: each is in the compute type, or a kernel reads it narrow."""
-    model = model.without_origin()
     mesh = mesh_of(model)
+    model = model.without_origin()
     variables = named_variables(model, nnx.Not(LowPrecisionParam))
     staying = staying_in_bfloat16(model, {name for name, x in variables.items() if x.dtype == jnp.bfloat16}, mesh)
     for name, variable in variables.items():

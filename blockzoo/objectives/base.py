@@ -37,7 +37,7 @@ OptimizerName = Literal["adamw", "muon"]
 
 
 class Loss(NamedTuple):
-    """Of one microbatch. The trainer adds up `total` and `metrics`, and divides them by the whole batch's `weight`."""
+    """A microbatch's loss. The trainer sums `total` and `metrics`, and divides them by the whole batch's `weight`."""
 
     total: Array
     per_slot: Array  # [rows, slots]: before the loss weights, and without a gradient; evaluation reads it
@@ -56,16 +56,16 @@ class Objective:
 
     name: ClassVar[str]  # the value of --objective
     product: ClassVar[str] = "model"  # what a run exports, for messages
-    held_out_is_bound: ClassVar[bool] = False  # its held-out loss is an upper bound, and not the loss itself
+    held_out_is_bound: ClassVar[bool] = False  # the held-out loss is an upper bound, and not the loss itself
     needs_mask_token: ClassVar[bool] = False
-    imitates_base: ClassVar[bool] = False  # it learns what the base would write, so --regenerate suits it
-    extra_fields: ClassVar[tuple[str, ...]] = ()  # of its batches
+    imitates_base: ClassVar[bool] = False  # the run learns what the base would write, so --regenerate suits it
+    extra_fields: ClassVar[tuple[str, ...]] = ()  # that the objective adds to its batches
     skips_empty_rows: ClassVar[bool] = False  # a step stops after the last microbatch that holds a token
     judged_by: ClassVar[Literal["loss", "reward"]] = "loss"  # the metric that shows whether a run has learned
 
     @classmethod
     def create(cls, metadata: CheckpointMetadata, given: dict[str, Any]) -> "Objective":
-        """From those of its options that the user gave."""
+        """Builds the objective from those of its options that the user gave."""
         return cls(**given)
 
     @classmethod
@@ -83,11 +83,11 @@ class Objective:
         return 1
 
     def defaults(self, metadata: CheckpointMetadata, options: Keywords) -> dict[str, Any]:
-        """Its own values for shared options that default to None. It raises for options that it cannot use."""
+        """The objective's values for shared options that default to None. Raises for options that it cannot use."""
         return {}
 
     def writes_adapter(self, options: Keywords) -> bool:
-        """Whether it exports a PEFT adapter. Only then do --lora-targets and --no-merge apply."""
+        """Whether the run exports a PEFT adapter. Only then do --lora-targets and --no-merge apply."""
         return bool(options[RunOptions].lora_rank)
 
     def prepare_checkpoint(self, metadata: CheckpointMetadata, options: DiffusionOptions) -> CheckpointMetadata:
@@ -146,11 +146,11 @@ class Objective:
             )
 
     def needs_trained_output_rows(self, options: Keywords) -> bool:
-        """Whether it teaches the data's tokens through a frozen output matrix, which an untrained row defeats."""
+        """Whether the run teaches the data's tokens through a frozen output matrix, which an untrained row defeats."""
         return bool(options[RunOptions].lora_rank)
 
     def trained_variables(self, options: Keywords) -> nnx.filterlib.Filter:
-        """All other variables are frozen."""
+        """A filter for the variables that are trained. All others are frozen."""
         return Adapter if options[RunOptions].lora_rank else nnx.Param
 
     def optimizer_for(self, variable: nnx.Variable) -> OptimizerName:

@@ -74,7 +74,7 @@ class DiffusionRows(RowBuilder):
         return grid_of(self.settings)
 
     def for_held_out(self) -> "CanvasRows":
-        """The bound is that of the model as it is sampled, so it takes clean context however the model was trained."""
+        """Rows for the held-out bound. They have clean context, as in sampling, however the model was trained."""
         settings = dataclasses.replace(self.settings, context="clean")
         return CanvasRows(scope=self.scope, settings=settings, noise=dataclasses.replace(self.noise, name=None))
 
@@ -112,7 +112,7 @@ class CanvasRows(DiffusionRows):
     def lay_out_held_out(
         self, example: Example, options: EvalOptions, row_length: int, rng: np.random.Generator
     ) -> Iterator[HeldOutSegment]:
-        """The bound takes several canvases of each block. Those that overflow a row get another copy of the history."""
+        """Lays out several canvases of each block. Those that overflow a row get another copy of the history."""
         blocks = canvas_blocks(example, self)
         draws = 0 if options.exact else options.samples
         if draws:
@@ -141,7 +141,7 @@ class NoisyRows(DiffusionRows):
     """Noisy context: a single stream of tokens, masked in place."""
 
     def parts(self, examples: Iterable[Example]) -> Iterator[Example]:
-        """An answer would see a next prompt that starts in its last block. So the example is split there."""
+        """Splits an example where the next prompt starts in an answer's last block, since the answer would see it."""
         if self.scope == "all":
             yield from examples
             return

@@ -69,7 +69,7 @@ class Joint(Objective):
         super().prepare_model(model, options)
 
     def weighted(self, batch: Batch) -> Batch:
-        """Canvas weights come to `draft_weight` times the clean ones, so that one division gives both means."""
+        """Scales canvas weights to sum to `draft_weight` times the clean ones, so one division gives both means."""
         weights = weights_of(batch)
         is_clean = batch["canvas"] == CLEAN
         of_canvases = jnp.sum(weights, where=~is_clean)
@@ -137,7 +137,7 @@ class JointRows(RowBuilder):
         return {name: np.append(clean[name], canvases[name]) for name in clean}
 
     def for_held_out(self) -> RowBuilder:
-        """The held-out loss is the next-token loss alone, so that it compares with a causal run's."""
+        """Rows without canvases, so that the held-out loss compares with a causal run's."""
         return RowBuilder(scope=self.scope)
 
     def _anchors(self, example: Example) -> tuple[np.ndarray, np.ndarray]:

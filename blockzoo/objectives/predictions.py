@@ -35,7 +35,7 @@ def token_logprobs(model: Model, batch: Batch) -> Array:
 
 
 def target_logprobs(model: Model, aligned: Array, batch: Batch, is_scored: Array) -> Array:
-    """From hidden states that stand at the slots whose tokens they predict."""
+    """The log-probabilities of the scored targets, from hidden states at the slots whose tokens they predict."""
 
     def of_chunk(hidden: Array, targets: Array, temperature: Array | None = None) -> Array:
         return picked(

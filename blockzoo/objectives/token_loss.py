@@ -26,7 +26,7 @@ def loss(model: Model, batch: Batch) -> tuple[Array, Array]:
 
 
 def check_arguments(function: str, model: Model, batch: Batch) -> None:
-    """For a public function that takes these two."""
+    """Checks the model and the batch that a user passed to the public `function`."""
     if not isinstance(model, Model):
         raise BlockzooError(f"{function} takes the model that blockzoo.load returned, and then a batch.")
     if isinstance(batch, Mapping):

@@ -80,7 +80,7 @@ class PackedExamples:
 def open_loader(
     metadata: CheckpointMetadata, data: Data, builder: RowBuilder, options: Keywords, *, streams: bool = False
 ) -> Loader:
-    """Reads and encodes the data, for a loader that packs it and lays it out. A stream is read only as far as needed."""
+    """Reads and encodes the data, for a loader that packs and lays it out. A stream is read only as far as needed."""
     with closing(read_examples(metadata, data, builder, options)) as examples:
         parts = builder.parts(examples)
         if streams and (steps := options[RunOptions].max_steps):

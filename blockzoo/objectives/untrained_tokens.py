@@ -22,7 +22,7 @@ _CHUNK = 4096  # rows that are held in float32 at once
 
 
 def warn_of_untrained_tokens(model: LanguageModel, store: ExampleStore) -> None:
-    """Every process must call it."""
+    """Warns of special tokens that the data scores and the model cannot learn. Every process must call it."""
     tokenizer = CheckpointMetadata.of(model).tokenizer
     scored, closing = _scored_among({*tokenizer.added_tokens, *tokenizer.stop_ids}, store)
     if not scored:

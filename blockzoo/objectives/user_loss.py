@@ -51,7 +51,7 @@ class UserLoss(Objective):
 
 
 def with_loss(base: type[Objective], name: str, function: LossFunction) -> type[Objective]:
-    """It takes the base's flags, and prepares and exports a model as the base does."""
+    """An objective class with this loss, which takes the base's flags, and prepares and exports a model as it does."""
     try:
         inspect.signature(function).bind("model", "batch")
     except (TypeError, ValueError):

@@ -39,7 +39,7 @@ class _Head(NamedTuple):
         return jax.lax.psum(x, self.axes) if self.axes else x
 
     def log_softmax(self, logits: Array) -> Array:
-        """Of this device's part [v, c]."""
+        """The log-softmax over the whole vocabulary, for this device's part [v, c] of the logits."""
         if not self.axes:
             return jax.nn.log_softmax(logits, axis=0)
         shifted = logits - jax.lax.pmax(logits.max(axis=0), self.axes)
@@ -76,7 +76,7 @@ def cross_entropy(
 
 
 def _vocabulary_axes(vocab_size: int, slot_count: int) -> tuple[str, ...]:
-    """Over an axis that splits the batch too, either the slots or the matrix must be gathered. The smaller one is."""
+    """The mesh axes that split the vocabulary. If one splits the batch too, the smaller of the two is gathered."""
     mesh = current_mesh()
     axes = dividing_axes(HEADS, vocab_size)
     for axis in STORAGE:
@@ -117,7 +117,7 @@ def _losses(head: _Head, log_probs: Array, table: Array, targets: Array) -> tupl
 
 
 def _logits(hidden: Array, table: Array) -> Array:
-    """[v, c]. On a CPU, the transposed product `hidden @ table.T` takes four times as long."""
+    """The logits [v, c]. On a CPU, the transposed product `hidden @ table.T` takes four times as long."""
     return jnp.matmul(table, hidden.T, preferred_element_type=jnp.float32)
 
 

@@ -19,11 +19,11 @@ from blockzoo.sharding.mesh import current_mesh
 
 Matmul = Callable[[Array, Weight], Array]
 
-_FEW_TOKENS = 128  # the most for which the weight goes on the left
+_FEW_TOKENS = 128  # up to this many, the weight goes on the left
 
 
 def precision_for(dtype: DTypeLike) -> AbstractContextManager:
-    """Left alone, a TPU multiplies float32 in bfloat16, and a GPU in TF32. A precision that the user has set stays."""
+    """Asks for true float32 products, unless the user set a precision. A TPU defaults to bfloat16, a GPU to TF32."""
     is_open = jnp.dtype(dtype) == jnp.float32 and jax.default_matmul_precision.value is None
     return jax.default_matmul_precision("highest") if is_open else nullcontext()
 
@@ -67,7 +67,7 @@ def _dot(x: Array, weight: Array) -> Array:
 
 
 def _sum_of_products(x: Array, weight: Array) -> Array:
-    """YNNPACK fuses the cast to float32 into a multiply-and-sum, but not into a dot."""
+    """The product as a multiply-and-sum, into which YNNPACK fuses the cast to float32. It does not for a dot."""
     x, weight = optimization_barrier((x, weight))  # or XLA might move the cast out of the decoding loop
     wide = weight.astype(x.dtype)
     if len(x) == 1:

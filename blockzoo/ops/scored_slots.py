@@ -16,7 +16,7 @@ from blockzoo.sharding.specs import constrain
 
 
 def at_scored_slots(function: Callable[..., Any], is_scored: Array, *inputs: Array, chunk: int) -> Any:
-    """`function` takes a part [b, c, ...] of each input [b, l, ...], and gives arrays [b, c].
+    """Maps `function` over the scored slots. It takes a chunk [b, c, ...] of each input, and gives arrays [b, c].
 
     The results are [b, l], and 0 where a slot is not scored. `chunk` counts the slots of one device.
     """
@@ -44,5 +44,5 @@ def at_scored_slots(function: Callable[..., Any], is_scored: Array, *inputs: Arr
 
 
 def gather(field: Array, slots: Array) -> Array:
-    """Of each row of the field, the entries at that row's `slots`."""
+    """Takes from each row of the field the entries at that row's `slots`."""
     return jax.vmap(lambda row, index: row[index])(field, slots)

@@ -55,7 +55,7 @@ class RunConfig:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Passed to `train`, these repeat the run."""
+        """The keywords that make `train` repeat the run."""
         options = self.options.flat.items()
         return self.sources | {
             name: str(value) if isinstance(value, PassedFunction) else value for name, value in options
@@ -129,7 +129,7 @@ def resolve_run(
 
 
 def _steps_for(epochs: float, data: TrainingData, earlier: RunRecord | None) -> int:
-    """If a run's data has shrunk, it keeps its length and so its schedule, and the data repeats as needed."""
+    """The steps of this many epochs. A resumed run whose data has shrunk keeps its length, and so its schedule."""
     if earlier and earlier.config.epochs and epochs >= earlier.config.epochs:
         return max(data.loader.steps(epochs), earlier.steps)
     return data.loader.steps(epochs)

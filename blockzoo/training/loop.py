@@ -52,6 +52,8 @@ class _RunningStep(NamedTuple):
 
 
 class Run:
+    """Loads the model, runs the steps with their logs, evaluations and checkpoints, and exports the result."""
+
     def __init__(self, run_config: RunConfig, folder: RunFolder, setup: ModelSetup) -> None:
         self._config = run_config
         self._folder = folder
@@ -140,7 +142,7 @@ class Run:
                 done = stage.until
 
     def _save(self) -> None:
-        """The step's number fixes the noise and the place in the data, so these are all that a checkpoint needs."""
+        """Saves the trainer's state. The step's number fixes the noise and the place in the data."""
         self._finish_steps()  # so that no step is saved before its loss is known to be finite
         self._folder.sync_log()
         arrays = self._trainer.arrays() | {"num_tokens": self._tokens}
@@ -148,7 +150,7 @@ class Run:
 
     @contextmanager
     def _saving_if_a_function_fails(self) -> Iterator[None]:
-        """Rewards and noise are computed between steps, so the weights are then those of the last whole one."""
+        """Saves the run if a user's reward or noise function fails. That is between steps, with sound weights."""
         try:
             yield
         except FunctionError as error:

@@ -41,7 +41,7 @@ class MemoryPlan:
 
 
 def plan_memory(source: Source, options: Keywords, *, for_accelerator: bool) -> MemoryPlan:
-    """This must be the first use of JAX in the process, since it sets the count of devices."""
+    """Estimates a run's memory. This must be the process's first use of JAX, since it sets the count of devices."""
     spec = options[MeshOptions].mesh
     mesh = make_mesh(spec, None, _simulated_devices(spec))
     metadata, objective, options = _task(source, options)
@@ -93,7 +93,7 @@ def _simulated_devices(spec: str | None) -> list[jax.Device]:
 
 
 def _task(source: Source, options: Keywords) -> Task:
-    """A plan needs only a config. Without a tokenizer no mask token can be picked, and any id takes the same memory."""
+    """Resolves the task from a config alone. Without a tokenizer, id 0 stands in for the mask token."""
     metadata = CheckpointMetadata.read(source, options[HubOptions].revision)
     needs_mask = choose_objective(metadata, options.flat).needs_mask_token and not metadata.is_diffusion
     if needs_mask and not metadata.has_tokenizer and options[DiffusionOptions].mask_token_id is None:

@@ -1,4 +1,4 @@
-"""--regenerate: the base answers the data's prompts, into a file of the run's folder. It resumes where that ends."""
+"""--regenerate: the base answers the data's prompts, into a file of the run's folder. A rerun continues that file."""
 
 import hashlib
 import json
@@ -132,7 +132,7 @@ class Regeneration:
         return 0
 
     def _answered(self, dialogues: list[tuple[str, Dialogue]]) -> list[dict[str, Any]]:
-        """Each round answers the next turn of every row that has one."""
+        """The rows with their answers. Each round answers the next turn of every row that has one."""
         rows: dict[int, dict[str, Any]] = {}
         answers: dict[int, str | None] = dict.fromkeys(range(len(dialogues)))
         while answers:
@@ -153,7 +153,7 @@ class Regeneration:
         return [rows[index] for index in sorted(rows)]
 
     def _request(self, question: str | Chat) -> Request | None:
-        """None if no answer would fit in an example. Reading the data then reports the row as too long."""
+        """The request for one turn, or None if no answer would fit. The row is later reported as too long."""
         requests = self._setup.requests
         prompt = encode_prompt(self._task.metadata.tokenizer, question, raw=requests.raw)
         if not 0 < len(prompt) < self._room:

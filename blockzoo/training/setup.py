@@ -19,7 +19,7 @@ from blockzoo.training.config import Task
 
 
 class ModelSetup:
-    """Making one checks the devices and the weights' names and shapes. `model` does the slow loading."""
+    """Checks the devices and the weights' names and shapes at once, and leaves the slow loading to `model`."""
 
     def __init__(self, task: Task, *, only_exports: bool = False) -> None:
         self._task = task

@@ -19,7 +19,7 @@ _NEUTRAL = {"num_beams": 1, "num_return_sequences": 1, "min_p": 0, "min_new_toke
 
 
 class AnswerRules:
-    """For all the requests that have the same `generation_kwargs`."""
+    """Builds requests and cuts their answers, for all requests that have the same `generation_kwargs`."""
 
     def __init__(
         self, metadata: CheckpointMetadata, arguments: Arguments, max_length: int, kwargs: Mapping[str, Any]
@@ -50,7 +50,7 @@ class AnswerRules:
         return self._requests.build(prompt[-self.prompt_room :], number)
 
     def text(self, generation: Generation) -> str:
-        """The answer is decoded without its prompt and without special tokens, as the `hf` backend does it."""
+        """Decodes an answer without its prompt and without special tokens, as the `hf` backend does."""
         ids = generation.token_ids
         added = self._tokenizer.added_tokens
         # A special token may be a stop string, and is gone after decoding.

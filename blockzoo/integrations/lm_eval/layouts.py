@@ -29,7 +29,7 @@ class Pair(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """The arrays have a value for each slot of the segment."""
+    """A segment to score, and what each of its slots counts for."""
 
     segment: Segment
     pair: np.ndarray  # the index of the pair that the slot counts for
@@ -54,7 +54,7 @@ class CausalLayout:
         return pair.length
 
     def pieces(self, pairs: Sequence[Pair], row_length: int) -> Iterator[Piece]:
-        """Choices of one token, such as the letters of a multiple-choice question, share their context."""
+        """Lays out the pairs. One-token choices, such as a multiple-choice question's letters, share their context."""
         choices = defaultdict(list)
         for index, pair in enumerate(pairs):
             if len(pair.continuation) == 1:
@@ -68,7 +68,7 @@ class CausalLayout:
                 yield self._side_by_side(pairs, indices[first : first + room])
 
     def _side_by_side(self, pairs: Sequence[Pair], indices: list[int]) -> Piece:
-        """Each choice is a canvas of one slot, so all are read from the context's last output."""
+        """Lays out each choice as a canvas of one slot, so that all are read from the context's last output."""
         context = pairs[indices[0]].context
         example = Pair(context, [pairs[index].continuation[0] for index in indices]).example()
         slot = np.arange(len(example.token_ids))
@@ -80,7 +80,7 @@ class CausalLayout:
 
 
 class BoundLayout:
-    """The bound of `eval`, except in the last block.
+    """Scores a diffusion model by the likelihood bound of `eval`, except in the last block.
 
     A continuation is no answer that has ended. Fill would charge it for stopping, and its copies of the last token
     would give that token away. So the slots after it stay masked, and are not scored.
@@ -94,7 +94,7 @@ class BoundLayout:
         self.likelihood = "lower bound" if self._is_summed(self._size - offset) else "estimate of a lower bound"
 
     def row_slots(self, pair: Pair) -> int:
-        """Each row repeats the history, which so takes at most half of it."""
+        """Twice the pair's length and a block, so that the history, which each row repeats, takes at most half."""
         return 2 * pair.length + self._size
 
     def pieces(self, pairs: Sequence[Pair], row_length: int) -> Iterator[Piece]:
@@ -132,7 +132,7 @@ class BoundLayout:
         return blocks.take(block_of), Noise(masked, weights), decides_greedy
 
     def _block(self, eligible: np.ndarray, seed: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-        """The same for one block, as [canvases, block_size]."""
+        """One block's masks, loss weights and slots that decide on `is_greedy`, as [canvases, block_size]."""
         if not eligible.any():
             return eligible[None], seed[None].astype(float), seed[None]
         slot = np.arange(self._size)

@@ -37,9 +37,9 @@ log = logging.getLogger(__name__)
 
 @register_model("blockzoo")
 class BlockzooLM(TemplateLM):
-    """`pretrained`, or `model`, is a Hub id, a folder or a loaded model. docs/lm-eval.md lists the other arguments.
+    """A blockzoo model for lm-eval. `pretrained`, or `model`, is a Hub id, a folder or a loaded model.
 
-    The weights load at the first request, so that a mistake in a task shows before.
+    docs/lm-eval.md lists the other arguments. The weights load at the first request, so a task's mistakes show early.
     """
 
     def __init__(
@@ -117,7 +117,7 @@ class BlockzooLM(TemplateLM):
         return [sum((total for total, _ in islice(scores, len(windows))), 0.0) for windows in documents]
 
     def get_model_info(self) -> dict[str, Any]:
-        """lm-eval adds this to the `config` of its results."""
+        """Facts about the model, which lm-eval adds to the `config` of its results."""
         metadata = self._metadata
         return {
             "blockzoo_version": __version__,

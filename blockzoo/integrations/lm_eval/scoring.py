@@ -50,7 +50,7 @@ def _run(model: Model, pieces: Iterator[Piece], row_length: int) -> Iterator[tup
 
 
 def _marked(piece: Piece) -> dict[str, np.ndarray]:
-    """The device only has to know which slots need logits. The weights are applied afterwards, in float64."""
+    """The piece's segment, with a mark at each slot that needs logits. Its weights are applied later, in float64."""
     return piece.segment | {"targets_loss_mask": (piece.segment["targets_loss_mask"] > 0) | piece.decides_greedy}
 
 

@@ -26,7 +26,7 @@ class Encoder:
         self._prefix = tokenizer.decode([self.prefix_id])
 
     def encode(self, text: str, add_special_tokens: bool | None = None) -> list[int]:
-        """By default, a text that starts with the prefix token gets no BOS, since a chat template has written it."""
+        """Tokenizes a text. By default, one that starts with the prefix token, as a rendered chat does, gets no BOS."""
         if add_special_tokens is None:
             add_special_tokens = self._adds_bos is not False and not text.startswith(self._prefix)
         if add_special_tokens and self._adds_bos:
@@ -49,7 +49,7 @@ def render(template: ChatTemplate, chat: Sequence[Message], variables: Mapping[s
 
 
 def _left_open(template: ChatTemplate, chat: Sequence[Message], variables: Mapping[str, Any]) -> str:
-    """A mark shows where the message ends. The blank after it shows whether the template trims messages."""
+    """Renders a chat up to a mark at its last message's end. A blank after the mark shows if the template trims."""
     marked = {**chat[-1], "content": f"{chat[-1]['content']}{_END_MARK} "}
     text, mark, rest = template.render([*chat[:-1], marked], variables).rpartition(_END_MARK)
     if not mark:

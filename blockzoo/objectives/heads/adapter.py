@@ -49,11 +49,11 @@ class AdapterDraft(BlockDraft):
             self._stored(CheckpointMetadata.of(model)).add_to(model)
 
     def optimizer_for(self, variable: nnx.Variable) -> OptimizerName:
-        """All canvases start from the same few masks, so a few directions may dominate an adapter's gradient."""
+        """Muon for adapters: all canvases start from the same masks, so a few directions may dominate a gradient."""
         return "muon" if isinstance(variable, LowRankFactor) else "adamw"
 
     def scores(self, model: LanguageModel, batch: Batch, slots: Slots, canvases: Canvases) -> Scores:
-        """A mask stands in for a token. Like the base's output at that token, it predicts the next one."""
+        """Scores the masks. Each stands in for a token, and predicts the next one as the base's output there does."""
         # No adapter acts on clean tokens, so they need no backward pass.
         base = jax.lax.stop_gradient(model.run(batch["token_ids"], slots, ConcatCache()))
         masks, no_tokens = canvases.first.draft_canvases(self.slots), jnp.zeros((len(base.hidden), 0), jnp.int32)

@@ -44,13 +44,13 @@ class Canvases(NamedTuple):
     weights: Array  # [b, n * k]
 
     def teacher(self, hidden: Array) -> Array:
-        """Of the base's outputs, those that predict the same tokens as the drafts."""
+        """The base's hidden states that predict the same tokens as the drafts."""
         return gather(hidden, self.previous) / TEACHER_TEMPERATURE
 
 
 @dataclass(frozen=True, kw_only=True)
 class BlockDraft(Objective):
-    """A subclass is one kind of head, and `head_types.py` lists them."""
+    """Trains a draft head for speculative decoding. A subclass is one kind of head, and `types.py` lists them."""
 
     name = "block_draft"
     product = "draft head"
@@ -62,7 +62,7 @@ class BlockDraft(Objective):
     draft: str | None = None  # a stored head to go on from
 
     def sized_for(self, metadata: CheckpointMetadata) -> Self:
-        """With the sizes that were not given filled in."""
+        """A copy in which the sizes that were not given have their defaults for this base."""
         raise NotImplementedError
 
     @property
@@ -161,12 +161,12 @@ class DraftRows(RowBuilder):
         return self.one_stream(example, weights)
 
     def _possible_starts(self, example: Example) -> np.ndarray:
-        """A canvas needs a token before it, and a token of the same answer to draft."""
+        """The positions where a canvas can start: with a token before it, and one of the same answer to draft."""
         return np.concatenate([np.arange(max(start, 1), end - 1) for start, end in self.spans(example)])
 
 
 def require_as_stored(asked: Mapping[str, Any], stored: dict[str, Any], source: str) -> dict[str, Any]:
-    """The options that a stored head fixes. Others for them are refused."""
+    """Returns the options that a stored head fixes, and refuses other values for them."""
     for name, value in stored.items():
         if asked.get(name) not in (None, value):
             raise BlockzooError(f"The head {source} has {flag(name)} {value}, which cannot change. Leave the flag out.")

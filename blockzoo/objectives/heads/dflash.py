@@ -78,7 +78,7 @@ class DFlashDraft(BlockDraft):
         return "muon" if isinstance(variable, HeadMatrix) else "adamw"
 
     def scores(self, model: LanguageModel, batch: Batch, slots: Slots, canvases: Canvases) -> Scores:
-        """A canvas starts with the clean token at its position, and drafts those after it."""
+        """Scores the drafts. A canvas starts with the clean token at its position, and drafts those after it."""
         stack, token_ids = stack_of(model), batch["token_ids"]
         base = model.run(token_ids, slots, ConcatCache())
         hidden = stack.draft(gather(token_ids, canvases.starts), canvases.first, base.cache)[0]
@@ -159,7 +159,7 @@ def _feature_scales(model: LanguageModel, taps: tuple[int, ...]) -> Array:
 
 
 def _require_rows_of_base(model: LanguageModel, source: str) -> None:
-    """The teacher's logits come from the head's output matrix too."""
+    """Refuses a head whose output matrix is not the base's, since the teacher's logits come from it too."""
     head = stack_of(model).head
     if head.lm_head and not is_planned(model):
         rows = model.unembedding if head.draft_ids is None else model.unembedding[head.draft_ids]

@@ -16,7 +16,7 @@ HEAD_TYPES: dict[HeadType, type[BlockDraft]] = {"adapter": AdapterDraft, "dflash
 
 @dataclass(frozen=True, kw_only=True)
 class AnyHead(BlockDraft):
-    """What --objective block_draft names. It hands over to the kind that is asked for, or that --draft holds."""
+    """The entry for --objective block_draft. `create` gives the kind that is asked for, or that --draft holds."""
 
     @classmethod
     def create(cls, metadata: CheckpointMetadata, given: dict[str, Any]) -> BlockDraft:

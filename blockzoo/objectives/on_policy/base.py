@@ -37,7 +37,7 @@ _ROW_MULTIPLE = 16
 
 @dataclass(frozen=True, kw_only=True)
 class OnPolicy(Objective):
-    """A step answers --batch-size prompts. `Rollouts` runs the engine, and packs what `lay_out` gives."""
+    """Trains on answers to --batch-size prompts a step. `Rollouts` runs the engine, and packs what `lay_out` gives."""
 
     skips_empty_rows = True
     judged_by = "reward"
@@ -69,7 +69,7 @@ class OnPolicy(Objective):
         return False
 
     def sampling(self) -> dict[str, Any]:
-        """The options of `generate` that it sets."""
+        """The options of `generate` that this objective sets."""
         options = {name: getattr(self, name) for name in ("temperature", *(x.name for x in fields(UnmaskOptions)))}
         is_unused = self.unmask in OWN_NUMBERS and self.threshold == OnPolicy.threshold
         return options if is_unused else options | {"threshold": self.threshold}
@@ -91,7 +91,7 @@ class OnPolicy(Objective):
         return {"learning_rate": rate, "max_new_tokens": DEFAULT_NEW_TOKENS, "micro_batch_size": 1}
 
     def prepare_checkpoint(self, metadata: CheckpointMetadata, options: DiffusionOptions) -> CheckpointMetadata:
-        """The model stays of its kind."""
+        """Checks that the model can answer. A causal model stays causal, and a diffusion model stays one."""
         if metadata.is_diffusion:
             if options.context == "noisy" and not (metadata.diffusion and metadata.diffusion.context == "noisy"):
                 raise BlockzooError("A replayed answer has the clean context of sampling. Leave --context out.")
@@ -151,7 +151,7 @@ class OnPolicy(Objective):
         return replace(self, reference=reference)
 
     def max_slots(self, metadata: CheckpointMetadata, prompt_length: int, new_tokens: int) -> int:
-        """The room that a row needs for any answer."""
+        """The slots that a row needs for any answer to a prompt of this length."""
         return max_replayed_slots(grid_of(metadata.diffusion), prompt_length, new_tokens)
 
     def lay_out(
@@ -161,7 +161,7 @@ class OnPolicy(Objective):
         rewards: np.ndarray | None,
         rng: np.random.Generator,
     ) -> list[Segment]:
-        """What the answers to one prompt teach: a segment for each, or fewer."""
+        """Turns the answers to one prompt into segments to train on: one for each, or fewer."""
         raise NotImplementedError
 
     def _batch_shape(

@@ -106,7 +106,7 @@ class Distill(OnPolicy):
 
 
 def _scored_while_masked(segment: Segment) -> Segment:
-    """The states in which a token was masked share a weight of 1, so that every token counts alike."""
+    """Scores each token in all states in which it was masked. They share a weight of 1, so all tokens count alike."""
     is_scored = segment["completion_mask"] & (segment["corruption_mask"] | (segment["targets_loss_mask"] > 0))
     states = np.bincount(segment["position"], is_scored)[segment["position"]]
     return segment | {"targets_loss_mask": is_scored / np.maximum(states, 1)}
@@ -127,7 +127,7 @@ def _causal_outputs(teacher: Model, batch: Batch) -> Array:
 
 
 def _resized(logits: Array, vocab_size: int) -> Array:
-    """Models with one tokenizer may differ in the spare rows that follow its tokens."""
+    """Cuts or pads logits to `vocab_size`, since models with one tokenizer may differ in their spare rows."""
     missing = max(vocab_size - len(logits), 0)
     return jnp.pad(logits[:vocab_size], [(0, missing), (0, 0), (0, 0)], constant_values=NEVER)
 

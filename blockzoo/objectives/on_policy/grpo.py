@@ -64,7 +64,7 @@ class GRPO(OnPolicy):
 
     @property
     def has_soft_threshold(self) -> bool:
-        """A model's confidence also decides what a pass commits. Blind to that, GRPO would make it overconfident."""
+        """True for the threshold rule. Confidence decides what it commits, and ignoring that breeds overconfidence."""
         return self.unmask in (None, "threshold") and 0 < self.threshold < 1
 
     def defaults(self, metadata: CheckpointMetadata, options: Keywords) -> dict[str, Any]:
@@ -147,7 +147,7 @@ class GRPO(OnPolicy):
     def _token_and_choice_logprobs(
         self, model: Model, aligned: Array, batch: Batch, is_action: Array
     ) -> tuple[Array, Array]:
-        """[rows, slots]: the log-probability of each committed token, and of each masked slot's commit or its lack."""
+        """The log-probabilities [rows, slots] of the committed tokens, and of committing or leaving each mask."""
 
         def of_chunk(hidden: Array, targets: Array, temperature: Array) -> tuple[Array, Array]:
             logits = model.logits_by_token(hidden)

@@ -71,7 +71,7 @@ def replayed(answer: Generation, diffusion: DiffusionSettings | None) -> Segment
 
 
 def max_replayed_slots(grid: Grid, prompt_length: int, new_tokens: int) -> int:
-    """If every pass commits one token, and the last block is filled up past the answer's end."""
+    """The slots of the longest replay: each pass commits one token, and the last block is filled past the answer."""
     end = prompt_length + new_tokens
     written = np.arange(prompt_length, end + -end % grid.block_size)
     return end + grid.block_size * int(np.sum(written % grid.block_size >= grid.offset))

@@ -29,7 +29,7 @@ def exact_match(answer: str, reference: str, pattern: re.Pattern[str] | None) ->
 
 
 def is_json(answer: str, *_: object) -> bool:
-    """An object or an array, since a model would soon find that a single digit is JSON too."""
+    """Whether the answer is a JSON object or array. A model would soon find that a single digit is JSON too."""
     try:
         return isinstance(json.loads(split_reasoning(answer)[1], parse_constant=int), dict | list)  # int refuses NaN
     except (ValueError, RecursionError):
@@ -41,14 +41,14 @@ BUILT_IN: dict[str, Callable[..., Any]] = {"exact_match": exact_match, "json": i
 
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """It lasts, since a function's HTTP client is tied to it. It has its own thread, since a notebook runs a loop."""
+    """One lasting loop for async rewards, whose HTTP clients are tied to it. A notebook has its own, hence a thread."""
     loop = asyncio.new_event_loop()
     Thread(target=loop.run_forever, daemon=True).start()
     return loop
 
 
 class Reward:
-    """Making one finds its function."""
+    """The function that --reward names, with the checks of its arguments and results."""
 
     def __init__(self, name: str, answer_pattern: str | None) -> None:
         self._name = name
@@ -57,7 +57,7 @@ class Reward:
         self._columns: list[str] = []
 
     def prepare(self, prompts: Sequence[TrainingPrompt]) -> None:
-        """Check that it can judge every row, and note their columns."""
+        """Check that the function can score every row, and note their columns."""
         is_users = self._name not in BUILT_IN
         for prompt in prompts:
             with located(prompt.place):
@@ -92,7 +92,7 @@ class Reward:
         return np.array(numbers)
 
     def _arguments(self, prompt: TrainingPrompt, answers: Sequence[Generation]) -> dict[str, list]:
-        """Lists with an item for each answer. They are copies, so that a function may change them."""
+        """The function's arguments: lists with an item for each answer. They are copies, so it may change them."""
         asked = prompt.asked
         texts = [answer.text for answer in answers]
         shared = {str(key): prompt.row.get(key) for key in self._columns}

@@ -84,7 +84,7 @@ class Rollouts:
     def _rewards(
         self, prompts: Sequence[TrainingPrompt], groups: list[list[Generation]], step: int, steps: int
     ) -> np.ndarray | None:
-        """[prompts, answers]. Only the leader asks, since a function may give another number each time."""
+        """The rewards [prompts, answers]. Only process 0 calls the function, whose result may differ between calls."""
         if (reward_function := self._objective.reward_function) is None:
             return None
         rewards = np.zeros((len(groups), len(groups[0])))

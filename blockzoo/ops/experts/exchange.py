@@ -20,7 +20,7 @@ _ROOM = 2  # in even shares
 def exchanged(
     mix: Callable[[Array, Array, Array], Array], x: Array, gates: Array, chosen: Array, held: int, axes: tuple[str, ...]
 ) -> Array:
-    """x is [n, d], and the others [n, k]. `mix` takes the same for this device's `held` experts."""
+    """Mixes experts across devices. x is [n, d], and the others [n, k]. `mix` runs this device's `held` experts."""
     devices = jax.lax.axis_size(axes)
     choices = chosen.shape[1]
     count = chosen.size

@@ -73,7 +73,7 @@ def tokamax(
 
 
 def suits_tokamax(weights: Weights, x: Array, chosen: Array) -> bool:
-    """Its kernel copies all experts into a layout of its own, which only many assignments pay for."""
+    """Whether tokamax pays. Its kernel copies all experts into its own layout, so it needs many assignments."""
     count, *sizes = weights[-1].shape
     is_plain = x.dtype == jnp.bfloat16 and all(isinstance(weight, Array) for weight in weights)
     return is_plain and chosen.size >= _MIN_ASSIGNMENTS * count and all(size % 128 == 0 for size in sizes)

@@ -1,7 +1,7 @@
 """Assignments, sorted by expert and cut into tiles of one expert each, and the CPU's kernel over them.
 
-Its loop runs over the tiles that are in use, so only active experts cost time. JAX cannot differentiate a loop of
-varying length, so a second loop takes the gradient of each tile. A tile holds t assignments.
+The kernel's loop runs over the tiles that are in use, so only active experts cost time. JAX cannot differentiate a
+loop of varying length, so a second loop takes the gradient of each tile. A tile holds t assignments.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,12 +18,12 @@ from blockzoo.ops.quantized import OneOf, Stored, Weight
 Weights = tuple[Stored, ...]  # the last is [e, d, inner]; the others are [e, inner, d], or biases [e, inner]
 Expert = Callable[[Matmul, Array, Sequence[Weight]], Array]  # from x [t, d] and one expert's weights to [t, d]
 Compute = Callable[[Array, Sequence[Weight]], Array]
-# It takes the most assignments in a tile, and x [n, d] with its gates and choices [n, k]. A choice of e is skipped.
+# A kernel takes the largest tile size, and x [n, d] with its gates and choices [n, k]. A choice of e is skipped.
 ExpertKernel = Callable[[Expert, Matmul, int, Weights, Array, Array, Array], Array]
 
 
 class Tiles(NamedTuple):
-    """A turn of the loop takes one index along the first axis: a tile, or with one more axis, a group of tiles."""
+    """The tiles of a pass. An iteration takes one index of the first axis: a tile, or with a further axis a group."""
 
     used: Array | None  # the count of tiles that hold an assignment; with None, the loop runs over all
     expert: Array  # [tiles]
@@ -38,10 +38,10 @@ def looped(expert: Expert, matmul: Matmul, tile: int, weights: Weights, x: Array
     return mix_tiles(partial(expert, matmul), x, gates.ravel(), weights, tiles_of(chosen, weights[0].shape[0], tile))
 
 
-def tiles_of(chosen: Array, experts: int, largest: int) -> Tiles:
+def tiles_of(chosen: Array, experts: int, max_size: int) -> Tiles:
     # Half an expert's average share wastes little on part-filled tiles, and still makes a good matrix product.
     # A token picks an expert once at most.
-    size = min(max(chosen.size // experts // 2, 8), largest, len(chosen))
+    size = min(max(chosen.size // experts // 2, 8), max_size, len(chosen))
     chosen = chosen.ravel()
     counts = jnp.bincount(chosen, length=experts)
     ends = jnp.cumsum(counts)

@@ -33,7 +33,7 @@ from blockzoo.training.evaluation.held_out import Evaluation, Evaluator, Progres
 
 @dataclass(frozen=True, kw_only=True)
 class AnswerEvaluation(AnswerScores):
-    """Rows that hold only questions have no loss. A draft head does not change it."""
+    """The answers' scores, and the model's held-out loss unless the rows hold only questions."""
 
     loss: float | None = None
     perplexity: float | None = None
@@ -104,7 +104,7 @@ def _evaluate_answers(
 
 
 def _evaluator(metadata: CheckpointMetadata, data: Data, options: Keywords) -> Evaluator:
-    """For the loss of the checkpoint's default objective."""
+    """An evaluator for the loss of the checkpoint's default objective."""
     objective = choose_objective(metadata, {})
     store = read_held_out(metadata, data, objective.row_builder(metadata, options[DataOptions].scope), options)
     return Evaluator(objective, store, options[EvalOptions])

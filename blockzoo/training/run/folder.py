@@ -100,7 +100,7 @@ class RunFolder:
             log.warning("%s holds only %d of the %d saved steps.", METRICS, len(self._logged), self.saved_step)
 
     def refuse_older_export(self) -> None:
-        """After a fallback, the export may be the only copy of the newer weights. Every process must call it."""
+        """Refuses to replace an export of a later step, which may be the only copy. Every process must call it."""
         exported = self.record.exported_step if self.record else None
         with hosts.together():
             # An export's config is written last, so it marks a whole one.
@@ -136,7 +136,7 @@ class RunFolder:
                 file.write(json.dumps(metrics) + "\n")
 
     def sync_log(self) -> None:
-        """The log must reach the disk before a checkpoint that builds on it."""
+        """Flushes the log, which must reach the disk before a checkpoint that builds on it."""
         if self._writes:
             flush_to_disk(self.path / METRICS)
 

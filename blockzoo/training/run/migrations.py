@@ -84,7 +84,7 @@ def with_mask_token(metadata: CheckpointMetadata, token: MaskToken | None) -> Ch
 
 
 def warn_if_taken(mask_token: MaskToken | None, metadata: CheckpointMetadata) -> None:
-    """An earlier release knew only tokenizer.json, so it could take an added token's row for a spare one."""
+    """Warns if a run's mask token is a real token. An earlier release could mistake an added token's row for spare."""
     if mask_token is None or mask_token == mask_token_of(metadata) or not metadata.has_tokenizer:
         return
     if token := metadata.tokenizer.added_tokens.get(mask_token.id):

@@ -16,13 +16,13 @@ from blockzoo.files import check_format_version
 from blockzoo.options.types import Count, Natural, Positive
 
 FORMAT = 1
-# Raise it when some data becomes other examples than before. A run that stops resuming can then be told why.
+# Raise this when some data becomes other examples than before. A run that stops resuming can then be told why.
 ENCODING_VERSION = 2
 MEND_RECORD = "Restore or mend it, or choose another --output-dir."
 
 
 class _Part(pydantic.BaseModel, strict=True, extra="allow", populate_by_name=True):
-    """Unknown keys are kept, since a later release may have written them."""
+    """A JSON object of the record. Unknown keys are kept, since a later release may have written them."""
 
 
 class Settings(_Part):
@@ -52,7 +52,7 @@ class Stage(_Part):
 
 
 class RunRecord(_Part):
-    """A key has a default if some release left it out. `migrations.read_record` fills in what a default cannot."""
+    """The content of `run.json`. A key has a default if some release left it out, and `migrations` does the rest."""
 
     format: int
     config: Settings

@@ -117,7 +117,7 @@ class StoredRun:
             )
 
     def _stages_before(self, new: RunRecord) -> list[Stage]:
-        """After a fallback, the steps that were made before an extension are made again as they were."""
+        """The run's earlier lengths. After a fallback, steps from before an extension are repeated as they were."""
         old = self._record
         if (old.steps, old.config.epochs) == (new.steps, new.config.epochs):
             return old.earlier_stages

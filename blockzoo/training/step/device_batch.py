@@ -61,7 +61,7 @@ class BatchPlacer:
 
 
 def prefetched(items: Iterator[T]) -> Iterator[T]:
-    """Each item is built on another thread, while the one before it is in use."""
+    """Yields the items, and builds each on another thread while the one before it is in use."""
     with ThreadPoolExecutor(1) as pool:
         coming = pool.submit(next, items, None)
         while (item := coming.result()) is not None:

@@ -34,7 +34,7 @@ def batch_gradient(
     micro_batch_size: int,
     balance_weight: float = 0,
 ) -> Gradient:
-    """Every microbatch is divided by the weight of the whole batch, so their sum is the batch's mean."""
+    """The gradient of the batch's mean loss. Each microbatch's loss is divided by the weight of the whole batch."""
     batch = objective.weighted(batch)
     over_batch = partial(summed, batch=batch, micro_batch_size=micro_batch_size, stops_early=objective.skips_empty_rows)
     known = objective.weight(batch)
@@ -64,7 +64,7 @@ def batch_gradient(
 def summed(function: Callable[[Batch], T], batch: Batch, micro_batch_size: int, *, stops_early: bool) -> T:
     """The sum of a function's results over the microbatches, one at a time.
 
-    If it `stops_early`, the empty ones are left out, which must all come last.
+    With `stops_early`, empty microbatches are skipped. They must all come last.
     """
     rows = len(batch["token_ids"])
     if micro_batch_size >= rows:

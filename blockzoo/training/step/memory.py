@@ -28,7 +28,7 @@ def explaining_memory_errors() -> Iterator[None]:
 
 
 def check_step_fits(step: jax.stages.Compiled, backend: Backend) -> None:
-    """When the host's memory runs out, Linux kills the process without a message. So that is checked ahead."""
+    """Refuses a step that would exhaust the host's memory, since Linux would kill the process without a message."""
     analysis = step.memory_analysis()
     if backend.uses_host_memory and analysis and analysis.temp_size_in_bytes > (free := _free_memory()):
         raise BlockzooError(

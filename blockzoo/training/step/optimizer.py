@@ -26,7 +26,7 @@ def learning_rate(step: int, *, peak: float, warmup: int, steps: int) -> float:
 def make_optimizer(
     labels: Any, decays: Any, rate: Array | float, grad_norm: Array | float, max_grad_norm: float, weight_decay: float
 ) -> Any:
-    """`labels` and `decays` are trees like the parameters: the optimizer of each, and whether it has weight decay."""
+    """The Optax chain of a step. `labels` names each parameter's optimizer, and `decays` says which have decay."""
     directions = {"adamw": optax.scale_by_adam(*_BETAS), "muon": _scale_by_muon()}
     return optax.chain(
         # `optax.clip_by_global_norm` would compute the norm again, and round differently from what stored runs did.

@@ -16,7 +16,7 @@ _LAYER = re.compile(r"(?<=model\.layers\.)\d+")
 
 
 def stack_layers(model: LanguageModel) -> ScanGroup | None:
-    """Stack the like layers of a model that only describes its arrays, in place."""
+    """Stack the layers of equal structure in a model that only describes its arrays, in place."""
     stack = model.model
 
     def kind(index: int) -> tuple:
@@ -33,14 +33,14 @@ def stack_layers(model: LanguageModel) -> ScanGroup | None:
 
 
 def member_names(name: str, scan_group: ScanGroup) -> list[str]:
-    """Those of the arrays that a stacked one holds. There are none if it is not stacked."""
+    """The names of the per-layer arrays that a stacked array holds, or none if it is not stacked."""
     if not ((layer := _LAYER.search(name)) and int(layer[0]) in scan_group.leaders):
         return []
     return [_LAYER.sub(str(index), name, count=1) for index in scan_group.members(int(layer[0]))]
 
 
 def stack_arrays(arrays: dict[str, Any], shapes: dict[str, Any], scan_group: ScanGroup) -> None:
-    """In place and one at a time, so that the state is never held twice. `shapes` describes the result."""
+    """Stacks the layers' arrays as `shapes` describes, in place and one at a time, so the state is never held twice."""
     for name, like in shapes.items():
         if members := member_names(name, scan_group):
             parts = [arrays.pop(member) for member in members]

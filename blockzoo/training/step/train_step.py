@@ -41,7 +41,7 @@ class StepResult(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainStep:
-    """Equal ones share their traced and compiled program."""
+    """The static settings of a step. Equal `TrainStep`s share their traced and compiled program."""
 
     graph: nnx.GraphDef = field(hash=False)  # a plug-in's config may hold a list, which has no hash
     reference_graph: nnx.GraphDef | None = field(hash=False)
@@ -56,7 +56,7 @@ class TrainStep:
     router_bias_rate: float
 
     def optimizer(self, params: Any, rate: Array | float = 0.0, grad_norm: Array | float = 1.0) -> Any:
-        """For all trained arrays, or for a dict of some by their names."""
+        """The optimizer for all trained arrays, or for a dict of some by their names."""
         labels, decays = (from_names(params, {rule[0]: rule[column] for rule in self.rules}) for column in (1, 2))
         return make_optimizer(labels, decays, rate, grad_norm, self.max_grad_norm, self.weight_decay)
 
@@ -94,7 +94,7 @@ class TrainStep:
     def _descend_in_parts(
         self, rate: Array, grad_norm: Array, gradients: nnx.State, params: nnx.State, moments: Any, has_loss: Array
     ) -> tuple[nnx.State, Any]:
-        """The moments of one part come to the device, and go back before those of the next come."""
+        """Applies the update with offloaded moments. Only one part of them is on the device at a time."""
         old_params, old_moments, by_weight = by_name(params), by_name(moments), by_name(gradients)
         new_params, new_moments, sent = (dict[str, Any]() for _ in range(3))
         for names in offloaded_parts(old_params):
@@ -114,7 +114,7 @@ class TrainStep:
 
 
 def offloaded_parts(params: dict[str, Any]) -> list[list[str]]:
-    """The names, in runs that each hold a small share of the weights, or else a single one."""
+    """Groups the weights' names into parts that each hold a small share of the values, or a single large weight."""
     parts = list[list[str]]()
     room = 0
     max_size = sum(x.size for x in params.values()) // _OFFLOADED_PARTS

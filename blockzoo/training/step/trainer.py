@@ -1,4 +1,4 @@
-"""One optimizer step, as a compiled program, and the `Trainer` that holds its state."""
+"""The training step as a compiled program, and the `Trainer` that holds its state."""
 
 import math
 import re
@@ -100,7 +100,7 @@ class StepProgram:
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding if self._mesh else self._replicated)
 
     def _optimizer_shapes(self, train_step: TrainStep, params: nnx.State) -> Any:
-        """A moment is split as its weight is, and lies on the host if it is offloaded."""
+        """The optimizer state's shapes. A moment is sharded like its weight, and lies on the host if offloaded."""
         weights = by_name(params)
 
         def placed(path: tuple, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -113,7 +113,7 @@ class StepProgram:
         return jax.tree.map_with_path(placed, jax.eval_shape(train_step.optimizer(params).init, params))
 
     def _micro_batch_size(self, asked: int | None) -> int:
-        """Whole rows for each device. By default, the largest even split of the batch within the backend's budget."""
+        """The rows of a microbatch, whole for each device. By default, the largest even split within budget."""
         groups = device_count(ROWS, self._mesh)
         rows, slots = self.placer.shape[0] // groups, self.placer.shape[1] // device_count(SLOTS, self._mesh)
         if asked:
@@ -143,7 +143,7 @@ class Trainer:
 
     @cached_property
     def compiled(self) -> jax.stages.Compiled:
-        """It is compiled on first use, which an export never makes."""
+        """The step's program. It is compiled on first use, so an export never compiles it."""
         return self._program.compile()
 
     def step(self, batch: Batch, rate: float) -> StepResult:
@@ -165,7 +165,7 @@ class Trainer:
         return by_name(self._state)
 
     def restore(self, read: Callable[[dict[str, Any]], dict[str, Any]]) -> dict[str, Any]:
-        """`read` gets the shapes and shardings of `arrays`, and gives their values. What else it gives is returned."""
+        """Replaces the state by what `read` gives for the shapes of `arrays`. Returns any further values it gives."""
         self._arrange(stacked=False)
         jax.tree.map(lambda array: array.delete(), self._state)  # so that two states are never held at once
         arrays = read(shapes := by_name(self._program.shapes.state))
