@@ -27,7 +27,7 @@ Variables = Mapping[str, Any]
 
 
 def from_linen(module: nn.Module, variables: Variables, *, like: Model | Source) -> Model:
-    """A model for `blockzoo.batches`, `loss`, `evaluate` and `check`. It is cheap to make, also under `jax.grad`.
+    """A model for `blockzoo.batches`, `loss`, `evaluate` and `check`. Making one is cheap, also under `jax.grad`.
 
     `module.apply(variables, token_ids, positions, visible)` must give logits, where `visible[b, q, k]` says whether
     slot q may see slot k. If the module has a method `unembedding` that returns [vocab, size], it gives hidden states
@@ -49,7 +49,8 @@ def to_linen(model: Model) -> tuple[nn.Module, dict[str, Any]]:
 class _LinenAsModel(Model):
     def __init__(self, module: nn.Module, variables: Variables, metadata: CheckpointMetadata) -> None:
         arrays, self._structure = jax.tree.flatten(variables)
-        self._module, self.arrays = nnx.static(module), nnx.List(map(nnx.Param, arrays))
+        self._module = nnx.static(module)
+        self.arrays = nnx.List(map(nnx.Param, arrays))
         self._gives_logits = not hasattr(module, "unembedding")
         super().__init__(metadata.config, metadata.diffusion, metadata, choose_backend())
 

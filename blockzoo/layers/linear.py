@@ -9,9 +9,7 @@ from jax import Array
 
 from blockzoo.layers.base import BackendLayer, parameter
 from blockzoo.layers.low_precision import LowPrecisionParam, as_stored
-from blockzoo.ops.quantized import Int8Weight
-from blockzoo.sharding.mesh import HEADS
-from blockzoo.sharding.specs import constrain
+from blockzoo.ops.quantized import format_of
 
 
 class Matrix(BackendLayer):
@@ -35,13 +33,13 @@ class Linear(Matrix):
 
 
 class AbsorbedLinear(Linear):
-    """A layer whose `matrix` is folded into attention when there is a cache. It then acts on cached slots too."""
+    """A layer whose `matrix` is folded into attention when there is a KV cache, and so acts on cached slots too."""
 
     narrow_weights = ()
 
 
 class Embedding(Matrix):
-    """A family's subclass acts on what `super().__call__` returns."""
+    """The token embedding. A family's subclass acts on what `super().__call__` returns."""
 
     def __init__(self, rows: int, size: int) -> None:
         self.weight = parameter(rows, size)
@@ -50,16 +48,14 @@ class Embedding(Matrix):
         table = as_stored(self.weight)
         if isinstance(self.weight, LowPrecisionParam):  # or XLA would cast the whole table before the decoding loop
             table, token_ids = jax.lax.optimization_barrier((table, token_ids))
-        if isinstance(table, Int8Weight):
-            return _rows(table.values, token_ids) * _rows(table.scales, token_ids)[..., None]
-        return _rows(table, token_ids)
+        return format_of(table).rows(token_ids)
 
 
 E = TypeVar("E", bound=Embedding)
 
 
 def extend(embedding: Embedding, kind: type[E]) -> E:
-    """Make it a `kind` too, in place. That then looks the rows up, and a family's subclass still acts on them."""
+    """Makes the embedding a `kind` too, in place. `kind` looks the rows up, and a family's subclass acts on them."""
     object.__setattr__(embedding, "__class__", _below(type(embedding), kind))
     return cast(E, embedding)
 
@@ -67,8 +63,3 @@ def extend(embedding: Embedding, kind: type[E]) -> E:
 @cache  # `jit` compares classes
 def _below(own: type, kind: type) -> type:
     return kind if own is Embedding else type(own.__name__, (own, kind), {})
-
-
-def _rows(table: Array, token_ids: Array) -> Array:
-    """Under jit an id cannot be checked. One outside the table gives NaN, not another token's row."""
-    return constrain(table, HEADS).at[token_ids].get(mode="fill", wrap_negative_indices=False)

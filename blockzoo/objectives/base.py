@@ -1,4 +1,4 @@
-"""What the trainer needs of an objective. It calls these methods in the order in which they stand here."""
+"""What the trainer needs of an objective. The methods stand roughly in the order in which it calls them."""
 
 import logging
 from dataclasses import dataclass
@@ -16,13 +16,16 @@ from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.checkpoints.peft.export import AdapterExport
 from blockzoo.data.batches.batch import Batch, weights_of
 from blockzoo.data.batches.row_builder import RowBuilder
+from blockzoo.data.batches.store import ExampleStore
+from blockzoo.data.readers import Data
 from blockzoo.errors import BlockzooError
 from blockzoo.layers.moe import Routing
 from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.objectives.lora import add_lora
 from blockzoo.objectives.token_loss import token_scores
-from blockzoo.options.data import BatchOptions
+from blockzoo.objectives.training_data import PackedExamples, TrainingData, hold_out, is_stream, max_length, open_loader
+from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.keywords import Keywords, given
 from blockzoo.options.model import DiffusionOptions
 from blockzoo.options.training import OptimizerOptions, RunOptions
@@ -34,7 +37,7 @@ OptimizerName = Literal["adamw", "muon"]
 
 
 class Loss(NamedTuple):
-    """Of one microbatch. The trainer adds up `total` and `metrics`, and divides them by the whole batch's `weight`."""
+    """A microbatch's loss. The trainer sums `total` and `metrics`, and divides them by the whole batch's `weight`."""
 
     total: Array
     per_slot: Array  # [rows, slots]: before the loss weights, and without a gradient; evaluation reads it
@@ -53,15 +56,16 @@ class Objective:
 
     name: ClassVar[str]  # the value of --objective
     product: ClassVar[str] = "model"  # what a run exports, for messages
-    held_out_is_bound: ClassVar[bool] = False  # its held-out loss is an upper bound, and not the loss itself
+    held_out_is_bound: ClassVar[bool] = False  # the held-out loss is an upper bound, and not the loss itself
     needs_mask_token: ClassVar[bool] = False
-    imitates_base: ClassVar[bool] = False  # it learns what the base would write, so --regenerate suits it
-    is_on_policy: ClassVar[bool] = False  # it is an `OnPolicy`, and trains on the model's own answers
-    extra_fields: ClassVar[tuple[str, ...]] = ()  # of its batches
+    imitates_base: ClassVar[bool] = False  # the run learns what the base would write, so --regenerate suits it
+    extra_fields: ClassVar[tuple[str, ...]] = ()  # that the objective adds to its batches
+    skips_empty_rows: ClassVar[bool] = False  # a step stops after the last microbatch that holds a token
+    judged_by: ClassVar[Literal["loss", "reward"]] = "loss"  # the metric that shows whether a run has learned
 
     @classmethod
     def create(cls, metadata: CheckpointMetadata, given: dict[str, Any]) -> "Objective":
-        """From those of its options that the user gave."""
+        """Builds the objective from those of its options that the user gave."""
         return cls(**given)
 
     @classmethod
@@ -69,12 +73,21 @@ class Objective:
         """Whether this is how the checkpoint is trained and evaluated when no objective is named."""
         return False
 
+    @classmethod
+    def require_fixed_examples(cls) -> None:
+        """Raises if the examples are not known before the run, so that `blockzoo data` cannot show them."""
+
+    @property
+    def updates(self) -> int:
+        """How often the optimizer runs on each batch."""
+        return 1
+
     def defaults(self, metadata: CheckpointMetadata, options: Keywords) -> dict[str, Any]:
-        """Its own values for shared options that default to None. It raises for options that it cannot use."""
+        """The objective's values for shared options that default to None. Raises for options that it cannot use."""
         return {}
 
     def writes_adapter(self, options: Keywords) -> bool:
-        """Whether it exports a PEFT adapter. Only then do --lora-targets and --no-merge apply."""
+        """Whether the run exports a PEFT adapter. Only then do --lora-targets and --no-merge apply."""
         return bool(options[RunOptions].lora_rank)
 
     def prepare_checkpoint(self, metadata: CheckpointMetadata, options: DiffusionOptions) -> CheckpointMetadata:
@@ -94,6 +107,24 @@ class Objective:
 
     def row_builder(self, metadata: CheckpointMetadata, scope: Scope) -> RowBuilder:
         return RowBuilder(scope=scope)
+
+    def read_data(
+        self, metadata: CheckpointMetadata, data: Data, options: Keywords, *, holds_out: bool
+    ) -> tuple[TrainingData, ExampleStore | None]:
+        """The source of the run's batches, and if it `holds_out` some of the data, those examples."""
+        builder = self.row_builder(metadata, options[DataOptions].scope)
+        held_out = None
+        if holds_out:
+            loader, held_out = hold_out(metadata, data, builder, options)
+        else:
+            loader = open_loader(metadata, data, builder, options, streams=is_stream(data, options[SourceOptions]))
+        return PackedExamples(loader, self.needs_trained_output_rows(options)), held_out
+
+    def planned_shape(self, metadata: CheckpointMetadata, options: Keywords) -> tuple[int, int]:
+        """The rows and slots of a batch of the longest examples. `plan` uses it in place of data."""
+        builder = self.row_builder(metadata, options[DataOptions].scope)
+        slots = max_length(metadata, options[DataOptions]) * builder.slots_per_token * builder.examples_per_row
+        return options[BatchOptions].rows, options[BatchOptions].row_length or slots
 
     def for_held_out(self, metadata: CheckpointMetadata) -> "Objective":
         """The objective whose loss is taken on held-out data."""
@@ -115,11 +146,11 @@ class Objective:
             )
 
     def needs_trained_output_rows(self, options: Keywords) -> bool:
-        """Whether it teaches the data's tokens through a frozen output matrix, which an untrained row defeats."""
+        """Whether the run teaches the data's tokens through a frozen output matrix, which an untrained row defeats."""
         return bool(options[RunOptions].lora_rank)
 
     def trained_variables(self, options: Keywords) -> nnx.filterlib.Filter:
-        """All other variables are frozen."""
+        """A filter for the variables that are trained. All others are frozen."""
         return Adapter if options[RunOptions].lora_rank else nnx.Param
 
     def optimizer_for(self, variable: nnx.Variable) -> OptimizerName:
@@ -143,7 +174,8 @@ class Objective:
 
     def export(self, model: LanguageModel, folder: Path, options: Keywords) -> None:
         """Write the result into the run's folder. Every process calls it."""
-        run, adapter = options[RunOptions], None
+        run = options[RunOptions]
+        adapter = None
         if run.lora_rank:
             with_routers = bool(options[OptimizerOptions].router_bias_rate)
             adapter = AdapterExport(model, rank=run.lora_rank, alpha=run.adapter_alpha, with_routers=with_routers)

@@ -74,7 +74,7 @@ class DiffusionRows(RowBuilder):
         return grid_of(self.settings)
 
     def for_held_out(self) -> "CanvasRows":
-        """The bound is that of the model as it is sampled, so it takes clean context however the model was trained."""
+        """Rows for the held-out bound. They have clean context, as in sampling, however the model was trained."""
         settings = dataclasses.replace(self.settings, context="clean")
         return CanvasRows(scope=self.scope, settings=settings, noise=dataclasses.replace(self.noise, name=None))
 
@@ -96,8 +96,9 @@ class CanvasRows(DiffusionRows):
         masked, weights = self.noise(blocks.eligible, rng)
         weights[0] += blocks.seed  # a seed counts once
         copies = blocks.take(np.tile(np.arange(len(blocks.position)), len(masked)))
-        masked, weights, mask_id = np.concatenate(masked), np.concatenate(weights), self.settings.mask_token_id
-        return with_canvases(example, self, copies, masked, weights, mask_token_id=mask_id)
+        masked = np.concatenate(masked)
+        weights = np.concatenate(weights)
+        return with_canvases(example, self, copies, masked, weights, mask_token_id=self.settings.mask_token_id)
 
     def held_out_slots(self, options: EvalOptions) -> int:
         size = self.grid.block_size
@@ -111,7 +112,7 @@ class CanvasRows(DiffusionRows):
     def lay_out_held_out(
         self, example: Example, options: EvalOptions, row_length: int, rng: np.random.Generator
     ) -> Iterator[HeldOutSegment]:
-        """The bound takes several canvases of each block. Those that overflow a row get another copy of the history."""
+        """Lays out several canvases of each block. Those that overflow a row get another copy of the history."""
         blocks = canvas_blocks(example, self)
         draws = 0 if options.exact else options.samples
         if draws:
@@ -127,7 +128,8 @@ class CanvasRows(DiffusionRows):
         room -= room % max(draws, 1)
         for first in range(0, len(block_of), room):
             part = slice(first, first + room)
-            canvases, mask_id = blocks.take(block_of[part]), self.settings.mask_token_id
+            canvases = blocks.take(block_of[part])
+            mask_id = self.settings.mask_token_id
             history = int(canvases.position[-1, 0])
             segment = with_canvases(
                 example, self, canvases, masked[part], weights[part], mask_token_id=mask_id, history=history
@@ -139,7 +141,7 @@ class NoisyRows(DiffusionRows):
     """Noisy context: a single stream of tokens, masked in place."""
 
     def parts(self, examples: Iterable[Example]) -> Iterator[Example]:
-        """An answer would see a next prompt that starts in its last block. So the example is split there."""
+        """Splits an example where the next prompt starts in an answer's last block, since the answer would see it."""
         if self.scope == "all":
             yield from examples
             return
@@ -151,7 +153,8 @@ class NoisyRows(DiffusionRows):
                     first, repeated = count, end
 
     def lay_out(self, example: Example, rng: np.random.Generator) -> Segment:
-        length, size = len(example.token_ids), self.grid.block_size
+        length = len(example.token_ids)
+        size = self.grid.block_size
         position = np.arange(length + -length % size).reshape(-1, size)
         blocks = Blocks.at(self.grid, position, position, covered(self.spans(example), position.size)[position])
         masked, weights = self.noise(blocks.eligible, rng)

@@ -68,8 +68,9 @@ class Joint(Objective):
         super().prepare_model(model, options)
 
     def weighted(self, batch: Batch) -> Batch:
-        """Canvas weights come to `draft_weight` times the clean ones, so that one division gives both means."""
-        weights, is_clean = weights_of(batch), batch["canvas"] == CLEAN
+        """Scales canvas weights to sum to `draft_weight` times the clean ones, so one division gives both means."""
+        weights = weights_of(batch)
+        is_clean = batch["canvas"] == CLEAN
         of_canvases = jnp.sum(weights, where=~is_clean)
         scale = self.draft_weight * self.weight(batch) / jnp.where(of_canvases > 0, of_canvases, 1)
         return batch | {"targets_loss_mask": jnp.where(is_clean, weights, scale * weights)}
@@ -78,7 +79,8 @@ class Joint(Objective):
         return jnp.sum(weights_of(batch), where=batch["canvas"] == CLEAN)
 
     def loss(self, model: Model, batch: Batch) -> Loss:
-        weights, is_clean = weights_of(batch), batch["canvas"] == CLEAN
+        weights = weights_of(batch)
+        is_clean = batch["canvas"] == CLEAN
         aligned, output = predicting_outputs(model, batch)
         total, per_slot = model.score(aligned, batch["target_ids"], weights)
         metrics = {
@@ -117,7 +119,8 @@ class JointRows(RowBuilder):
         return len(example.token_ids) + self._canvas_count(example) * self.canvas_size
 
     def lay_out(self, example: Example, rng: np.random.Generator) -> Segment:
-        clean, slot = super().lay_out(example, rng), np.arange(self.canvas_size)
+        clean = super().lay_out(example, rng)
+        slot = np.arange(self.canvas_size)
         anchors, ends = self._anchors(example)
         chosen = np.sort(rng.permutation(len(anchors))[: self._canvas_count(example)])[:, None]
         position = anchors[chosen] + 1 + slot  # [canvases, k]
@@ -133,7 +136,7 @@ class JointRows(RowBuilder):
         return {name: np.append(clean[name], canvases[name]) for name in clean}
 
     def for_held_out(self) -> RowBuilder:
-        """The held-out loss is the next-token loss alone, so that it compares with a causal run's."""
+        """Rows without canvases, so that the held-out loss compares with a causal run's."""
         return RowBuilder(scope=self.scope)
 
     def _anchors(self, example: Example) -> tuple[np.ndarray, np.ndarray]:
@@ -143,6 +146,7 @@ class JointRows(RowBuilder):
         return np.concatenate(anchors), np.concatenate(ends)
 
     def _canvas_count(self, example: Example) -> int:
-        anchors, room = len(self._anchors(example)[0]), (self.slots_per_token - 1) * len(example.token_ids)
+        anchors = len(self._anchors(example)[0])
+        room = (self.slots_per_token - 1) * len(example.token_ids)
         wanted = max(round(self.masks_per_token * anchors / self.canvas_size), 1)
         return min(wanted, anchors, room // self.canvas_size)

@@ -26,7 +26,7 @@ def loss(model: Model, batch: Batch) -> tuple[Array, Array]:
 
 
 def check_arguments(function: str, model: Model, batch: Batch) -> None:
-    """For a public function that takes these two."""
+    """Checks the model and the batch that a user passed to the public `function`."""
     if not isinstance(model, Model):
         raise BlockzooError(f"{function} takes the model that blockzoo.load returned, and then a batch.")
     if isinstance(batch, Mapping):
@@ -36,7 +36,8 @@ def check_arguments(function: str, model: Model, batch: Batch) -> None:
 
 def _check_types(batch: Batch) -> None:
     for name in filter(batch.__contains__, FIELDS):
-        field, kinds = batch[name], [jnp.integer] if name.endswith("_ids") else [jnp.bool, jnp.integer, jnp.floating]
+        field = batch[name]
+        kinds = [jnp.integer] if name.endswith("_ids") else [jnp.bool, jnp.integer, jnp.floating]
         is_array = isinstance(field, np.ndarray | Array)
         if field is not None and not (is_array and any(jnp.issubdtype(field.dtype, kind) for kind in kinds)):
             raise BlockzooError(

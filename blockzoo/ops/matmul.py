@@ -14,29 +14,29 @@ from jax import Array
 from jax.lax import optimization_barrier
 from jax.typing import DTypeLike
 
-from blockzoo.ops.quantized import Int8Weight, Weight
+from blockzoo.ops.quantized import Weight, widen
 from blockzoo.sharding.mesh import current_mesh
 
 Matmul = Callable[[Array, Weight], Array]
 
-_FEW_TOKENS = 128  # the most for which the weight goes on the left
+_FEW_TOKENS = 128  # up to this many, the weight goes on the left
 
 
 def precision_for(dtype: DTypeLike) -> AbstractContextManager:
-    """Left alone, a TPU multiplies float32 in bfloat16, and a GPU in TF32. A precision that the user has set stays."""
+    """Asks for true float32 products, unless the user set a precision. A TPU defaults to bfloat16, a GPU to TF32."""
     is_open = jnp.dtype(dtype) == jnp.float32 and jax.default_matmul_precision.value is None
     return jax.default_matmul_precision("highest") if is_open else nullcontext()
 
 
 def plain_matmul(x: Array, weight: Weight) -> Array:
     with precision_for(x.dtype):
-        return jnp.einsum("...i,oi->...o", *_in_type_of(x, weight))
+        return jnp.einsum("...i,oi->...o", *widen(x, weight))
 
 
 def cpu_matmul(x: Array, weight: Weight) -> Array:
     if current_mesh() is not None:  # flattening would merge axes that the mesh splits
         return plain_matmul(x, weight)
-    return _on_flat_tokens(_dot, *_in_type_of(x, weight))
+    return _on_flat_tokens(_dot, *widen(x, weight))
 
 
 def cpu_bfloat16_matmul(x: Array, weight: Weight) -> Array:
@@ -47,12 +47,6 @@ def cpu_bfloat16_matmul(x: Array, weight: Weight) -> Array:
     if not isinstance(weight, Array) or (weight.dtype, x.dtype) != (jnp.bfloat16, jnp.float32):
         return cpu_matmul(x, weight)
     return _on_flat_tokens(_sum_of_products, x, weight)
-
-
-def _in_type_of(x: Array, weight: Weight) -> tuple[Array, Array]:
-    if isinstance(weight, Int8Weight):  # or XLA might widen it once, and keep that copy for the whole decoding loop
-        x, weight = optimization_barrier((x, weight))
-    return x, weight.astype(x.dtype)
 
 
 def _on_flat_tokens(kernel: Callable[[Array, Array], Array], x: Array, weight: Array) -> Array:
@@ -73,7 +67,7 @@ def _dot(x: Array, weight: Array) -> Array:
 
 
 def _sum_of_products(x: Array, weight: Array) -> Array:
-    """YNNPACK fuses the cast to float32 into a multiply-and-sum, but not into a dot."""
+    """The product as a multiply-and-sum, into which YNNPACK fuses the cast to float32. It does not for a dot."""
     x, weight = optimization_barrier((x, weight))  # or XLA might move the cast out of the decoding loop
     wide = weight.astype(x.dtype)
     if len(x) == 1:

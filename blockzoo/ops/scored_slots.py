@@ -16,11 +16,12 @@ from blockzoo.sharding.specs import constrain
 
 
 def at_scored_slots(function: Callable[..., Any], is_scored: Array, *inputs: Array, chunk: int) -> Any:
-    """`function` takes a part [b, c, ...] of each input [b, l, ...], and gives arrays [b, c].
+    """Maps `function` over the scored slots. It takes a chunk [b, c, ...] of each input, and gives arrays [b, c].
 
     The results are [b, l], and 0 where a slot is not scored. `chunk` counts the slots of one device.
     """
-    (rows, length), mesh = is_scored.shape, current_mesh()
+    rows, length = is_scored.shape
+    mesh = current_mesh()
     width = min(max(chunk * device_count(ROWS, mesh) // rows, 1) * device_count(SLOTS, mesh), length)
     order = jnp.argsort(~is_scored, axis=1, stable=True)  # scored slots first, so that later chunks can be skipped
 
@@ -43,5 +44,5 @@ def at_scored_slots(function: Callable[..., Any], is_scored: Array, *inputs: Arr
 
 
 def gather(field: Array, slots: Array) -> Array:
-    """Of each row of the field, the entries at that row's `slots`."""
+    """Takes from each row of the field the entries at that row's `slots`."""
     return jax.vmap(lambda row, index: row[index])(field, slots)

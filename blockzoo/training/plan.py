@@ -12,20 +12,15 @@ from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
 from blockzoo.checkpoints.tensors.description import count_parameters
 from blockzoo.errors import BlockzooError
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.objectives.on_policy.base import OnPolicy
 from blockzoo.objectives.registry import choose_objective
 from blockzoo.ops.backend import CPU, LIKE_AN_ACCELERATOR
-from blockzoo.options.data import BatchOptions, DataOptions
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, mesh_sizes
-from blockzoo.options.training import ExecutionOptions, RunOptions
+from blockzoo.options.training import ExecutionOptions
 from blockzoo.sharding.mesh import make_mesh
 from blockzoo.sharding.parameters import Placement
-from blockzoo.training import batching
 from blockzoo.training.config import Task, resolve_task
-from blockzoo.training.rollouts import batch_shape, longest_text
-from blockzoo.training.step.state import by_name
-from blockzoo.training.step.train_step import offloaded_parts
+from blockzoo.training.step.train_step import by_name, offloaded_parts
 from blockzoo.training.step.trainer import StepProgram
 
 _RUNTIME_BYTES = 500_000_000  # besides arrays: programs, libraries and what the compiler keeps, as measured on a CPU
@@ -46,18 +41,11 @@ class MemoryPlan:
 
 
 def plan_memory(source: Source, options: Keywords, *, for_accelerator: bool) -> MemoryPlan:
-    """This must be the first use of JAX in the process, since it sets the count of devices."""
+    """Estimates a run's memory. This must be the process's first use of JAX, since it sets the count of devices."""
     spec = options[MeshOptions].mesh
     mesh = make_mesh(spec, None, _simulated_devices(spec))
-    task = _task(source, options)
-    metadata, objective, options = task
-    builder, batches = task.row_builder, options[BatchOptions]
-    longest = batching.max_length(metadata, options[DataOptions])
-    shape = batches.rows, batches.row_length or longest * builder.slots_per_token * builder.examples_per_row
-    if isinstance(objective, OnPolicy):
-        longest = longest_text(metadata, objective, options)
-        new_tokens = min(options[RunOptions].max_new_tokens or longest, longest - 1)
-        shape = batch_shape(metadata, objective, batches, {(longest - new_tokens, new_tokens)})
+    metadata, objective, options = _task(source, options)
+    shape = objective.planned_shape(metadata, options)
 
     def prepared(model: LanguageModel) -> LanguageModel:
         objective.prepare_model(model, options)
@@ -73,7 +61,8 @@ def plan_memory(source: Source, options: Keywords, *, for_accelerator: bool) -> 
     step = StepProgram(model, objective, options, mesh, shape, reference)
     temporary = step.compile().memory_analysis().temp_size_in_bytes  # type: ignore[union-attr]
     working = temporary + _bytes(step.placer.abstract) + _RUNTIME_BYTES
-    weights, optimizer = _bytes([model, reference]), _bytes(step.shapes.state.optimizer)
+    weights = _bytes([model, reference])
+    optimizer = _bytes(step.shapes.state.optimizer)
     # The CPU's compiler does not report offloaded memory, so that share is counted from the shardings.
     host = optimizer if step.offloads else 0
     if step.offloads:
@@ -104,7 +93,7 @@ def _simulated_devices(spec: str | None) -> list[jax.Device]:
 
 
 def _task(source: Source, options: Keywords) -> Task:
-    """A plan needs only a config. Without a tokenizer no mask token can be picked, and any id takes the same memory."""
+    """Resolves the task from a config alone. Without a tokenizer, id 0 stands in for the mask token."""
     metadata = CheckpointMetadata.read(source, options[HubOptions].revision)
     needs_mask = choose_objective(metadata, options.flat).needs_mask_token and not metadata.is_diffusion
     if needs_mask and not metadata.has_tokenizer and options[DiffusionOptions].mask_token_id is None:

@@ -1,9 +1,9 @@
-"""--regenerate: the base answers the data's prompts, into a file of the run's folder. It resumes where that ends."""
+"""--regenerate: the base answers the data's prompts, into a file of the run's folder. A rerun continues that file."""
 
 import hashlib
 import json
 import logging
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 from os import PathLike
@@ -19,12 +19,12 @@ from blockzoo.errors import BlockzooError, located
 from blockzoo.files import atomic_write, check_format_version, flush_to_disk, parse_json_object
 from blockzoo.generation.generator import GenerationSetup, Generator
 from blockzoo.generation.request import Request
+from blockzoo.objectives.training_data import is_stream, max_length
 from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.generation import DEFAULT_NEW_TOKENS, GENERATION_GROUPS
 from blockzoo.options.keywords import Keywords, flatten
 from blockzoo.options.model import HubOptions, MeshOptions
 from blockzoo.options.training import RunOptions
-from blockzoo.training.batching import max_length
 from blockzoo.training.config import Task
 from blockzoo.training.run.folder import ELSEWHERE, RunFolder
 
@@ -43,7 +43,8 @@ class Regeneration:
         self._new_tokens = options[RunOptions].max_new_tokens or DEFAULT_NEW_TOKENS
         longest = min(max_length(metadata, options[DataOptions]), metadata.config.longest_input)
         longest = min(longest, options[BatchOptions].row_length or longest)
-        self._room, self._cut = longest - _CLOSING_TOKENS, 0
+        self._room = longest - _CLOSING_TOKENS
+        self._cut = 0
         self._settings = [model_digest, self._new_tokens, longest]
         decoding = {"batch_size": _BATCH_SIZE, "schedule": "plain", "generation_config": False}
         keywords = Keywords(flatten(options[HubOptions], options[MeshOptions]) | decoding, *GENERATION_GROUPS)
@@ -51,7 +52,7 @@ class Regeneration:
 
     def __call__(self, data: Data, source: SourceOptions) -> Path:
         """The file of answered rows. All prompts are checked before the first is answered."""
-        if source.streaming or not (is_named(data) or isinstance(data, Sized)):
+        if is_stream(data, source):
             raise BlockzooError("--regenerate reads the data twice, so it takes no stream. Give files, or a list.")
         if jax.process_count() > 1:
             raise BlockzooError(
@@ -68,7 +69,8 @@ class Regeneration:
                 f"Give the prompts as --data, {ELSEWHERE}"
             )
         count, digest = self._check(data, source)
-        done, file = self._rows_done(digest), self._folder.answers
+        done = self._rows_done(digest)
+        file = self._folder.answers
         waiting = islice(self._dialogues(data, source), done, None)
         while dialogues := list(islice(waiting, _ROWS_AT_ONCE)):
             log.info("The base is writing its own answers: %s of %s rows are done.", f"{done:,}", f"{count:,}")
@@ -94,7 +96,8 @@ class Regeneration:
 
     def _check(self, data: Data, source: SourceOptions) -> tuple[int, str]:
         """The count of rows, and a hash of all that the answers depend on."""
-        digest, count = hashlib.sha256(json.dumps(self._settings).encode()), 0
+        digest = hashlib.sha256(json.dumps(self._settings).encode())
+        count = 0
         for place, dialogue in self._dialogues(data, source):
             with located(place):
                 while not isinstance(step := _advance(dialogue, None), dict):
@@ -128,7 +131,7 @@ class Regeneration:
         return 0
 
     def _answered(self, dialogues: list[tuple[str, Dialogue]]) -> list[dict[str, Any]]:
-        """Each round answers the next turn of every row that has one."""
+        """The rows with their answers. Each round answers the next turn of every row that has one."""
         rows: dict[int, dict[str, Any]] = {}
         answers: dict[int, str | None] = dict.fromkeys(range(len(dialogues)))
         while answers:
@@ -149,7 +152,7 @@ class Regeneration:
         return [rows[index] for index in sorted(rows)]
 
     def _request(self, question: str | Chat) -> Request | None:
-        """None if no answer would fit in an example. Reading the data then reports the row as too long."""
+        """The request for one turn, or None if no answer would fit. The row is later reported as too long."""
         requests = self._setup.requests
         prompt = encode_prompt(self._task.metadata.tokenizer, question, raw=requests.raw)
         if not 0 < len(prompt) < self._room:

@@ -20,9 +20,8 @@ from blockzoo.training.loop import OnStep, Run, export_saved
 from blockzoo.training.regeneration import Regeneration
 from blockzoo.training.run import charts
 from blockzoo.training.run.folder import RunFolder
-from blockzoo.training.run.mask_token import mask_token_of
 from blockzoo.training.run.metrics import TrainResult
-from blockzoo.training.run.record import ENCODING_VERSION, FORMAT, Digests, RunRecord, Settings
+from blockzoo.training.run.record import ENCODING_VERSION, FORMAT, Digests, RunRecord, Settings, mask_token_of
 from blockzoo.training.run.resume import StoredRun
 from blockzoo.training.setup import ModelSetup
 from blockzoo.training.step.memory import explaining_memory_errors
@@ -113,7 +112,8 @@ def _export(task: Task, folder: RunFolder) -> TrainResult:
 
 
 def _new_record(task: Task, setup: ModelSetup, config: RunConfig) -> RunRecord:
-    store, held_out = config.loader.store, config.held_out
+    store = config.data.loader.store
+    held_out = config.held_out
     held_out_digest = held_out.digest(len(held_out)) if held_out else None
     assert task.metadata.date
     return RunRecord(
@@ -121,7 +121,7 @@ def _new_record(task: Task, setup: ModelSetup, config: RunConfig) -> RunRecord:
         config=Settings(**config.settings),
         digests=Digests(model=setup.digest, data=store.digest(len(store)), held_out=held_out_digest),
         examples=len(store),
-        row_length=config.loader.row_length,
+        row_length=config.data.loader.row_length,
         steps=config.steps,
         started=task.metadata.date,
         finished=False,

@@ -78,11 +78,12 @@ class DFlashDraft(BlockDraft):
         return "muon" if isinstance(variable, HeadMatrix) else "adamw"
 
     def scores(self, model: LanguageModel, batch: Batch, slots: Slots, canvases: Canvases) -> Scores:
-        """A canvas starts with the clean token at its position, and drafts those after it."""
+        """Scores the drafts. A canvas starts with the clean token at its position, and drafts those after it."""
         stack, token_ids = stack_of(model), batch["token_ids"]
         base = model.run(token_ids, slots, ConcatCache())
         hidden = stack.draft(gather(token_ids, canvases.starts), canvases.first, base.cache)[0]
-        hidden, teacher = hidden.reshape(len(hidden), -1, hidden.shape[-1]), canvases.teacher(base.hidden)
+        hidden = hidden.reshape(len(hidden), -1, hidden.shape[-1])
+        teacher = canvases.teacher(base.hidden)
         table = stack.head.lm_head.matrix if stack.head.lm_head else model.unembedding
         if markov := stack.head.markov_head:  # its bias is more terms of the same product, in which the teacher has 0
             previous = markov.markov_w1(gather(token_ids, canvases.previous)).astype(hidden.dtype)
@@ -125,7 +126,8 @@ class DSparkDraft(DFlashDraft):
 
 
 def _initial_tensors(model: LanguageModel, head: DFlashHead, seed: int) -> dict[str, Array]:
-    rng, tensors = np.random.default_rng(seed), {}
+    rng = np.random.default_rng(seed)
+    tensors = {}
     for name, variable in named_variables(head).items():
         deviation = 1.0 if "markov_w1" in name else 0.0 if "markov_w2" in name else 0.5 * variable.shape[-1] ** -0.5
         values = (
@@ -157,7 +159,7 @@ def _feature_scales(model: LanguageModel, taps: tuple[int, ...]) -> Array:
 
 
 def _require_rows_of_base(model: LanguageModel, source: str) -> None:
-    """The teacher's logits come from the head's output matrix too."""
+    """Refuses a head whose output matrix is not the base's, since the teacher's logits come from it too."""
     head = stack_of(model).head
     if head.lm_head and not is_planned(model):
         rows = model.unembedding if head.draft_ids is None else model.unembedding[head.draft_ids]

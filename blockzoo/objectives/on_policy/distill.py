@@ -55,6 +55,9 @@ class Distill(OnPolicy):
             _require_same_vocabulary(metadata, self._teacher)
         return self._teacher
 
+    def longest_text(self, metadata: CheckpointMetadata, options: Keywords) -> int:
+        return min(super().longest_text(metadata, options), self._teacher.config.longest_input)
+
     @cached_property
     def _teacher(self) -> CheckpointMetadata:
         with located("--teacher"):
@@ -70,7 +73,8 @@ class Distill(OnPolicy):
         return [_scored_while_masked(replayed(answer, metadata.diffusion)) for answer in answers]
 
     def loss(self, model: Model, batch: Batch) -> Loss:
-        teacher, weights = self.reference, weights_of(batch)
+        teacher = self.reference
+        weights = weights_of(batch)
         assert teacher
 
         def of_chunk(hidden: Array, taught: Array, targets: Array) -> tuple[Array, ...]:
@@ -102,7 +106,7 @@ class Distill(OnPolicy):
 
 
 def _scored_while_masked(segment: Segment) -> Segment:
-    """The states in which a token was masked share a weight of 1, so that every token counts alike."""
+    """Scores each token in all states in which it was masked. They share a weight of 1, so all tokens count alike."""
     is_scored = segment["completion_mask"] & (segment["corruption_mask"] | (segment["targets_loss_mask"] > 0))
     states = np.bincount(segment["position"], is_scored)[segment["position"]]
     return segment | {"targets_loss_mask": is_scored / np.maximum(states, 1)}
@@ -123,7 +127,7 @@ def _causal_outputs(teacher: Model, batch: Batch) -> Array:
 
 
 def _resized(logits: Array, vocab_size: int) -> Array:
-    """Models with one tokenizer may differ in the spare rows that follow its tokens."""
+    """Cuts or pads logits to `vocab_size`, since models with one tokenizer may differ in their spare rows."""
     missing = max(vocab_size - len(logits), 0)
     return jnp.pad(logits[:vocab_size], [(0, missing), (0, 0), (0, 0)], constant_values=NEVER)
 

@@ -13,7 +13,7 @@ from jax import Array
 from blockzoo.ops.experts.exchange import exchanged
 from blockzoo.ops.experts.tiles import Expert, Weights
 from blockzoo.ops.matmul import Matmul
-from blockzoo.ops.quantized import Int8Weight, Stored, Weight
+from blockzoo.ops.quantized import Stored, Weight, format_of
 from blockzoo.sharding.mesh import EXPERTS, HEADS, ROWS, SLOTS, WHOLE
 from blockzoo.sharding.specs import dividing_axes, on_each_device, spec
 
@@ -33,7 +33,8 @@ def mix_experts(
 
     A choice of e, one past the last expert, is skipped.
     """
-    experts, inner = dividing_axes(EXPERTS, weights[0].shape[0]), dividing_axes(HEADS, weights[-1].shape[2])
+    experts = dividing_axes(EXPERTS, weights[0].shape[0])
+    inner = dividing_axes(HEADS, weights[-1].shape[2])
     rows = dividing_axes(ROWS, len(x))
     tokens = spec(rows, dividing_axes(SLOTS, x.shape[1]))
     # With too few rows to split, as in decoding, each device has all tokens, and the devices' results are summed.
@@ -41,7 +42,8 @@ def mix_experts(
     summed = inner if exchanges else experts + inner
 
     def on_device(x: Array, gates: Array, chosen: Array, weights: Weights) -> Array:
-        held, flat = weights[0].shape[0], [part.reshape(-1, part.shape[-1]) for part in (x, gates, chosen)]
+        held = weights[0].shape[0]
+        flat = [part.reshape(-1, part.shape[-1]) for part in (x, gates, chosen)]
         mix = partial(
             backend.expert_kernel_for(weights, x, chosen), expert, backend.matmul, backend.expert_tile, weights
         )
@@ -53,9 +55,7 @@ def mix_experts(
         return (jax.lax.psum(y, summed) if summed else y).reshape(x.shape)
 
     def split_of(weight: Stored, outputs: tuple[str, ...], inputs: tuple[str, ...]) -> Any:
-        of_values = spec(*(experts, outputs, inputs)[: len(weight.shape)])
-        specs: tuple[Any, ...] = (of_values, spec(experts, outputs), spec())
-        return Int8Weight(*specs) if isinstance(weight, Int8Weight) else of_values
+        return format_of(weight).specs((experts, outputs, inputs)[: len(weight.shape)])
 
     split = (*(split_of(weight, inner, WHOLE) for weight in weights[:-1]), split_of(weights[-1], WHOLE, inner))
     return on_each_device(on_device, (tokens, tokens, tokens, split), tokens)(x, gates, chosen, weights)

@@ -17,6 +17,7 @@ from blockzoo.generation.generator import GenerationSetup
 from blockzoo.generation.prompt_file import PromptFile, row_writer
 from blockzoo.models.base import Model
 from blockzoo.objectives.registry import choose_objective
+from blockzoo.objectives.training_data import read_held_out
 from blockzoo.options.data import DataOptions, SourceOptions
 from blockzoo.options.generation import GENERATION_GROUPS, DraftOptions
 from blockzoo.options.keywords import Keywords, flag, flatten, given
@@ -24,13 +25,12 @@ from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, We
 from blockzoo.options.training import EVALUATION_GROUPS, AnswerOptions, EvalOptions, ScoringOptions
 from blockzoo.options.types import Schedule
 from blockzoo.sharding.hosts import is_leader, together
-from blockzoo.training.batching import read_held_out
 from blockzoo.training.evaluation.held_out import Evaluation, Evaluator, Progress
 
 
 @dataclass(frozen=True, kw_only=True)
 class AnswerEvaluation(AnswerScores):
-    """Rows that hold only questions have no loss. A draft head does not change it."""
+    """The answers' scores, and the model's held-out loss unless the rows hold only questions."""
 
     loss: float | None = None
     perplexity: float | None = None
@@ -65,7 +65,8 @@ def run_evaluation(
         raise BlockzooError(f"{flag(name)} is for evaluating answers. Add --draft or --generate, or leave it out.")
     metadata = open_checkpoint(model, options[DiffusionOptions], options[HubOptions].revision)
     evaluator = _evaluator(metadata, data, options)
-    mesh, quantize = options[MeshOptions].mesh, options[WeightOptions].quantize
+    mesh = options[MeshOptions].mesh
+    quantize = options[WeightOptions].quantize
     return evaluator(for_inference(model, metadata, mesh, default_axis="fsdp", quantize=quantize), progress)
 
 
@@ -80,7 +81,8 @@ def _evaluate_answers(
     # `eval` has no --generation-config, and False leaves out the note that would offer it.
     sampling = given(options[AnswerOptions]) | {"seed": options[EvalOptions].seed, "generation_config": False}
     setup = GenerationSetup(model, Keywords(shared | sampling, *GENERATION_GROUPS))
-    source, scoring = options[SourceOptions], options[ScoringOptions]
+    source = options[SourceOptions]
+    scoring = options[ScoringOptions]
     data = list(data) if isinstance(data, Iterator) else data  # it is read several times
     prompts = PromptFile(setup.requests, partial(read_rows, data, source, held_out=True), source.column_names)
     scorer = AnswerScorer(prompts, scoring.answer_pattern)
@@ -96,7 +98,7 @@ def _evaluate_answers(
 
 
 def _evaluator(metadata: CheckpointMetadata, data: Data, options: Keywords) -> Evaluator:
-    """For the loss of the checkpoint's default objective."""
+    """An evaluator for the loss of the checkpoint's default objective."""
     objective = choose_objective(metadata, {})
     store = read_held_out(metadata, data, objective.row_builder(metadata, options[DataOptions].scope), options)
     return Evaluator(objective, store, options[EvalOptions])

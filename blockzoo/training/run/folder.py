@@ -10,7 +10,7 @@ from typing import Any
 import filelock
 import yaml
 
-from blockzoo.checkpoints.export.output_folder import check_destination
+from blockzoo.checkpoints.export.output_folder import EXPORTED_PATTERNS, check_destination
 from blockzoo.checkpoints.metadata import CONFIG as MODEL_CONFIG
 from blockzoo.checkpoints.peft.files import ADAPTER_CONFIG, SUBFOLDER
 from blockzoo.checkpoints.train_state import StateStore
@@ -19,7 +19,7 @@ from blockzoo.files import atomic_write, flush_to_disk
 from blockzoo.sharding import hosts
 from blockzoo.training.run.charts import loss_plot
 from blockzoo.training.run.metrics import Metrics, read_metrics
-from blockzoo.training.run.publishing import gitignore
+from blockzoo.training.run.migrations import read_record
 from blockzoo.training.run.record import RunRecord
 
 log = logging.getLogger(__name__)
@@ -30,11 +30,13 @@ CONFIG = "train_config.yaml"
 PLOT = "loss.png"
 TENSORBOARD = "tensorboard"
 ELSEWHERE = "or choose another --output-dir."
+_END_OF_OUR_RULES = "# blockzoo rewrites the lines above. Yours go below.\n"
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self.state = path, path / STATE
+        self.path = path
+        self.state = path / STATE
         self._record_file = self.state / "run.json"
         self.answers, self.answers_record = path / "answers.jsonl", self.state / "answers.json"  # of --regenerate
         self._writes = hosts.is_leader()  # the other processes of a run only read
@@ -76,7 +78,7 @@ class RunFolder:
         ignored = self.path / ".gitignore"
         earlier = ignored.read_text("utf-8", "surrogateescape") if ignored.exists() else ""
         try:
-            self._write(ignored, gitignore(earlier, has_local_base=has_local_base).encode("utf-8", "surrogateescape"))
+            self._write(ignored, _gitignore(earlier, has_local_base=has_local_base).encode("utf-8", "surrogateescape"))
             self._read_record()
             yield
         finally:
@@ -98,7 +100,7 @@ class RunFolder:
             log.warning("%s holds only %d of the %d saved steps.", METRICS, len(self._logged), self.saved_step)
 
     def refuse_older_export(self) -> None:
-        """After a fallback, the export may be the only copy of the newer weights. Every process must call it."""
+        """Refuses to replace an export of a later step, which may be the only copy. Every process must call it."""
         exported = self.record.exported_step if self.record else None
         with hosts.together():
             # An export's config is written last, so it marks a whole one.
@@ -134,7 +136,7 @@ class RunFolder:
                 file.write(json.dumps(metrics) + "\n")
 
     def sync_log(self) -> None:
-        """The log must reach the disk before a checkpoint that builds on it."""
+        """Flushes the log, which must reach the disk before a checkpoint that builds on it."""
         if self._writes:
             flush_to_disk(self.path / METRICS)
 
@@ -144,7 +146,7 @@ class RunFolder:
     def _read_record(self) -> None:
         self.newest_step = max(self.store.steps(), default=0)
         if self._record_file.exists():
-            record = RunRecord.read(self._record_file)
+            record = read_record(self._record_file)
             if record.finished and not self.newest_step:
                 raise BlockzooError(
                     f"The run in {self.path} is finished, and its checkpoints are gone. Remove it, {ELSEWHERE}"
@@ -158,3 +160,15 @@ class RunFolder:
         if self._writes:
             with atomic_write(file, partial=self.state / "writing") as stream:
                 stream.write(content)
+
+
+def _gitignore(earlier: str, *, has_local_base: bool) -> str:
+    """A .gitignore that lets git and `hf upload` publish only the model. The user's `earlier` rules stay, and win."""
+    lines = ["# Checkpoints, answers, logs and settings hold training text and local paths.", "/*"]
+    names = (".gitignore", ".gitattributes", *(pattern.partition("/")[0] for pattern in EXPORTED_PATTERNS))
+    lines += [f"!/{name}" for name in dict.fromkeys(names)]
+    if has_local_base:
+        lines.append(f"# {SUBFOLDER}/ is left out too, since an adapter's config names the path of its base.")
+    else:
+        lines += [f"!/{SUBFOLDER}", f"/{SUBFOLDER}/edited"]  # the Hub reads only the outermost .gitignore
+    return "\n".join([*lines, _END_OF_OUR_RULES]) + earlier.rpartition(_END_OF_OUR_RULES)[2]

@@ -1,8 +1,10 @@
-"""One optimizer step, as a pure function."""
+"""One optimizer step as a pure function, the state that it changes, and that state's names in a checkpoint."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +20,17 @@ from blockzoo.objectives.base import Objective
 from blockzoo.training.step.balancing import rebalance_routers
 from blockzoo.training.step.gradients import batch_gradient
 from blockzoo.training.step.optimizer import make_optimizer
-from blockzoo.training.step.state import COUNT, TrainState, by_name, from_names
 
+T = TypeVar("T")
+
+_COUNT = "adam.count"
 _OFFLOADED_PARTS = 16
+
+
+class TrainState(NamedTuple):
+    params: nnx.State
+    biases: nnx.State  # the routers' state
+    optimizer: Any
 
 
 class StepResult(NamedTuple):
@@ -31,7 +41,7 @@ class StepResult(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainStep:
-    """Equal ones share their traced and compiled program."""
+    """The static settings of a step. Equal `TrainStep`s share their traced and compiled program."""
 
     graph: nnx.GraphDef = field(hash=False)  # a plug-in's config may hold a list, which has no hash
     reference_graph: nnx.GraphDef | None = field(hash=False)
@@ -46,7 +56,7 @@ class TrainStep:
     router_bias_rate: float
 
     def optimizer(self, params: Any, rate: Array | float = 0.0, grad_norm: Array | float = 1.0) -> Any:
-        """For all trained arrays, or for a dict of some by their names."""
+        """The optimizer for all trained arrays, or for a dict of some by their names."""
         labels, decays = (from_names(params, {rule[0]: rule[column] for rule in self.rules}) for column in (1, 2))
         return make_optimizer(labels, decays, rate, grad_norm, self.max_grad_norm, self.weight_decay)
 
@@ -84,7 +94,7 @@ class TrainStep:
     def _descend_in_parts(
         self, rate: Array, grad_norm: Array, gradients: nnx.State, params: nnx.State, moments: Any, has_loss: Array
     ) -> tuple[nnx.State, Any]:
-        """The moments of one part come to the device, and go back before those of the next come."""
+        """Applies the update with offloaded moments. Only one part of them is on the device at a time."""
         old_params, old_moments, by_weight = by_name(params), by_name(moments), by_name(gradients)
         new_params, new_moments, sent = (dict[str, Any]() for _ in range(3))
         for names in offloaded_parts(old_params):
@@ -97,22 +107,42 @@ class TrainStep:
             own, on_device = _where(has_loss, new, old)
             new_params |= own
             sent = {
-                name: x if name == COUNT else jax.device_put(x, jax.memory.Space.Host)
+                name: x if name == _COUNT else jax.device_put(x, jax.memory.Space.Host)
                 for name, x in by_name(on_device).items()
             }
         return from_names(params, new_params), from_names(moments, new_moments | sent)
 
 
 def offloaded_parts(params: dict[str, Any]) -> list[list[str]]:
-    """The names, in runs that each hold a small share of the weights, or else a single one."""
-    parts, room, most = list[list[str]](), 0, sum(x.size for x in params.values()) // _OFFLOADED_PARTS
+    """Groups the weights' names into parts that each hold a small share of the values, or a single large weight."""
+    parts = list[list[str]]()
+    room = 0
+    max_size = sum(x.size for x in params.values()) // _OFFLOADED_PARTS
     for name, weight in params.items():
         if weight.size > room:
             parts.append([])
-            room = most
+            room = max_size
         parts[-1].append(name)
         room -= weight.size
     return parts
+
+
+def by_name(tree: Any) -> dict[str, Any]:
+    return {stored_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def from_names(like: T, arrays: Mapping[str, Any]) -> T:
+    def leaf(path: tuple, _: Any) -> Any:
+        # The optimizers share one stored count of steps. Each needs its own copy, since a step donates it.
+        return jnp.copy(arrays[name]) if (name := stored_name(path)) == _COUNT else arrays[name]
+
+    return jax.tree.map_with_path(leaf, like)
+
+
+def stored_name(path: tuple) -> str:
+    """An array's name in a checkpoint. Optax's nesting is left out, so that the names outlast a change of it."""
+    name = jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
+    return re.sub(r"^.*\.inner_state\.", "adam.", name)
 
 
 def _where(condition: Array, new: Any, old: Any) -> Any:
