@@ -1,11 +1,12 @@
 """A JSON schema whose answers must end, and engines that tests step themselves."""
 
+from blockzoo.serving.online import OnlineEngine
+
 from blockzoo.generation.generator import GenerationSetup
 from blockzoo.generation.request import RequestBuilder
 from blockzoo.options.generation import GENERATION_GROUPS, SamplingOptions
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.serving import ServerOptions
-from blockzoo.serving.online import OnlineEngine
 
 SCHEMA = {
     "type": "object",

@@ -79,7 +79,7 @@ class Runner:
     def prefill(self, chunks: Sequence[Chunk]) -> dict[Job, np.ndarray]:
         """Cache the chunks. For each job, returns the outputs [1, block size, d] of the last block that was read."""
         assert self.sizes
-        outputs = {}
+        outputs: dict[Job, np.ndarray] = {}
         for first in range(0, len(chunks), self.sizes.chunks_a_pass):
             together = chunks[first : first + self.sizes.chunks_a_pass]
             hidden = self._change_cache(self._prefill_call(together))
@@ -96,7 +96,7 @@ class Runner:
         after = after._replace(sequences=batch.state.sequences.updated(after.sequences))
         self.policy.observe(steps, batch.state.decoder_state, after.decoder_state)
         leaves, structure = jax.tree.flatten(after)
-        return {job: structure.unflatten(x[row : row + 1] for x in leaves) for row, job in enumerate(inputs)}
+        return {job: jax.tree.unflatten(structure, [x[row : row + 1] for x in leaves]) for row, job in enumerate(inputs)}
 
     def read_row(self, row: int) -> Snapshot:
         assert self.sizes
@@ -142,7 +142,7 @@ class Runner:
         assert self.sizes
         length = batch.state.length
         arguments = self._weights, self._addresses(jobs, length), batch.state, batch.params, np.int32(steps)
-        variant = decoder, len(length), jax.tree.structure(batch)
+        variant: Any = decoder, len(length), jax.tree.structure(batch)
         static = self._graph, self.sizes.layout, decoder
         return _Call(self.compiler.start(programs.decode, variant, *static, self._buffers, *arguments), arguments)
 

@@ -13,8 +13,8 @@ from blockzoo.data.batches.batch import collate
 from blockzoo.data.batches.packing import pack
 from blockzoo.data.batches.prompt_loader import PromptLoader, TrainingPrompt
 from blockzoo.errors import BlockzooError
-from blockzoo.generation.results import Generation
 from blockzoo.generation.request import Request
+from blockzoo.generation.results import Generation
 from blockzoo.generation.training_sampler import TrainingSampler
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.objectives.training_data import StepBatch
