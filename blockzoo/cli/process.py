@@ -1,5 +1,6 @@
 """Speed-ups that affect the whole process. The command line applies them; the library leaves its caller's alone."""
 
+import ctypes
 import gc
 import os
 import platform
@@ -11,6 +12,12 @@ from pathlib import Path
 def collect_garbage_less_often() -> None:
     """Raises the garbage collector's threshold, since importing and tracing create many long-lived objects."""
     gc.set_threshold(100_000)
+
+
+def release_freed_memory() -> None:
+    """Hands back to the system what the compiler has freed, which glibc would keep: often more than a gigabyte."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def keep_compiled_programs() -> None:

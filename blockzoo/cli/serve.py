@@ -3,7 +3,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from blockzoo.cli import flags, terminal
+from blockzoo.cli import flags, process, terminal
 from blockzoo.errors import BlockzooError
 from blockzoo.options.generation import DraftOptions
 from blockzoo.options.keywords import Keywords, flatten
@@ -29,6 +29,7 @@ def serve(
     from blockzoo.serving.server import Server
 
     with Server(model, keywords) as ready:
+        process.release_freed_memory()
         if json:
             terminal.emit({"url": ready.url, "model": ready.name})
         terminal.note(f"Serving {ready.name} at {ready.url}/v1. Ctrl-C or SIGTERM lets running answers finish.")

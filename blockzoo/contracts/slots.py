@@ -1,7 +1,7 @@
 """The per-token fields that define the attention mask, and which output predicts which token.
 
 A slot is one index along the length of a batch. It differs from a position, since a packed row holds several examples,
-and a canvas (a masked copy of a block) repeats the positions of clean tokens. See docs/concepts.md.
+and a canvas (a masked copy of a block) repeats the positions of clean tokens. See docs/internals/concepts.md.
 """
 
 from collections.abc import Callable

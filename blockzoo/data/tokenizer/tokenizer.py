@@ -55,7 +55,7 @@ class Tokenizer:
         if "tokenizer.json" not in files and "tiktoken.model" in files:
             raise BlockzooError(
                 f"{source} holds a tiktoken.model and no tokenizer.json, and blockzoo runs no code from a checkpoint. "
-                "Make one with transformers' convert_tiktoken_to_fast, as docs/models.md shows, and put it there."
+                "Make one with transformers' convert_tiktoken_to_fast, as docs/guides/troubleshooting.md shows."
             )
         if "tokenizer.json" not in files:
             raise BlockzooError(f"{source} holds no tokenizer.json. Copy the model's tokenizer files into it.")

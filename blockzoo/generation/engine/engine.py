@@ -90,7 +90,7 @@ class Engine:
         self._allocate(batch_sizes, max_length, multiple=64)
         sizes = self.scheduler.sizes
         tokens = f"{sizes.pages * sizes.page_size:,} tokens"
-        log.info("The KV cache holds %s, in up to %.1f GB. Compiling.", tokens, sizes.total_bytes / 1e9)
+        log.info("The KV cache holds %s, in up to %s MB. Compiling.", tokens, f"{sizes.total_bytes / 1e6:,.0f}")
         prompt = [0] * min(max(self.runner.model.grid.offset, 1), max_length - 1)
         job = self.submit(Request(prompt, min(2, max_length - len(prompt)), 0, SamplingOptions()))
         job.prepare(sizes.capacity)

@@ -23,7 +23,7 @@ def _without_auto(size: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Arguments:
-    """The model arguments that this integration reads itself. docs/lm-eval.md explains them."""
+    """The model arguments that this integration reads itself. docs/reference/interface.md explains them."""
 
     dtype: Literal["auto", Dtype] = "auto"
     batch_size: Annotated[Count, BeforeValidator(_without_auto)] = SamplingOptions.batch_size

@@ -39,7 +39,8 @@ log = logging.getLogger(__name__)
 class BlockzooLM(TemplateLM):
     """A blockzoo model for lm-eval. `pretrained`, or `model`, is a Hub id, a folder or a loaded model.
 
-    docs/lm-eval.md lists the other arguments. The weights load at the first request, so a task's mistakes show early.
+    docs/reference/interface.md lists the other arguments. The weights load at the first request, so a task's
+    mistakes show early.
     """
 
     def __init__(
