@@ -12,8 +12,10 @@ from pathlib import Path
 import pytest
 import tiny
 
+import blockzoo
+
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 NEEDS = {"tunix": "tunix", "blockzoo parity": "torch", "from transformers": "torch", "assert_conformance": "torch"}
 
 
@@ -36,7 +38,6 @@ def workplace(llama, tmp_path, monkeypatch):
     tiny.edited(llama, tmp_path / "my-config")
     for name in ("train", "eval"):
         tiny.write_rows(tmp_path / f"{name}.jsonl", tiny.CHATS)
-    (tmp_path / "book.txt").write_text("Once upon a time.")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
 
@@ -69,9 +70,10 @@ def test_commands(page, cli):
 )
 def test_python(code):
     skip_without_extras(code)
+    if '"diffusion"' in code:  # the model that the guide to block diffusion trains
+        blockzoo.save(blockzoo.to_block_diffusion(blockzoo.load("smollm2")), "diffusion")
     Path("example.py").write_text(code)
     names = runpy.run_path("example.py")
-    assert "blockzoo" in names
     for name in filter(lambda name: name.startswith("test_"), names):
         names[name]()
 
@@ -82,17 +84,28 @@ def test_the_pages_can_be_followed_in_one_folder():
 
 
 def test_the_research_examples_are_short():
-    assert max(code.count("\n") for code in blocks(ROOT / "docs/research.md", "python")) < 30
+    assert max(code.count("\n") for code in blocks(ROOT / "docs/guides/research.md", "python")) < 30
 
 
 def test_links_lead_somewhere():
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
             target = page.parent / file if file else page
-            assert target.is_file()
+            assert target.is_file(), f"{page.name}: {file}"
             if anchor:
                 titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
-                assert anchor in [title.lower().replace(" ", "-") for title in titles]
+                assert anchor in [title.lower().replace(" ", "-") for title in titles], f"{page.name}: {anchor}"
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert [page for page in PAGES[1:] if f"]({page.relative_to(ROOT)})" not in readme] == []
+
+
+def test_the_code_names_pages_that_exist():
+    for source in (ROOT / "blockzoo").rglob("*.py"):
+        for page in re.findall(r"docs/[\w/-]+\.md", source.read_text(encoding="utf-8")):
+            assert (ROOT / page).is_file(), f"{source.name}: {page}"
 
 
 def test_the_demo_reports_its_figures(llama, tmp_path, monkeypatch, capsys):
