@@ -10,7 +10,7 @@ from flax import nnx
 from measuring import MODEL, print_row
 
 import blockzoo
-from blockzoo.generation.decoders.block import run_window
+from blockzoo.generation.decoders.block import run_next
 from blockzoo.generation.sampling.sampler import argmax
 from blockzoo.models.decoding_weights import for_decoding, quantized
 
@@ -24,12 +24,13 @@ args = parser.parse_args()
 
 model = blockzoo.load(args.model)
 model = for_decoding(quantized(model) if args.quantize else model)
-(graph, weights), cache = nnx.split(model), model.allocate_cache(1, CAPACITY)
+graph, weights = nnx.split(model)
+cache = model.allocate_cache(1, CAPACITY).commit(jnp.ones((1, CACHED), bool))
 
 
 def one_pass(width, weights, cache):
     model = nnx.merge(graph, weights)
-    output = run_window(model, jnp.arange(CAPACITY)[None], cache, jnp.array([CACHED]), width)
+    output = run_next(model, jnp.arange(width)[None], cache)
     return argmax(model.logits(output.hidden)), output.cache
 
 

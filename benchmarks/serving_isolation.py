@@ -79,7 +79,10 @@ def main(folder):
         stream = partial(seconds, port, args.runs, max_tokens=500, stream=True)
         schema = {"type": "json_schema", "json_schema": {"name": "ones", "schema": LONG_ARRAY}}
         pairs = {
-            "10 tokens, beside four answers without a schema": (beside(bystander, port, n=4, max_tokens=2000), bystander()),
+            "10 tokens, beside four answers without a schema": (
+                beside(bystander, port, n=4, max_tokens=2000),
+                bystander(),
+            ),
             "10 tokens, beside four arrays of 10,000 forced items": (
                 beside(bystander, port, n=4, max_tokens=2000, response_format=schema),
                 bystander(),

@@ -48,7 +48,7 @@ def backend_under_test():
     from blockzoo.ops.backend import GPU, choose_backend
 
     if args.tiny:
-        return replace(GPU, interprets_kernels=True, prefill_chunk=16)
+        return replace(GPU, interprets_kernels=True, prefill_chunk=16, prefill_slots=32)
     if (backend := choose_backend()).platform == "cpu":
         sys.exit("JAX sees no accelerator. Install its build for one, or pass --tiny.")
     return backend

@@ -12,7 +12,6 @@ from flax import nnx
 from jax import Array
 
 from blockzoo.contracts.slots import Slots
-from blockzoo.errors import BlockzooError
 from blockzoo.layers.cache.base import NO_CACHE, LayerCache, NoCache, States
 from blockzoo.layers.cache.pages import PagedLayer
 from blockzoo.layers.linear import Linear
@@ -61,13 +60,10 @@ def attend(query: Array, key: Array, value: Array, view: View, scale: float, sin
 
 def _pages_of(key: Array, value: Array, cached: PagedStates, remembered: States) -> PagedStates:
     """A layer that caches a key and a value attends to them in place, and XLA drops the copies that it was given."""
-    if len(cached.states) != 2:  # as with a latent, from which the layer derives both: each row is then one page
-        return PagedStates((key.mT, value), jnp.arange(len(key))[:, None], cached.filled)
-    if key is not remembered[0] or value is not remembered[1]:
-        raise BlockzooError(
-            "attend got another key or value than view.remember returned. Change them before they are remembered."
-        )
-    return cached
+    if len(remembered) == 2 and key is remembered[0] and value is remembered[1]:
+        return cached
+    # The layer has derived them from what it caches, such as a latent. Each row is then one page.
+    return PagedStates((key.mT, value), jnp.arange(len(key))[:, None], cached.filled)
 
 
 def _on_whole_rows(query: Array, key: Array, value: Array, view: View, sinks: Array | None) -> Array:

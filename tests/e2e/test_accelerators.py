@@ -11,6 +11,7 @@ import tiny
 from steps import emulated, step_program, trainer_for
 
 import blockzoo
+from blockzoo.generation.engine.programs import decode
 from blockzoo.generation.generator import GenerationSetup
 from blockzoo.layers.scan_group import ScanGroup
 from blockzoo.ops.backend import CPU, GPU, TPU
@@ -85,7 +86,7 @@ def test_stacking_holds_no_array_twice(deep):
 @pytest.mark.parametrize("case", ["gemma3", "deepseek"])
 def test_a_prompt_is_read_by_the_fused_kernel(checkpoint, case):
     model, prompts = blockzoo.load(checkpoint(case)), [tiny.token_ids(1, 150)[0].tolist(), [5]]
-    backend = replace(emulated(GPU), prefill_chunk=128)
+    backend = replace(emulated(GPU), prefill_slots=256)
     found, expected = (blockzoo.generate(x, prompts, max_new_tokens=5) for x in (model.with_backend(backend), model))
     assert [answer.token_ids for answer in found] == [answer.token_ids for answer in expected]
     assert backend.prefills_by_rows(128, 16) and not backend.prefills_by_rows(16, 16)
@@ -167,8 +168,8 @@ def decoded_on(backend, model, prompts, **options):
 
 
 def steps_of(runner):
-    (program,) = (program.result() for key, program in runner.programs.items() if key[0].__name__ == "_steps")
-    return program
+    (program,) = (program for (function, _), program in runner.compiler.programs.items() if function is decode)
+    return program.compiled.result()
 
 
 @pytest.mark.parametrize("way", ["plain", "separate", "tail", "fused", "blocks"])
@@ -182,7 +183,9 @@ def test_greedy_decoding_has_no_branch_and_gives_the_tokens_of_the_cpu(llama, wa
         drafting = {"format": 1, "slots": 2, "mask_token_id": 3}
         model, options = blockzoo.load(tiny.edited(llama, tmp_path / "joint", self_draft=drafting)), {"schedule": way}
     inputs, options = (model, [[5, 6, 7], [8] * 21]), options | {"max_new_tokens": 11}
-    found, runner = decoded_on(replace(emulated(GPU), attention_kernel="xla", prefill_chunk=16), *inputs, **options)
+    found, runner = decoded_on(
+        replace(emulated(GPU), attention_kernel="xla", prefill_chunk=16, prefill_slots=32), *inputs, **options
+    )
     assert found == decoded_on(CPU, *inputs, **options)[0]
     text = steps_of(runner).as_text()
     unknown = [line for line in text.splitlines() if " while(" in line and "known_trip_count" not in line]
@@ -192,14 +195,14 @@ def test_greedy_decoding_has_no_branch_and_gives_the_tokens_of_the_cpu(llama, wa
 @pytest.mark.parametrize("options", [{"temperature": 0.9, "top_k": 9}, {"repetition_penalty": 1.7}])
 def test_a_program_without_the_unused_stages_samples_as_the_cpus_does(llama, options):
     inputs, options = (blockzoo.load(llama), [[5, 6, 7], [8] * 21]), options | {"max_new_tokens": 11}
-    found, _ = decoded_on(replace(emulated(GPU), prefill_chunk=16), *inputs, **options)
+    found, _ = decoded_on(replace(emulated(GPU), prefill_chunk=16, prefill_slots=32), *inputs, **options)
     assert found == decoded_on(CPU, *inputs, **options)[0]
 
 
 def test_what_a_step_sends_to_the_host_does_not_grow_with_the_cache(llama):
     def sent(length):
         _, runner = decoded_on(CPU, blockzoo.load(llama), [[5] * length], max_new_tokens=2)
-        return runner.capacity, sum(x.size for x in jax.tree.leaves(steps_of(runner).out_info[1]))
+        return runner.sizes.capacity, sum(x.size for x in jax.tree.leaves(steps_of(runner).out_info[1]))
 
     (capacity, short), (more, long) = sent(3), sent(200)
     assert capacity < more and short == long

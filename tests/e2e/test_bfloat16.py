@@ -75,7 +75,7 @@ def test_no_program_widens_a_matrix_or_stores_the_terms_of_its_sums(large, way, 
     assert {"embed_tokens", "lm_head", "down_proj"} < narrow_names(loaded)
     generator = setup.generator(loaded)
     list(generator.answer([setup.requests.build([5], 0)] * batch_size))
-    prefill, steps = (program.result() for program in generator.runner.programs.values())
+    prefill, _, steps = (program.compiled.result() for program in generator.runner.compiler.programs.values())
     # For each slot of a pass, a few arrays of 8,192 are needed. The terms of a sum would make 136, as would a matrix.
     widths = {"causal": 1, "separate": 4, "blocks": 8, "fused": 16}
     for program, slots in [(prefill, 32), (steps, widths[way] * batch_size)]:

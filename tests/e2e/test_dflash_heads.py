@@ -38,9 +38,8 @@ def test_a_head_saves_passes_and_changes_no_token(base, trained):
     assert answers(base, draft=trained[1], schedule="plain") == answers(base)
 
 
-def test_the_planner_may_change_the_count_of_drafts(base, trained, monkeypatch):
-    monkeypatch.setattr("blockzoo.generation.planner.MIN_PARAMETERS", 0)
-    assert answers(base, draft=trained[1])[0] == answers(base)[0]
+def test_the_default_schedule_takes_fewer_drafts_in_a_batch(base, trained):
+    assert answers(base, draft=trained[1], batch_size=4)[0] == answers(base)[0]
 
 
 def test_a_run_resumes_and_another_goes_on_from_its_head(base, trained, tmp_path):

@@ -154,7 +154,7 @@ def test_forwards_counts_every_model_call_and_eval_agrees(parrot, schedule):
     options = Keywords({"max_new_tokens": 20, "draft": head, "schedule": schedule}, *GENERATION_GROUPS)
     setup = GenerationSetup(model, options)
     (answer,) = (generator := setup.generator(model)).answer([setup.requests.build("Tea?", 0)])
-    accepted, offered = generator.engine.counters["accepted"], generator.engine.counters["offered"]
+    accepted, offered = generator.runner.policy.accepted, generator.runner.policy.offered
     assert accepted.sum() > 0 and 1 + answer.forwards + accepted.sum() in (20, 21)
     assert result.acceptance == pytest.approx(accepted / offered)
 

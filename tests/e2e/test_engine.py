@@ -1,6 +1,8 @@
-"""The scheduler: rows that come and go, the prefix cache, stop strings and log-probabilities."""
+"""The engine: rows that come and go, a pool that fills up, the prefix cache, stop strings and log-probabilities."""
 
+from contextlib import contextmanager
 from functools import cache
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from oracle import Oracle
 
 import blockzoo
 from blockzoo.generation.answer_text import without_opening
+from blockzoo.generation.engine.page_pool import PagePool
 
 TEXT = tiny.token_ids(1, 150)[0].tolist()
 OPTIONS = [
@@ -36,6 +39,25 @@ def served(checkpoint, random_head):
     return make
 
 
+@contextmanager
+def own_pool(engine, *, pages=None, shares=True):
+    """An empty pool, with fewer pages or without a prefix cache. The cache's buffers and programs stay."""
+    scheduler = engine.scheduler
+    sizes = scheduler.sizes
+    scheduler.pool = PagePool(pages or sizes.pages, sizes.max_cached_pages * shares, sizes.max_snapshots * shares)
+    try:
+        yield scheduler.pool
+    finally:
+        scheduler.resize(sizes, keeps_pages=False)
+
+
+def assert_as_if_alone(engine, jobs):
+    with own_pool(engine, shares=False):
+        for job in jobs:
+            (alone,) = finished(engine, job.request)
+            assert (job.result.token_ids, alone.reused) == (alone.result.token_ids, 0)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @settings(max_examples=12)
 @given(
@@ -43,24 +65,55 @@ def served(checkpoint, random_head):
         st.tuples(st.sampled_from([1, 16, 17, 70, 150]), st.sampled_from(OPTIONS), st.integers(0, 6), st.booleans()),
         min_size=3,
         max_size=9,
-    )
+    ),
+    st.sampled_from([16, None]),
 )
-def test_an_answer_does_not_depend_on_what_else_comes_and_goes(served, kind, arrivals):
+def test_an_answer_does_not_depend_on_what_else_comes_and_goes(served, kind, arrivals, pages):
     """Each request is followed by some steps, and some are cancelled after them. All prompts share a prefix."""
-    (engine, build), jobs = served(kind), []
-    programs = len(engine.runner.programs)
-    for length, options, steps, is_cancelled in arrivals:
-        job = engine.submit(build(TEXT[:length], **options))
-        for _ in range(steps):
+    engine, build = served(kind)
+    programs = len(engine.runner.compiler.programs)
+    jobs = []
+    with own_pool(engine, pages=pages) as pool:
+        for length, options, steps, is_cancelled in arrivals:
+            job = engine.submit(build(TEXT[:length], **options))
+            for _ in range(steps):
+                engine.step()
+            engine.cancel(job) if is_cancelled and steps % 2 else jobs.append(job)
+        finished(engine)
+        assert pool.available == pool.size
+    assert_as_if_alone(engine, jobs)
+    assert len(engine.runner.compiler.programs) == programs
+
+
+@pytest.mark.parametrize("shares", [True, False])
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_answer_that_loses_its_pages_is_read_again_and_does_not_change(served, kind, shares):
+    engine, build = served(kind)
+    options = {"json_schema": {"type": "string", "pattern": "^[a-z]{120}$"}, "temperature": 1.0, "max_new_tokens": 130}
+    before = engine.scheduler.preemptions
+    with own_pool(engine, pages=16, shares=shares):
+        jobs = finished(engine, *(build(TEXT[first : first + 9], **options) for first in range(4)))
+    assert engine.scheduler.preemptions > before
+    assert_as_if_alone(engine, jobs)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_requests_with_one_prefix_share_its_pages(served, kind):
+    engine, build = served(kind)
+    with own_pool(engine) as pool:
+        jobs = [engine.submit(build([*TEXT[:133], last], max_new_tokens=60, json_schema=SCHEMA)) for last in (5, 6, 7)]
+        while not all(job.has_begun for job in jobs):
             engine.step()
-        engine.cancel(job) if is_cancelled and steps % 2 else jobs.append(job)
-    finished(engine)
-    pages, engine.pages = engine.pages, type(engine.pages)(0)
-    for job in jobs:
-        (alone,) = finished(engine, job.request)
-        assert (job.result.token_ids, alone.reused) == (alone.result.token_ids, 0)
-    engine.pages = pages
-    assert len(engine.runner.programs) == programs and pages.size <= 10**6
+        assert [job.reused for job in jobs] == [0, 128, 128] and jobs[1].pages[:8] == jobs[2].pages[:8]
+        assert pool.size - pool.available <= 8 + 3 * 3
+        finished(engine)
+    assert_as_if_alone(engine, jobs)
+
+
+def test_a_budget_too_small_for_one_answer_is_refused(llama, tmp_path):
+    model = tiny.edited(llama, tmp_path / "long", max_position_embeddings=10**5)
+    with pytest.raises(blockzoo.BlockzooError, match="Raise --kv-cache"):
+        blockzoo.generate(model, "Hi", max_new_tokens=50_000, kv_cache=1)
 
 
 def test_a_server_and_generate_give_the_same(served, llama):
@@ -72,23 +125,16 @@ def test_a_server_and_generate_give_the_same(served, llama):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_next_turn_reads_only_what_is_new(served, kind):
-    (engine, build), prompt = served(kind), TEXT[:70][::-1]
+    engine, build = served(kind)
+    prompt = TEXT[:70][::-1]
     long_enough = {"type": "string", "pattern": "^[a-z]{35}$"}
     (first,) = finished(engine, build(prompt, max_new_tokens=50, json_schema=long_enough))
-    history, size = prompt + first.result.token_ids, engine.runner.page_size
+    history, size = prompt + first.result.token_ids, engine.scheduler.sizes.page_size
     (second,), (other,) = (
         finished(engine, build(text + TEXT[:9], max_new_tokens=2)) for text in (history, history[1:])
     )
     assert (first.reused, other.reused) == (0, 0) and len(prompt) < second.reused <= len(history)
     assert second.reused % size == 0
-
-
-def test_the_prefix_cache_keeps_its_budget_and_drops_the_ends_first(served, monkeypatch):
-    engine, build = served("causal")
-    size = engine.runner.page_size
-    monkeypatch.setattr(engine, "pages", type(engine.pages)(2 * size * (2 * 2 * 16 * 4)))  # two pages of two layers
-    jobs = [finished(engine, build(TEXT, max_new_tokens=1))[0] for _ in range(2)]
-    assert [job.reused for job in jobs] == [0, 2 * size] and engine.pages.size == engine.pages.max_bytes
 
 
 def test_a_long_prompt_stalls_neither_a_running_answer_nor_a_short_prompt(served):
@@ -99,7 +145,7 @@ def test_a_long_prompt_stalls_neither_a_running_answer_nor_a_short_prompt(served
     while not long.token_ids:
         written = len(running.token_ids)
         engine.step()
-        assert len(running.token_ids) == written + 1
+        assert len(running.token_ids) == written + 1 and long.prefilled <= 32 * written
     assert len(short.token_ids) > len(long.token_ids) and len(running.token_ids) > 3
     finished(engine)
 
@@ -122,6 +168,17 @@ def test_an_answer_that_cannot_fit_its_schema_ends(served, kind):
         for _ in range(30):
             engine.step()
         raise job.error
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_long_forced_run_is_spelled_out_once(served, kind):
+    engine, build = served(kind)
+    request = build("Go", max_new_tokens=150, json_schema={"type": "array", "items": {"const": 1}, "minItems": 500})
+    job = engine.submit(request)
+    matcher = job.constraint._matcher = mock.Mock(wraps=job.constraint._matcher)
+    finished(engine)
+    assert job.result.text == ("[" + "1, " * 50)[:150]
+    assert matcher.compute_ff_tokens.call_count + matcher.compute_bitmask.call_count <= 2
 
 
 @pytest.mark.parametrize("kind", KINDS)

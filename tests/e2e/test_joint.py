@@ -15,7 +15,7 @@ from runs import assert_same_run, stopped
 import blockzoo
 from blockzoo import BlockzooError
 from blockzoo.contracts.slots import Slots
-from blockzoo.generation import planner
+from blockzoo.generation.decoders.policy import DefaultSchedule
 from blockzoo.verification.self_draft import self_draft_errors
 
 SCHEDULES = ["separate", "tail", "fused"]
@@ -158,18 +158,15 @@ def test_mistakes_are_refused(llama, joint, tmp_path):
         blockzoo.generate(llama, "Hi", schedule="tail")
 
 
-def test_the_planner_changes_plans_inside_an_answer_and_keeps_its_tokens(joint, monkeypatch):
-    chosen = []
+def test_the_schedule_may_change_inside_an_answer(joint, monkeypatch):
+    plans, chosen = [("tail", 3), ("plain", 1), ("fused", 1)], []
 
-    def rotate(self, batch_size, capacity, fits):
-        choose(self, batch_size, capacity, fits)  # the passes are really timed, whatever comes of it
+    def rotate(self, batch_size, forced):
         chosen.append(plans[len(chosen) % 3])
-        return replace(self.plain, schedule=chosen[-1][0], limit=chosen[-1][1])
+        return replace(self.decoder, schedule=chosen[-1][0], limit=chosen[-1][1])
 
-    plans, choose = [("tail", 3), ("plain", 1), ("fused", 1)], planner.Planner.choose
-    monkeypatch.setattr(planner, "MIN_PARAMETERS", 0)
-    monkeypatch.setattr(planner.Planner, "choose", rotate)
-    monkeypatch.setattr(planner.Planner, "steps_until_next_choice", lambda *_: 1)
+    monkeypatch.setattr(DefaultSchedule, "choose", rotate)
+    monkeypatch.setattr(DefaultSchedule, "steps_until_next_choice", lambda *_: 1)
     assert written(joint) == written(joint, schedule="plain") and len(chosen) > 6
 
 

@@ -13,11 +13,15 @@ from released import CHATS, FIXTURES, PROMPTS
 import blockzoo
 from blockzoo.data.batches.batch import weights_of
 from blockzoo.data.batches.row_builder import RowBuilder
+from blockzoo.generation.decoders.policy import NamedSchedule
 from blockzoo.generation.decoders.speculative import SpeculativeDecoder
 from blockzoo.generation.drafters.base import Drafter
-from blockzoo.generation.engine.engine import Engine
+from blockzoo.generation.engine.engine import Engine, EngineSettings
 from blockzoo.generation.engine.runner import Runner
 from blockzoo.generation.generator import GenerationSetup, Generator
+from blockzoo.layers.cache.pages import Pages
+from blockzoo.layers.stack import LayerStack
+from blockzoo.models.config import DecoderConfig
 from blockzoo.objectives.base import Objective
 from blockzoo.objectives.registry import OBJECTIVES
 from blockzoo.options.generation import GENERATION_GROUPS
@@ -106,9 +110,29 @@ def test_the_speculative_decoder_takes_a_drafter_that_needs_no_canvas(schedule, 
     request, model = setup.requests.build("Tea?", 0), setup.load_model()
     expected = blockzoo.generate(model, "Tea?", max_new_tokens=20).token_ids
     decoder = SpeculativeDecoder(Reciting(3, (*request.prompt, *expected)), schedule)
-    (answer,) = Generator(Engine(Runner(model, decoder), setup.metadata.tokenizer, 1, 0)).answer([request])
+    settings = EngineSettings(batch_size=1, prefix_cache=0)
+    engine = Engine(Runner(model, NamedSchedule(decoder)), setup.metadata.tokenizer, settings)
+    (answer,) = Generator(engine).answer([request])
     # After the prefill's token, fused passes write 1, 4, 1, 4... and separate ones 1, 4, 1, 1, 1, 4...
     assert (len(expected), answer.token_ids, answer.forwards) == (18, expected, forwards)
+
+
+class NegatedStack(LayerStack):
+    def __call__(self, *arguments):
+        output = super().__call__(*arguments)
+        return output._replace(hidden=-output.hidden)
+
+
+def test_a_family_may_own_its_stack_and_declare_its_caches(checkpoint, monkeypatch):
+    folder, prompt = checkpoint("gemma3"), tiny.token_ids(1, 70)
+    usual = blockzoo.load(folder)(prompt)
+    monkeypatch.setattr(DecoderConfig, "make_stack", lambda config, layers: NegatedStack(config, layers))
+    monkeypatch.setattr(DecoderConfig, "cache_of", lambda config, index: Pages())
+    model = blockzoo.load(folder)
+    np.testing.assert_allclose(model(prompt), -usual, atol=1e-5)
+    (answer,) = blockzoo.generate(model, prompt.tolist(), max_new_tokens=5)
+    logits = model(np.array([answer.prompt_token_ids + answer.token_ids]))
+    assert answer.token_ids == logits[0, 69:-1].argmax(-1).tolist() and set(model.model.cache_kinds) == {Pages()}
 
 
 @pytest.mark.parametrize("options", [{"model": FIXTURES / "export"}, {"model": BASE, "draft": FIXTURES / "head"}])

@@ -87,11 +87,7 @@ def endless_answers(monkeypatch):
     """Answers write nothing until the block ends."""
     with monkeypatch.context() as patch:
         advance = Job.advance
-        patch.setattr(
-            Job,
-            "advance",
-            lambda job, progress, now: time.sleep(0.01) if job.token_ids else advance(job, progress, now),
-        )
+        patch.setattr(Job, "advance", lambda job, state: time.sleep(0.01) if job.token_ids else advance(job, state))
         yield
 
 
@@ -266,36 +262,45 @@ def test_a_step_that_fails_costs_only_the_answers_in_it(client, monkeypatch):
 
     expected = client.chat.completions.create(**ASK).choices[0].message.content
     with monkeypatch.context() as patch, pytest.raises(openai.InternalServerError):
-        patch.setattr("blockzoo.generation.engine.runner.Runner.steps", failing)
+        patch.setattr("blockzoo.generation.engine.runner.Runner.decode", failing)
         client.chat.completions.create(**ASK)
     assert client.chat.completions.create(**ASK).choices[0].message.content == expected
 
 
-def test_sigterm_lets_a_running_answer_finish(model):
-    command = [
-        sys.executable,
-        "-m",
-        "blockzoo",
-        "serve",
-        "--model",
-        model,
-        "--port",
-        "0",
-        "--batch-size",
-        "2",
-        "--json",
-    ]
+@contextmanager
+def stalled_client(url):
+    """It asks for megabytes of chunks, and reads only the first byte."""
+    long = {"type": "json_schema", "json_schema": {"schema": {"type": "string", "pattern": "^[ab]{1300}$"}}}
+    body = {"messages": HELLO, "stream": True, "n": 6, "logprobs": True, "top_logprobs": 20, "response_format": long}
+    with closing(http.client.HTTPConnection(url.removeprefix("http://"), timeout=60)) as connection:
+        send(connection, CHAT, body)
+        assert connection.sock.recv(1) == b"H"
+        yield
+
+
+def test_a_client_that_stops_reading_loses_its_place(server, monkeypatch):
+    monkeypatch.setattr("blockzoo.serving.server.SEND_SECONDS", 0.2)
+    with stalled_client(server.url):
+        assert fetch(server, CHAT, ASK)[0] == 429
+        wait_until(lambda: fetch(server, CHAT, ASK | {"n": 6})[0] == 200)
+
+
+def test_sigterm_lets_a_running_answer_finish_and_waits_for_no_stalled_client(model):
+    flags = tiny.as_flags({"model": model, "port": 0, "batch_size": 2, "shutdown_timeout": 8, "json": True})
+    command = [sys.executable, "-m", "blockzoo", "serve", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             url = json.loads(process.stdout.readline())["url"]
-            long = {"type": "json_schema", "json_schema": {"schema": {"type": "string", "pattern": "^[ab]{1200}$"}}}
+            long = {"type": "json_schema", "json_schema": {"schema": {"type": "string", "pattern": "^[ab]{200}$"}}}
             client = openai.OpenAI(base_url=f"{url}/v1", api_key="any")
             chunks = client.chat.completions.create(model=model, messages=HELLO, stream=True, response_format=long)
             first = next(chunks)
-            process.send_signal(signal.SIGTERM)
-            assert len("".join(chunk.choices[0].delta.content for chunk in [first, *chunks])) == 1202
-            assert process.wait(60) == -signal.SIGTERM and url.startswith("http://127.0.0.1:")
-            assert "Warning" not in process.stderr.read()
+            with stalled_client(url):
+                process.send_signal(signal.SIGTERM)
+                assert len("".join(chunk.choices[0].delta.content for chunk in [first, *chunks])) == 202
+                assert process.wait(60) == -signal.SIGTERM and url.startswith("http://127.0.0.1:")
+            log = process.stderr.read()
+            assert "Warning" not in log and "Traceback" not in log
         finally:
             process.kill()
 

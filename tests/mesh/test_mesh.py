@@ -16,7 +16,9 @@ from blockzoo.options.model import MESH_AXES
 
 pytestmark = pytest.mark.skipif(jax.device_count() != 4, reason="needs JAX_NUM_CPU_DEVICES=4")
 
+# Every axis alone and every pair of axes, each once. Those with the experts' axis get a model that has experts.
 MESHES = [f"{axis}=4" for axis in MESH_AXES] + [f"{a}=2,{b}=2" for a, b in itertools.combinations(MESH_AXES, 2)]
+CASES = [("deepseek" if "expert" in mesh or mesh == "tensor=4" else "llama", mesh) for mesh in MESHES]
 
 
 @pytest.fixture(scope="module")
@@ -47,8 +49,7 @@ def assert_close(found, expected):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4, rtol=0), found, expected)
 
 
-@pytest.mark.parametrize("case", ["llama", "deepseek"])
-@pytest.mark.parametrize("mesh", MESHES)
+@pytest.mark.parametrize(("case", "mesh"), CASES)
 def test_a_mesh_gives_the_loss_and_gradients_of_one_device_and_splits_the_state(checkpoint, case, mesh):
     result, state = one_step(checkpoint(case), mesh)
     assert_close(result, one_step(checkpoint(case), None)[0])
@@ -176,14 +177,13 @@ def test_a_mesh_that_cannot_be_is_refused(llama):
 
 
 @pytest.mark.parametrize(("case", "mesh"), [("llama", "fsdp=2,tensor=2"), ("deepseek", "context=2,expert=2")])
-def test_a_joint_model_trains_and_plans_its_drafts_on_a_mesh(checkpoint, case, mesh, tmp_path, monkeypatch):
+def test_a_joint_model_trains_and_decodes_on_a_mesh(checkpoint, case, mesh, tmp_path):
     def run(name, mesh):
         options = {"objective": "joint", "batch_size": 2, "max_steps": 2, "mesh": mesh}
         result = blockzoo.train(checkpoint(case), tiny.CHATS, tmp_path / name, **options)
         return [(line["loss"], line["draft_loss"], line["grad_norm"]) for line in result.metrics]
 
     np.testing.assert_allclose(run("many", mesh), run("one", "data=1"), rtol=1e-4)
-    monkeypatch.setattr("blockzoo.generation.planner.MIN_PARAMETERS", 0 if case == "llama" else np.inf)
     prompts, options = ["Hi", "Tea, please"], {"max_new_tokens": 9}
     plain = blockzoo.generate(blockzoo.load(tmp_path / "one"), prompts, schedule="plain", **options)
     drafted = blockzoo.generate(tmp_path / "one", prompts, mesh=mesh, **options)

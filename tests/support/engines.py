@@ -1,12 +1,11 @@
 """A JSON schema whose answers must end, and engines that tests step themselves."""
 
-from blockzoo.serving.online import OnlineEngine
-
 from blockzoo.generation.generator import GenerationSetup
 from blockzoo.generation.request import RequestBuilder
 from blockzoo.options.generation import GENERATION_GROUPS, SamplingOptions
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.serving import ServerOptions
+from blockzoo.serving.server import serving_engine
 
 SCHEMA = {
     "type": "object",
@@ -24,13 +23,12 @@ SPECIAL = {"const": "a<end>b"}  # llguidance forces that token, and then refuses
 def online(model, batch_size=4, prefix_cache=1, **options):
     """A server's engine, and a function that builds its requests."""
     setup = GenerationSetup(model, Keywords(options, *GENERATION_GROUPS))
-    runner = setup.runner(setup.load_model(), plans=False, guides=True)
-    sizes = ServerOptions(batch_size=batch_size, prefix_cache=prefix_cache)
-    engine = OnlineEngine(runner, setup.metadata.tokenizer, sizes, longest=200)
-    engine.warm_up()
-    return engine, lambda prompt, **sampling: RequestBuilder(setup.metadata, SamplingOptions(**sampling)).build(
-        prompt, 0
-    )
+    sizes = ServerOptions(batch_size=batch_size, prefix_cache=prefix_cache, step_tokens=32)
+
+    def build(prompt, **sampling):
+        return RequestBuilder(setup.metadata, SamplingOptions(**sampling)).build(prompt, 0)
+
+    return serving_engine(setup, sizes, max_length=200), build
 
 
 def finished(engine, *requests):

@@ -96,7 +96,9 @@ class Runner:
         after = after._replace(sequences=batch.state.sequences.updated(after.sequences))
         self.policy.observe(steps, batch.state.decoder_state, after.decoder_state)
         leaves, structure = jax.tree.flatten(after)
-        return {job: jax.tree.unflatten(structure, [x[row : row + 1] for x in leaves]) for row, job in enumerate(inputs)}
+        return {
+            job: jax.tree.unflatten(structure, [x[row : row + 1] for x in leaves]) for row, job in enumerate(inputs)
+        }
 
     def read_row(self, row: int) -> Snapshot:
         assert self.sizes

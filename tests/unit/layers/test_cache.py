@@ -1,82 +1,92 @@
-"""The KV cache, against plain lists of what each row was given."""
+"""The KV cache, against plain lists of what each row has committed."""
 
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import blockzoo
 from blockzoo.contracts.slots import Slots
-from blockzoo.layers.cache.base import KVCache
+from blockzoo.layers.cache.kinds import Addresses, CacheSize
+from blockzoo.layers.cache.kv_cache import CacheLayout, KVCache
+from blockzoo.layers.cache.pages import Pages
+from blockzoo.layers.cache.ring import Ring
 
-ROWS, WIDTH, CAPACITY, WINDOW = 3, 2, 16, 3
+ROWS, WIDTH, WINDOW = 2, 3, 3
+SIZE = CacheSize(ROWS, capacity=24, pages=ROWS * 12, page_size=2, overhang=WIDTH)
 LIKE = ((jax.ShapeDtypeStruct((1, 2, 1, 3), "float32"), jax.ShapeDtypeStruct((1, 2, 1, 5), "float32")),)
+TABLE = np.random.default_rng(0).permutation(SIZE.pages).reshape(ROWS, -1)
+NUMBERS = 1 + np.arange(ROWS * WIDTH, dtype="f").reshape(ROWS, WIDTH)
 
 
-@jax.jit
-def write(cache, numbers):
-    """Write slots whose keys hold these numbers, and whose values their negatives. Returns what the last one sees."""
+def unwritten(kind):
+    """Its pages hold NaN, as those of a failed request may."""
+    layout = CacheLayout.fit((kind,), SIZE)
+    buffers = jax.tree.map(lambda like: jnp.full_like(like, np.nan), layout.shapes(LIKE))
+    return KVCache(layout, buffers, Addresses(TABLE, np.arange(ROWS), np.zeros(ROWS, int)))
+
+
+@partial(jax.jit, static_argnames=("window", "is_chain"))
+def one_pass(cache, numbers, accepted, window=None, is_chain=True):
+    """Write slots whose keys hold these numbers, and whose values their negatives. Also returns what each sees."""
     slots = Slots.at(cache.length[:, None] + jnp.arange(WIDTH), 1)
     new = tuple(jnp.tile(sign * numbers[:, None, :, None], (1, 2, 1, size)) for sign, size in ((1, 3), (-1, 5)))
     layer, (keys, values) = cache.layer(0).update(new)
-    return cache.after(slots, (layer.states,)), slots.sees(cache.keys(slots))[:, -1], keys, values
+    is_seen = slots.sees(layer.held(cache.keys(slots), WIDTH), window)
+    after = cache.after(slots, (layer.states,)).commit(accepted, is_chain=is_chain)
+    return after, is_seen, keys[:, 1, :, 2], values[:, 0, :, 4]
 
 
-@given(st.lists(st.lists(st.integers(0, 3), min_size=ROWS, max_size=ROWS), max_size=7))
-def test_a_row_sees_what_was_written_and_not_trimmed(rounds):
-    cache, held = KVCache.allocate(LIKE, ROWS, CAPACITY), [[] for _ in range(ROWS)]
-    for count, dropped in enumerate(rounds):
-        numbers = 1 + count * ROWS * WIDTH + np.arange(ROWS * WIDTH, dtype="f").reshape(ROWS, WIDTH)
-        cache, *seen = write(cache, numbers)
-        held = [[*old, *new] for old, new in zip(held, numbers, strict=True)]
-        for expected, is_seen, keys, values in zip(held, *map(np.asarray, seen), strict=True):
-            assert keys[1, is_seen, 2].tolist() == (-values[0, is_seen, 4]).tolist() == expected
-
-        held = [row[: max(len(row) - drop, 0)] for row, drop in zip(held, dropped, strict=True)]
-        cache = cache.trim(jnp.array([len(row) for row in held]))
-
-
-def test_a_pass_over_some_rows_changes_only_those():
-    numbers = 1 + np.arange(ROWS * WIDTH, dtype="f").reshape(ROWS, WIDTH)
-    before = write(KVCache.allocate(LIKE, ROWS, CAPACITY), numbers)[0]
-    some = KVCache.over(before.layers, jnp.array([2, ROWS]), CAPACITY, 1).trim(jnp.array([1, 0]))
-    after, is_seen, keys, _ = write(some, -numbers[:2])
-    assert keys[0, 0, is_seen[0], 0].tolist() == [5, -1, -2]
-    np.testing.assert_array_equal(after.layers[0][0][:2], before.layers[0][0][:2])
+@pytest.mark.parametrize("is_chain", [True, False])
+@pytest.mark.parametrize(("kind", "window"), [(Pages(), None), (Ring(WINDOW), WINDOW)])
+@given(st.lists(st.lists(st.booleans(), min_size=ROWS * WIDTH, max_size=ROWS * WIDTH), min_size=3, max_size=8))
+def test_a_slot_sees_what_its_row_has_committed(kind, window, is_chain, passes):
+    cache = unwritten(kind)
+    assert cache.layout.kinds == (kind,)
+    committed = [[] for _ in range(ROWS)]
+    for count, marks in enumerate(passes):
+        numbers = NUMBERS + count * NUMBERS.size
+        accepted = np.reshape(marks, numbers.shape)
+        accepted = accepted.cumprod(axis=1).astype(bool) if is_chain else accepted
+        cache, *seen = one_pass(cache, numbers, accepted, window, is_chain)
+        is_seen, keys, values = map(np.asarray, seen)
+        assert np.isfinite(keys).all() and (keys == -values).all()
+        for row, old in enumerate(committed):
+            for slot in range(WIDTH):
+                expected = [*old, *numbers[row, : slot + 1]]
+                assert sorted(keys[row, is_seen[row, slot]]) == expected[-(window or 0) :]
+            old.extend(numbers[row, accepted[row]])
 
 
-@jax.jit
-def write_to_ring(cache, numbers):
-    slots = Slots.at(cache.length[:, None] + jnp.arange(WIDTH), 1)
-    layer, (keys, _) = cache.layer(0).update(tuple(jnp.tile(numbers[:, None, :, None], (1, 2, 1, n)) for n in (3, 5)))
-    is_seen = slots.sees(layer.held(cache.keys(slots), WIDTH), WINDOW)
-    return cache.after(slots, (layer.states,)), is_seen, keys[:, 0, :, 0]
+def test_rows_read_a_shared_page_in_place():
+    accepted = np.ones_like(NUMBERS, bool)
+    first = one_pass(unwritten(Pages()), NUMBERS, accepted)[0]
+    table = TABLE.copy()
+    table[1, 0] = table[0, 0]
+    forked = KVCache(first.layout, first.layers, Addresses(table, np.arange(ROWS), np.array([3, 2])))
+    _, is_seen, keys, _ = one_pass(forked, 10 * NUMBERS, accepted)
+    assert [keys[row, is_seen[row, -1]].tolist() for row in (0, 1)] == [[1, 2, 3, 10, 20, 30], [1, 2, 40, 50, 60]]
 
 
-@given(st.lists(st.lists(st.integers(0, WIDTH), min_size=ROWS, max_size=ROWS), min_size=4, max_size=8))
-def test_a_ring_shows_each_slot_its_window_whatever_was_rolled_back(rounds):
-    cache, held = KVCache.allocate(LIKE, ROWS, CAPACITY, sizes=[WINDOW - 1 + WIDTH]), [[] for _ in range(ROWS)]
-    for count, dropped in enumerate(rounds):
-        numbers = 1 + count * ROWS * WIDTH + np.arange(ROWS * WIDTH, dtype="f").reshape(ROWS, WIDTH)
-        cache, *seen = write_to_ring(cache, numbers)
-        for old, new, is_seen, keys in zip(held, numbers, *map(np.asarray, seen), strict=True):
-            for number, sees in zip(new, is_seen, strict=True):
-                old.append(number)
-                assert sorted(keys[sees]) == old[-WINDOW:]
-        held = [row[: len(row) - drop] for row, drop in zip(held, dropped, strict=True)]
-        cache = cache.trim(jnp.array([len(row) for row in held]))
+@pytest.mark.parametrize("kind", [Pages(), Ring(WINDOW)])
+def test_a_row_that_pads_a_batch_writes_nothing(kind):
+    cache = unwritten(kind)
+    nowhere = Addresses(np.full_like(TABLE, SIZE.pages), np.full(ROWS, ROWS), cache.length)
+    after = one_pass(KVCache(cache.layout, cache.layers, nowhere), NUMBERS, np.ones_like(NUMBERS, bool))[0]
+    assert all(np.isnan(buffer).all() for buffer in after.layers[0])
 
 
 def test_only_the_layers_without_a_window_grow_with_the_context(checkpoint):
     model = blockzoo.load(checkpoint("gemma3"))
-    for capacity in (64, 4096):
-        cache = jax.eval_shape(partial(model.allocate_cache, 1, capacity, overhang=20))
-        assert [value.shape[2] for _, value in cache.layers] == [32, capacity]
+    for pages in (4, 256):
+        layout = CacheLayout.fit(model.model.cache_kinds, CacheSize(1, 16 * pages, pages, 16, overhang=20))
+        assert [value.shape[0] for _, value in layout.shapes(model.cached_states())] == [2, pages]
 
 
 def test_the_latent_cache_holds_one_small_vector_a_token(checkpoint):
-    cache = jax.eval_shape(lambda: blockzoo.load(checkpoint("deepseek")).allocate_cache(2, 64))
-    assert [array.shape for array in jax.tree.leaves(cache.layers)] == [(2, 1, 12 + 8, 64)] * 2
+    states = blockzoo.load(checkpoint("deepseek")).cached_states()
+    assert [array.shape for array in jax.tree.leaves(states)] == [(1, 1, 1, 12 + 8)] * 2

@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from einops import rearrange
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from blockzoo.contracts.slots import PADDING, Slots
 from blockzoo.errors import BlockzooError
 from blockzoo.ops.attention.dense import dense
+from blockzoo.ops.attention.paged import PagedStates, gathered_attention
 from blockzoo.ops.cpu import native
 from blockzoo.ops.matmul import cpu_matmul
 from blockzoo.ops.quantized import Int8Weight, OneOf, to_int8
@@ -90,11 +92,21 @@ def test_a_tokens_product_has_the_same_bits_in_any_company(kind, inputs):
         np.testing.assert_array_equal(together(x, weight)[5], alone)
 
 
+def in_pages(key, value, filled, page_size):
+    """The rows' states in a pool, in shuffled pages."""
+    cut = (rearrange(states, "b h (n p) d -> (b n) h p d", p=page_size) for states in (key, value))
+    key_pages, value_pages = map(jnp.asarray, cut)
+    order = np.random.default_rng(0).permutation(len(key_pages))
+    return PagedStates((key_pages[order].mT, value_pages[order]), np.argsort(order).reshape(len(key), -1), filled)
+
+
 @pytest.mark.parametrize(
-    ("groups", "slots", "capacity", "key_size", "value_size"),
-    [(1, 1, 3, 1, 1), (3, 1, 128, 64, 64), (2, 5, 77, 13, 35), (3, 16, 200, 40, 32)],
+    ("groups", "slots", "capacity", "page_size", "key_size", "value_size"),
+    [(1, 1, 16, 16, 1, 1), (3, 1, 128, 16, 64, 64), (2, 5, 80, 16, 13, 35), (3, 16, 192, 64, 40, 32)],
 )
-def test_attention_is_that_of_xla_and_reads_only_the_filled_cache(groups, slots, capacity, key_size, value_size):
+def test_paged_attention_is_dense_attention_on_the_filled_entries(
+    groups, slots, capacity, page_size, key_size, value_size
+):
     query, key = normal(2, 2, groups, slots, key_size) * 3 * key_size**-0.5, normal(2, 2, capacity, key_size, seed=1)
     value, filled = normal(2, 2, capacity, value_size, seed=2), np.array([[slots], [capacity - 1]])
     keys = Slots.at(jnp.tile(jnp.arange(capacity), (2, 1)), block_size=1)
@@ -102,17 +114,19 @@ def test_attention_is_that_of_xla_and_reads_only_the_filled_cache(groups, slots,
     expected = jax.jit(dense)(query, key, value, queries, keys)
     is_unused = (np.arange(capacity) >= filled)[:, None, :, None]
     key, value = np.where(is_unused, np.nan, key), np.where(is_unused, np.nan, value)
-    for kernels in every_kernel():
-        np.testing.assert_allclose(jax.jit(kernels.attend)(query, key, value, queries, keys), expected, atol=2e-5)
+    pages = in_pages(key, value, filled[:, 0], page_size)
+    for attend in (gathered_attention, *(kernels.attend for kernels in every_kernel())):
+        np.testing.assert_allclose(jax.jit(attend)(query, pages, queries, keys, None, None), expected, atol=2e-5)
 
 
 def test_attention_stays_finite_without_keys_and_passes_nan_on():
-    query, states = normal(1, 1, 1, 2, 8), normal(1, 1, 2, 8)
-    slots = Slots.at(jnp.arange(2)[None], block_size=1)
-    hidden = slots._replace(example=jnp.full((1, 2), PADDING))
+    query, states = normal(1, 1, 1, 16, 8), normal(1, 1, 16, 8)
+    pages = in_pages(states, states, np.array([16]), 16)
+    slots = Slots.at(jnp.arange(16)[None], block_size=1)
+    hidden = slots._replace(example=jnp.full((1, 16), PADDING))
     for kernels in every_kernel():
-        assert np.isfinite(kernels.attend(query, states, states, slots, hidden)).all()
-        assert np.isnan(kernels.attend(query * np.nan, states, states, slots, slots)).all()
+        assert np.isfinite(kernels.attend(query, pages, slots, hidden, None, None)).all()
+        assert np.isnan(kernels.attend(query * np.nan, pages, slots, slots, None, None)).all()
 
 
 def test_concurrent_calls_get_their_own_results():
