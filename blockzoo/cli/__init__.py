@@ -1,5 +1,6 @@
 """The command line: the only part that prints. Commands import JAX when they run, so that --help is quick."""
 
+import gc
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -8,9 +9,9 @@ import cyclopts
 import pydantic
 
 from blockzoo import __version__
-from blockzoo.cli import chat, check, convert, data, evaluate, generate, inspect, parity, plan, serve, terminal, train
+from blockzoo.cli import chat, convert, data, evaluate, generate, inspect, plan, serve, terminal, train, verify
 from blockzoo.cli.config_file import with_config
-from blockzoo.cli.process import collect_garbage_less_often, keep_compiled_programs, restart_with_huge_pages
+from blockzoo.cli.process import keep_compiled_programs, restart_with_huge_pages
 from blockzoo.errors import BlockzooError, reworded
 from blockzoo.options.keywords import refuse_unsupported_mode
 
@@ -30,8 +31,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "data": data.data,
     "convert": convert.convert,
     "inspect": inspect.inspect,
-    "check": check.check,
-    "parity": parity.parity,
+    "check": verify.check,
+    "parity": verify.parity,
     "plan": plan.plan,
 }
 for place, (name, function) in enumerate(_COMMANDS.items()):
@@ -42,7 +43,7 @@ def main() -> None:
     if sys.argv[1:2] in (["train"], ["eval"]) and not {"-h", "--help"} & set(sys.argv):
         restart_with_huge_pages()
     keep_compiled_programs()
-    collect_garbage_less_often()
+    gc.set_threshold(100_000)  # importing and tracing create many long-lived objects
     run(sys.argv[1:])
 
 

@@ -10,9 +10,8 @@ from rich.text import Text
 from blockzoo.cli import flags, terminal
 from blockzoo.cli.generate import describe
 from blockzoo.errors import BlockzooError
-from blockzoo.options.generation import GENERATION_GROUPS, DraftOptions, SamplingOptions
+from blockzoo.options.generation import GENERATION_GROUPS, SamplingOptions
 from blockzoo.options.keywords import Keywords, flatten
-from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
 
 if TYPE_CHECKING:
     from blockzoo.generation.results import Update
@@ -22,16 +21,12 @@ def chat(
     *,
     model: flags.Model,
     system: Annotated[str | None, Parameter(group=flags.MAIN, help="A system message.")] = None,
-    hub: flags.Hub = HubOptions(),
+    inference: flags.InferenceFlags = flags.InferenceFlags(),
     json: flags.Json = False,
     sampling: flags.Sampling = SamplingOptions(),
-    drafting: flags.Drafting = DraftOptions(),
-    diffusion: flags.Diffusion = DiffusionOptions(),
-    weights: flags.Weights = WeightOptions(),
-    devices: flags.Devices = MeshOptions(),
 ) -> None:
     """Talk to a model, and watch each block fill in."""
-    keywords = Keywords(flatten(hub, sampling, drafting, diffusion, weights, devices), *GENERATION_GROUPS)
+    keywords = Keywords(flatten(sampling, *inference), *GENERATION_GROUPS)
     from blockzoo.generation.generator import GenerationSetup
 
     setup = GenerationSetup(model, keywords)

@@ -5,21 +5,16 @@ from cyclopts import Parameter, validators
 from rich.text import Text
 
 from blockzoo.cli import flags, terminal
-from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.keywords import Keywords, flatten
-from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions
-from blockzoo.options.training import (
-    TRAINING_GROUPS,
-    ExecutionOptions,
-    OptimizerOptions,
-    PostTrainingOptions,
-    RunOptions,
-)
+from blockzoo.options.training import TRAINING_GROUPS
 
 if TYPE_CHECKING:
     from blockzoo.training.preview import Token
 
-_PROMPT, _ANSWER, _MASKED, _EDGE = "dim", "green", "black on yellow", "blue"
+_PROMPT = "dim"
+_ANSWER = "green"
+_MASKED = "black on yellow"
+_EDGE = "blue"
 _UNUSED = Parameter(group=flags.MAIN, help="Not used. It is taken so that a train command runs unchanged.")
 
 
@@ -31,21 +26,11 @@ def data(
     output_dir: Annotated[str | None, _UNUSED] = None,
     eval_data: Annotated[list[str] | None, _UNUSED, Parameter(consume_multiple=True)] = None,
     config: flags.Config = None,
-    hub: flags.Hub = HubOptions(),
+    training: flags.TrainingFlags = flags.TrainingFlags(),
     json: flags.Json = False,
-    run: flags.Run = RunOptions(),
-    post_training: flags.PostTraining = PostTrainingOptions(),
-    source: flags.Source = SourceOptions(),
-    reading: flags.Reading = DataOptions(),
-    diffusion: flags.Diffusion = DiffusionOptions(),
-    batching: flags.Batching = BatchOptions(),
-    optimizer: flags.Optimizer = OptimizerOptions(),
-    execution: flags.Execution = ExecutionOptions(),
-    devices: flags.Devices = MeshOptions(),
 ) -> None:
     """Show what train would learn, given the same flags. With --json, print every example."""
-    values = flatten(hub, run, post_training, diffusion, source, reading, batching, optimizer, execution, devices)
-    keywords = Keywords(values, *TRAINING_GROUPS)
+    keywords = Keywords(flatten(*training), *TRAINING_GROUPS)
     from blockzoo.training.preview import Preview
 
     preview = Preview(model, data, keywords)

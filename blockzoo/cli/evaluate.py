@@ -4,9 +4,7 @@ from blockzoo.cli import flags, terminal
 from blockzoo.cli.hosts import HostFlags, join
 from blockzoo.cli.progress import Bar
 from blockzoo.options.data import DataOptions, SourceOptions
-from blockzoo.options.generation import DraftOptions
 from blockzoo.options.keywords import Keywords, flatten
-from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
 from blockzoo.options.training import EVALUATION_GROUPS, AnswerOptions, EvalOptions, ScoringOptions
 
 
@@ -14,22 +12,17 @@ def evaluate(
     *,
     model: flags.Model,
     data: flags.Data,
-    hub: flags.Hub = HubOptions(),
+    inference: flags.InferenceFlags = flags.InferenceFlags(),
     json: flags.Json = False,
     source: flags.Source = SourceOptions(),
     reading: flags.Reading = DataOptions(),
     bound: flags.Bound = EvalOptions(),
     scoring: flags.Scoring = ScoringOptions(),
-    drafting: flags.Drafting = DraftOptions(),
     answers: flags.Answers = AnswerOptions(),
-    diffusion: flags.Diffusion = DiffusionOptions(),
-    weights: flags.Weights = WeightOptions(),
-    devices: flags.Devices = MeshOptions(),
     hosts: flags.Hosts = HostFlags(),
 ) -> None:
     """Measure the held-out loss, or a diffusion model's bound on it. With --generate, judge its answers too."""
-    values = flatten(hub, source, reading, bound, scoring, drafting, answers, diffusion, weights, devices)
-    keywords = Keywords(values, *EVALUATION_GROUPS)
+    keywords = Keywords(flatten(source, reading, bound, scoring, answers, *inference), *EVALUATION_GROUPS)
     reports = join(hosts)
     from blockzoo.training.evaluation.evaluate import AnswerEvaluation, DraftEvaluation, run_evaluation
 

@@ -1,6 +1,6 @@
 """Flags that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from cyclopts import Group, Parameter
 
@@ -50,3 +50,30 @@ Drafting = Annotated[DraftOptions, _group("Drafting")]
 Scoring = Annotated[ScoringOptions, _group("Judging by answers")]
 Answers = Annotated[AnswerOptions, _group("Answers, with --generate or --draft")]
 Sampling = Annotated[SamplingOptions, _group("Sampling")]
+
+
+@Parameter(name="*")
+class TrainingFlags(NamedTuple):
+    """The options of `train`. `data` and `plan` take them too, so that a train command runs unchanged."""
+
+    hub: Hub = HubOptions()
+    run: Run = RunOptions()
+    post_training: PostTraining = PostTrainingOptions()
+    diffusion: Diffusion = DiffusionOptions()
+    source: Source = SourceOptions()
+    reading: Reading = DataOptions()
+    batching: Batching = BatchOptions()
+    optimizer: Optimizer = OptimizerOptions()
+    execution: Execution = ExecutionOptions()
+    devices: Devices = MeshOptions()
+
+
+@Parameter(name="*")
+class InferenceFlags(NamedTuple):
+    """The options that open a model for `eval`, `generate`, `chat` and `serve`."""
+
+    hub: Hub = HubOptions()
+    drafting: Drafting = DraftOptions()
+    diffusion: Diffusion = DiffusionOptions()
+    weights: Weights = WeightOptions()
+    devices: Devices = MeshOptions()

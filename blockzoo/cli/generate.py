@@ -8,9 +8,8 @@ from blockzoo.cli.progress import Bar
 from blockzoo.errors import BlockzooError
 from blockzoo.files import output_path
 from blockzoo.options.data import SourceOptions
-from blockzoo.options.generation import GENERATION_GROUPS, DraftOptions, SamplingOptions
+from blockzoo.options.generation import GENERATION_GROUPS, SamplingOptions
 from blockzoo.options.keywords import Keywords, flatten
-from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
 
 if TYPE_CHECKING:
     from blockzoo.generation.results import Generation
@@ -30,23 +29,15 @@ def generate(
     output: Annotated[
         str | None, Parameter(group=flags.MAIN, help="Write the answered rows here, as JSON Lines.")
     ] = None,
-    hub: flags.Hub = HubOptions(),
+    inference: flags.InferenceFlags = flags.InferenceFlags(),
     json: flags.Json = False,
     sampling: flags.Sampling = SamplingOptions(),
-    drafting: flags.Drafting = DraftOptions(),
     source: flags.Source = SourceOptions(),
-    diffusion: flags.Diffusion = DiffusionOptions(),
-    weights: flags.Weights = WeightOptions(),
-    devices: flags.Devices = MeshOptions(),
 ) -> None:
     """Answer a prompt, or a file of prompts."""
     if bool(prompt) == bool(data):
         raise BlockzooError("Give either --prompt or --data.")
-    keywords = Keywords(
-        flatten(hub, sampling, drafting, source, diffusion, weights, devices),
-        *GENERATION_GROUPS,
-        SourceOptions,
-    )
+    keywords = Keywords(flatten(sampling, source, *inference), *GENERATION_GROUPS, SourceOptions)
     from blockzoo.data.prompts import answered_row
     from blockzoo.data.readers import read_rows
     from blockzoo.generation.generator import GenerationSetup

@@ -6,16 +6,8 @@ from cyclopts import Parameter
 
 from blockzoo.cli import flags, terminal
 from blockzoo.errors import BlockzooError
-from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.keywords import Keywords, flatten
-from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions
-from blockzoo.options.training import (
-    TRAINING_GROUPS,
-    ExecutionOptions,
-    OptimizerOptions,
-    PostTrainingOptions,
-    RunOptions,
-)
+from blockzoo.options.training import TRAINING_GROUPS
 
 # These flags are accepted and ignored, so that a train command or config file can be planned unchanged.
 _UNUSED = Parameter(show=False, consume_multiple=True)
@@ -31,24 +23,14 @@ def plan(
         bool, Parameter(group=flags.MAIN, help="Plan for a GPU or a TPU, which computes more at once than a CPU.")
     ] = False,
     config: flags.Config = None,
-    hub: flags.Hub = HubOptions(),
+    training: flags.TrainingFlags = flags.TrainingFlags(),
     json: flags.Json = False,
     data: Annotated[list[str] | None, _UNUSED] = None,
     eval_data: Annotated[list[str] | None, _UNUSED] = None,
     output_dir: Annotated[list[str] | None, _UNUSED] = None,
-    run: flags.Run = RunOptions(),
-    post_training: flags.PostTraining = PostTrainingOptions(),
-    diffusion: flags.Diffusion = DiffusionOptions(),
-    source: flags.Source = SourceOptions(),
-    reading: flags.Reading = DataOptions(),
-    batching: flags.Batching = BatchOptions(),
-    optimizer: flags.Optimizer = OptimizerOptions(),
-    execution: flags.Execution = ExecutionOptions(),
-    devices: flags.Devices = MeshOptions(),
 ) -> None:
     """Estimate a run's memory for each device, from the model's config alone."""
-    values = flatten(hub, run, post_training, diffusion, source, reading, batching, optimizer, execution, devices)
-    keywords = Keywords(values, *TRAINING_GROUPS)
+    keywords = Keywords(flatten(*training), *TRAINING_GROUPS)
     limit = None if device_memory is None else _bytes(device_memory)
     from blockzoo.training.plan import plan_memory
 

@@ -1,16 +1,10 @@
 """Speed-ups that affect the whole process. The command line applies them; the library leaves its caller's alone."""
 
-import gc
 import os
 import platform
 import sys
 from contextlib import suppress
 from pathlib import Path
-
-
-def collect_garbage_less_often() -> None:
-    """Raises the garbage collector's threshold, since importing and tracing create many long-lived objects."""
-    gc.set_threshold(100_000)
 
 
 def keep_compiled_programs() -> None:

@@ -5,9 +5,7 @@ from cyclopts import Parameter
 
 from blockzoo.cli import flags, terminal
 from blockzoo.errors import BlockzooError
-from blockzoo.options.generation import DraftOptions
 from blockzoo.options.keywords import Keywords, flatten
-from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
 from blockzoo.options.serving import SERVING_GROUPS, ServerOptions
 
 
@@ -15,15 +13,11 @@ def serve(
     *,
     model: flags.Model,
     server: Annotated[ServerOptions, Parameter(name="*", group=flags.MAIN, consume_multiple=True)] = ServerOptions(),
-    hub: flags.Hub = HubOptions(),
+    inference: flags.InferenceFlags = flags.InferenceFlags(),
     json: flags.Json = False,
-    drafting: flags.Drafting = DraftOptions(),
-    diffusion: flags.Diffusion = DiffusionOptions(),
-    weights: flags.Weights = WeightOptions(),
-    devices: flags.Devices = MeshOptions(),
 ) -> None:
     """Answer requests in OpenAI's protocol, over HTTP."""
-    keywords = Keywords(flatten(server, hub, drafting, diffusion, weights, devices), *SERVING_GROUPS)
+    keywords = Keywords(flatten(server, *inference), *SERVING_GROUPS)
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise BlockzooError('serve needs FastAPI and uvicorn. In the checkout, run: pip install ".[serve]"')
     from blockzoo.serving.server import Server

@@ -84,7 +84,8 @@ def notes() -> Iterator[None]:
     warnings.filterwarnings("ignore", "Error (writing|reading) persistent compilation cache")
     logger = logging.getLogger("blockzoo")
     handler = _LogHandler()
-    level, propagate = logger.level, logger.propagate
+    level = logger.level
+    propagate = logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False

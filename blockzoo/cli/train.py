@@ -6,10 +6,7 @@ import blockzoo
 from blockzoo.cli import flags, terminal
 from blockzoo.cli.hosts import HostFlags, join
 from blockzoo.cli.progress import Bar
-from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.keywords import flatten
-from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions
-from blockzoo.options.training import ExecutionOptions, OptimizerOptions, PostTrainingOptions, RunOptions
 
 
 def train(
@@ -27,21 +24,11 @@ def train(
         bool, Parameter(group=flags.MAIN, help="Resume although the data, or the way it is encoded, has changed.")
     ] = False,
     config: flags.Config = None,
-    hub: flags.Hub = HubOptions(),
+    training: flags.TrainingFlags = flags.TrainingFlags(),
     json: flags.Json = False,
-    run: flags.Run = RunOptions(),
-    post_training: flags.PostTraining = PostTrainingOptions(),
-    diffusion: flags.Diffusion = DiffusionOptions(),
-    source: flags.Source = SourceOptions(),
-    reading: flags.Reading = DataOptions(),
-    batching: flags.Batching = BatchOptions(),
-    optimizer: flags.Optimizer = OptimizerOptions(),
-    execution: flags.Execution = ExecutionOptions(),
-    devices: flags.Devices = MeshOptions(),
     hosts: flags.Hosts = HostFlags(),
 ) -> None:
     """Fine-tune a model, and export it. Run the same command again to resume."""
-    settings = flatten(hub, run, post_training, diffusion, source, reading, batching, optimizer, execution, devices)
     reports = join(hosts)
     with Bar("step") as bar:
 
@@ -61,10 +48,11 @@ def train(
             export_only=export_only,
             accept_changed_data=accept_changed_data,
             on_step=on_step if reports else None,
-            **settings,
+            **flatten(*training),
         )
     if reports and result.metrics and not json:
-        first, last = result.metrics[0], result.metrics[-1]
+        first = result.metrics[0]
+        last = result.metrics[-1]
         key = "reward" if _has_answers(last) else "loss"
         terminal.say(
             f"Trained {last['step']:,} steps on {last['num_tokens']:,} tokens. "
