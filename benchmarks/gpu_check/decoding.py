@@ -8,7 +8,7 @@ import time
 import measuring
 
 from blockzoo.checkpoints.metadata import CheckpointMetadata
-from blockzoo.contracts.self_draft import SelfDraftSettings
+from blockzoo.contracts.settings import SelfDraftSettings
 from blockzoo.generation.generator import GenerationSetup
 from blockzoo.options.generation import GENERATION_GROUPS
 from blockzoo.options.keywords import Keywords

@@ -7,8 +7,7 @@ from typing import Any
 
 from blockzoo.checkpoints.hf_config import ThirdPartyFamily
 from blockzoo.checkpoints.metadata import CheckpointMetadata, Source, kind_of
-from blockzoo.contracts.self_draft import SelfDraftSettings
-from blockzoo.contracts.settings import DiffusionSettings
+from blockzoo.contracts.settings import DiffusionSettings, SelfDraftSettings
 from blockzoo.data.tokenizer.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError, validated
 from blockzoo.models.base import Model

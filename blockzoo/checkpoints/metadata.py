@@ -16,8 +16,7 @@ from blockzoo.checkpoints.heads.dflash_config import is_dflash
 from blockzoo.checkpoints.hf_config import THIRD_PARTY, ThirdPartyFamily, as_its_family, normalise
 from blockzoo.checkpoints.peft import files as peft
 from blockzoo.checkpoints.peft.changes import vocab_size_with
-from blockzoo.contracts.self_draft import SELF_DRAFT_KEY, SelfDraftSettings
-from blockzoo.contracts.settings import CONFIG_KEY, DiffusionSettings
+from blockzoo.contracts.settings import CONFIG_KEY, SELF_DRAFT_KEY, DiffusionSettings, SelfDraftSettings
 from blockzoo.data.chat import template_files
 from blockzoo.data.tokenizer.model_tokenizer import ModelTokenizer
 from blockzoo.data.tokenizer.tokenizer import TOKENIZER_FILES, Tokenizer

@@ -7,40 +7,25 @@ from blockzoo.plugins import load_plugins
 
 
 @dataclass(frozen=True)
-class Alignment:
-    """The token at position p is read from the output at p - offset."""
-
-    name: str
-    offset: int
-
-
-@dataclass(frozen=True)
-class CanvasPolicy:
-    """The first `seeds` slots of a block are never corrupted."""
-
-    name: str
-    seeds: int
-
-
-@dataclass(frozen=True)
 class Contract:
-    alignment: Alignment
-    canvas: CanvasPolicy
+    alignment: str
+    canvas_policy: str
+    offset: int  # of the alignment: the token at position p is read from the output at p - offset
+    seeds: int  # of the canvas policy: this many slots at the start of a block are never corrupted
 
     def __post_init__(self) -> None:
-        offset, seeds = self.alignment.offset, self.canvas.seeds
-        if offset < 0:
-            raise BlockzooError(f"Contract {self.name!r} has the read offset {offset}. Use 0 or more.")
+        if self.offset < 0:
+            raise BlockzooError(f"Contract {self.name!r} has the read offset {self.offset}. Use 0 or more.")
         # With fewer seeds, a masked token would be read from outside its canvas. With more, a seed would see itself.
-        if offset != seeds:
+        if self.offset != self.seeds:
             raise BlockzooError(
-                f"Contract {self.name!r} is a crossed pair: its read offset ({offset}) must equal its count of "
-                f"seeds ({seeds}). Valid contracts: {', '.join(_CONTRACTS)}."
+                f"Contract {self.name!r} is a crossed pair: its read offset ({self.offset}) must equal its count of "
+                f"seeds ({self.seeds}). Valid contracts: {', '.join(_CONTRACTS)}."
             )
 
     @property
     def name(self) -> str:
-        return f"{self.alignment.name}/{self.canvas.name}"
+        return f"{self.alignment}/{self.canvas_policy}"
 
 
 _CONTRACTS: dict[str, Contract] = {}
@@ -48,8 +33,8 @@ _CONTRACTS: dict[str, Contract] = {}
 
 def add_contract(contract: Contract) -> Contract:
     for known in _CONTRACTS.values():
-        shares_a_name = known.alignment.name == contract.alignment.name or known.canvas.name == contract.canvas.name
-        if shares_a_name and known.alignment.offset != contract.alignment.offset:
+        shares_a_name = known.alignment == contract.alignment or known.canvas_policy == contract.canvas_policy
+        if shares_a_name and known.offset != contract.offset:
             raise BlockzooError(
                 f"Contract {contract.name!r} gives a name of {known.name!r} another meaning. Rename it."
             )
@@ -61,13 +46,13 @@ def get_contract(name: str) -> Contract:
         load_plugins()
     if name in _CONTRACTS:
         return _CONTRACTS[name]
-    alignment_name, _, canvas_name = name.partition("/")
-    alignments = {known.alignment.name: known.alignment for known in _CONTRACTS.values()}
-    canvases = {known.canvas.name: known.canvas for known in _CONTRACTS.values()}
-    if alignment_name in alignments and canvas_name in canvases:
-        Contract(alignments[alignment_name], canvases[canvas_name])  # says why a crossed pair cannot work
+    alignment, _, policy = name.partition("/")
+    offsets = {known.alignment: known.offset for known in _CONTRACTS.values()}
+    seeds = {known.canvas_policy: known.seeds for known in _CONTRACTS.values()}
+    if alignment in offsets and policy in seeds:
+        Contract(alignment, policy, offsets[alignment], seeds[policy])  # says why a crossed pair cannot work
     raise BlockzooError(f"Unknown contract {name!r}. {suggestion(name, _CONTRACTS)}")
 
 
-SHIFTED = add_contract(Contract(Alignment("shifted", 1), CanvasPolicy("seed_and_mask", 1))).name
-SAME_POSITION = add_contract(Contract(Alignment("same_position", 0), CanvasPolicy("all_masked", 0))).name
+SHIFTED = add_contract(Contract("shifted", "seed_and_mask", offset=1, seeds=1)).name
+SAME_POSITION = add_contract(Contract("same_position", "all_masked", offset=0, seeds=0)).name

@@ -55,7 +55,7 @@ class Slots(NamedTuple):
         return Slots(example, position + index % size, block, CLEAN + 1 + index // size)
 
     def padded(self, multiple: int) -> "Slots":
-        """These slots, with padding added until the length is a multiple of `multiple`."""
+        """A copy with padding added until the length is a multiple of `multiple`."""
         extra = [(0, 0), (0, -self.example.shape[1] % multiple)]
         return Slots(jnp.pad(self.example, extra, constant_values=PADDING), *(jnp.pad(x, extra) for x in self[1:]))
 

@@ -8,15 +8,7 @@ from typing import Any
 
 from flax import nnx
 
-from blockzoo.contracts.registry import (
-    SAME_POSITION,
-    SHIFTED,
-    Alignment,
-    CanvasPolicy,
-    Contract,
-    add_contract,
-    get_contract,
-)
+from blockzoo.contracts.registry import SAME_POSITION, SHIFTED, Contract, add_contract, get_contract
 from blockzoo.errors import BlockzooError
 from blockzoo.models.config import DecoderConfig
 from blockzoo.plugins import load_plugins
@@ -90,7 +82,7 @@ def register_contract(name: str, *, offset: int, seeds: int, architectures: Sequ
     if not alignment or not canvas or "/" in canvas:
         raise BlockzooError(f"A contract is named 'alignment/canvas_policy', and {name!r} is not. Rename it.")
     supporting = [_registered(model_type) for model_type in architectures]
-    add_contract(Contract(Alignment(alignment, offset), CanvasPolicy(canvas, seeds)))
+    add_contract(Contract(alignment, canvas, offset, seeds))
     for architecture in supporting:
         contracts = tuple(dict.fromkeys([*architecture.contracts, name]))
         ARCHITECTURES[architecture.model_type] = dataclasses.replace(architecture, contracts=contracts)

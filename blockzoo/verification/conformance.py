@@ -75,7 +75,7 @@ def _variants(metadata: CheckpointMetadata, asked: dict[str, Any]) -> Iterator[D
     if not asked:
         yield None
     for name in [asked["contract"]] if "contract" in asked else metadata.architecture.contracts:
-        size = max(DEFAULT_BLOCK_SIZE, 2 * get_contract(name).canvas.seeds)
+        size = max(DEFAULT_BLOCK_SIZE, 2 * get_contract(name).seeds)
         # Any id can stand for the mask here: no property depends on what it has learned.
         yield DiffusionSettings(**{"contract": name, "block_size": size, "mask_token_id": 0, **asked})
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from blockzoo.contracts.self_draft import SelfDraftSettings
+from blockzoo.contracts.settings import SelfDraftSettings
 from blockzoo.contracts.slots import CLEAN, Slots
 from blockzoo.data.batches.batch import Batch, Segment, collate
 from blockzoo.data.example import Example

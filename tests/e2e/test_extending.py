@@ -104,7 +104,7 @@ def test_commands_load_installed_plugins(llama, cli, install_plugin):
 
 def test_a_plugins_contract_is_known_before_any_checkpoint_is_read(install_plugin):
     install_plugin(PLUGIN)
-    assert contracts.get_contract("a/b").alignment.offset == 2
+    assert contracts.get_contract("a/b").offset == 2
 
 
 def test_a_plugins_family_is_known_before_any_checkpoint_is_read(install_plugin):

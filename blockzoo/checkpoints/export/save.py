@@ -28,8 +28,7 @@ from blockzoo.checkpoints.peft.files import SUBFOLDER
 from blockzoo.checkpoints.tensors import finite, shards
 from blockzoo.checkpoints.tensors.description import Tensor, describe, merged_array, modules_by_path
 from blockzoo.checkpoints.tensors.reader import WeightReader
-from blockzoo.contracts.self_draft import SELF_DRAFT_KEY
-from blockzoo.contracts.settings import CONFIG_KEY
+from blockzoo.contracts.settings import CONFIG_KEY, SELF_DRAFT_KEY
 from blockzoo.errors import BlockzooError
 from blockzoo.files import output_path
 from blockzoo.models.language_model import LanguageModel

@@ -16,8 +16,7 @@ from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.checkpoints.peft import files as peft
 from blockzoo.checkpoints.tensors import finite, shards
 from blockzoo.checkpoints.tensors.description import EMBEDDING, OUTPUT_MATRIX, describe, merged_array, modules_by_path
-from blockzoo.contracts.self_draft import SELF_DRAFT_KEY
-from blockzoo.contracts.settings import CONFIG_KEY
+from blockzoo.contracts.settings import CONFIG_KEY, SELF_DRAFT_KEY
 from blockzoo.layers.moe import RouterState
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.sharding.parameters import named_variables
