@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -43,6 +43,11 @@ def parse_json_object(content: bytes, name: str, fix: str = "Mend it, or downloa
     return value
 
 
+def read_json(folder: Path, name: str, source: str) -> dict[str, Any]:
+    """The JSON object in a file of a checkpoint. `source` is the folder as the user named it."""
+    return parse_json_object((folder / name).read_bytes(), f"{source}/{name}")
+
+
 def check_format_version(record: Mapping[str, Any], known: int, name: str) -> None:
     if record.get("format") != known:
         raise BlockzooError(f"{name} has format {record.get('format')!r}, but {known} is known. Upgrade blockzoo.")
@@ -51,6 +56,13 @@ def check_format_version(record: Mapping[str, Any], known: int, name: str) -> No
 def sha256_of(file: Path) -> str:
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def sha256_of_parts(parts: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()
 
 
 def flush_to_disk(file: Path) -> None:

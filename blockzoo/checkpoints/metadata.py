@@ -21,7 +21,7 @@ from blockzoo.data.chat import template_files
 from blockzoo.data.tokenizer.model_tokenizer import ModelTokenizer
 from blockzoo.data.tokenizer.tokenizer import TOKENIZER_FILES, Tokenizer
 from blockzoo.errors import BlockzooError, located
-from blockzoo.files import parse_json_object
+from blockzoo.files import read_json
 from blockzoo.models import limits
 from blockzoo.models.base import Model
 from blockzoo.models.config import DecoderConfig
@@ -102,7 +102,7 @@ class CheckpointMetadata:
     def _read_whole(cls, source: str, folder: Path, revision: str | None) -> "CheckpointMetadata":
         if not (folder / CONFIG).is_file():
             raise BlockzooError(f"{source} holds no {CONFIG}. Pass the folder of a whole Hugging Face model.")
-        config = as_its_family(parse_json_object((folder / CONFIG).read_bytes(), f"{source}/{CONFIG}"))
+        config = as_its_family(read_json(folder, CONFIG, source))
         if DRAFT_HEAD_KEY in config or is_dflash(config):
             raise BlockzooError(f"{source} is a draft head, not a model. Pass it as --draft, and its base as --model.")
         record = config.pop(CONFIG_KEY, None)

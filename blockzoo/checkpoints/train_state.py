@@ -6,19 +6,22 @@ import os
 import re
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import orbax.checkpoint as ocp
+import pydantic
 
-from blockzoo.checkpoints.checksums import CHECKSUMS, find_damage, write_checksums
 from blockzoo.errors import BlockzooError
+from blockzoo.files import flush_to_disk, sha256_of
 from blockzoo.sharding import hosts
 
 log = logging.getLogger(__name__)
 
+CHECKSUMS = "checksums.json"
 _ITEM = "default"  # the subfolder of a step that holds the arrays
 _METADATA = "_CHECKPOINT_METADATA"  # Orbax's own file of a step, which reading does not need
 _LATE_WRITE_SECONDS = 2
@@ -77,7 +80,7 @@ class StateStore:
                 checkpointer.save(partial, args=items, force=True, custom_metadata=_MARK)
             with hosts.together():
                 if hosts.is_leader():
-                    write_checksums(partial)
+                    _write_checksums(partial)
                     partial.rename(self._path(step))
         except BlockzooError:
             raise
@@ -109,7 +112,7 @@ class StateStore:
 
     def _is_sound(self, step: int) -> bool:
         is_new = step not in self._sound and step not in self._damaged
-        if is_new and _is_sealed(self._path(step)) and (damage := find_damage(self._path(step))):
+        if is_new and _is_sealed(self._path(step)) and (damage := _find_damage(self._path(step))):
             self._damaged[step] = damage
         elif is_new:
             self._sound.add(step)
@@ -163,6 +166,41 @@ class StateStore:
         for pattern in _UNFINISHED if hosts.is_leader() else ():
             for path in self._folder.glob(pattern):
                 shutil.rmtree(path, ignore_errors=True)
+
+
+class _Checksums(pydantic.BaseModel, strict=True):
+    format: Literal[1]
+    sha256: dict[str, str] = pydantic.Field(min_length=1)  # by the file's path inside the folder
+
+
+def _write_checksums(folder: Path) -> None:
+    """Seals a step: writes the checksum of each of its files, and flushes all of them to the disk."""
+    checksums = _checksums(folder)
+    (folder / CHECKSUMS).write_text(_Checksums(format=1, sha256=checksums).model_dump_json(indent=2))
+    for name in (*checksums, CHECKSUMS):
+        flush_to_disk(folder / name)
+
+
+def _find_damage(folder: Path) -> str | None:
+    """What is wrong with a sealed folder, if anything. Added files, such as a file manager's, do no harm."""
+    try:
+        expected = _Checksums.model_validate_json((folder / CHECKSUMS).read_bytes())
+        found = _checksums(folder)
+    except pydantic.ValidationError:
+        return f"{CHECKSUMS} is not valid"
+    except OSError as error:
+        return f"a file cannot be read: {error}"
+    for name, checksum in expected.sha256.items():
+        if found.get(name) != checksum:
+            return f"{name} does not match its checksum" if name in found else f"{name} is missing"
+    return None
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    with ThreadPoolExecutor() as pool:
+        checksums = pool.map(sha256_of, files)
+    return {file.relative_to(folder).as_posix(): checksum for file, checksum in zip(files, checksums, strict=True)}
 
 
 def _is_sealed(step: Path) -> bool:

@@ -49,11 +49,6 @@ class Manifest(BaseModel):
         return sorted(name for name in names if name != MANIFEST and self.files.get(name) != sha256_of(folder / name))
 
 
-def _write_manifest(folder: Path, names: Iterable[str], model: str | None) -> None:
-    manifest = Manifest(model=model, files={name: sha256_of(folder / name) for name in sorted(names)})
-    (folder / MANIFEST).write_text(json.dumps(manifest.model_dump(), indent=2) + "\n")
-
-
 def check_destination(folder: Path) -> None:
     """Refuse a folder that cannot be written, or that holds anything but an earlier export of ours."""
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
@@ -94,7 +89,9 @@ def staged_export(folder: Path, *, fingerprint: str | None = None, config: str =
     try:
         staging.mkdir(parents=True)
         yield staging
-        _write_manifest(staging, _entries(staging), fingerprint)
+        hashes = {name: sha256_of(staging / name) for name in sorted(_entries(staging))}
+        manifest = Manifest(model=fingerprint, files=hashes)
+        (staging / MANIFEST).write_text(json.dumps(manifest.model_dump(), indent=2) + "\n")
         for name in _entries(staging):
             flush_to_disk(staging / name)
         if is_new:

@@ -1,6 +1,5 @@
 """Write Hugging Face folders, from a model in memory or straight from another checkpoint."""
 
-import hashlib
 import json
 import math
 from collections.abc import Callable, Iterable
@@ -30,7 +29,7 @@ from blockzoo.checkpoints.tensors.description import Tensor, describe, merged_ar
 from blockzoo.checkpoints.tensors.reader import WeightReader
 from blockzoo.contracts.settings import CONFIG_KEY, SELF_DRAFT_KEY
 from blockzoo.errors import BlockzooError
-from blockzoo.files import output_path
+from blockzoo.files import output_path, sha256_of_parts
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.options.keywords import given
 from blockzoo.options.model import DiffusionOptions
@@ -63,10 +62,8 @@ def save(model: LanguageModel, output_dir: Source, dtype: Any = None, *, overwri
 def _fingerprint(metadata: CheckpointMetadata, weights: Iterable[bytes]) -> str:
     """A hash of all that makes a model the same one. Its diffusion settings and the export's type may differ."""
     config = {key: value for key, value in metadata.json.items() if key != "vocab_size"}  # a mask token may add a row
-    digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
-    for part in chain(dict(metadata.files).values(), weights):
-        digest.update(part)
-    return digest.hexdigest()
+    files = dict(metadata.files).values()
+    return sha256_of_parts(chain([json.dumps(config, sort_keys=True).encode()], files, weights))
 
 
 def export(model: LanguageModel, folder: Path, dtype: str | None, fingerprint: str | None = None) -> None:

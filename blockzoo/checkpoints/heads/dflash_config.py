@@ -8,7 +8,8 @@ from blockzoo.checkpoints.hf_config import normalise
 from blockzoo.errors import BlockzooError
 from blockzoo.layers.rope import Rope
 
-DFLASH, DSPARK = "DFlashDraftModel", "Qwen3DSparkModel"
+DFLASH = "DFlashDraftModel"
+DSPARK = "Qwen3DSparkModel"
 _SPECULATORS_KEY = "speculators_model_type"
 # Settings that later heads have added. At any other value than these, the head computes something else.
 _NEUTRAL = {

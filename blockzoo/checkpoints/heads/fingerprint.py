@@ -44,7 +44,13 @@ class BaseRecord:
 
     def warn_of_differences(self, base: CheckpointMetadata, head: str, *, has_same_weights: bool = True) -> None:
         """Warns if `base` differs from the recorded one. The head still works, but fewer drafts are accepted."""
-        found = ["other weights"] * (not has_same_weights) + differences(base, self.base_rope, self.base_tokenizer)
+        found = [] if has_same_weights else ["other weights"]
+        now = rope_settings(base)
+        changed = {name: was for name, was in (self.base_rope or {}).items() if now.get(name, was) != was}
+        if changes := [f"{name} is {now[name]}, not {was}" for name, was in changed.items()]:
+            found.append(f"other RoPE settings ({'; '.join(changes)})")
+        if self.base_tokenizer and tokenizer_digest(base) not in (self.base_tokenizer, None):
+            found.append("another tokenizer")
         if found:
             log.warning(
                 "%s has %s than the base that the head %s was trained for. The output is still the model's own, "
@@ -83,15 +89,3 @@ def tokenizer_digest(base: CheckpointMetadata) -> str | None:
     core = base.tokenizer.core
     behaviour = [core.get_vocab(), core.encode(_SAMPLE, add_special_tokens=False).ids]
     return hashlib.sha256(json.dumps(behaviour, sort_keys=True).encode()).hexdigest()
-
-
-def differences(base: CheckpointMetadata, rope: dict[str, Any] | None, tokenizer: str | None) -> list[str]:
-    """How `base` departs from what a head has recorded. An older head has recorded nothing."""
-    found = []
-    now = rope_settings(base)
-    changed = {name: was for name, was in (rope or {}).items() if now.get(name, was) != was}
-    if changes := [f"{name} is {now[name]}, not {was}" for name, was in changed.items()]:
-        found.append(f"other RoPE settings ({'; '.join(changes)})")
-    if tokenizer and tokenizer_digest(base) not in (tokenizer, None):
-        found.append("another tokenizer")
-    return found

@@ -7,15 +7,14 @@ from blockzoo.checkpoints.heads.dflash_config import is_dflash
 from blockzoo.checkpoints.metadata import CONFIG, DRAFT_HEAD_KEY, CheckpointMetadata
 from blockzoo.checkpoints.tensors import shards
 from blockzoo.errors import BlockzooError
-from blockzoo.files import parse_json_object
+from blockzoo.files import read_json
 
 StoredHead = DraftHead | StoredDFlashHead
 
 
 def open_head(source: str, base: CheckpointMetadata) -> StoredHead:
     folder = hub.fetch(source, [CONFIG, *shards.PATTERNS], what="draft head")
-    file = folder / CONFIG
-    config = parse_json_object(file.read_bytes(), f"{source}/{CONFIG}") if file.is_file() else {}
+    config = read_json(folder, CONFIG, source) if (folder / CONFIG).is_file() else {}
     if isinstance(config.get(DRAFT_HEAD_KEY), dict):
         return DraftHead(source, folder, config, base)
     if is_dflash(config):

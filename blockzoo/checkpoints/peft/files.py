@@ -13,7 +13,7 @@ from blockzoo.checkpoints import hub
 from blockzoo.checkpoints.peft.config import LoraSettings
 from blockzoo.checkpoints.tensors import shards
 from blockzoo.errors import BlockzooError, some
-from blockzoo.files import check_format_version, parse_json_object
+from blockzoo.files import check_format_version, read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -45,7 +45,7 @@ class StoredAdapter:
                 f"{source} holds a PEFT adapter ({some(found)}) without its {ADAPTER_CONFIG}. Restore that file. "
                 "To use a model in the same folder alone, move the adapter's files away."
             )
-        config = _read_json(folder, source, ADAPTER_CONFIG)
+        config = read_json(folder, ADAPTER_CONFIG, source)
         settings = LoraSettings.from_json(config, source)
         if not is_local:  # the weights come now, since their shapes may resize the vocabulary
             hub.fetch(source, [ADAPTER_CONFIG, ADAPTER_WEIGHTS, RECORD, MASK_ROWS], folder.name)
@@ -54,7 +54,7 @@ class StoredAdapter:
                 f"The adapter {source} holds no {ADAPTER_WEIGHTS}. A pickled adapter_model.bin is never opened, since "
                 "it can run code. If you trust it, load it in peft and call save_pretrained."
             )
-        record = _read_json(folder, source, RECORD) if (folder / RECORD).is_file() else None
+        record = read_json(folder, RECORD, source) if (folder / RECORD).is_file() else None
         if record is not None and record.get("format") != 1:
             check_format_version(record, FORMAT, f"{source}/{RECORD}")
         tensors = list(shards.tensors_in(folder / ADAPTER_WEIGHTS))
@@ -97,7 +97,3 @@ class Lineage:
     factors: dict[str, list[tuple[np.ndarray, np.ndarray]]] = field(default_factory=dict)  # down, and up with its scale
     tokens: dict[str, set[int]] = field(default_factory=dict)  # whose rows were replaced
     replaced: set[str] = field(default_factory=set)
-
-
-def _read_json(folder: Path, source: str, name: str) -> dict[str, Any]:
-    return parse_json_object((folder / name).read_bytes(), f"{source}/{name}")

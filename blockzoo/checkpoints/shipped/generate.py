@@ -84,7 +84,9 @@ def _checked(*sources: dict[str, Any]) -> dict[str, Any]:
 class _Decoder:
     def __init__(self, model: Any, stop_ids: list[int], options: dict[str, Any]) -> None:
         settings = model.config.block_diffusion
-        self.model, self.size, self.mask_id = model, settings["block_size"], settings["mask_token_id"]
+        self.model = model
+        self.size = settings["block_size"]
+        self.mask_id = settings["mask_token_id"]
         self.threshold = options["threshold"]
         self.stop_ids = torch.tensor(stop_ids, dtype=torch.long, device=model.device)
         self.penalty = transformers.RepetitionPenaltyLogitsProcessor(float(options["repetition_penalty"]))
@@ -97,10 +99,12 @@ class _Decoder:
     def answer(self, prompt: torch.Tensor, count: int) -> torch.Tensor:
         if len(prompt) < max(OFFSET, 1):
             raise ValueError(f"The prompt has {len(prompt)} tokens, and this model needs {max(OFFSET, 1)}.")
-        size, end = self.size, len(prompt) + count
+        size = self.size
+        end = len(prompt) + count
         tokens = torch.cat([prompt, prompt.new_full((count + 2 * size,), self.mask_id)])
         position = torch.arange(len(tokens), device=tokens.device)
-        is_open, cache = position >= len(prompt), transformers.DynamicCache()
+        is_open = position >= len(prompt)
+        cache = transformers.DynamicCache()
         # Under a shifted contract, the prompt's last whole block predicts the first tokens of the next one.
         start = max(len(prompt) // size - bool(OFFSET), 0) * size
         cached = 0  # the tokens whose keys and values are final
@@ -115,7 +119,8 @@ class _Decoder:
             if not is_full:
                 best = confidence.masked_fill(~wanted, -1).argmax()
                 wanted &= (confidence >= self.threshold) | (predicted == predicted[best])
-            tokens[predicted[wanted]], is_open[predicted[wanted]] = chosen[wanted], False
+            tokens[predicted[wanted]] = chosen[wanted]
+            is_open[predicted[wanted]] = False
             end = min([end, *(predicted[wanted & torch.isin(chosen, self.stop_ids)] + 1).tolist()])
             cached = start + size * is_full
             if is_full or not (OFFSET or is_open[: start + size].any()):
@@ -128,7 +133,8 @@ class _Decoder:
             cache.crop(-stale)
         position = torch.arange(end, device=tokens.device)
         is_hidden = position // self.size > position[first:, None] // self.size
-        distance, lowest = position[first:, None] - position, torch.finfo(self.model.dtype).min
+        distance = position[first:, None] - position
+        lowest = torch.finfo(self.model.dtype).min
         masks = {
             size: (is_hidden | (distance >= (size or end))).to(self.model.dtype)[None, None] * lowest
             for size in set(WINDOWS)
@@ -148,7 +154,8 @@ class _Decoder:
 
     def _choose(self, logits: torch.Tensor, seen: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """A token for each slot, and its probability before temperature and truncation."""
-        logits, seen = logits.float(), seen.expand(len(logits), -1)
+        logits = logits.float()
+        seen = seen.expand(len(logits), -1)
         logits[:, self.mask_id] = -torch.inf
         logits = self.penalty(seen, logits)
         if self.warpers:

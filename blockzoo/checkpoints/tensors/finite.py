@@ -12,7 +12,8 @@ def is_finite(values: np.ndarray) -> bool:
     In each float type, the bits of NaN and infinity are those above the largest number's, apart from the sign.
     Two integer maxima need no temporary array, and on narrow types they are several times faster than np.isfinite.
     """
-    signed, unsigned = f"i{values.itemsize}", f"u{values.itemsize}"
+    signed = f"i{values.itemsize}"
+    unsigned = f"u{values.itemsize}"
     largest = np.array(ml_dtypes.finfo(values.dtype).max, values.dtype)
     return bool(
         values.view(signed).max(initial=0) <= largest.view(signed)  # as signed integers, positive values are on top

@@ -1,7 +1,6 @@
 """Match the tensors in a checkpoint with those that its config describes."""
 
 import dataclasses
-import hashlib
 import json
 import logging
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from blockzoo.checkpoints.tensors import finite, shards
 from blockzoo.checkpoints.tensors import formats as weight_formats
 from blockzoo.checkpoints.tensors.description import EMBEDDING, OUTPUT_MATRIX, Tensor, describe
 from blockzoo.errors import BlockzooError, some
+from blockzoo.files import sha256_of_parts
 from blockzoo.models.language_model import with_rows
 
 log = logging.getLogger(__name__)
@@ -93,10 +93,8 @@ class WeightReader:
 
     def digest(self) -> str:
         """A quick fingerprint of the checkpoint: a hash of its config, and of the first values of each tensor."""
-        digest = hashlib.sha256(json.dumps(as_digested(self.metadata.json), sort_keys=True).encode())
-        for part in chain(self._first_bytes(), self._merger.fingerprints()):
-            digest.update(part)
-        return digest.hexdigest()
+        config = json.dumps(as_digested(self.metadata.json), sort_keys=True).encode()
+        return sha256_of_parts(chain([config], self._first_bytes(), self._merger.fingerprints()))
 
     def contents(self) -> Iterator[bytes]:
         """Every byte that decides the weights, a piece at a time. Unlike `digest`, this reads them all."""
@@ -116,10 +114,7 @@ class WeightReader:
         return (self._stored[name].first_bytes() for name in sorted(self._stored))
 
     def _base_digest(self) -> str:
-        digest = hashlib.sha256()
-        for part in self._first_bytes():
-            digest.update(part)
-        return digest.hexdigest()
+        return sha256_of_parts(self._first_bytes())
 
     def _warn_of_another_base(self) -> None:
         """Warns if an adapter records another base. This is no error, since a base in another dtype differs too."""
@@ -136,12 +131,8 @@ class WeightReader:
         prefixes, description, config_changes = metadata.config.unused_tensors
         if not (skipped := [name for name in self._stored if name.startswith(prefixes)]):
             return metadata
-        log.info(
-            "Skipped the %d tensors of %s, %s*.",
-            len(skipped),
-            description,
-            next(filter(skipped[0].startswith, prefixes)),
-        )
+        prefix = next(filter(skipped[0].startswith, prefixes))
+        log.info("Skipped the %d tensors of %s, %s*.", len(skipped), description, prefix)
         for name in skipped:
             del self._stored[name]
         return metadata.with_config(**config_changes)

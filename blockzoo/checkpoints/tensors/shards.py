@@ -17,7 +17,7 @@ from huggingface_hub.utils import SafetensorsFileMetadata
 from blockzoo.checkpoints import hub
 from blockzoo.checkpoints.tensors.finite import require_finite
 from blockzoo.errors import BlockzooError, some
-from blockzoo.files import parse_json_object
+from blockzoo.files import read_json
 
 log = logging.getLogger(__name__)
 
@@ -168,7 +168,7 @@ def _weight_files(folder: Path, source: str) -> list[Path]:
 
 
 def _indexed_files(folder: Path, source: str) -> list[str]:
-    weight_map = parse_json_object((folder / INDEX).read_bytes(), f"{source}/{INDEX}").get("weight_map")
+    weight_map = read_json(folder, INDEX, source).get("weight_map")
     if not isinstance(weight_map, dict) or any(Path(str(name)).name != name for name in weight_map.values()):
         raise BlockzooError(f"{source}/{INDEX} must map tensors to files in the same folder. Download it again.")
     return sorted(set(weight_map.values()))

@@ -63,7 +63,7 @@ def test_a_damaged_step_does_not_count_among_those_that_are_kept(state):
 
 def test_a_step_whose_checksums_cannot_be_written_leaves_nothing(state):
     store, before = opened(state), files_in(state)
-    full = mock.patch("blockzoo.checkpoints.checksums.flush_to_disk", side_effect=OSError("No space left"))
+    full = mock.patch("blockzoo.checkpoints.train_state.flush_to_disk", side_effect=OSError("No space left"))
     with full, pytest.raises(OSError, match=r"step 4 could not be saved \(No space left"):
         store.save(4, arrays(4), keep=1)
     assert store.step == 3 and files_in(state) == before
