@@ -1,6 +1,5 @@
 """--config: a YAML file whose keys are the flags of `train`."""
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +7,10 @@ import yaml
 
 from blockzoo.errors import BlockzooError, suggestion
 from blockzoo.options.data import join_columns
-from blockzoo.options.keywords import flag, refuse_unsupported_mode
+from blockzoo.options.keywords import field_names, flag, refuse_unsupported_mode
 from blockzoo.options.training import TRAINING_GROUPS
 
-_MAIN_KEYS = ("model", "data", "output_dir", "eval_data")
-_KEYS = (*_MAIN_KEYS, *(field.name for group in TRAINING_GROUPS for field in dataclasses.fields(group)))
+_KEYS = {"model", "data", "output_dir", "eval_data", *field_names(*TRAINING_GROUPS)}
 _ALTERNATIVES = ({"max_steps", "epochs"}, {"eval_data", "eval_fraction"})  # either flag overrides both keys
 
 

@@ -120,8 +120,11 @@ def dialogue_of(record: Record, *, raw: bool) -> Dialogue:
         question = question_of(record, raw=raw)
         answer = yield question
         return answered_row(question, record.completion if answer is None else answer)
+    given = record.messages
+    if given and given[-1]["role"] != "assistant":
+        given = [*given, {"role": "assistant", "content": ""}]
     messages: list[Message] = []
-    for message in _with_last_answer(record):
+    for message in given:
         if len(messages) < record.first_scored:
             messages.append({**message, "weight": 0} if is_answer(message) else message)
         elif is_answer(message) and messages and not message.get("tool_calls"):  # tool results refer to these calls
@@ -130,8 +133,3 @@ def dialogue_of(record: Record, *, raw: bool) -> Dialogue:
         else:
             messages.append(message)
     return chat_row(messages, record.variables)
-
-
-def _with_last_answer(chat: Chat) -> list[Message]:
-    is_open = chat.messages and chat.messages[-1]["role"] != "assistant"
-    return [*chat.messages, {"role": "assistant", "content": ""}] if is_open else chat.messages

@@ -21,7 +21,8 @@ from blockzoo.options.types import Count, Fraction, Natural, NonNegative, PathTe
 DEFAULT_NEW_TOKENS = 256
 DEFAULT_PREFIX_CACHE = 512  # megabytes
 MAX_ALTERNATIVES = 20
-MAX_STOPS, LONGEST_STOP = 64, 1024
+MAX_STOPS = 64
+LONGEST_STOP = 1024
 LARGEST_SCHEMA = 2**16  # characters of JSON
 # The unmasking rules that do not take --threshold: the option that each takes in its place, and the default.
 OWN_NUMBERS = {"fixed_count": ("unmask_count", 1), "entropy_bound": ("entropy_bound", 0.1)}

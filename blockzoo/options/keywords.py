@@ -19,12 +19,12 @@ class Keywords:
     """Flat keyword arguments, checked against the groups that a function takes."""
 
     def __init__(self, values: Mapping[str, Any], *groups: type) -> None:
-        known = {name for group in groups for name in _names(group)}
+        known = field_names(*groups)
         for name in values.keys() - known:
             refuse_unsupported_mode(name)
             raise BlockzooError(f"Unknown option {name!r}. {suggestion(name, known)}")
         self._groups: dict[type, Any] = {
-            group: validated(group, {name: values[name] for name in _names(group) if name in values}, flag)
+            group: validated(group, {name: values[name] for name in field_names(group) if name in values}, flag)
             for group in groups
         }
 
@@ -64,5 +64,5 @@ def refuse_unsupported_mode(name: str) -> None:
             )
 
 
-def _names(group: type) -> list[str]:
-    return [field.name for field in dataclasses.fields(group)]
+def field_names(*groups: type) -> set[str]:
+    return {field.name for group in groups for field in dataclasses.fields(group)}

@@ -43,7 +43,7 @@ class OptimizerOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class ExecutionOptions:
-    """These change what is learned by rounding at most, so they may change when a run resumes."""
+    """Options that change what is learned by rounding at most, and so may change when a run resumes."""
 
     micro_batch_size: Count | None = None
     """Rows computed at once. Lower it to save memory. Default: about 1024 slots, or 8192 off the CPU."""
@@ -121,7 +121,7 @@ class RunOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class PostTrainingOptions(UnmaskOptions):
-    """Of the objectives in which the model answers prompts, and learns from its own answers."""
+    """Options of the objectives in which the model answers prompts, and learns from its own answers."""
 
     teacher: PathText = None
     """For distill: the Hub id or folder of a causal model with the same tokenizer."""

@@ -14,7 +14,9 @@ from blockzoo.data.batches.store import ExampleStore
 from blockzoo.data.example import Example
 from blockzoo.options.data import BatchOptions
 
-_ORDER, _NOISE = 0, 1  # separate random streams of one seed
+# Separate random streams of one seed.
+_ORDER = 0
+_NOISE = 1
 _ROW_MULTIPLE = 16
 _WINDOW = 1024  # examples; more than packing looks ahead
 
@@ -82,12 +84,11 @@ def enough_for(
     slots = longest = in_earlier_windows = 0
     for number, example in enumerate(examples, 1):
         yield example
-        slots = slots + builder.slots(example)
+        slots += builder.slots(example)
         longest = max(longest, builder.slots(example))
         if number % _WINDOW == 0:
-            if in_earlier_windows >= steps * options.rows * (
-                options.row_length or _default_row_length(longest, builder)
-            ):
+            row_length = options.row_length or _default_row_length(longest, builder)
+            if in_earlier_windows >= steps * options.rows * row_length:
                 return
             in_earlier_windows = slots
 

@@ -78,7 +78,8 @@ class NoiseSchedule:
         fix = "A schedule takes (eligible, rng), and gives (masked, weights), both of the shape of `eligible`."
         try:
             masked, weights = function(eligible.copy(), rng)
-            masked, weights = np.array(masked, bool, ndmin=3), np.array(weights, float, ndmin=3)
+            masked = np.array(masked, bool, ndmin=3)
+            weights = np.array(weights, float, ndmin=3)
         except Exception as error:  # a user's code may raise anything
             raise FunctionError(f"--noise {self.name} failed with {error!r}. {fix}") from error
         if masked.shape[1:] != eligible.shape or weights.shape != masked.shape or not len(masked):

@@ -39,7 +39,7 @@ class Omissions:
         self._unread: Counter[str] = Counter()
 
     def start_row(self, place: str) -> None:
-        self._rows = self._rows + 1
+        self._rows += 1
         self._place = place
         self._in_this_row.clear()
 

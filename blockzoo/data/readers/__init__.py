@@ -53,7 +53,7 @@ def _read_named(name: str, options: SourceOptions, held_out: bool) -> Iterator[L
         if options.split:
             root = Path(commonpath([found.parent for found in paths]))
             paths = folders.files_of_split(name, paths, root, options.split, held_out)
-    elif hub.could_be_id(name) and not files.has_reader(path):
+    elif hub.ID.fullmatch(name) and not files.has_reader(path):
         yield from hub.read_hub(name, options, held_out)
         return
     else:

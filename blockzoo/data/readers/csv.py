@@ -49,10 +49,6 @@ def read(path: Path, options: SourceOptions, usual_delimiter: str = ",") -> Iter
                 yield place, _row(cells, header, line, skipped)
 
 
-def read_tsv(path: Path, options: SourceOptions) -> Iterator[Located]:
-    return read(path, options, usual_delimiter="\t")
-
-
 class _Lines:
     """A file's lines. A row can span several, and is refused if it is too large before all of it is in memory."""
 

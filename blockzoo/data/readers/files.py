@@ -4,6 +4,7 @@ import logging
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from blockzoo.data.readers import csv, headers, json, parquet, text
@@ -21,7 +22,7 @@ READERS: dict[str, Reader] = {
     ".json": json.read,
     ".ndjson": json.read,
     ".csv": csv.read,
-    ".tsv": csv.read_tsv,
+    ".tsv": partial(csv.read, usual_delimiter="\t"),
     ".parquet": parquet.read,
     ".txt": text.read,
     ".md": text.read,

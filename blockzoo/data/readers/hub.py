@@ -11,12 +11,8 @@ from blockzoo.data.readers.text import Located
 from blockzoo.errors import BlockzooError
 from blockzoo.options.data import SourceOptions
 
-_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _OWN_FILES = ("dataset_dict.json", "dataset_info.json", "state.json")
-
-
-def could_be_id(name: str) -> bool:
-    return _ID.fullmatch(name) is not None
 
 
 def is_saved(folder: Path) -> bool:

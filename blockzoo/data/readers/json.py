@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -105,7 +105,8 @@ def _table_rows(value: dict[str, Any], columns: Columns) -> list[Any] | None:
     is_table = not is_known and value.keys() >= {"columns", "data"}  # the orient "split"
     if value and all(isinstance(column, dict) for column in value.values()):
         labels = next(iter(value.values())).keys()
-        if labels and _are_numbers(labels) and all(column.keys() == labels for column in value.values()):
+        are_numbers = all(label.removeprefix("-").isdecimal() for label in labels)
+        if labels and are_numbers and all(column.keys() == labels for column in value.values()):
             return [{name: column[label] for name, column in value.items()} for label in labels]
         is_message = not {"role", "from"}.isdisjoint(map(plain_name, labels))
         is_table = not is_message and (is_known or has_format(labels, columns))
@@ -118,10 +119,6 @@ def _table_rows(value: dict[str, Any], columns: Columns) -> list[Any] | None:
             f"the keys {some(list(value))} seem to hold a table, in a form that is not read. {_AS_RECORDS}"
         )
     return None
-
-
-def _are_numbers(labels: Iterable[str]) -> bool:
-    return all(label.removeprefix("-").isdecimal() for label in labels)
 
 
 def _keys_with_rows(value: dict[str, Any], columns: Columns) -> list[str]:

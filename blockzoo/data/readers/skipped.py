@@ -4,7 +4,6 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from types import TracebackType
 from typing import Self
 
 from blockzoo.errors import BlockzooError, some
@@ -40,7 +39,7 @@ class Skipped:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, raised: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
+    def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
         if raised in (None, GeneratorExit):
             for kind, count in self._counts.items():
                 note = kind.format(count=count, s="s" * (count > 1))

@@ -92,11 +92,9 @@ def recognise(row: object, columns: Columns, *, needs_answer: bool = True) -> Re
     record = _parse(key, left)
     if isinstance(record, Completion) and not is_blank(left.get("system")) and (not chosen or "system" in columns):
         raise BlockzooError("A prompt that is a string gets no template, so 'system' would be lost. Use 'messages'.")
-    # Data sets often add a 'text' that is the same row, rendered. Such a text contains the last answer, and is ignored.
+    # Data sets often add a 'text' that is the same row, rendered. Such a text contains the last answer, and is unread.
     if others and not (others == ["text"] and _last_text(record) in text_of(fields["text"], "text")):
         raise BlockzooError(f"The row has both {key!r} and {others[0]!r}. Choose one, as in --columns {key}={key}.")
-    if others and _holds_prompt(text_of(left["text"], "text"), record):
-        del left["text"]
     unread = (name for name, value in left.items() if not is_blank(value))
     return replace(record, unread=tuple(unread))
 
@@ -187,18 +185,6 @@ def _is_conversation(value: Any) -> bool:
         isinstance(item, Mapping) and ("role" in (keys := plain_keys(item).keys()) or keys >= {"from", "value"})
         for item in value
     )
-
-
-def _holds_prompt(text: str, record: Record) -> bool:
-    """Whether the text has each paragraph of the prompt, in order. Alpaca's has headings between them."""
-    prompts = [record.prompt] if isinstance(record, Completion) else []
-    if isinstance(record, Chat):
-        prompts = [message["content"] for message in record.messages if message["role"] == "user"]
-    offset = 0
-    for paragraph in "\n\n".join(prompts).split("\n\n"):
-        if (offset := text.find(paragraph.strip(), offset)) < 0:
-            return False
-    return True
 
 
 def _last_text(record: Record) -> str:

@@ -229,7 +229,7 @@ class Tokenizer:
             start = offset - len(context)
             ends = [start + end for _, end in encoding.offsets[len(skipped) :]]
             yield self.checked(encoding.ids[len(skipped) :]), ends
-            offset = offset + len(piece)
+            offset += len(piece)
             context = piece[-1:]
 
     def _encoding(self, text: str) -> tokenizers.Encoding:

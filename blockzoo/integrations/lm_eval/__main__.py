@@ -11,7 +11,8 @@ from blockzoo.errors import BlockzooError
 
 def main() -> None:
     setup_logging()
-    ours, theirs = logging.getLogger("blockzoo"), logging.getLogger("lm_eval")
+    ours = logging.getLogger("blockzoo")
+    theirs = logging.getLogger("lm_eval")
     ours.handlers = theirs.handlers
     ours.propagate = False
     ours.setLevel(theirs.level)

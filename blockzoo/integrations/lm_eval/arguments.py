@@ -1,6 +1,5 @@
 """lm-eval's `model_args`. Where its `hf` backend has the same setting, the name is the same."""
 
-import dataclasses
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from pydantic import BeforeValidator
 
 from blockzoo.errors import BlockzooError, suggestion, validated
 from blockzoo.options.generation import GENERATION_GROUPS, SamplingOptions
-from blockzoo.options.keywords import Keywords
+from blockzoo.options.keywords import Keywords, field_names
 from blockzoo.options.types import Count, Dtype, Natural, NonNegative, Seed
 
 # lm-eval passes these to every model. JAX picks the device, and no code of a checkpoint is ever run.
@@ -47,10 +46,10 @@ class Arguments:
 
 def read_arguments(given: Mapping[str, Any]) -> tuple[Arguments, Keywords]:
     """The adapter's own arguments, and the options that open the model for generating."""
-    own = _names(Arguments)
-    shared = _names(*(group for group in GENERATION_GROUPS if group is not SamplingOptions))
+    own = field_names(Arguments)
+    shared = field_names(*(group for group in GENERATION_GROUPS if group is not SamplingOptions))
     for name in sorted(given.keys() - own - shared - _IGNORED):
-        if name in _names(SamplingOptions):
+        if name in field_names(SamplingOptions):
             raise BlockzooError(f"{name} is no model argument. Sampling is set by the task, or by --gen_kwargs.")
         raise BlockzooError(f"Unknown model argument {name!r}. {suggestion(name, own | shared | {'pretrained'})}")
     given = {name: value for name, value in given.items() if value is not None}
@@ -66,7 +65,3 @@ def read_arguments(given: Mapping[str, Any]) -> tuple[Arguments, Keywords]:
     options["batch_size"] = min(arguments.batch_size, arguments.max_batch_size or arguments.batch_size)
     # Each request has its own sampling options. False leaves out the note that would offer the file's.
     return arguments, Keywords(options | {"generation_config": False}, *GENERATION_GROUPS)
-
-
-def _names(*groups: type) -> set[str]:
-    return {field.name for group in groups for field in dataclasses.fields(group)}

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,21 +36,11 @@ class Piece(NamedTuple):
     decides_greedy: np.ndarray  # the pair is greedy if each such slot's token is the likeliest
 
 
-class Layout(Protocol):
-    @property
-    def likelihood(self) -> str:
-        """What the scores are, in words."""
+class CausalLayout:
+    likelihood = "exact"  # what the scores are, in words
 
     def row_slots(self, pair: Pair) -> int:
         """The shortest row that the pair can be laid out in."""
-
-    def pieces(self, pairs: Sequence[Pair], row_length: int) -> Iterator[Piece]: ...
-
-
-class CausalLayout:
-    likelihood = "exact"
-
-    def row_slots(self, pair: Pair) -> int:
         return pair.length
 
     def pieces(self, pairs: Sequence[Pair], row_length: int) -> Iterator[Piece]:
@@ -89,7 +79,8 @@ class BoundLayout:
     def __init__(self, settings: DiffusionSettings, samples: int, seed: int) -> None:
         self._builder = BlockDiffusion().rows_for(settings)
         self._mask_id = settings.mask_token_id
-        self._samples, self._seed = samples, seed
+        self._samples = samples
+        self._seed = seed
         self._size, offset = self._builder.grid
         self.likelihood = "lower bound" if self._is_summed(self._size - offset) else "estimate of a lower bound"
 
@@ -145,12 +136,17 @@ class BoundLayout:
         # Writing from left to right decides on `is_greedy`. A pattern that both need is run once.
         in_order = eligible & (slot >= places)
         masked, canvas = np.unique(np.concatenate([in_order, noise.masked]), axis=0, return_inverse=True)
-        weights, decides_greedy = np.zeros(masked.shape), np.zeros_like(masked)
+        weights = np.zeros(masked.shape)
+        decides_greedy = np.zeros_like(masked)
         np.add.at(weights, canvas.ravel()[len(places) :], noise.weights)
         decides_greedy[canvas.ravel()[: len(places)]] = slot == places
-        weights[0, seed], decides_greedy[0, seed] = 1, True  # a seed counts once
+        weights[0, seed] = 1  # a seed counts once
+        decides_greedy[0, seed] = True
         return masked, weights, decides_greedy
 
     def _is_summed(self, eligible: int) -> bool:
         """Whether all mask patterns of that many slots are run, and not a sample of them."""
         return 2**eligible - 1 <= self._samples
+
+
+Layout = CausalLayout | BoundLayout

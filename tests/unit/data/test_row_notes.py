@@ -91,9 +91,8 @@ def test_markup_is_an_answer(read, caplog, content):
 @pytest.mark.parametrize(
     "row", [{"prompt": "Tea? Hot?", "completion": "Yes."}, {"instruction": "Tea?", "input": "Hot?", "output": "Yes."}]
 )
-def test_a_text_is_counted_unless_it_repeats_both_prompt_and_answer(read, caplog, row):
-    assert read([row | {"text": "Task: Tea? Hot? Reply: Yes."}]) == read([row]) and not caplog.text
-    assert read([row | {"text": "Tea? Yes."}]) == read([row]) and "not read: 'text'" in caplog.text
+def test_a_text_that_repeats_the_row_is_counted_and_not_read(read, caplog, row):
+    assert read([row | {"text": "Task: Tea? Hot? Reply: Yes."}]) == read([row]) and "not read: 'text'" in caplog.text
 
 
 def test_a_prompt_may_be_json_with_a_repeated_key(read):
