@@ -2,7 +2,6 @@ from dataclasses import asdict
 
 from blockzoo.cli import flags, terminal
 from blockzoo.cli.hosts import HostFlags, join
-from blockzoo.cli.progress import Bar
 from blockzoo.options.data import DataOptions, SourceOptions
 from blockzoo.options.keywords import Keywords, flatten
 from blockzoo.options.training import EVALUATION_GROUPS, AnswerOptions, EvalOptions, ScoringOptions
@@ -26,7 +25,7 @@ def evaluate(
     reports = join(hosts)
     from blockzoo.training.evaluation.evaluate import AnswerEvaluation, DraftEvaluation, run_evaluation
 
-    with Bar("example") as bar:
+    with terminal.Bar("example") as bar:
         result = run_evaluation(model, data, keywords, bar.show if reports else None)
     if not reports:
         return

@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter
 
 from blockzoo.cli import flags, terminal
-from blockzoo.cli.progress import Bar
 from blockzoo.errors import BlockzooError
 from blockzoo.files import output_path
 from blockzoo.options.data import SourceOptions
@@ -43,7 +42,10 @@ def generate(
     from blockzoo.generation.generator import GenerationSetup
     from blockzoo.generation.prompt_file import PromptFile, row_writer
 
-    with row_writer(output_path(output, "--output")) if output else nullcontext() as write, Bar("prompt") as bar:
+    with (
+        row_writer(output_path(output, "--output")) if output else nullcontext() as write,
+        terminal.Bar("prompt") as bar,
+    ):
         setup = GenerationSetup(model, keywords)
         if data:
             prompts = PromptFile(setup.requests, lambda: read_rows(data, source), source.column_names)

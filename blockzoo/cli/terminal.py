@@ -8,12 +8,15 @@ import logging
 import os
 import re
 import sys
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from datetime import timedelta
+from typing import Any, Self
 
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.text import Text
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -22,6 +25,7 @@ err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr
 # Control characters other than tab and newline, Unicode's text-direction controls, and lone surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _MAX_REMEMBERED = 10_000  # messages; a server runs for long
+_SECONDS_BETWEEN_LINES = 20
 
 
 def plain(text: str) -> str:
@@ -95,3 +99,45 @@ def notes() -> Iterator[None]:
         logger.removeHandler(handler)
         logger.setLevel(level)
         logger.propagate = propagate
+
+
+class Bar:
+    """Shows progress on standard error: as a bar on a terminal, and otherwise as an occasional line."""
+
+    def __init__(self, unit: str) -> None:
+        self._unit = unit
+        columns = TextColumn(unit), MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}", markup=False)
+        # Rich can redirect standard output to print it above the bar. Allow that only if it is a terminal too, so
+        # that piped results do not end up on standard error.
+        self._progress = Progress(
+            *columns,
+            console=err,
+            refresh_per_second=2,
+            transient=True,
+            redirect_stdout=out.is_terminal,
+        )
+        self._task = self._progress.add_task("")
+        self._first: tuple[int, float] | None = None  # the count and the time at the first call of `show`
+        self._printed_at = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._progress.live.is_started:
+            self._progress.stop()
+
+    def show(self, done: int, total: int, status: str = "") -> None:
+        now = time.monotonic()
+        if self._first is None:
+            self._first = (done, now)
+            self._printed_at = now
+        elif done > self._first[0]:
+            seconds_each = (now - self._first[1]) / (done - self._first[0])
+            status = f"{status}  {timedelta(seconds=round(seconds_each * (total - done)))} left".strip()
+        if err.is_terminal:
+            self._progress.update(self._task, completed=done, total=total, description=status)
+            self._progress.start()
+        elif now - self._printed_at > _SECONDS_BETWEEN_LINES:
+            note(f"{self._unit} {done}/{total}  {status}")
+            self._printed_at = now

@@ -5,7 +5,6 @@ from cyclopts import Parameter
 import blockzoo
 from blockzoo.cli import flags, terminal
 from blockzoo.cli.hosts import HostFlags, join
-from blockzoo.cli.progress import Bar
 from blockzoo.options.keywords import flatten
 
 
@@ -30,7 +29,7 @@ def train(
 ) -> None:
     """Fine-tune a model, and export it. Run the same command again to resume."""
     reports = join(hosts)
-    with Bar("step") as bar:
+    with terminal.Bar("step") as bar:
 
         def on_step(metrics: dict[str, Any], steps: int) -> None:
             shown = f"loss {metrics['loss']:.3f}  {metrics['tokens_per_second']:,.0f} tokens/s"
