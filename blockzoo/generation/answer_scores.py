@@ -24,10 +24,11 @@ class AnswerScores:
 
 
 class AnswerScorer:
-    """Making one checks the references, so that a wrong pattern shows before the weights load."""
+    """Scores a file's answers. The references are checked first, so that a wrong pattern shows before the weights load."""
 
     def __init__(self, prompts: PromptFile, pattern: str | None) -> None:
-        self._prompts, self._pattern = prompts, None if pattern is None else re.compile(pattern)
+        self._prompts = prompts
+        self._pattern = None if pattern is None else re.compile(pattern)
         self._references = 0
         for question in prompts.questions():
             self._references += question.reference is not None
@@ -51,10 +52,12 @@ class AnswerScorer:
         tokens = passes = right = unfinished = 0
         started_at = generator.seconds
         for done, (question, result) in enumerate(self._prompts.answers(generator), 1):
-            tokens, passes = tokens + len(result.token_ids), passes + 1 + result.forwards
+            tokens += len(result.token_ids)
+            passes += 1 + result.forwards
             reference = question.reference
             is_right = None if reference is None else self._compared(result.text) == self._compared(reference)
-            right, unfinished = right + bool(is_right), unfinished + (not result.stopped)
+            right += bool(is_right)
+            unfinished += not result.stopped
             if write:
                 prompt = question.asked if isinstance(question.asked, str) else question.asked.messages
                 texts = {"prompt": prompt, "answer": result.text, "reference": reference}

@@ -59,7 +59,7 @@ _KNOWN = {"do_sample", *_OUR_DEFAULTS, *_UNSUPPORTED, *_UNSUPPORTED_WHEN_SAMPLIN
 
 @dataclass(frozen=True, kw_only=True)
 class _Fields:
-    """Those that blockzoo implements, with the defaults of `transformers`."""
+    """The settings that blockzoo implements, with the defaults of `transformers`."""
 
     do_sample: Annotated[bool, Strict()] = False
     temperature: Annotated[NonNegative, Strict()] = 1.0

@@ -34,7 +34,9 @@ class PromptFile:
     """Rows to answer. They are read first to find any bad row before the slow work, and again to answer them."""
 
     def __init__(self, requests: RequestBuilder, rows: Callable[[], Iterable[Located]], columns: Columns) -> None:
-        self._requests, self._rows, self._columns = requests, rows, columns
+        self._requests = requests
+        self._rows = rows
+        self._columns = columns
         self.has_references = False  # some rows come with an answer of their own
         self._has_warned = False
         is_empty = [has_empty_prompt(question.asked) for question in self.questions()]
@@ -45,7 +47,7 @@ class PromptFile:
             raise BlockzooError("The data holds no prompt. Give a file with at least one row.")
 
     def answers(self, generator: Generator) -> Iterator[tuple[Question, Generation]]:
-        """In the order of the rows."""
+        """Each question with its answer, in the order of the rows."""
         questions, again = tee(self.questions())
         return zip(questions, generator.answer(question.request for question in again), strict=True)
 

@@ -43,8 +43,13 @@ class Endpoints:
     def __init__(
         self, worker: Worker, parse: RequestParser, tokenizer: Tokenizer, metrics: Metrics, options: ServerOptions
     ) -> None:
-        self._worker, self._parse, self._tokenizer, self._metrics = worker, parse, tokenizer, metrics
-        self._options, self._name, self._started = options, str(options.served_model_name), int(time.time())
+        self._worker = worker
+        self._parse = parse
+        self._tokenizer = tokenizer
+        self._metrics = metrics
+        self._options = options
+        self._name = str(options.served_model_name)
+        self._started = int(time.time())
         self._answers = 0  # that are being read, waiting or running
 
     def app(self, access: Access) -> FastAPI:
@@ -104,7 +109,8 @@ class Endpoints:
         async with AsyncExitStack() as held:
             self._reserve(count := choice_count(body))
             held.callback(self._reserve, -count)
-            parsed, events = await run_in_threadpool(self._parse, body), asyncio.Queue[Event | None]()
+            parsed = await run_in_threadpool(self._parse, body)
+            events = asyncio.Queue[Event | None]()
             self._worker.submit(parsed.requests, events, streams=body.stream)
             held.callback(self._worker.cancel, events)
             held.callback(asyncio.create_task(_watch(request, events)).cancel)

@@ -20,7 +20,7 @@ class Call(NamedTuple):
 
 
 class CallFormat:
-    """That of Llama 3: the whole answer is one JSON object, or several with semicolons between them."""
+    """Llama 3's format: the whole answer is one JSON object, or several with semicolons between them."""
 
     _TAG = "<|python_tag|>"
 
@@ -31,7 +31,8 @@ class CallFormat:
 
     def parse(self, text: str) -> tuple[str, list[Call]]:
         """The content and the calls. What is no whole call stays content."""
-        rest, calls = text.strip().removeprefix(self._TAG).lstrip(), []
+        rest = text.strip().removeprefix(self._TAG).lstrip()
+        calls = []
         with suppress(ValueError, RecursionError):
             while rest:
                 value, end = json.JSONDecoder().raw_decode(rest)
@@ -42,21 +43,25 @@ class CallFormat:
 
 
 class TaggedCalls(CallFormat):
-    """That of Qwen: each call is a JSON object in tags, after any text."""
+    """Qwen's format: each call is a JSON object in tags, after any text."""
 
-    _OPENING, _CLOSING = "<tool_call>", "</tool_call>"
+    _OPENING = "<tool_call>"
+    _CLOSING = "</tool_call>"
 
     def content_so_far(self, text: str) -> str:
         return without_opening(text.partition(self._OPENING)[0], [self._OPENING]).rstrip()
 
     def parse(self, text: str) -> tuple[str, list[Call]]:
-        content, calls, done = "", [], 0
+        content = ""
+        calls = []
+        done = 0
         for opening in re.finditer(rf"{self._OPENING}\s*", text):
             with suppress(ValueError, RecursionError):  # the JSON goes first, since a string in it may hold a tag
                 value, end = json.JSONDecoder().raw_decode(text, opening.end())
                 if opening.start() >= done and (closing := re.match(rf"\s*({self._CLOSING}|$)", text[end:])):
                     calls.append(_call(value))
-                    content, done = content + text[done : opening.start()], end + closing.end()
+                    content += text[done : opening.start()]
+                    done = end + closing.end()
         return (content + text[done:]).rstrip() if calls else text, calls
 
 
@@ -69,10 +74,8 @@ class ForcedCall(CallFormat):
 
 def call_format(tokenizer: Tokenizer) -> CallFormat | None:
     """The format that reads a call back from the template's own rendering of it, if there is one."""
-    call, function = (
-        Call("probe", {"x": 1}),
-        {"name": "probe", "description": "", "parameters": {"type": "object", "properties": {}}},
-    )
+    call = Call("probe", {"x": 1})
+    function = {"name": "probe", "description": "", "parameters": {"type": "object", "properties": {}}}
     asked = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call._asdict()}]}
     row = {
         "messages": [{"role": "user", "content": "Hi"}, asked],
@@ -90,7 +93,7 @@ def call_format(tokenizer: Tokenizer) -> CallFormat | None:
 
 
 def call_schema(functions: Sequence[Function]) -> dict[str, Any]:
-    """That of a call to one of these functions."""
+    """The JSON schema of a call to one of these functions."""
 
     def of(number: int, function: Function) -> dict[str, Any]:
         parameters = function.parameters or {"properties": {}}

@@ -88,9 +88,8 @@ class Worker:
                     self._report(job)
             except Exception as error:  # as when the device runs out of memory; the cache is then made anew
                 log.error("A step failed, and so did the answers in it: %r", error)
-                for job in [job for job in self._listeners if job not in self._engine.scheduler.waiting] or [
-                    *self._listeners
-                ]:
+                started = [job for job in self._listeners if job not in self._engine.scheduler.waiting]
+                for job in started or list(self._listeners):
                     self._engine.cancel(job)
                     job.error = error
                     self._report(job)

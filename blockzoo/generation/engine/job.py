@@ -48,7 +48,7 @@ class Inputs(NamedTuple):
 
 
 class Job:
-    """One answer. It ends with a `result` or an `error`."""
+    """One answer in the making, which ends with a `result` or an `error`."""
 
     state: RowState  # of its one row, in NumPy; `prepare` makes the first
 
@@ -164,7 +164,7 @@ class Job:
             self.result = replace(self.result, seconds=ended - self.started)
 
     def inputs(self, features: StepFeatures, room: int, decoder: Decoder | None = None) -> Inputs:
-        """For a step of the `decoder`, which writes at most `room` tokens, or without one for the first token."""
+        """The row's inputs to a step of the `decoder`, or without one to `begin`. A step writes at most `room`."""
         state = self.state
         recent = allowed = None
         if features.logprobs:

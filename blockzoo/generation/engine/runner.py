@@ -160,7 +160,8 @@ class Runner:
 
     def _change_cache(self, call: _Call) -> Any:
         program = self.compiler.finished(call.program)
-        buffers, self._buffers = self._buffers, None
+        buffers = self._buffers
+        self._buffers = None
         buffers, result = program(buffers, *call.arguments)
         result = _on_host(result)  # a failure may show only here
         self._buffers = buffers

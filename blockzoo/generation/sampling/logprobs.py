@@ -19,7 +19,7 @@ class TokenLogprob:
 
 
 class RecentLogprobs(NamedTuple):
-    """Those of the latest step's positions, each at its position modulo the size. The host reads them after each."""
+    """A ring of log-probabilities by position, with room for one step. The host reads it after every step."""
 
     is_wanted: Array  # [b]
     ids: Array  # [b, size, 1 + alternatives]: the written token, and then the likeliest ones
@@ -32,10 +32,11 @@ class RecentLogprobs(NamedTuple):
         return cls(*fields)
 
     def noted(self, position: Array, tokens: Array, is_kept: Array, logits: Array) -> "RecentLogprobs":
-        """With the kept tokens [b, n] of these logits [b, n, v]. A batch that wants none skips the work."""
+        """Record the kept tokens [b, n] of these logits [b, n, v]. A batch that wants none skips the work."""
 
         def with_new() -> "RecentLogprobs":
-            size, vocab_size = self.ids.shape[1], logits.shape[-1]
+            size = self.ids.shape[1]
+            vocab_size = logits.shape[-1]
             best = jax.lax.top_k(logits, min(MAX_ALTERNATIVES, vocab_size))[1]
             ids = jnp.concatenate([tokens[..., None], best], axis=-1)
             values = jnp.take_along_axis(logits, ids, axis=-1) - jax.nn.logsumexp(logits, axis=-1, keepdims=True)
@@ -47,7 +48,7 @@ class RecentLogprobs(NamedTuple):
         return jax.lax.cond(self.is_wanted.any(), with_new, lambda: self)
 
     def at(self, position: int, alternatives: int) -> TokenLogprob:
-        """Of the first row, on the host."""
+        """On the host: the first row's entry for a position."""
         ids, values = (x[0, position % x.shape[1], : 1 + alternatives].tolist() for x in (self.ids, self.values))
         top = [(token, value) for token, value in zip(ids[1:], values[1:], strict=True) if value > -np.inf]
         return TokenLogprob(ids[0], values[0], top)

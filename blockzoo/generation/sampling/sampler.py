@@ -141,7 +141,8 @@ def _nan_on_top(logits: Array) -> Array:
 
 def _cutoff(logits: Array, params: SamplingParams) -> Array:
     """[b, n, 1]: the lowest logit that top-k and then top-p keep."""
-    top_k, top_p = params.top_k[:, None, None], params.top_p[:, None, None]
+    top_k = params.top_k[:, None, None]
+    top_p = params.top_p[:, None, None]
     truncates = (top_k > 0) | (top_p < 1)
 
     def mass_of(values: Array) -> Array:
@@ -151,7 +152,8 @@ def _cutoff(logits: Array, params: SamplingParams) -> Array:
         count = jnp.where(top_k > 0, jnp.minimum(top_k, logits.shape[-1]), logits.shape[-1])
         by_count = _highest_cutoff(logits, jnp.ones_like(logits, jnp.int32), count)
         is_kept = logits >= by_count
-        mass, ties = jnp.where(is_kept, mass_of(logits), 0), is_kept.sum(-1, keepdims=True) - count
+        mass = jnp.where(is_kept, mass_of(logits), 0)
+        ties = is_kept.sum(-1, keepdims=True) - count
         total = mass.sum(-1, keepdims=True) - ties * mass_of(by_count)  # of just k tokens
         return jnp.where(top_p < 1, jnp.maximum(_highest_cutoff(logits, mass, top_p * total), by_count), by_count)
 

@@ -79,7 +79,7 @@ def sink_scores(sinks: Array | None, query: Array) -> Array:
 
 
 def choose_kernels() -> NativeKernels | None:
-    """Those for the widest instructions that this CPU has. None means that XLA's kernels serve."""
+    """The kernels for the widest instructions that this CPU has. None means that XLA's kernels serve."""
     wanted = os.environ.get(_SWITCH)
     usable = () if wanted == "xla" else usable_instruction_sets()
     if wanted and wanted not in (*usable, "xla"):
