@@ -24,7 +24,7 @@ class AnswerScores:
 
 
 class AnswerScorer:
-    """Scores a file's answers. The references are checked first, so that a wrong pattern shows before the weights load."""
+    """Scores a file's answers. The references are checked first, so a wrong pattern shows before the weights load."""
 
     def __init__(self, prompts: PromptFile, pattern: str | None) -> None:
         self._prompts = prompts

@@ -172,7 +172,7 @@ class AnswerOptions(UnmaskOptions):
     temperature: NonNegative | None = None
     """Sample the answers. Default: 0, which is greedy."""
     threshold: NonNegative | None = None
-    """Block decoding keeps each token with at least this probability. Default: 0.9."""
+    """Block decoding keeps each token with at least this probability. Default: 0.99."""
     batch_size: Count | None = None
     """Prompts decoded together. Default: 8."""
 
