@@ -9,9 +9,9 @@ from .models.registry import register_contract as register_contract
 from .objectives.lora import add_lora as add_lora
 from .objectives.on_policy.replay import replay as replay
 from .objectives.predictions import logits as logits
+from .objectives.predictions import loss as loss
 from .objectives.predictions import token_logprobs as token_logprobs
 from .objectives.registry import register_objective as register_objective
-from .objectives.token_loss import loss as loss
 from .training.evaluation.evaluate import evaluate as evaluate
 from .training.preview import batches as batches
 from .training.train import train as train

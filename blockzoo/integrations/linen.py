@@ -16,7 +16,7 @@ from blockzoo.errors import BlockzooError
 from blockzoo.layers.cache.base import NO_CACHE
 from blockzoo.layers.stack import ModelOutput
 from blockzoo.models.base import Model
-from blockzoo.objectives import token_loss
+from blockzoo.objectives import predictions
 from blockzoo.ops.backend import choose_backend
 from blockzoo.ops.cross_entropy import Scores, cross_entropy_of_logits
 from blockzoo.sharding.parameters import name_of
@@ -93,7 +93,7 @@ class _ModelAsLinen(nn.Module):
         return self._model()(token_ids)
 
     def loss(self, batch: Batch) -> tuple[Array, Array]:
-        return token_loss.loss(self._model(), batch)
+        return predictions.loss(self._model(), batch)
 
     def _model(self) -> Model:
         if self.is_initializing():

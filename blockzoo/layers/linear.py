@@ -7,8 +7,7 @@ import jax
 from flax import nnx
 from jax import Array
 
-from blockzoo.layers.base import BackendLayer, parameter
-from blockzoo.layers.low_precision import LowPrecisionParam, as_stored
+from blockzoo.layers.base import BackendLayer, LowPrecisionParam, as_stored, parameter
 from blockzoo.ops.quantized import format_of
 
 

@@ -8,8 +8,7 @@ from flax import nnx
 from jax import Array
 
 from blockzoo.errors import BlockzooError
-from blockzoo.layers.base import BackendLayer, parameter
-from blockzoo.layers.low_precision import as_stored
+from blockzoo.layers.base import BackendLayer, as_stored, parameter
 from blockzoo.layers.mlp import GatedMLP
 from blockzoo.ops.experts import mix_experts
 

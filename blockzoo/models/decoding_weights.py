@@ -9,8 +9,8 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from blockzoo.errors import BlockzooError
+from blockzoo.layers.base import LowPrecisionParam
 from blockzoo.layers.linear import Matrix
-from blockzoo.layers.low_precision import LowPrecisionParam
 from blockzoo.layers.moe import Experts
 from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel

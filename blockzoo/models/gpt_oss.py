@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from blockzoo.layers.attention import GroupedQueryAttention, View, attend
-from blockzoo.layers.base import parameter
-from blockzoo.layers.low_precision import as_stored
+from blockzoo.layers.base import as_stored, parameter
 from blockzoo.layers.moe import Experts, MixtureOfExperts, SoftmaxRouter
 from blockzoo.layers.stack import DecoderLayer
 from blockzoo.models.registry import register_built_in

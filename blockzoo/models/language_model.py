@@ -12,11 +12,11 @@ from jax import Array
 
 from blockzoo.contracts.settings import DiffusionSettings
 from blockzoo.contracts.slots import Slots
+from blockzoo.layers.base import LowPrecisionParam, as_stored
 from blockzoo.layers.cache.base import NO_CACHE, Cache, ConcatCache
 from blockzoo.layers.cache.kinds import Addresses, CacheSize, Shapes
 from blockzoo.layers.cache.kv_cache import CacheLayout, KVCache
 from blockzoo.layers.linear import Linear
-from blockzoo.layers.low_precision import LowPrecisionParam, as_stored
 from blockzoo.layers.stack import ModelOutput
 from blockzoo.models.base import Model
 from blockzoo.models.config import DecoderConfig

@@ -23,7 +23,7 @@ from blockzoo.layers.moe import Routing
 from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.objectives.lora import add_lora
-from blockzoo.objectives.token_loss import token_scores
+from blockzoo.objectives.predictions import token_scores
 from blockzoo.objectives.training_data import PackedExamples, TrainingData, hold_out, is_stream, max_length, open_loader
 from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.keywords import Keywords, given

@@ -18,7 +18,7 @@ from blockzoo.layers.stack import apply_layer
 from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.objectives.block_diffusion import BlockDiffusion
-from blockzoo.objectives.token_loss import aligned_outputs
+from blockzoo.objectives.predictions import aligned_outputs
 
 
 class Probe:

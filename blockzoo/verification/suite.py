@@ -1,6 +1,8 @@
 """All that blockzoo asks of an architecture, for its author's own tests."""
 
+import json
 import math
+import string
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,11 +10,15 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+import tokenizers
 from flax import nnx
 
 from blockzoo.checkpoints.export.save import save
 from blockzoo.checkpoints.load import load
-from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
+from blockzoo.checkpoints.metadata import CONFIG, CheckpointMetadata, Source
+from blockzoo.checkpoints.tensors import shards
+from blockzoo.checkpoints.tensors.description import count_parameters, describe
+from blockzoo.errors import BlockzooError
 from blockzoo.generation.api import generate
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.sharding.parameters import named_variables
@@ -21,12 +27,13 @@ from blockzoo.training.train import train
 from blockzoo.verification.conformance import check
 from blockzoo.verification.parity import parity
 from blockzoo.verification.properties import REORDERED
-from blockzoo.verification.random_checkpoint import write_random_checkpoint
 from blockzoo.verification.reference import Reference
 
 _ROWS = [{"prompt": "a flat white", "completion": " with oat milk"}, {"prompt": "tea", "completion": " and a scone"}]
 _TRAINING: dict[str, Any] = {"max_steps": 2, "batch_size": 1, "learning_rate": 0.01}
 _DECODED = 100  # tokens; under a small window, the cache is overwritten more than once
+_TOKENS = ("<unk>", "<end>", "<mask>", " ", *string.ascii_lowercase)
+_MAX_PARAMETERS = 10**7
 
 
 def assert_conformance(model: Mapping[str, Any] | Source, *, with_parity: bool = True) -> None:
@@ -39,7 +46,7 @@ def assert_conformance(model: Mapping[str, Any] | Source, *, with_parity: bool =
         Reference.require()
     with TemporaryDirectory() as temporary:
         work = Path(temporary)
-        source = write_random_checkpoint(model, work / "model") if isinstance(model, Mapping) else model
+        source = _random_checkpoint(model, work / "model") if isinstance(model, Mapping) else model
         metadata = CheckpointMetadata.read(source)
         if with_parity:
             with _part("parity"):
@@ -117,3 +124,25 @@ def _decodes_as_uncached(source: Source, **options: Any) -> None:
 @nnx.jit
 def _logits(model: LanguageModel, token_ids: np.ndarray) -> Any:
     return model(token_ids)
+
+
+def _random_checkpoint(config: Mapping[str, Any], folder: Path) -> Path:
+    """Writes random weights and a tokenizer of letters. Norms and biases are random too, so ignoring one fails."""
+    folder.mkdir()
+    (folder / CONFIG).write_text(json.dumps({"pad_token_id": 0, "bos_token_id": None, "eos_token_id": 1, **config}))
+    model, rng = CheckpointMetadata.read(folder).build(), np.random.default_rng(0)
+    if model.config.vocab_size < len(_TOKENS) or count_parameters(model) > _MAX_PARAMETERS:
+        raise BlockzooError(
+            f"The config must have a vocab_size of at least {len(_TOKENS)}, and at most {_MAX_PARAMETERS:,} "
+            "parameters. Give it tiny sizes, such as a hidden_size of 32 and 2 layers."
+        )
+    means = [(tensor, getattr(tensor.variable, "init", None) == "ones") for tensor in describe(model)]
+    shards.write_tensors({x.name: rng.normal(mean, 0.2, x.shape).astype("f") for x, mean in means}, folder)
+
+    vocabulary = {token: index for index, token in enumerate(_TOKENS)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token=_TOKENS[0]))
+    tokenizer.decoder = tokenizers.decoders.Fuse()
+    tokenizer.add_special_tokens(list(_TOKENS[:3]))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<end>", "mask_token": "<mask>"}))
+    return folder

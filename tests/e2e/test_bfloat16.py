@@ -11,7 +11,7 @@ from oracle import Oracle
 
 import blockzoo
 from blockzoo.generation.generator import GenerationSetup
-from blockzoo.layers.low_precision import LowPrecisionParam
+from blockzoo.layers.base import LowPrecisionParam
 from blockzoo.models import GatedMLP
 from blockzoo.models.decoding_weights import for_decoding
 from blockzoo.ops.backend import Backend, choose_backend

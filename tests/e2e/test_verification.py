@@ -11,7 +11,7 @@ from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.checkpoints.tensors.reader import WeightReader
 from blockzoo.contracts import slots
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.objectives import token_loss
+from blockzoo.objectives import predictions
 from blockzoo.ops import cross_entropy
 from blockzoo.verification.parity import compare
 from blockzoo.verification.reference import Reference
@@ -76,7 +76,7 @@ def test_check_names_a_wrong_mask(llama, broken, mask, fault):
 
 
 def test_check_names_a_wrong_alignment(llama, broken):
-    broken(token_loss, "align", lambda hidden, fields, offset: cross_entropy.align(hidden, fields, 1 - offset))
+    broken(predictions, "align", lambda hidden, fields, offset: cross_entropy.align(hidden, fields, 1 - offset))
     for contract in tiny.CONTRACTS:
         names, text = failures(llama, contract=contract)
         assert {"alignment", "training = sampling"} <= names and "Wrong alignment" in text

@@ -123,7 +123,7 @@ def test_a_trained_export_is_the_trained_model(checkpoint, case, lora_rank, tmp_
 @pytest.mark.parametrize("case", ["llama", "deepseek"])
 def test_from_scratch_draws_weights_as_transformers_does(checkpoint, case, tmp_path):
     from blockzoo.checkpoints.metadata import CheckpointMetadata
-    from blockzoo.models.initialisation import initialise
+    from blockzoo.training.setup import initialise
 
     folder = tiny.edited(checkpoint(case), tmp_path / "config", initializer_range=0.05, pad_token_id=1)
     blockzoo.save(initialise(CheckpointMetadata.read(folder).build(), seed=0), tmp_path / "ours")

@@ -19,8 +19,8 @@ from blockzoo.checkpoints.metadata import CONFIG, CheckpointMetadata
 from blockzoo.checkpoints.tensors import finite, shards
 from blockzoo.errors import BlockzooError, located, some, validated
 from blockzoo.files import check_format_version
+from blockzoo.layers.base import as_stored
 from blockzoo.layers.linear import Matrix
-from blockzoo.layers.low_precision import as_stored
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.ops.quantized import checksum_of
 from blockzoo.sharding.mesh import is_planned, mesh_of

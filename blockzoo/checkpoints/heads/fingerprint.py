@@ -13,7 +13,7 @@ from blockzoo.adapters.dflash import Frozen
 from blockzoo.adapters.lora import Adapter
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.errors import BlockzooError
-from blockzoo.layers.low_precision import as_stored
+from blockzoo.layers.base import as_stored
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.ops.quantized import checksum_of
 from blockzoo.sharding.parameters import named_variables

@@ -13,8 +13,7 @@ from blockzoo.data.batches.batch import Batch
 from blockzoo.errors import BlockzooError
 from blockzoo.integrations.lm_eval.layouts import Layout, Pair, Piece
 from blockzoo.models.base import Model
-from blockzoo.objectives.predictions import picked, without_mask_token
-from blockzoo.objectives.token_loss import aligned_outputs
+from blockzoo.objectives.predictions import aligned_outputs, picked, without_mask_token
 from blockzoo.ops.scored_slots import at_scored_slots
 from blockzoo.sharding.specs import constrain
 from blockzoo.training.evaluation.held_out import score_packed

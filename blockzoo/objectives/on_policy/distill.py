@@ -24,8 +24,7 @@ from blockzoo.models.base import Model
 from blockzoo.objectives.base import Loss
 from blockzoo.objectives.on_policy.base import OnPolicy
 from blockzoo.objectives.on_policy.replay import replayed
-from blockzoo.objectives.predictions import NEVER, picked, without_mask_token
-from blockzoo.objectives.token_loss import aligned_outputs
+from blockzoo.objectives.predictions import NEVER, aligned_outputs, picked, without_mask_token
 from blockzoo.ops.cross_entropy import align
 from blockzoo.ops.scored_slots import at_scored_slots
 from blockzoo.options.keywords import Keywords

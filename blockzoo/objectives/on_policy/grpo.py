@@ -24,8 +24,7 @@ from blockzoo.objectives.base import Loss
 from blockzoo.objectives.joint import Joint, predicting_outputs
 from blockzoo.objectives.on_policy.base import OnPolicy
 from blockzoo.objectives.on_policy.replay import REPLAY_FIELDS, replayed
-from blockzoo.objectives.predictions import as_sampled, picked, target_logprobs, without_mask_token
-from blockzoo.objectives.token_loss import aligned_outputs
+from blockzoo.objectives.predictions import aligned_outputs, as_sampled, picked, target_logprobs, without_mask_token
 from blockzoo.ops.scored_slots import at_scored_slots
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.training import RunOptions
