@@ -140,42 +140,24 @@ def apply_layer(
     cache: LayerCache,
 ) -> tuple[Array, Routing | None, States]:
     """Under its own `jit`, each kind of layer is traced once, however deep the model is. XLA inlines the calls."""
-    layer: Callable = partial(_run_layer, backend, window, graph)
+
+    def run(weights: nnx.State, x: Array, queries: Slots, keys: Slots, cache: LayerCache) -> tuple:
+        view = View(queries, cache.held(keys, x.shape[1]), cache, backend, window)
+        with precision_for(x.dtype):
+            result = nnx.merge(graph, weights)(x, view)
+        x, routing = result if isinstance(result, tuple) else (result, None)
+        return constrain(x, ROWS, SLOTS), routing, view.cache.states
+
     if backend.keeps_products_only and not backend.remat and not isinstance(cache, PagedLayer):
-        layer = jax.checkpoint(layer, policy=PRODUCTS_ONLY, prevent_cse=False)
-    return layer(weights, x, queries, keys, cache)
-
-
-def _run_layer(
-    backend: Backend,
-    window: int | None,
-    graph: nnx.GraphDef,
-    weights: nnx.State,
-    x: Array,
-    queries: Slots,
-    keys: Slots,
-    cache: LayerCache,
-) -> tuple[Array, Routing | None, States]:
-    view = View(queries, cache.held(keys, x.shape[1]), cache, backend, window)
-    with precision_for(x.dtype):
-        result = nnx.merge(graph, weights)(x, view)
-    x, routing = result if isinstance(result, tuple) else (result, None)
-    return constrain(x, ROWS, SLOTS), routing, view.cache.states
+        run = jax.checkpoint(run, policy=PRODUCTS_ONLY, prevent_cse=False)
+    return run(weights, x, queries, keys, cache)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
-def _apply_layer_with_remat(
-    backend: Backend,
-    window: int | None,
-    graph: nnx.GraphDef,
-    weights: nnx.State,
-    x: Array,
-    queries: Slots,
-    keys: Slots,
-    cache: LayerCache,
-) -> tuple[Array, Routing | None, States]:
+def _apply_layer_with_remat(backend: Backend, window: int | None, graph: nnx.GraphDef, *inputs: Any) -> tuple:
+    """`apply_layer`, which the backward pass computes again."""
     layer = jax.checkpoint(partial(apply_layer, backend, window, graph))
-    inputs = weights, x, queries, keys, cache
+    _, _, queries, _, _ = inputs
     if not backend.remat_needs_branch:
         return layer(*inputs)
     # The CPU's compiler drops the barrier that delays a layer's recomputation, and then recomputes all layers early,
