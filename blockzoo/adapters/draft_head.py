@@ -5,7 +5,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from blockzoo.adapters.lora import Adapter, LowRank, linear_layers
+from blockzoo.adapters.lora import Adapter, LowRank, linear_layers_by_path
 from blockzoo.contracts.slots import Slots
 from blockzoo.layers.cache.base import Cache
 from blockzoo.layers.linear import AbsorbedLinear, Embedding, Linear, extend
@@ -39,7 +39,7 @@ class CanvasEmbedding(Embedding):
 
 def add_draft_head(model: LanguageModel, *, slots: int, rank: int, alpha: float, seed: int) -> None:
     rng = np.random.default_rng(seed)
-    for parent, name, linear in linear_layers(model):
+    for parent, name, linear in linear_layers_by_path(model).values():
         if not isinstance(linear, AbsorbedLinear):  # its adapter would also act on the cached clean tokens
             setattr(parent, name, CanvasLinear(linear, LowRank(linear, rank, alpha, rng)))
     embedding = extend(model.model.embed_tokens, CanvasEmbedding)

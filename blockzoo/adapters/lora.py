@@ -76,12 +76,8 @@ def adapt_token(model: LanguageModel, token_id: int) -> None:
     embedding.token_id, embedding.row = token_id, Adapter(embedding.weight[token_id].astype(jnp.float32))
 
 
-def linear_layers(model: LanguageModel) -> list[tuple[nnx.Module, str, Linear]]:
-    """The linear layers inside the decoder layers, each with its parent and name. Routers and experts have none."""
-    return list(linear_layers_by_path(model).values())
-
-
 def linear_layers_by_path(model: LanguageModel) -> dict[str, tuple[nnx.Module, str, Linear]]:
+    """The linear layers inside the decoder layers, each with its parent and name. Routers and experts have none."""
     return {
         name_of(("model", "layers", *path, name)): (parent, str(name), child)
         for path, parent in nnx.iter_modules(model.model.layers)
@@ -93,7 +89,7 @@ def linear_layers_by_path(model: LanguageModel) -> dict[str, tuple[nnx.Module, s
 def targeted_layers(model: LanguageModel, targets: Sequence[str] | None) -> list[tuple[nnx.Module, str, Linear]]:
     """The linear layers that --lora-targets names. Each of the names must match one."""
     if targets is None:
-        return linear_layers(model)
+        return list(linear_layers_by_path(model).values())
     named = model.config.tensor_name
     layers = {named(f"{path}.").removesuffix("."): layer for path, layer in linear_layers_by_path(model).items()}
     for target in targets:

@@ -118,7 +118,7 @@ class Objective:
             loader, held_out = hold_out(metadata, data, builder, options)
         else:
             loader = open_loader(metadata, data, builder, options, streams=is_stream(data, options[SourceOptions]))
-        return PackedExamples(loader, self.needs_trained_output_rows(options)), held_out
+        return PackedExamples(loader, needs_trained_output_rows=self.writes_adapter(options)), held_out
 
     def planned_shape(self, metadata: CheckpointMetadata, options: Keywords) -> tuple[int, int]:
         """The rows and slots of a batch of the longest examples. `plan` uses it in place of data."""
@@ -145,13 +145,9 @@ class Objective:
                 model, run.lora_rank, alpha=run.lora_alpha, targets=run.lora_targets, seed=options[BatchOptions].seed
             )
 
-    def needs_trained_output_rows(self, options: Keywords) -> bool:
-        """Whether the run teaches the data's tokens through a frozen output matrix, which an untrained row defeats."""
-        return bool(options[RunOptions].lora_rank)
-
     def trained_variables(self, options: Keywords) -> nnx.filterlib.Filter:
         """A filter for the variables that are trained. All others are frozen."""
-        return Adapter if options[RunOptions].lora_rank else nnx.Param
+        return Adapter if self.freezes_base(options) else nnx.Param
 
     def optimizer_for(self, variable: nnx.Variable) -> OptimizerName:
         return "adamw"

@@ -62,6 +62,7 @@ class PackedExamples:
     needs_latest_weights: ClassVar[bool] = False
 
     loader: Loader
+    # LoRA teaches the data's tokens through a frozen output matrix. A draft head learns what its base would write.
     needs_trained_output_rows: bool
 
     def batch(self, item: tuple[Batch, int], model: Callable[[], LanguageModel], step: int, steps: int) -> StepBatch:

@@ -56,7 +56,7 @@ class Probe:
 
     def plain_logits(self, token_ids: np.ndarray) -> np.ndarray:
         """[length, vocab] of an ordinary forward pass over whole blocks."""
-        return np.asarray(_plain_logits(self._graph, self._state, self._padded(token_ids)))[0, : len(token_ids)]
+        return np.asarray(forward_logits(self._graph, self._state, self._padded(token_ids)))[0, : len(token_ids)]
 
     def sampling_logits(self, token_ids: np.ndarray) -> np.ndarray:
         """The same logits, as decoding gets them: a block a pass, through a cache that first held other tokens."""
@@ -96,7 +96,7 @@ def _training_logits(graph: nnx.GraphDef, state: nnx.State, batch: Batch) -> jax
 
 
 @partial(jax.jit, static_argnums=0)
-def _plain_logits(graph: nnx.GraphDef, state: nnx.State, token_ids: jax.Array) -> jax.Array:
+def forward_logits(graph: nnx.GraphDef, state: nnx.State, token_ids: jax.Array) -> jax.Array:
     return nnx.merge(graph, state)(token_ids)
 
 

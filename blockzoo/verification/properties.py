@@ -13,7 +13,9 @@ from blockzoo.contracts.slots import CLEAN
 from blockzoo.verification.probe import Probe
 
 # Tolerances. Changing a hidden token must change no bit, while summing in another order changes the last few.
-HIDDEN, REORDERED = 1e-6, 2e-4
+HIDDEN = 1e-6
+REORDERED = 2e-4
+_MAX_CASES = 12  # tokens or blocks that a property changes, one in each pass
 
 
 class Property(NamedTuple):
@@ -142,8 +144,8 @@ def _scored_slots(probe: Probe) -> np.ndarray:
     return np.flatnonzero(probe.segment["targets_loss_mask"])
 
 
-def _evenly_spaced(items: np.ndarray, most: int = 12) -> np.ndarray:
-    return items[np.linspace(0, len(items) - 1, min(len(items), most)).round().astype(int)]
+def _evenly_spaced(items: np.ndarray) -> np.ndarray:
+    return items[np.linspace(0, len(items) - 1, min(len(items), _MAX_CASES)).round().astype(int)]
 
 
 def relative_error(expected: np.ndarray, found: np.ndarray) -> float:

@@ -16,6 +16,7 @@ from blockzoo.generation.decoders.block import run_next
 from blockzoo.generation.drafters.canvas import SelfDrafter
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.objectives.joint import JointRows, predicting_outputs
+from blockzoo.verification.probe import forward_logits
 from blockzoo.verification.properties import HIDDEN, REORDERED, relative_error
 
 
@@ -36,7 +37,7 @@ def self_draft_errors(model: LanguageModel, settings: SelfDraftSettings) -> Iter
     segment = laid_out(token_ids)
     length, canvas = len(segment["canvas"]), segment["canvas"]
     trained = logits_of(segment)[:length]
-    plain = np.asarray(_plain_logits(graph, state, token_ids[None]))[0]
+    plain = np.asarray(forward_logits(graph, state, token_ids[None]))[0]
     error = relative_error(plain[:-1], trained[canvas == CLEAN][1:])
     yield "clean tokens", "The mask leaks: a canvas changes the next-token logits.", REORDERED, error
 
@@ -58,11 +59,6 @@ def self_draft_errors(model: LanguageModel, settings: SelfDraftSettings) -> Iter
 def _training_logits(graph: nnx.GraphDef, state: nnx.State, batch: Batch) -> jax.Array:
     model = nnx.merge(graph, state)
     return model.logits(predicting_outputs(model, batch)[0])
-
-
-@partial(jax.jit, static_argnums=0)
-def _plain_logits(graph: nnx.GraphDef, state: nnx.State, token_ids: jax.Array) -> jax.Array:
-    return nnx.merge(graph, state)(token_ids)
 
 
 @partial(jax.jit, static_argnums=(0, 1))

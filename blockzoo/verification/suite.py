@@ -20,12 +20,12 @@ from blockzoo.checkpoints.tensors import shards
 from blockzoo.checkpoints.tensors.description import count_parameters, describe
 from blockzoo.errors import BlockzooError
 from blockzoo.generation.api import generate
-from blockzoo.models.language_model import LanguageModel
 from blockzoo.sharding.parameters import named_variables
 from blockzoo.training.evaluation.evaluate import evaluate
 from blockzoo.training.train import train
 from blockzoo.verification.conformance import check
 from blockzoo.verification.parity import parity
+from blockzoo.verification.probe import forward_logits
 from blockzoo.verification.properties import REORDERED
 from blockzoo.verification.reference import Reference
 
@@ -114,16 +114,12 @@ def _decodes_as_uncached(source: Source, **options: Any) -> None:
     prompts = [np.random.default_rng(0).integers(model.config.vocab_size, size=n).tolist() for n in (2, length // 2)]
     answers = generate(source, prompts, max_new_tokens=length // 2, generation_config=False, **options)
     texts = [answer.prompt_token_ids + answer.token_ids for answer in answers]
-    logits = np.asarray(_logits(model.without_origin(), np.array([np.resize(text, length) for text in texts])))
+    token_ids = np.array([np.resize(text, length) for text in texts])
+    logits = np.asarray(forward_logits(*nnx.split(model.without_origin()), token_ids))
     for prompt, text, row in zip(prompts, texts, logits, strict=True):
         for position in range(len(prompt), len(text)):
             gap = row[position - 1].max() - row[position - 1, text[position]]
             _require(gap <= REORDERED * np.abs(row).max(), f"At position {position}, the cache gives another token.")
-
-
-@nnx.jit
-def _logits(model: LanguageModel, token_ids: np.ndarray) -> Any:
-    return model(token_ids)
 
 
 def _random_checkpoint(config: Mapping[str, Any], folder: Path) -> Path:

@@ -10,10 +10,8 @@ from typing import Any, NamedTuple, Self, get_args
 
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array
 
-from blockzoo.adapters.lora import Adapter
 from blockzoo.checkpoints.diffusion import refuse_diffusion_options
 from blockzoo.checkpoints.heads.fingerprint import require_causal
 from blockzoo.checkpoints.metadata import CheckpointMetadata
@@ -104,12 +102,6 @@ class BlockDraft(Objective):
 
     def freezes_base(self, options: Keywords) -> bool:
         return True
-
-    def needs_trained_output_rows(self, options: Keywords) -> bool:
-        return False  # a head learns what its base would write, and not what the data holds
-
-    def trained_variables(self, options: Keywords) -> nnx.filterlib.Filter:
-        return Adapter
 
     def loss(self, model: Model, batch: Batch) -> Loss:
         """A canvas's loss is the weighted mean of its slots' KL divergences. `per_slot` has it where it starts."""
