@@ -17,11 +17,15 @@ class CanvasLinear(Linear):
     """A frozen linear layer, with an adapter that acts on canvas slots only."""
 
     def __init__(self, base: Linear, adapter: LowRank) -> None:
-        self.weight, self.bias, self.backend, self.adapter = base.weight, base.bias, base.backend, adapter
+        self.weight = base.weight
+        self.bias = base.bias
+        self.backend = base.backend
+        self.adapter = adapter
         self.canvas_slots = 0  # how many slots at the end of a pass are canvas slots
 
     def __call__(self, x: Array) -> Array:
-        y, length = super().__call__(x), x.shape[-2]
+        y = super().__call__(x)
+        length = x.shape[-2]
         if not self.canvas_slots:
             return y
         return y + jnp.where(np.arange(length)[:, None] >= length - self.canvas_slots, self.adapter(x), 0)
@@ -55,7 +59,8 @@ def draft_slots_of(model: LanguageModel) -> int:
 
 def run_with_canvases(model: LanguageModel, clean_ids: Array, slots: Slots, cache: Cache, size: int) -> ModelOutput:
     """A pass over clean_ids [batch, n] and then over whole canvases of `size`, which take up the rest of `slots`."""
-    rows, canvas_slots = len(clean_ids), slots.position.shape[1] - clean_ids.shape[1]
+    rows = len(clean_ids)
+    canvas_slots = slots.position.shape[1] - clean_ids.shape[1]
     masks = model.config.vocab_size + np.arange(canvas_slots, dtype=np.int32) % size
     drafting = nnx.clone(model)
     drafting.set_attributes(canvas_slots=canvas_slots)

@@ -26,7 +26,8 @@ class LowRankFactor(Adapter):
 class LowRank(BackendLayer):
     def __init__(self, base: Linear, rank: int, alpha: float, rng: np.random.Generator) -> None:
         outputs, inputs = base.weight.shape
-        self.scale, self.backend = alpha / rank, base.backend
+        self.scale = alpha / rank
+        self.backend = base.backend
         down = rng.uniform(-1, 1, (rank, inputs)) / np.sqrt(inputs)
         self.down = LowRankFactor(jnp.asarray(down.astype(np.float32)))
         self.up = LowRankFactor(jnp.asarray(np.zeros((outputs, rank), np.float32)))  # so training starts from the base
@@ -38,7 +39,10 @@ class LowRank(BackendLayer):
 
 class AdaptedLinear(Linear):
     def __init__(self, base: Linear, adapter: LowRank) -> None:
-        self.weight, self.bias, self.backend, self.adapter = base.weight, base.bias, base.backend, adapter
+        self.weight = base.weight
+        self.bias = base.bias
+        self.backend = base.backend
+        self.adapter = adapter
 
     def __call__(self, x: Array) -> Array:
         return super().__call__(x) + self.adapter(x)
@@ -73,7 +77,8 @@ def adapt_layers(
 
 def adapt_token(model: LanguageModel, token_id: int) -> None:
     embedding = extend(model.model.embed_tokens, AdaptedEmbedding)
-    embedding.token_id, embedding.row = token_id, Adapter(embedding.weight[token_id].astype(jnp.float32))
+    embedding.token_id = token_id
+    embedding.row = Adapter(embedding.weight[token_id].astype(jnp.float32))
 
 
 def linear_layers_by_path(model: LanguageModel) -> dict[str, tuple[nnx.Module, str, Linear]]:

@@ -52,7 +52,8 @@ class SoftmaxRouter(Router):
         if top > experts:
             raise BlockzooError("config.json picks more experts a token than there are. Correct num_experts_per_tok.")
         super().__init__(size, experts)
-        self.top, self.normalises = top, normalises
+        self.top = top
+        self.normalises = normalises
 
     def __call__(self, x: Array) -> Choice:
         scores = jax.nn.softmax(self.logits(x))
@@ -77,7 +78,9 @@ class Experts(BackendLayer):
 
 class MixtureOfExperts(nnx.Module):
     def __init__(self, gate: Router, experts: Experts, shared_experts: GatedMLP | None = None) -> None:
-        self.gate, self.experts, self.shared_experts = gate, experts, shared_experts
+        self.gate = gate
+        self.experts = experts
+        self.shared_experts = shared_experts
 
     def __call__(self, x: Array, is_real: Array) -> tuple[Array, Routing]:
         """Routes x [batch, length, size]. Slots where `is_real` is false go to no expert and into no statistic."""

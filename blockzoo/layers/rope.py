@@ -64,7 +64,8 @@ class Rope:
         size = self.rotated_size(x.shape[-1])
         angle = position[:, None, :, None].astype(jnp.float32) * self.frequencies(size)
         cos, sin = jnp.cos(angle) * self.amplitude, jnp.sin(angle) * self.amplitude
-        first, second, rest = x[..., : size // 2], x[..., size // 2 : size], [x[..., size:]] * (size < x.shape[-1])
+        first, second = x[..., : size // 2], x[..., size // 2 : size]
+        rest = [x[..., size:]] if size < x.shape[-1] else []
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, *rest], axis=-1).astype(x.dtype)
 
     def rotated_size(self, head_size: int) -> int:

@@ -19,7 +19,8 @@ class ScanGroup(NamedTuple):
     @classmethod
     def find(cls, kinds: Sequence[Any]) -> "ScanGroup | None":
         """The one that leaves the fewest layers to compile. Layers are alike if their `kinds` are equal."""
-        numbers, found = [kinds.index(kind) for kind in kinds], []
+        numbers = [kinds.index(kind) for kind in kinds]
+        found = []
         for period in range(1, len(kinds) // _MIN_TURNS + 1):
             for first in range(len(kinds) - period):
                 end = next((i for i in range(first + period, len(kinds)) if numbers[i] != numbers[i - period]), None)

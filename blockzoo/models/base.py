@@ -30,7 +30,8 @@ class Model(BackendLayer):
     def __init__(
         self, config: DecoderConfig, diffusion: DiffusionSettings | None, origin: Hashable, backend: Backend
     ) -> None:
-        self.config, self.diffusion = config, diffusion
+        self.config = config
+        self.diffusion = diffusion
         self.origin = origin  # the metadata of its checkpoint, with the tokenizer
         self._set_backend(backend)
 

@@ -86,7 +86,9 @@ class LatentAttention(nnx.Module):
 
     def __init__(self, config: DeepseekV3Config) -> None:
         self.config = config
-        size, heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
+        size = config.hidden_size
+        heads = config.num_attention_heads
+        bias = config.attention_bias
         self.key_size = config.qk_nope_head_dim + config.qk_rope_head_dim
         if config.q_lora_rank is None:
             self.q_proj = Linear(size, heads * self.key_size)
@@ -102,7 +104,8 @@ class LatentAttention(nnx.Module):
         self.scale = self.key_size**-0.5 * config.rope.gain(config.rope.mscale_all_dim) ** 2
 
     def __call__(self, x: Array, view: View) -> Array:
-        config, position = self.config, view.queries.position
+        config = self.config
+        position = view.queries.position
         query = self.q_proj(x) if config.q_lora_rank is None else self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)))
         query, query_rope = jnp.split(split_heads(query, self.key_size), [config.qk_nope_head_dim], axis=-1)
         latent, key_rope = jnp.split(self.kv_a_proj_with_mqa(x), [config.kv_lora_rank], axis=-1)
@@ -165,7 +168,8 @@ class GroupedRouter(Router):
 def deepseek3_layer(config: DeepseekV3Config, index: int) -> DecoderLayer:
     mlp: nnx.Module = GatedMLP(config.hidden_size, config.intermediate_size)
     if index >= config.first_k_dense_replace:
-        size, inner_size = config.hidden_size, config.moe_intermediate_size
+        size = config.hidden_size
+        inner_size = config.moe_intermediate_size
         shared = GatedMLP(size, inner_size * config.n_shared_experts) if config.n_shared_experts else None
         mlp = MixtureOfExperts(GroupedRouter(config), Experts(config.n_routed_experts, size, inner_size), shared)
     return DecoderLayer(config, self_attn=LatentAttention(config), mlp=mlp)

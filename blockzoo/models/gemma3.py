@@ -99,7 +99,8 @@ class GemmaNorm(nnx.Module):
 class Gemma3Attention(GroupedQueryAttention):
     def __init__(self, config: Gemma3Config, index: int) -> None:
         super().__init__(config, qkv_bias=config.attention_bias, output_bias=config.attention_bias)
-        self.rope, self.scale = config.rope_of(index), config.query_pre_attn_scalar**-0.5
+        self.rope = config.rope_of(index)
+        self.scale = config.query_pre_attn_scalar**-0.5
         self.q_norm = GemmaNorm(config.head_size, config.rms_norm_eps)
         self.k_norm = GemmaNorm(config.head_size, config.rms_norm_eps)
 
@@ -113,7 +114,8 @@ class Gemma3Attention(GroupedQueryAttention):
 
 class Gemma3Layer(nnx.Module):
     def __init__(self, config: Gemma3Config, index: int) -> None:
-        size, epsilon = config.hidden_size, config.rms_norm_eps
+        size = config.hidden_size
+        epsilon = config.rms_norm_eps
         self.input_layernorm = GemmaNorm(size, epsilon)
         self.self_attn = Gemma3Attention(config, index)
         self.post_attention_layernorm = GemmaNorm(size, epsilon)

@@ -82,8 +82,11 @@ class ClampedExperts(Experts):
     narrow_weights = ("gate_up_proj", "down_proj")
 
     def __init__(self, config: GptOssConfig) -> None:
-        count, size, inner_size = config.num_local_experts, config.hidden_size, config.intermediate_size
-        self.alpha, self.limit = config.swiglu_alpha, config.swiglu_limit
+        count = config.num_local_experts
+        size = config.hidden_size
+        inner_size = config.intermediate_size
+        self.alpha = config.swiglu_alpha
+        self.limit = config.swiglu_limit
         self.gate_up_proj = parameter(count, 2 * inner_size, size, transposed=True)
         self.gate_up_proj_bias = parameter(count, 2 * inner_size, init="zeros")
         self.down_proj = parameter(count, size, inner_size, transposed=True)

@@ -83,7 +83,8 @@ class LanguageModel(Model):
             table.set_value(with_rows(table[...], config.vocab_size))
         if diffusion.fresh_mask_token:
             self.initialise_token(diffusion.mask_token_id)
-        self.config, self.origin = config, origin
+        self.config = config
+        self.origin = origin
         self.diffusion = dataclasses.replace(diffusion, fresh_mask_token=False)
 
     def initialise_token(self, token_id: int) -> None:

@@ -59,11 +59,8 @@ def mistral_layer(config: MistralConfig, index: int) -> DecoderLayer:
 
 
 def mixtral_layer(config: MixtralConfig, index: int) -> DecoderLayer:
-    size, count = config.hidden_size, config.num_local_experts
-    router, experts = (
-        SoftmaxRouter(size, count, config.num_experts_per_tok),
-        Experts(count, size, config.intermediate_size),
-    )
+    router = SoftmaxRouter(config.hidden_size, config.num_local_experts, config.num_experts_per_tok)
+    experts = Experts(config.num_local_experts, config.hidden_size, config.intermediate_size)
     attention = GroupedQueryAttention(config, qkv_bias=False, output_bias=False)
     return DecoderLayer(config, self_attn=attention, mlp=MixtureOfExperts(router, experts))
 

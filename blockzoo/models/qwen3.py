@@ -61,9 +61,9 @@ def qwen3_layer(config: Qwen2Config, index: int) -> DecoderLayer:
 def qwen3_moe_layer(config: Qwen3MoeConfig, index: int) -> DecoderLayer:
     if not config.is_sparse(index):
         return qwen3_layer(config, index)
-    size, count = config.hidden_size, config.num_experts
-    router = SoftmaxRouter(size, count, config.num_experts_per_tok, normalises=config.norm_topk_prob)
-    mlp = MixtureOfExperts(router, Experts(count, size, config.moe_intermediate_size))
+    size = config.hidden_size
+    router = SoftmaxRouter(size, config.num_experts, config.num_experts_per_tok, normalises=config.norm_topk_prob)
+    mlp = MixtureOfExperts(router, Experts(config.num_experts, size, config.moe_intermediate_size))
     return DecoderLayer(config, self_attn=Qwen3Attention(config), mlp=mlp)
 
 

@@ -54,7 +54,8 @@ class LocalRopeConfig(WindowedConfig):
     @classmethod
     def read_json(cls, config: dict[str, Any]) -> dict[str, Any]:
         """With both spellings: transformers 4 knows only the older one, which cannot say all that the newer one can."""
-        given, scaling = config.get("rope_parameters") or {}, config.get("rope_scaling") or {}
+        given = config.get("rope_parameters") or {}
+        scaling = config.get("rope_scaling") or {}
         is_by_type = isinstance(given, dict) and all(isinstance(value, dict | None) for value in given.values())
         if not (is_by_type and isinstance(scaling, dict)):
             raise BlockzooError(

@@ -138,7 +138,8 @@ def _loop_over_chunks(
     def add_chunk(index: Array, carry: tuple[Array, Gradients | None]) -> tuple[Array, Gradients | None]:
         losses, gradients = carry
         chosen = chunks[index]
-        x, weight = hidden[chosen], weights[chosen]
+        x = hidden[chosen]
+        weight = weights[chosen]
         logits, pull_back = jax.vjp(head.transform, _logits(x, table))
         log_probs = head.log_softmax(logits)
         chunk_losses, target = _losses(head, log_probs, table, targets[chosen])

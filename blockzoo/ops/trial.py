@@ -54,7 +54,8 @@ def _passes(subject: str, error_of: Callable[[str], float]) -> bool:
 
 def attention_error(kernel: Kernel, dtype: str, length: int = 600, size: int = 128, window: int | None = None) -> float:
     """On a text, and a canvas for each of its blocks."""
-    half, index = length // 2, np.arange(length, dtype=np.int32)[None]
+    half = length // 2
+    index = np.arange(length, dtype=np.int32)[None]
     position = index % half
     fields = 0 * index, position, position // 4, (index >= half) * (1 + position // 4)
 

@@ -71,7 +71,7 @@ class ModelSetup:
 
 
 def initialise(model: LanguageModel, seed: int, mesh: Mesh | None = None) -> LanguageModel:
-    """Gives a new model random weights, as `transformers` does. They are drawn on the host, so any mesh has the same."""
+    """Draws random weights as `transformers` does. That happens on the host, so they are the same on any mesh."""
     _check_memory(model)
     rng = np.random.default_rng(seed)
     config = model.config

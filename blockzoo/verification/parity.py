@@ -98,7 +98,8 @@ def _largest(values: np.ndarray) -> float:
 
 def _outputs(model: LanguageModel, trial: Trial) -> Outputs:
     """Each module's input and output. The model runs without `jit`, so that they can be recorded."""
-    copy, token_ids = model.with_backend(replace(model.backend, attention_tile=_ATTENTION_TILE)), trial.token_ids
+    copy = model.with_backend(replace(model.backend, attention_tile=_ATTENTION_TILE))
+    token_ids = trial.token_ids
     outputs: Outputs = {}
     for path, module in list(nnx.iter_modules(copy)):
         _record(module, model.config.tensor_name(name_of(path)), trial, outputs)

@@ -60,7 +60,8 @@ class Probe:
 
     def sampling_logits(self, token_ids: np.ndarray) -> np.ndarray:
         """The same logits, as decoding gets them: a block a pass, through a cache that first held other tokens."""
-        size, tokens = self.model.grid.block_size, self._padded(token_ids)
+        size = self.model.grid.block_size
+        tokens = self._padded(token_ids)
         run = partial(_next_logits, self._graph, self._state)
         assert isinstance(self.model, LanguageModel)
         _, cache = run(self.changed(tokens), self.model.allocate_cache(*tokens.shape), accepts=False)
@@ -75,7 +76,8 @@ class Probe:
 
         Positions are data, so three slots reach across a window of any size.
         """
-        model, rng = self.model, np.random.default_rng(0)
+        model = self.model
+        rng = np.random.default_rng(0)
         assert isinstance(model, LanguageModel)
         x = np.tile(rng.standard_normal((3, model.config.hidden_size), np.float32), (3, 1, 1))
         x[1, 0], x[2, 1] = -x[1, 0], -x[2, 1]

@@ -31,7 +31,8 @@ def _targets(probe: Probe) -> float:
 
     An answer's last token is skipped, since it is also the fill, and other slots of its canvas may show it.
     """
-    before, segment = _logits(probe), probe.segment
+    before = _logits(probe)
+    segment = probe.segment
     errors = []
     for slot in _evenly_spaced(_scored_slots(probe)):
         position = segment["position"][slot]
@@ -43,7 +44,9 @@ def _targets(probe: Probe) -> float:
 
 def _later_blocks(probe: Probe) -> float:
     """Changing the tokens after a block must not change the predictions up to that block."""
-    before, scored, size = _logits(probe), _scored_slots(probe), probe.model.grid.block_size
+    before = _logits(probe)
+    scored = _scored_slots(probe)
+    size = probe.model.grid.block_size
     errors = []
     for block in _evenly_spaced(np.unique(probe.segment["block"][scored])[:-1]):
         earlier = scored[probe.segment["block"][scored] <= block]
@@ -63,7 +66,8 @@ def _next_turn(probe: Probe) -> float:
 
 def _other_examples(probe: Probe) -> float:
     """Packing another example into the row must change nothing."""
-    scored, ahead = _scored_slots(probe), len(probe.neighbour["token_ids"])
+    scored = _scored_slots(probe)
+    ahead = len(probe.neighbour["token_ids"])
     packed = probe.training_logits(probe.batch(probe.neighbour, probe.segment))
     return relative_error(_logits(probe)[scored], packed[ahead + scored])
 
@@ -87,7 +91,8 @@ def _slot_order(probe: Probe) -> float:
 
 def _own_context(probe: Probe) -> float:
     """An output must depend on the first token that all layers see, and on the last of its block. Returns 1 if not."""
-    size, config = probe.model.grid.block_size, probe.model.config
+    size = probe.model.grid.block_size
+    config = probe.model.config
     last_block = len(probe.token_ids) - size
     # A plug-in may apply its config's window in code of its own.
     windows = [*map(config.window_of, range(config.num_hidden_layers)), getattr(config, "sliding_window", None)]
@@ -125,7 +130,9 @@ def _cache(probe: Probe) -> float:
 
 def _canvas_errors(probe: Probe, forward: Callable[[np.ndarray], np.ndarray]) -> Iterator[float]:
     """For each canvas, compares the training logits with `forward` over just that canvas and its clean history."""
-    segment, trained, scored = probe.segment, _logits(probe), _scored_slots(probe)
+    segment = probe.segment
+    trained = _logits(probe)
+    scored = _scored_slots(probe)
     for canvas in np.unique(segment["canvas"][scored]):
         tokens = probe.token_ids
         if canvas != CLEAN:

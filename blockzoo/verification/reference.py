@@ -37,7 +37,8 @@ class Reference:
         _require_peft_for(reader.metadata)
         # The config is taken from the file, so that a fault in how we read it shows too.
         config = as_its_family(parse_json_object((reader.folder / CONFIG).read_bytes(), CONFIG))
-        model_type, self._named = config.pop("model_type"), reader.metadata.config.tensor_name
+        model_type = config.pop("model_type")
+        self._named = reader.metadata.config.tensor_name
         if "text_config" not in config:  # a third party's type is unknown to transformers, and its backbone is not
             model_type = reader.metadata.json["model_type"]
         for key in ("auto_map", "attn_implementation"):
@@ -112,7 +113,8 @@ class Reference:
         modules = self._model.named_modules()
         hooks = [module.register_forward_hook(partial(note, self._named(name))) for name, module in modules]
         with torch.no_grad():
-            token_ids, positions = torch.tensor(trial.token_ids), torch.tensor(trial.positions)
+            token_ids = torch.tensor(trial.token_ids)
+            positions = torch.tensor(trial.positions)
             logits = self._model(token_ids, attention_mask=mask, use_cache=False, logits_to_keep=positions).logits
         for hook in hooks:
             hook.remove()

@@ -24,7 +24,8 @@ def self_draft_errors(model: LanguageModel, settings: SelfDraftSettings) -> Iter
     """Yields each property's name, its fault, its tolerance and its error, on a chat with two answers."""
     graph, state = nnx.split(model.without_origin())
     builder = JointRows(canvas_size=settings.slots, mask_token_id=settings.mask_token_id)
-    unit, vocab_size = settings.slots + 2, model.config.vocab_size
+    unit = settings.slots + 2
+    vocab_size = model.config.vocab_size
     token_ids = np.random.default_rng(0).integers(vocab_size, size=4 * unit, dtype=np.int32)
     others = (token_ids + vocab_size // 3 + 1) % vocab_size
 
@@ -35,13 +36,16 @@ def self_draft_errors(model: LanguageModel, settings: SelfDraftSettings) -> Iter
         return np.asarray(_training_logits(graph, state, collate([segments], 1, 2 * length)))[0]
 
     segment = laid_out(token_ids)
-    length, canvas = len(segment["canvas"]), segment["canvas"]
+    length = len(segment["canvas"])
+    canvas = segment["canvas"]
     trained = logits_of(segment)[:length]
     plain = np.asarray(forward_logits(graph, state, token_ids[None]))[0]
     error = relative_error(plain[:-1], trained[canvas == CLEAN][1:])
     yield "clean tokens", "The mask leaks: a canvas changes the next-token logits.", REORDERED, error
 
-    leaks, departures, drafter = [], [], SelfDrafter(settings.slots, settings.mask_token_id)
+    leaks = []
+    departures = []
+    drafter = SelfDrafter(settings.slots, settings.mask_token_id)
     for own in (canvas == number for number in np.unique(canvas[canvas != CLEAN])):
         anchor = segment["position"][own][0] - 1
         changed = np.where(np.arange(len(token_ids)) > anchor, others, token_ids)
@@ -66,7 +70,8 @@ def _drafting_logits(
     graph: nnx.GraphDef, drafter: SelfDrafter, state: nnx.State, tokens: jax.Array, anchor: jax.Array
 ) -> jax.Array:
     """The logits of a pass over the anchor and its canvas, through a cache that has held later tokens."""
-    model, length = nnx.merge(graph, state), tokens.shape[1]
+    model = nnx.merge(graph, state)
+    length = tokens.shape[1]
     empty = model.allocate_cache(1, length + drafter.canvas_size)
     cache = run_next(model, tokens, empty).cache.commit(jnp.arange(length) < anchor[:, None])
     slots = Slots.at(anchor[:, None], block_size=1)

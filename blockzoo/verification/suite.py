@@ -126,7 +126,8 @@ def _random_checkpoint(config: Mapping[str, Any], folder: Path) -> Path:
     """Writes random weights and a tokenizer of letters. Norms and biases are random too, so ignoring one fails."""
     folder.mkdir()
     (folder / CONFIG).write_text(json.dumps({"pad_token_id": 0, "bos_token_id": None, "eos_token_id": 1, **config}))
-    model, rng = CheckpointMetadata.read(folder).build(), np.random.default_rng(0)
+    model = CheckpointMetadata.read(folder).build()
+    rng = np.random.default_rng(0)
     if model.config.vocab_size < len(_TOKENS) or count_parameters(model) > _MAX_PARAMETERS:
         raise BlockzooError(
             f"The config must have a vocab_size of at least {len(_TOKENS)}, and at most {_MAX_PARAMETERS:,} "

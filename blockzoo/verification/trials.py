@@ -43,7 +43,8 @@ def trials(metadata: CheckpointMetadata, windows: Sequence[int]) -> list[Trial]:
 
     The reference is given the block-causal mask in place of its own, so it would know no window there.
     """
-    context, longest = metadata.config.longest_input, metadata.config.rope.longest
+    context = metadata.config.longest_input
+    longest = metadata.config.rope.longest
     if too_wide := [window for window in windows if _WIDEST_WINDOW < window < context]:
         raise BlockzooError(
             f"parity must read past the attention window of {max(too_wide):,} tokens, and its limit is "

@@ -98,7 +98,8 @@ def _by_library(
 
 def _with_sink_key(query: Array, key: Array, value: Array, visible: Array, sinks: Array) -> tuple[Array, ...]:
     """In the place of sinks, all queries see one more key, which has a feature of its own and a value of zero."""
-    count, more_keys = key.shape[2], [(0, 0), (0, 0), (0, _BLOCK)]
+    count = key.shape[2]
+    more_keys = [(0, 0), (0, 0), (0, _BLOCK)]
     feature = jnp.broadcast_to(sinks[:, None, None].astype(query.dtype), (*query.shape[:3], 1))
     return (
         jnp.concatenate([query, feature], axis=-1),

@@ -39,11 +39,11 @@ def tiled(
     tile: int,
 ) -> Array:
     """`tile` is the slots in a tile. Padding attends to nothing here, and gets zeros."""
-    size, (batch, _, groups, length, _) = tile, query.shape
-    query = rearrange(padded(query, size), "b h g (n t) d -> (b n) h (g t) d", t=size)
-    key, value = (rearrange(padded(x, size), "b h (n t) d -> (b n) h t d", t=size) for x in (key, value))
-    sinks = None if sinks is None else sinks.astype(jnp.float32).repeat(size, axis=1)[..., None]  # [h, m, 1]
-    mixed = _attend(window, query, key, value, sinks, seen_pairs(queries, keys, size, window))
+    batch, _, groups, length, _ = query.shape
+    query = rearrange(padded(query, tile), "b h g (n t) d -> (b n) h (g t) d", t=tile)
+    key, value = (rearrange(padded(x, tile), "b h (n t) d -> (b n) h t d", t=tile) for x in (key, value))
+    sinks = None if sinks is None else sinks.astype(jnp.float32).repeat(tile, axis=1)[..., None]  # [h, m, 1]
+    mixed = _attend(window, query, key, value, sinks, seen_pairs(queries, keys, tile, window))
     return rearrange(mixed, "(b n) h (g t) e -> b h g (n t) e", b=batch, g=groups)[..., :length, :]
 
 
@@ -54,7 +54,8 @@ def padded(x: Array, size: int) -> Array:
 
 def seen_pairs(queries: Slots, keys: Slots, size: int, window: int | None = None) -> _Pairs:
     queries, keys = queries.padded(size), keys.padded(size)
-    batch, key_tiles = len(keys.example), keys.example.shape[1] // size
+    batch = len(keys.example)
+    key_tiles = keys.example.shape[1] // size
 
     def seen_by(tile: Slots) -> Array:
         return _visible(tile, keys, window).reshape(batch, size, key_tiles, size).any(axis=(1, 3))
@@ -89,14 +90,16 @@ def _set(whole: Array, tile: Array, part: Array) -> Array:
 def _forward(
     window: int | None, query: Array, key: Array, value: Array, sinks: Array | None, pairs: _Pairs
 ) -> tuple[Array, tuple]:
-    product, key_columns = partial(_product, dtype=query.dtype), key.mT
+    product = partial(_product, dtype=query.dtype)
+    key_columns = key.mT
 
     def add_pair(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         mixed, peak, total = carry
         i, j = pairs.query_tile[index], pairs.key_tile[index]
         scores = jnp.where(_seen(pairs, i, j, query.shape[2], window), product(query[i], key_columns[j]), -jnp.inf)
         new_peak = jnp.maximum(peak[i], scores.max(-1, keepdims=True))
-        weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak[i] - new_peak)
+        weights = jnp.exp(scores - new_peak)
+        fade = jnp.exp(peak[i] - new_peak)
         return (
             _set(mixed, i, fade * mixed[i] + product(weights, value[j])),
             _set(peak, i, new_peak),
@@ -116,7 +119,8 @@ def _backward(window: int | None, saved: tuple, cotangent: Array) -> tuple:
     """Scores are [h, t, m] here, and the queries' gradient is gathered as [h, d, m]."""
     query, key, value, sinks, pairs, mixed, normaliser = saved
     product = partial(_product, dtype=query.dtype)
-    normaliser, baseline = normaliser.mT, jnp.sum(cotangent.astype(jnp.float32) * mixed, axis=-1)[:, :, None]
+    normaliser = normaliser.mT
+    baseline = jnp.sum(cotangent.astype(jnp.float32) * mixed, axis=-1)[:, :, None]
     query_columns, key_columns, cotangent_columns = query.mT, key.mT, cotangent.mT
 
     def add_pair(index: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:

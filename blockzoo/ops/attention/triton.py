@@ -42,7 +42,7 @@ def triton(
     interpret: bool = False,
 ) -> Array:
     """Padding attends to nothing here, and gets zeros."""
-    (*_, length, size), value_size = query.shape, value.shape[-1]
+    *_, length, size = query.shape
     tile = min(_TILE_BYTES // (_power_of_two(size) * query.dtype.itemsize), 64)
 
     def padded(x: Array) -> Array:
@@ -51,7 +51,7 @@ def triton(
 
     sinks = jnp.full(query.shape[1:3], _LOWEST, jnp.float32) if sinks is None else sinks
     inputs = *map(padded, (query, key, value)), sinks, queries.padded(tile), keys.padded(tile)
-    return _attend(_Settings(tile, window, interpret), *inputs)[..., :length, :value_size]
+    return _attend(_Settings(tile, window, interpret), *inputs)[..., :length, : value.shape[-1]]
 
 
 def may_see(queries: Slots, keys: Slots, tile: int, window: int | None) -> Array:
@@ -99,7 +99,8 @@ def _mix_kernel(settings: _Settings, own: tuple, other: tuple, order: Ref, count
         key, value, keys = jax.tree.map(partial(_tile_of, index=order[step], tile=settings.tile), other)
         scores = _scores(settings, query, key, queries, keys)
         new_peak = jnp.maximum(peak, scores.max(axis=1))
-        weights, fade = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
+        weights = jnp.exp(scores - new_peak[:, None])
+        fade = jnp.exp(peak - new_peak)
         return fade[:, None] * mixed + _dot(weights, value), new_peak, fade * total + weights.sum(axis=1)
 
     start = jnp.zeros(outputs[0].shape, jnp.float32), sink, jnp.ones_like(sink)
@@ -110,7 +111,8 @@ def _mix_kernel(settings: _Settings, own: tuple, other: tuple, order: Ref, count
 
 def _pair_gradients(settings: _Settings, of_queries: tuple, of_keys: tuple) -> tuple[Array, Array]:
     """The attention weights [t, t] of a pair of tiles, and the gradient by their scores."""
-    (query, cotangent, normaliser, baseline, queries), (key, value, keys) = of_queries, of_keys
+    query, cotangent, normaliser, baseline, queries = of_queries
+    key, value, keys = of_keys
     weights = jnp.exp(_scores(settings, query, key, queries, keys) - normaliser[:, None])
     return weights, weights * (_dot(cotangent, value.T) - baseline[:, None])
 
@@ -152,14 +154,17 @@ def _launch(kernel: Callable[..., None], settings: _Settings, own: tuple, other:
 
         return pallas.BlockSpec((None, None, None, slots, *x.shape[4:]), place)
 
-    (batch, heads, groups, *_), seen = like[0].shape, seen[:, None, None]
-    order, count = jnp.argsort(~seen, axis=-1).astype(jnp.int32), seen.sum(axis=-1, dtype=jnp.int32)
-    tiled, whole = partial(block, slots=settings.tile), lambda x: block(x, x.shape[3], is_whole=True)
+    batch, heads, groups, *_ = like[0].shape
+    seen = seen[:, None, None]
+    order = jnp.argsort(~seen, axis=-1).astype(jnp.int32)
+    count = seen.sum(axis=-1, dtype=jnp.int32)
+    tiled = partial(block, slots=settings.tile)
+    whole = jax.tree.map(lambda x: block(x, x.shape[3], is_whole=True), other)
     return pallas.pallas_call(
         partial(kernel, settings),
         out_shape=like,
         grid=(seen.shape[3], batch, heads * groups),
-        in_specs=[jax.tree.map(tiled, own), jax.tree.map(whole, other), block(order, None), block(count, None)],
+        in_specs=[jax.tree.map(tiled, own), whole, block(order, None), block(count, None)],
         out_specs=[*map(tiled, like)],
         compiler_params=None if settings.interpret else import_module(BACKEND).CompilerParams(num_stages=2),
         interpret=settings.interpret,
@@ -173,7 +178,8 @@ def _shared(slots: Slots) -> Slots:
 def _forward(
     settings: _Settings, query: Array, key: Array, value: Array, sinks: Array, queries: Slots, keys: Slots
 ) -> tuple[Array, tuple]:
-    seen, each = may_see(queries, keys, settings.tile, settings.window), query.shape[:4]
+    seen = may_see(queries, keys, settings.tile, settings.window)
+    each = query.shape[:4]
     sinks = jnp.broadcast_to(sinks[..., None], each)
     of_keys = key[:, :, None], value[:, :, None], _shared(keys)
     like = [jax.ShapeDtypeStruct((*each, value.shape[-1]), value.dtype), jax.ShapeDtypeStruct(each, jnp.float32)]

@@ -28,7 +28,8 @@ def batched(
     _, experts, assignment = tiles_of(chosen, count := weights[0].shape[0], tile)
     group = min(-(-count // 4), len(experts))
     extra = 0, -len(experts) % group
-    experts, assignment = jnp.pad(experts, extra), jnp.pad(assignment, (extra, (0, 0)), constant_values=chosen.size)
+    experts = jnp.pad(experts, extra)
+    assignment = jnp.pad(assignment, (extra, (0, 0)), constant_values=chosen.size)
     groups = Tiles(None, experts.reshape(-1, group), assignment.reshape(-1, group, assignment.shape[1]))
 
     def compute(x: Array, own: Sequence[Weight]) -> Array:
