@@ -71,7 +71,7 @@ class MarkovHead(nnx.Module):
 
 
 class DFlashHead(nnx.Module):
-    """Its attributes are named as in a published head's file. Without tables of its own, it uses the base's."""
+    """A head's weights, named as in a published head's file. Without tables of its own, a head uses the base's."""
 
     def __init__(self, config: DFlashConfig, *, own_embedding: bool = False, own_output: bool = False) -> None:
         size = config.hidden_size

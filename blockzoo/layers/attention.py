@@ -31,7 +31,7 @@ class View:
     keys: Slots
     cache: LayerCache = NO_CACHE
     backend: Backend = PORTABLE
-    window: int | None = None  # the layer's, which `attend` applies
+    window: int | None = None  # the layer's sliding window, which `attend` applies
     remembered: States = ()  # what `remember` last returned
 
     @property
@@ -60,7 +60,7 @@ def attend(query: Array, key: Array, value: Array, view: View, scale: float, sin
 
 
 def _pages_of(key: Array, value: Array, cached: PagedStates, remembered: States) -> PagedStates:
-    """A layer that caches a key and a value attends to them in place, and XLA drops the copies that it was given."""
+    """The pages to attend to. A cached key and value are read in place, and XLA drops the copies given here."""
     if len(cached.states) != 2:  # as with a latent, from which the layer derives both: each row is then one page
         return PagedStates((key.mT, value), jnp.arange(len(key))[:, None], cached.filled)
     if key is not remembered[0] or value is not remembered[1]:
@@ -110,7 +110,7 @@ class AttentionConfig(Protocol):
 
 
 class GroupedQueryAttention(nnx.Module):
-    """A family overrides the steps in which it differs: `heads`, `rotate` or `mix`."""
+    """Llama's attention. A family overrides the steps in which it differs: `heads`, `rotate` or `mix`."""
 
     def __init__(self, config: AttentionConfig, *, qkv_bias: bool, output_bias: bool) -> None:
         self.head_size = config.head_size

@@ -18,6 +18,6 @@ class RMSNorm(nnx.Module):
 
 
 def unit_rms(x: Array, epsilon: float) -> Array:
-    """In float32, with a root mean square of 1 along the last axis."""
+    """Scales x to a root mean square of 1 along the last axis, in float32."""
     wide = x.astype(jnp.float32)
     return wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + epsilon)

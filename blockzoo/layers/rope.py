@@ -73,7 +73,7 @@ class Rope:
 
     @property
     def longest(self) -> int | None:
-        """The most tokens that it can take, if there is such a limit.
+        """The most tokens that this RoPE can serve, if there is such a limit.
 
         Past its original context, LongRoPE turns all earlier tokens by other angles too. A token's output would then
         depend on how many follow, which no KV cache and no packed row can give.

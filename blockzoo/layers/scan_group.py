@@ -1,4 +1,4 @@
-"""Like layers under one `scan`, so that a deep model compiles as quickly as a shallow one."""
+"""Runs of layers that are alike and share one `scan`, so that a deep model compiles as quickly as a shallow one."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ class ScanGroup(NamedTuple):
 
     @classmethod
     def find(cls, kinds: Sequence[Any]) -> "ScanGroup | None":
-        """The one that leaves the fewest layers to compile. Layers are alike if their `kinds` are equal."""
+        """The group that leaves the fewest layers to compile. Layers are alike if their `kinds` are equal."""
         numbers = [kinds.index(kind) for kind in kinds]
         found = []
         for period in range(1, len(kinds) // _MIN_TURNS + 1):

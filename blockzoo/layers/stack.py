@@ -48,7 +48,7 @@ class ModelOutput(NamedTuple):
 
 
 class _Result(NamedTuple):
-    output: Any  # the layer's, if a head taps any layer
+    output: Any  # the layer's output, if a draft head taps any layer
     routing: Routing | None
     states: States
 
@@ -87,7 +87,7 @@ class LayerStack(BackendLayer):
         self.cache_kinds = tuple(map(config.cache_of, range(len(layers))))
 
     def __call__(self, token_ids: Array, slots: Slots, cache: Cache, taps: tuple[int, ...] = ()) -> ModelOutput:
-        """`taps` are the layers whose outputs a draft head reads."""
+        """One pass through all layers. `taps` are the layers whose outputs a draft head reads."""
         x = constrain(self.embed_tokens(token_ids).astype(self.backend.compute_dtype), ROWS, SLOTS)
         apply = _apply_layer_with_remat if self.backend.remat else apply_layer
         keys = cache.keys(slots)
@@ -139,7 +139,7 @@ def apply_layer(
     keys: Slots,
     cache: LayerCache,
 ) -> tuple[Array, Routing | None, States]:
-    """Under its own `jit`, each kind of layer is traced once, however deep the model is. XLA inlines the calls."""
+    """Runs one layer. Under this `jit`, a deep model traces each kind of layer only once. XLA inlines the calls."""
 
     def run(weights: nnx.State, x: Array, queries: Slots, keys: Slots, cache: LayerCache) -> tuple:
         view = View(queries, cache.held(keys, x.shape[1]), cache, backend, window)

@@ -22,7 +22,7 @@ from blockzoo.ops.matmul import precision_for
 
 
 class Model(BackendLayer):
-    """A model is fully configured when it is constructed. The `with_` methods give copies that share its arrays.
+    """A model, fully configured when it is constructed. The `with_` methods give copies that share its arrays.
 
     A subclass makes its layers first, and calls `__init__` last, so that they get the backend.
     """
@@ -58,7 +58,7 @@ class Model(BackendLayer):
         return self.backend.matmul(hidden, self.unembedding).astype(jnp.float32)
 
     def logits_by_token(self, hidden: Array) -> Array:
-        """[vocab, batch, length], for losses. As in `score`, they are not rounded to the compute type on the way."""
+        """The logits as [vocab, batch, length], for losses. As in `score`, they are not rounded to the compute type."""
         with precision_for(hidden.dtype):
             table = self.unembedding.astype(hidden.dtype)
             logits = jnp.einsum("vd,bld->vbl", table, hidden, preferred_element_type=jnp.float32)
@@ -70,7 +70,7 @@ class Model(BackendLayer):
 
     @property
     def tokenizer(self) -> Any:
-        """The checkpoint's, with `encode`, `decode` and `stop_ids`."""
+        """The checkpoint's tokenizer, with `encode`, `decode` and `stop_ids`."""
         if self.origin is None:
             raise BlockzooError(
                 "Inside a training step, a model has no tokenizer. Encode what a loss needs beforehand."

@@ -34,9 +34,9 @@ class UnusedTensors(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderConfig:
-    """A family subclasses this. Defaults are those of `transformers`; a `Literal` refuses what is not implemented."""
+    """The base of each family's config. Defaults are `transformers`' own; a `Literal` refuses what is unimplemented."""
 
-    # For tensors of the family's own. They are tried before the shared rules.
+    # Sharding rules for the family's own tensors. They are tried before the shared rules.
     sharding_rules: ClassVar[ShardingRules] = {}
     # Patterns and their replacements, applied in turn. They give the name that a tensor is exported under, both from
     # its path in the model and from any name that files have for it.
@@ -147,7 +147,7 @@ class DecoderConfig:
         return RMSNorm(self.hidden_size, self.rms_norm_eps)
 
     def transform_logits(self, logits: Array) -> Array:
-        """Applied to float32 logits of any shape, so it must treat each by itself."""
+        """A family's last step on the logits. They are float32 of any shape, so each must be treated by itself."""
         return logits
 
     def tensor_name(self, name: str) -> str:

@@ -61,7 +61,7 @@ def staying_in_bfloat16(model: LanguageModel, bfloat16_names: Set[str], mesh: Me
 
 
 def quantized(model: M) -> M:
-    """A copy with its matrices in int8. Norms, biases, routers and adapters stay as they are."""
+    """A copy of the model with its matrices in int8. Norms, biases, routers and adapters stay as they are."""
     model = nnx.clone(model)
     if not (refs := read_by_kernels(model)):
         raise BlockzooError("--quantize rounds the layers of blockzoo's own models, and this has none. Leave it out.")

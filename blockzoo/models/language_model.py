@@ -41,7 +41,7 @@ class LanguageModel(Model):
 
     @property
     def unembedding(self) -> Array:
-        """A tied output matrix is the embedding itself, so training cannot untie it."""
+        """The output matrix. A tied one is the embedding itself, so training cannot untie it."""
         return (self.lm_head or self.model.embed_tokens).matrix
 
     def unembed(self, hidden: Array) -> Array:
@@ -52,7 +52,7 @@ class LanguageModel(Model):
 
     @property
     def page_size(self) -> int:
-        """A page holds whole blocks, so its states depend on no later token."""
+        """The slots in a page of the KV cache. A page holds whole blocks, so its states depend on no later token."""
         return math.lcm(self.backend.page_size, self.grid.block_size)
 
     def cached_states(self) -> tuple[Shapes, ...]:

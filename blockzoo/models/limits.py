@@ -10,7 +10,7 @@ from flax import nnx
 from blockzoo.errors import BlockzooError
 from blockzoo.sharding.parameters import named_variables
 
-# By a pattern for a setting's name, so that they hold for a plug-in's own settings too.
+# Limits go by a pattern for a setting's name, so that they hold for a plug-in's own settings too.
 _LIMITS = {
     r"(num|n)_(.*_)?layers": 2**9,
     r"(num|n)_(.*_)?heads": 2**12,
@@ -33,7 +33,7 @@ def check_settings(settings: Mapping[str, Any]) -> None:
 
 
 def check_size(model: nnx.Module) -> None:
-    """Settings that are each within their limit may still multiply to too much. The model need not be allocated."""
+    """Refuses a model whose settings, each within its limit, multiply to too much. It need not be allocated."""
     variables = named_variables(model).values()
     tensors = sum(variable.shape[0] if getattr(variable, "stacked", False) else 1 for variable in variables)
     parameters = sum(math.prod(variable.shape) for variable in variables)

@@ -66,7 +66,7 @@ def register_architecture(
 def register_built_in(
     model_type: str, class_name: str, config: type[DecoderConfig], layer: Callable[[Any, int], nnx.Module]
 ) -> None:
-    """With both contracts. Causal weights default to the shifted one, which keeps what their output matrix knows."""
+    """Registers a family with both contracts. The shifted one is the default: it keeps what an output matrix knows."""
     register_architecture(
         model_type,
         class_name=class_name,
@@ -97,7 +97,7 @@ def register_contract(name: str, *, offset: int, seeds: int, architectures: Sequ
 
 
 def get_architecture(model_type: object) -> Architecture:
-    """The entry as it is now. Callers do not keep it, since a contract may be declared for it later."""
+    """The registered architecture. Callers do not keep it, since a contract may be declared for it later."""
     load_plugins()  # even for a known type, to which a plug-in may add contracts
     return _registered(model_type)
 

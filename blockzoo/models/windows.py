@@ -34,13 +34,13 @@ class WindowedConfig(DecoderConfig):
         return self.layer_types[index] == SLIDING
 
     def slides(self, index: int) -> bool:
-        """The family's pattern, for a config without `layer_types`."""
+        """Whether a layer has a window by the family's own pattern, for a config without `layer_types`."""
         return True
 
 
 @dataclass(frozen=True, kw_only=True)
 class LocalRopeConfig(WindowedConfig):
-    """The layers with a window have RoPE settings of their own. `rope` is that of the others."""
+    """A config whose layers with a window have RoPE settings of their own. `rope` is for the other layers."""
 
     # The key under which transformers 4 has the theta of each type of layer, and its default.
     thetas: ClassVar[Mapping[str, tuple[str, float]]]
@@ -53,7 +53,7 @@ class LocalRopeConfig(WindowedConfig):
 
     @classmethod
     def read_json(cls, config: dict[str, Any]) -> dict[str, Any]:
-        """With both spellings: transformers 4 knows only the older one, which cannot say all that the newer one can."""
+        """Spells RoPE both ways: transformers 4 knows only the older way, which cannot say all that the newer can."""
         given = config.get("rope_parameters") or {}
         scaling = config.get("rope_scaling") or {}
         is_by_type = isinstance(given, dict) and all(isinstance(value, dict | None) for value in given.values())

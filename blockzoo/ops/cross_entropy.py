@@ -22,7 +22,7 @@ from blockzoo.options.model import MESH_AXES
 from blockzoo.sharding.mesh import HEADS, ROWS, SLOTS, STORAGE, current_mesh, device_count
 from blockzoo.sharding.specs import dividing_axes, on_each_device, spec
 
-Transform = Callable[[Array], Array]  # of each logit alone
+Transform = Callable[[Array], Array]  # a function of each logit alone
 
 
 class Scores(NamedTuple):
@@ -33,7 +33,7 @@ class Scores(NamedTuple):
 class _Head(NamedTuple):
     transform: Transform
     chunk: int
-    axes: tuple[str, ...]  # of the mesh, which split the vocabulary
+    axes: tuple[str, ...]  # the mesh axes that split the vocabulary
 
     def total(self, x: Array) -> Array:
         return jax.lax.psum(x, self.axes) if self.axes else x

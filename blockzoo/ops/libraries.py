@@ -9,6 +9,6 @@ from types import ModuleType
 @cache
 def import_tokamax() -> ModuleType:
     tokamax = import_module("tokamax")
-    # It warns, at length, of each shape for which it has no tuned settings. Users can do nothing about that.
+    # tokamax warns, at length, of each shape for which it has no tuned settings. Users can do nothing about that.
     logging.getLogger("absl").addFilter(lambda record: not str(record.msg).startswith("Autotuning cache miss"))
     return tokamax

@@ -29,7 +29,7 @@ _SINK_FEATURES = 8  # a kernel without sinks needs room for them in its heads
 
 @cache
 def attention_works(name: str, head_size: int) -> bool:
-    """For heads of up to this size."""
+    """Whether a fused attention kernel passes its trial on this device, for heads of up to this size."""
     error = partial(attention_error, FUSED_KERNELS[name].function, size=head_size - _SINK_FEATURES)
     return _passes(f"The {name} attention kernel", error)
 
@@ -53,7 +53,7 @@ def _passes(subject: str, error_of: Callable[[str], float]) -> bool:
 
 
 def attention_error(kernel: Kernel, dtype: str, length: int = 600, size: int = 128, window: int | None = None) -> float:
-    """On a text, and a canvas for each of its blocks."""
+    """An attention kernel's error, on a text and a canvas for each of its blocks."""
     half = length // 2
     index = np.arange(length, dtype=np.int32)[None]
     position = index % half
@@ -68,7 +68,7 @@ def attention_error(kernel: Kernel, dtype: str, length: int = 600, size: int = 1
 
 
 def experts_error(kernel: ExpertKernel, dtype: str, tokens: int = 300, size: int = 256) -> float:
-    """With an expert that no token picks, and choices that are skipped."""
+    """An expert kernel's error, with an expert that no token picks, and choices that are skipped."""
     count = 4
     chosen = np.argsort(np.random.default_rng(0).random((tokens, count)))[:, :2].astype(np.int32) + 1
 

@@ -88,7 +88,7 @@ def initialise(model: LanguageModel, seed: int, mesh: Mesh | None = None) -> Lan
 
 
 def _check_memory(model: LanguageModel) -> None:
-    """No file vouches for these sizes. The host holds one tensor at a time, or its share of all if it is the device."""
+    """Refuses sizes that no file vouches for. The host holds one tensor, or its share of all if it is the device."""
     sizes = [4 * math.prod(variable.shape) for variable in named_variables(model).values()]
     needed = max(*sizes, sum(sizes) // jax.process_count() if model.backend.uses_host_memory else 0)
     if needed > (memory := psutil.virtual_memory().total):

@@ -97,7 +97,7 @@ def _largest(values: np.ndarray) -> float:
 
 
 def _outputs(model: LanguageModel, trial: Trial) -> Outputs:
-    """Each module's input and output. The model runs without `jit`, so that they can be recorded."""
+    """Records each module's input and output. The model runs without `jit`, so that they can be recorded."""
     copy = model.with_backend(replace(model.backend, attention_tile=_ATTENTION_TILE))
     token_ids = trial.token_ids
     outputs: Outputs = {}

@@ -55,11 +55,11 @@ class Probe:
         return np.asarray(_training_logits(self._graph, self._state, batch))[0]
 
     def plain_logits(self, token_ids: np.ndarray) -> np.ndarray:
-        """[length, vocab] of an ordinary forward pass over whole blocks."""
+        """[length, vocab]: the logits of an ordinary forward pass over whole blocks."""
         return np.asarray(forward_logits(self._graph, self._state, self._padded(token_ids)))[0, : len(token_ids)]
 
     def sampling_logits(self, token_ids: np.ndarray) -> np.ndarray:
-        """The same logits, as decoding gets them: a block a pass, through a cache that first held other tokens."""
+        """`plain_logits` as decoding gets them: a block a pass, through a cache that first held other tokens."""
         size = self.model.grid.block_size
         tokens = self._padded(token_ids)
         run = partial(_next_logits, self._graph, self._state)

@@ -72,7 +72,7 @@ class Reference:
             self._add_adapter(reader.metadata)
 
     def _add_adapter(self, metadata: CheckpointMetadata) -> None:
-        """peft puts its layers into the model, in place. They are left unmerged, so the two share no merging."""
+        """Has peft put its layers into the model, in place. They are left unmerged, so the two share no merging."""
         if (size := metadata.config.vocab_size) != metadata.root_vocab_size:
             self._model.resize_token_embeddings(size, mean_resizing=False)
         assert metadata.adapter
@@ -134,7 +134,7 @@ def _require_peft_for(metadata: CheckpointMetadata) -> None:
 
 
 def _windows_in_use(config: Any) -> list[int]:
-    """A config keeps keys that its model never reads, so only those count that its class has by default."""
+    """The model's attention windows. A config keeps keys that are never read, so only its class's own count."""
     declared = type(config)().to_dict()
     settings = {name: value for name, value in config.to_dict().items() if name in declared}
     layer_types = settings.get("layer_types")

@@ -23,7 +23,7 @@ class Trial:
     attention: str
     block_size: int
     token_ids: np.ndarray  # [rows, length]
-    positions: np.ndarray  # those that are compared. All modules' outputs at thousands of them would fill the memory.
+    positions: np.ndarray  # the compared positions; all modules' outputs at thousands would fill the memory
 
     def cut(self, length: int | None) -> "Trial":
         token_ids = self.token_ids[:, :length]

@@ -31,8 +31,8 @@ class FusedKernel(NamedTuple):
     function: Kernel
     platform: str
     takes_float32: bool = True
-    module: str = "jax"  # that it needs
-    advice: str = "Leave the flag out."  # if that is missing
+    module: str = "jax"  # the module that the kernel needs
+    advice: str = "Leave the flag out."  # for the user, if that module is missing
 
 
 FUSED_KERNELS = {  # of those for one platform, the better comes first

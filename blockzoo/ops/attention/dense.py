@@ -47,7 +47,7 @@ def in_strips(
     *,
     tile: int,
 ) -> Array:
-    """`tile` queries at a time. It skips nothing, and so its loop has a fixed length."""
+    """Dense attention for `tile` queries at a time. No strip is skipped, so the loop has a fixed length."""
     return over_strips(lambda part, slots: dense(part, key, value, slots, keys, window, sinks), query, queries, tile)
 
 

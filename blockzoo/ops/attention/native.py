@@ -28,7 +28,7 @@ class NativeAttention:
         window: int | None = None,
         sinks: Array | None = None,
     ) -> Array:
-        """It computes in float32. As in `tiled`, padding attends to nothing, and gets zeros."""
+        """Attends in float32. As in `tiled`, padding attends to nothing, and gets zeros."""
         wide = (x.astype(jnp.float32) for x in (query, key, value))
         return _attend(self.kernels, *wide, sink_scores(sinks, query), _mask_words(queries, keys, window)).astype(
             value.dtype

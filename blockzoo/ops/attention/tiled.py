@@ -38,7 +38,7 @@ def tiled(
     *,
     tile: int,
 ) -> Array:
-    """`tile` is the slots in a tile. Padding attends to nothing here, and gets zeros."""
+    """Attends in tiles of `tile` slots. Padding attends to nothing here, and gets zeros."""
     batch, _, groups, length, _ = query.shape
     query = rearrange(padded(query, tile), "b h g (n t) d -> (b n) h (g t) d", t=tile)
     key, value = (rearrange(padded(x, tile), "b h (n t) d -> (b n) h t d", t=tile) for x in (key, value))
@@ -78,7 +78,7 @@ def _seen(pairs: _Pairs, i: Array, j: Array, length: int, window: int | None) ->
 
 
 def _product(left: Array, right: Array, dtype: DTypeLike) -> Array:
-    """[h, a, b] by [h, b, c]. The CPU is far slower with a transposed factor, so those are made outside the loops."""
+    """Multiplies [h, a, b] by [h, b, c]. A transposed factor is far slower on a CPU, so callers transpose once."""
     axes = ((2,), (1,)), ((0,), (0,))
     return jax.lax.dot_general(left.astype(dtype), right.astype(dtype), axes, preferred_element_type=jnp.float32)
 
@@ -116,7 +116,7 @@ def _forward(
 
 
 def _backward(window: int | None, saved: tuple, cotangent: Array) -> tuple:
-    """Scores are [h, t, m] here, and the queries' gradient is gathered as [h, d, m]."""
+    """The backward pass. Scores are [h, t, m] here, and the queries' gradient is gathered as [h, d, m]."""
     query, key, value, sinks, pairs, mixed, normaliser = saved
     product = partial(_product, dtype=query.dtype)
     normaliser = normaliser.mT

@@ -41,7 +41,7 @@ def triton(
     *,
     interpret: bool = False,
 ) -> Array:
-    """Padding attends to nothing here, and gets zeros."""
+    """The Pallas attention kernel. Padding attends to nothing here, and gets zeros."""
     *_, length, size = query.shape
     tile = min(_TILE_BYTES // (_power_of_two(size) * query.dtype.itemsize), 64)
 
@@ -55,7 +55,7 @@ def triton(
 
 
 def may_see(queries: Slots, keys: Slots, tile: int, window: int | None) -> Array:
-    """[b, query tiles, key tiles], from the range of each field in a tile. It may hold a few pairs too many."""
+    """[b, query tiles, key tiles]: the pairs to visit, and maybe a few more, from each field's range in a tile."""
 
     def ranges(slots: Slots, counts: Array, axis: int) -> tuple[Slots, Slots]:
         def extreme(reduce: Callable[..., Array], neutral: int) -> Slots:
@@ -73,7 +73,7 @@ def may_see(queries: Slots, keys: Slots, tile: int, window: int | None) -> Array
 
 
 def _power_of_two(size: int) -> int:
-    """Triton takes no other sizes, and its products need 16."""
+    """Rounds a size up to a power of two, since Triton takes no others, and to the 16 that its products need."""
     return max(1 << (size - 1).bit_length(), 16)
 
 
