@@ -54,7 +54,7 @@ def _in_strips(
 def splash(*inputs: Any, interpret: bool = False, **options: Any) -> Array:
     from jax.experimental.pallas.ops.tpu import splash_attention
 
-    def in_row(query: Array, key: Array, value: Array, visible: Array, sinks: Array | None) -> Array:
+    def in_row(sinks: Array | None, query: Array, key: Array, value: Array, visible: Array) -> Array:
         rows, columns = (min(length, _SPLASH_BLOCK) for length in visible.shape)
         sizes = dict.fromkeys(("block_q", "block_q_dkv", "block_q_dq"), rows)
         sizes |= dict.fromkeys(("block_kv", "block_kv_dkv", "block_kv_dq"), columns)
@@ -66,7 +66,7 @@ def splash(*inputs: Any, interpret: bool = False, **options: Any) -> Array:
         return kernel(query, key, value, sinks=None if sinks is None else sinks.ravel())
 
     def masked(query: Array, key: Array, value: Array, visible: Array, sinks: Array | None) -> Array:
-        return jax.lax.map(lambda row: in_row(*row, sinks=sinks), (query, key, value, visible))
+        return jax.lax.map(lambda row: in_row(sinks, *row), (query, key, value, visible))
 
     return _in_strips(masked, _SPLASH_BLOCK, *inputs, **options)
 
