@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.errors import BlockzooError, suggestion
@@ -18,30 +18,24 @@ from blockzoo.objectives.user_loss import LossFunction, UserLoss, with_loss
 from blockzoo.options.keywords import flag, refuse_unsupported_mode
 from blockzoo.plugins import load_plugins
 
-OBJECTIVES: dict[str, type[Objective]] = {}
+OBJECTIVES: dict[str, type[Objective]] = {
+    kind.name: kind for kind in (CausalLM, Joint, BlockDiffusion, AnyHead, Distill, GRPO)
+}
 _BASES = {kind.name: kind for kind in (CausalLM, BlockDiffusion)}  # those whose batches `blockzoo.batches` gives
 
 
-def register_objective(name: str, loss: LossFunction | type[Objective], *, base: str | None = None) -> None:
+def register_objective(name: str, loss: LossFunction, *, base: str | None = None) -> None:
     """Make `name` a value of --objective, which trains as `base` does, but with this loss.
 
     `loss(model, batch)` gives a sum and its weight, as `blockzoo.loss` does, and may add a dict of further sums to log.
-    A built-in objective passes its class in place of the two.
     """
     if not (isinstance(name, str) and name):
         raise BlockzooError("register_objective takes a name, and then a loss function.")
     if name in OBJECTIVES and not issubclass(OBJECTIVES[name], UserLoss):
         raise BlockzooError(f"{name} is a built-in objective. Choose another name.")
-    if isinstance(loss, type) and issubclass(loss, Objective):
-        OBJECTIVES[name] = loss
-    elif isinstance(base, str) and base in _BASES:
-        OBJECTIVES[name] = with_loss(_BASES[base], name, cast(LossFunction, loss))
-    else:
+    if not (isinstance(base, str) and base in _BASES):
         raise BlockzooError(f"Say which batches {name} trains on, with base={' or base='.join(map(repr, _BASES))}.")
-
-
-for built_in in (CausalLM, Joint, BlockDiffusion, AnyHead, Distill, GRPO):
-    register_objective(built_in.name, built_in)
+    OBJECTIVES[name] = with_loss(_BASES[base], name, loss)
 
 
 def get_objective(name: str) -> type[Objective]:
