@@ -16,13 +16,12 @@ from blockzoo.checkpoints.heads.dflash_config import is_dflash
 from blockzoo.checkpoints.hf_config import THIRD_PARTY, ThirdPartyFamily, as_its_family, normalise
 from blockzoo.checkpoints.peft import files as peft
 from blockzoo.checkpoints.peft.changes import vocab_size_with
-from blockzoo.contracts.self_draft import SELF_DRAFT_KEY, SelfDraftSettings
-from blockzoo.contracts.settings import CONFIG_KEY, DiffusionSettings
+from blockzoo.contracts.settings import CONFIG_KEY, SELF_DRAFT_KEY, DiffusionSettings, SelfDraftSettings
 from blockzoo.data.chat import template_files
 from blockzoo.data.tokenizer.model_tokenizer import ModelTokenizer
 from blockzoo.data.tokenizer.tokenizer import TOKENIZER_FILES, Tokenizer
 from blockzoo.errors import BlockzooError, located
-from blockzoo.files import parse_json_object
+from blockzoo.files import read_json
 from blockzoo.models import limits
 from blockzoo.models.base import Model
 from blockzoo.models.config import DecoderConfig
@@ -103,7 +102,7 @@ class CheckpointMetadata:
     def _read_whole(cls, source: str, folder: Path, revision: str | None) -> "CheckpointMetadata":
         if not (folder / CONFIG).is_file():
             raise BlockzooError(f"{source} holds no {CONFIG}. Pass the folder of a whole Hugging Face model.")
-        config = as_its_family(parse_json_object((folder / CONFIG).read_bytes(), f"{source}/{CONFIG}"))
+        config = as_its_family(read_json(folder, CONFIG, source))
         if DRAFT_HEAD_KEY in config or is_dflash(config):
             raise BlockzooError(f"{source} is a draft head, not a model. Pass it as --draft, and its base as --model.")
         record = config.pop(CONFIG_KEY, None)

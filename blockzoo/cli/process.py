@@ -1,6 +1,6 @@
 """Speed-ups that affect the whole process. The command line applies them; the library leaves its caller's alone."""
 
-import gc
+import ctypes
 import os
 import platform
 import sys
@@ -8,9 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def collect_garbage_less_often() -> None:
-    """Raises the garbage collector's threshold, since importing and tracing create many long-lived objects."""
-    gc.set_threshold(100_000)
+def release_freed_memory() -> None:
+    """Hands back to the system what the compiler has freed, which glibc would keep: often more than a gigabyte."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def keep_compiled_programs() -> None:

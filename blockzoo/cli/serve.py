@@ -3,11 +3,9 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from blockzoo.cli import flags, terminal
+from blockzoo.cli import flags, process, terminal
 from blockzoo.errors import BlockzooError
-from blockzoo.options.generation import DraftOptions
 from blockzoo.options.keywords import Keywords, flatten
-from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
 from blockzoo.options.serving import SERVING_GROUPS, ServerOptions
 
 
@@ -15,20 +13,17 @@ def serve(
     *,
     model: flags.Model,
     server: Annotated[ServerOptions, Parameter(name="*", group=flags.MAIN, consume_multiple=True)] = ServerOptions(),
-    hub: flags.Hub = HubOptions(),
+    inference: flags.InferenceFlags = flags.InferenceFlags(),
     json: flags.Json = False,
-    drafting: flags.Drafting = DraftOptions(),
-    diffusion: flags.Diffusion = DiffusionOptions(),
-    weights: flags.Weights = WeightOptions(),
-    devices: flags.Devices = MeshOptions(),
 ) -> None:
     """Answer requests in OpenAI's protocol, over HTTP."""
-    keywords = Keywords(flatten(server, hub, drafting, diffusion, weights, devices), *SERVING_GROUPS)
+    keywords = Keywords(flatten(server, *inference), *SERVING_GROUPS)
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise BlockzooError('serve needs FastAPI and uvicorn. In the checkout, run: pip install ".[serve]"')
     from blockzoo.serving.server import Server
 
     with Server(model, keywords) as ready:
+        process.release_freed_memory()
         if json:
             terminal.emit({"url": ready.url, "model": ready.name})
         terminal.note(f"Serving {ready.name} at {ready.url}/v1. Ctrl-C or SIGTERM lets running answers finish.")

@@ -1,7 +1,7 @@
 """The per-token fields that define the attention mask, and which output predicts which token.
 
 A slot is one index along the length of a batch. It differs from a position, since a packed row holds several examples,
-and a canvas (a masked copy of a block) repeats the positions of clean tokens. See docs/concepts.md.
+and a canvas (a masked copy of a block) repeats the positions of clean tokens. See docs/internals/concepts.md.
 """
 
 from collections.abc import Callable
@@ -55,7 +55,7 @@ class Slots(NamedTuple):
         return Slots(example, position + index % size, block, CLEAN + 1 + index // size)
 
     def padded(self, multiple: int) -> "Slots":
-        """These slots, with padding added until the length is a multiple of `multiple`."""
+        """A copy with padding added until the length is a multiple of `multiple`."""
         extra = [(0, 0), (0, -self.example.shape[1] % multiple)]
         return Slots(jnp.pad(self.example, extra, constant_values=PADDING), *(jnp.pad(x, extra) for x in self[1:]))
 

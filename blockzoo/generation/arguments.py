@@ -37,7 +37,7 @@ def list_prompts(prompts: Any) -> list[Prompt]:
 
 
 def check_one_prompt(prompt: Any) -> None:
-    """For `stream`."""
+    """Refuse what is not the one prompt that `stream` takes."""
     if _is_prompt(prompt):
         return
     if isinstance(prompt, Mapping):

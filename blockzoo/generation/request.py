@@ -30,7 +30,8 @@ class Request(NamedTuple):
 
 class RequestBuilder:
     def __init__(self, metadata: CheckpointMetadata, options: SamplingOptions) -> None:
-        self._metadata, self._options = metadata, resolve_sampling(metadata, options)
+        self._metadata = metadata
+        self._options = resolve_sampling(metadata, options)
         self._asked_tokens = options.max_new_tokens  # this count must fit, while a default shrinks to the room left
         self.variables: dict[str, Any] = options.chat_template_kwargs or {}
         if self.variables:
@@ -56,7 +57,8 @@ class RequestBuilder:
         return Request(ids, new_tokens, number, self._options, self.grammar, lead)
 
     def _check_variables(self) -> None:
-        source, tokenizer = self._metadata.source, self._metadata.tokenizer
+        source = self._metadata.source
+        tokenizer = self._metadata.tokenizer
         if tokenizer.template is None:
             raise BlockzooError(f"{source} has no chat template to take --chat-template-kwargs. Leave it out.")
         if unread := tokenizer.unread_variables(self.variables):

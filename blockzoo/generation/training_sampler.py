@@ -17,7 +17,7 @@ from blockzoo.options.generation import SamplingOptions
 
 
 class TrainingSampler:
-    """No choice depends on the clock or on earlier calls, so a resumed run gets the same answers to the last bit."""
+    """Answers prompts with a step's weights. Nothing depends on earlier calls, so a resumed run repeats exactly."""
 
     def __init__(
         self, metadata: CheckpointMetadata, options: SamplingOptions, longest: int, *, has_soft_threshold: bool = False

@@ -37,7 +37,7 @@ class ServerOptions:
     prefix_cache: Natural = DEFAULT_PREFIX_CACHE
     """Megabytes of it that may keep the text of finished requests. 0 switches the reuse of prefixes off."""
     step_tokens: Count | None = None
-    """The most tokens in a step, which bounds how long prompts delay answers. Default: 256 on a CPU, else 2,048."""
+    """The budget of tokens for a step. It bounds how long prompts delay answers. Default: 256 on a CPU, else 2048."""
     shutdown_timeout: Natural = 30
     """Seconds that running answers get to finish after SIGTERM or Ctrl-C."""
 

@@ -20,7 +20,8 @@ class Access:
 
     def check(self, request: Request) -> None:
         # A page can point its own domain at this machine. Its requests are then of one origin, but name that domain.
-        host, origin = _name_in(request.headers.get("host", "localhost")), request.headers.get("origin")
+        host = _name_in(request.headers.get("host", "localhost"))
+        origin = request.headers.get("origin")
         if self._checks_host and not (is_loopback(host) or self._hosts & {host, "*"}):
             raise ApiError(
                 f"This server does not answer to the name {host!r}. Start it with --allowed-hosts and that name.",

@@ -18,7 +18,9 @@ Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 class ApiError(BlockzooError):
     def __init__(self, message: str, status: int = 400, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        self.status = status
+        self.param = param
+        self.code = code
 
     def as_json(self) -> dict[str, Any]:
         kinds = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}

@@ -28,7 +28,9 @@ class _Choice:
 
 class Reply:
     def __init__(self, parsed: ParsedRequest, model: str, tokenizer: Tokenizer) -> None:
-        self._parsed, self._tokenizer, self._is_chat = parsed, tokenizer, isinstance(parsed.body, ChatBody)
+        self._parsed = parsed
+        self._tokenizer = tokenizer
+        self._is_chat = isinstance(parsed.body, ChatBody)
         name = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._head = {"id": name, "created": int(time.time()), "model": model}
         self._chunk_head = self._head | {"object": "chat.completion.chunk" if self._is_chat else "text_completion"}
@@ -54,7 +56,8 @@ class Reply:
             part["text"] = content
         choice.whole = part
         if event.result:
-            self.unfinished, self._written = self.unfinished - 1, self._written + len(event.result.token_ids)
+            self.unfinished -= 1
+            self._written += len(event.result.token_ids)
             self._reused += event.reused * (event.choice % self._parsed.body.n == 0)
         yield self._chunk_head | {"choices": [part]}
         if not self.unfinished and self._parsed.body.stream_options.include_usage:
@@ -72,14 +75,16 @@ class Reply:
 
     def _content(self, choice: _Choice, event: Event) -> tuple[str, list[Json]]:
         """The new content, and at the end the tool calls."""
-        body, tool_format = self._parsed.body, self._parsed.calls
+        body = self._parsed.body
+        tool_format = self._parsed.calls
         choice.text += event.text
         if tool_format is None:
             return event.text, []
         content, calls = (
             tool_format.parse(choice.text) if event.result else (tool_format.content_so_far(choice.text), [])
         )
-        new, choice.sent = content[choice.sent :], max(len(content), choice.sent)
+        new = content[choice.sent :]
+        choice.sent = max(len(content), choice.sent)
         assert isinstance(body, ChatBody)
         return new, [
             {
@@ -97,7 +102,8 @@ class Reply:
         entries = [entry for entry in event.logprobs if entry.token_id not in self._tokenizer.stop_ids]
         if self._is_chat:
             return {"content": [self._chat_logprob(entry) for entry in entries]}
-        tokens, offsets = [self._token(entry.token_id) for entry in entries], []
+        tokens = [self._token(entry.token_id) for entry in entries]
+        offsets = []
         for token in tokens:
             offsets.append(choice.offset)
             choice.offset += len(token)

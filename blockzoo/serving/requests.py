@@ -25,7 +25,9 @@ class ParsedRequest(NamedTuple):
 
 class RequestParser:
     def __init__(self, metadata: CheckpointMetadata, longest: int) -> None:
-        self._metadata, self._tokenizer, self._longest = metadata, metadata.tokenizer, longest
+        self._metadata = metadata
+        self._tokenizer = metadata.tokenizer
+        self._longest = longest
         self._calls = call_format(self._tokenizer)
 
     def __call__(self, body: Body) -> ParsedRequest:
@@ -48,12 +50,14 @@ class RequestParser:
             row["tools"] = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in body.tools]
         chat = recognise(row, {}, needs_answer=False)
         assert isinstance(chat, Chat)
-        count, logprobs = body.max_completion_tokens or body.max_tokens, body.top_logprobs if body.logprobs else None
+        count = body.max_completion_tokens or body.max_tokens
+        logprobs = body.top_logprobs if body.logprobs else None
         return ParsedRequest(body, self._requests(body, [chat], count, self._longest, logprobs, schema), calls)
 
     def _calls_for(self, body: ChatBody) -> tuple[CallFormat | None, dict[str, Any] | None]:
         """How calls are to be found, and the schema of the answer."""
-        choice, schema = body.tool_choice, body.response_format.required_schema()
+        choice = body.tool_choice
+        schema = body.response_format.required_schema()
         if choice == "none" or (choice == "auto" and not body.tools):
             return None, schema
         if self._calls is None:

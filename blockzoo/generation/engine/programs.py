@@ -34,7 +34,7 @@ class ModelGraph(NamedTuple):
 
 @partial(jax.jit, static_argnums=0)
 def cached_states(graph: ModelGraph, weights: list[Array]) -> Buffers:
-    """Only its shapes are used. Under `jit`, they are traced once for all engines of a model."""
+    """What each layer caches, for its shapes. Under `jit`, those are traced once for all engines of a model."""
     return jax.tree.map(jnp.zeros_like, graph.filled(weights).cached_states())
 
 

@@ -96,7 +96,9 @@ class Runner:
         after = after._replace(sequences=batch.state.sequences.updated(after.sequences))
         self.policy.observe(steps, batch.state.decoder_state, after.decoder_state)
         leaves, structure = jax.tree.flatten(after)
-        return {job: jax.tree.unflatten(structure, [x[row : row + 1] for x in leaves]) for row, job in enumerate(inputs)}
+        return {
+            job: jax.tree.unflatten(structure, [x[row : row + 1] for x in leaves]) for row, job in enumerate(inputs)
+        }
 
     def read_row(self, row: int) -> Snapshot:
         assert self.sizes
@@ -158,7 +160,8 @@ class Runner:
 
     def _change_cache(self, call: _Call) -> Any:
         program = self.compiler.finished(call.program)
-        buffers, self._buffers = self._buffers, None
+        buffers = self._buffers
+        self._buffers = None
         buffers, result = program(buffers, *call.arguments)
         result = _on_host(result)  # a failure may show only here
         self._buffers = buffers

@@ -19,7 +19,7 @@ class Trace:
 
 
 class TraceState(NamedTuple):
-    """It covers whole rows, by position, so the host need not look at every step."""
+    """Each token's pass and log-probability, for whole rows, so that the host need not look at every step."""
 
     temperature: Array  # [b]
     passes: Array  # [b, capacity]
@@ -35,7 +35,7 @@ class TraceState(NamedTuple):
         return cls(*fields)
 
     def noted(self, index: Array, tokens: Array, logits: Array, passes: Array) -> "TraceState":
-        """With the tokens [b, n] of these logits [b, n, v]. An `index` past the row is dropped."""
+        """Record the tokens [b, n] of these logits [b, n, v]. An `index` past the row is dropped."""
         scaled = (logits - logits.max(-1, keepdims=True)) / self.temperature[:, None, None]
         logprobs = jnp.take_along_axis(scaled, tokens[..., None], axis=-1)[..., 0] - jax.nn.logsumexp(scaled, axis=-1)
         place = jnp.arange(len(index))[:, None], index
@@ -45,7 +45,7 @@ class TraceState(NamedTuple):
         )
 
     def of_answer(self, start: int, end: int, overrun: dict[int, int]) -> Trace:
-        """Of the first row, on the host. `overrun` has the tokens past `end`, by position."""
+        """On the host: the first row's trace. `overrun` has the tokens past `end`, by position."""
         return Trace(
             passes=self.passes[0, start:end].tolist(),
             logprobs=self.logprobs[0, start:end].tolist(),

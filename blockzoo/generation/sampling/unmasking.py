@@ -40,7 +40,8 @@ def left_to_right(logits: Array, tokens: Array, is_open: Array, least: Array) ->
 
 def margin(logits: Array, tokens: Array, is_open: Array, least: Array) -> Array:
     """The tokens whose probability leads that of every other by at least this much, and always the best lead."""
-    probabilities, is_drawn = jax.nn.softmax(logits), jnp.arange(logits.shape[1]) == tokens[:, None]
+    probabilities = jax.nn.softmax(logits)
+    is_drawn = jnp.arange(logits.shape[1]) == tokens[:, None]
     lead = probabilities.sum(1, where=is_drawn) - probabilities.max(1, where=~is_drawn, initial=0)
     return (lead >= least) | _best(lead, is_open)
 
@@ -91,7 +92,8 @@ def choose_rule(metadata: CheckpointMetadata, options: SamplingOptions) -> Rule:
     if metadata.diffusion is None:
         raise BlockzooError(f"--unmask is for a block-diffusion model, and {metadata.source} is causal. Leave it out.")
     grid = grid_of(metadata.diffusion)
-    slots, vocab_size = grid.block_size - grid.offset, metadata.config.vocab_size
+    slots = grid.block_size - grid.offset
+    vocab_size = metadata.config.vocab_size
     rule = find_function(name, RULES, "--unmask")
     shapes = ((slots, vocab_size), jnp.float32), ((slots,), jnp.int32), ((slots,), bool), ((), jnp.float32)
     fix = "A rule is a JAX function (logits, tokens, is_open, threshold) that gives a boolean for each slot."
