@@ -26,7 +26,8 @@ class LowRankFactor(Adapter):
 class LowRank(BackendLayer):
     def __init__(self, base: Linear, rank: int, alpha: float, rng: np.random.Generator) -> None:
         outputs, inputs = base.weight.shape
-        self.scale, self.backend = alpha / rank, base.backend
+        self.scale = alpha / rank
+        self.backend = base.backend
         down = rng.uniform(-1, 1, (rank, inputs)) / np.sqrt(inputs)
         self.down = LowRankFactor(jnp.asarray(down.astype(np.float32)))
         self.up = LowRankFactor(jnp.asarray(np.zeros((outputs, rank), np.float32)))  # so training starts from the base
@@ -38,7 +39,10 @@ class LowRank(BackendLayer):
 
 class AdaptedLinear(Linear):
     def __init__(self, base: Linear, adapter: LowRank) -> None:
-        self.weight, self.bias, self.backend, self.adapter = base.weight, base.bias, base.backend, adapter
+        self.weight = base.weight
+        self.bias = base.bias
+        self.backend = base.backend
+        self.adapter = adapter
 
     def __call__(self, x: Array) -> Array:
         return super().__call__(x) + self.adapter(x)
@@ -73,15 +77,12 @@ def adapt_layers(
 
 def adapt_token(model: LanguageModel, token_id: int) -> None:
     embedding = extend(model.model.embed_tokens, AdaptedEmbedding)
-    embedding.token_id, embedding.row = token_id, Adapter(embedding.weight[token_id].astype(jnp.float32))
-
-
-def linear_layers(model: LanguageModel) -> list[tuple[nnx.Module, str, Linear]]:
-    """The linear layers inside the decoder layers, each with its parent and name. Routers and experts have none."""
-    return list(linear_layers_by_path(model).values())
+    embedding.token_id = token_id
+    embedding.row = Adapter(embedding.weight[token_id].astype(jnp.float32))
 
 
 def linear_layers_by_path(model: LanguageModel) -> dict[str, tuple[nnx.Module, str, Linear]]:
+    """The linear layers inside the decoder layers, each with its parent and name. Routers and experts have none."""
     return {
         name_of(("model", "layers", *path, name)): (parent, str(name), child)
         for path, parent in nnx.iter_modules(model.model.layers)
@@ -93,7 +94,7 @@ def linear_layers_by_path(model: LanguageModel) -> dict[str, tuple[nnx.Module, s
 def targeted_layers(model: LanguageModel, targets: Sequence[str] | None) -> list[tuple[nnx.Module, str, Linear]]:
     """The linear layers that --lora-targets names. Each of the names must match one."""
     if targets is None:
-        return linear_layers(model)
+        return list(linear_layers_by_path(model).values())
     named = model.config.tensor_name
     layers = {named(f"{path}.").removesuffix("."): layer for path, layer in linear_layers_by_path(model).items()}
     for target in targets:

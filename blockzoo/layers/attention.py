@@ -30,7 +30,7 @@ class View:
     keys: Slots
     cache: LayerCache = NO_CACHE
     backend: Backend = PORTABLE
-    window: int | None = None  # the layer's, which `attend` applies
+    window: int | None = None  # the layer's sliding window, which `attend` applies
     remembered: States = ()  # what `remember` last returned
 
     @property
@@ -59,7 +59,7 @@ def attend(query: Array, key: Array, value: Array, view: View, scale: float, sin
 
 
 def _pages_of(key: Array, value: Array, cached: PagedStates, remembered: States) -> PagedStates:
-    """A layer that caches a key and a value attends to them in place, and XLA drops the copies that it was given."""
+    """The pages to attend to. A cached key and value are read in place, and XLA drops the copies given here."""
     if len(remembered) == 2 and key is remembered[0] and value is remembered[1]:
         return cached
     # The layer has derived them from what it caches, such as a latent. Each row is then one page.
@@ -106,7 +106,7 @@ class AttentionConfig(Protocol):
 
 
 class GroupedQueryAttention(nnx.Module):
-    """A family overrides the steps in which it differs: `heads`, `rotate` or `mix`."""
+    """Llama's attention. A family overrides the steps in which it differs: `heads`, `rotate` or `mix`."""
 
     def __init__(self, config: AttentionConfig, *, qkv_bias: bool, output_bias: bool) -> None:
         self.head_size = config.head_size

@@ -7,14 +7,13 @@ import jax
 from flax import nnx
 from jax import Array
 
-from blockzoo.layers.base import BackendLayer, parameter
-from blockzoo.layers.low_precision import LowPrecisionParam, as_stored
+from blockzoo.layers.base import BackendLayer, LowPrecisionParam, as_stored, parameter
 from blockzoo.ops.quantized import format_of
 
 
 class Matrix(BackendLayer):
     weight: nnx.Param
-    narrow_weights: tuple[str, ...] = ("weight",)  # while decoding, since the matmul kernel casts as it reads
+    narrow_weights: tuple[str, ...] = ("weight",)  # may stay bfloat16 or int8: the matmul kernel casts as it reads
 
     @property
     def matrix(self) -> Array:

@@ -48,7 +48,7 @@ class ModelOutput(NamedTuple):
 
 
 class _Result(NamedTuple):
-    output: Any  # the layer's, if a head taps any layer
+    output: Any  # the layer's output, if a draft head taps any layer
     routing: Routing | None
     states: States
 
@@ -87,7 +87,7 @@ class LayerStack(BackendLayer):
         self.cache_kinds = tuple(map(config.cache_of, range(len(layers))))
 
     def __call__(self, token_ids: Array, slots: Slots, cache: Cache, taps: tuple[int, ...] = ()) -> ModelOutput:
-        """`taps` are the layers whose outputs a draft head reads."""
+        """One pass through all layers. `taps` are the layers whose outputs a draft head reads."""
         x = constrain(self.embed_tokens(token_ids).astype(self.backend.compute_dtype), ROWS, SLOTS)
         apply = _apply_layer_with_remat if self.backend.remat else apply_layer
         keys = cache.keys(slots)
@@ -139,43 +139,25 @@ def apply_layer(
     keys: Slots,
     cache: LayerCache,
 ) -> tuple[Array, Routing | None, States]:
-    """Under its own `jit`, each kind of layer is traced once, however deep the model is. XLA inlines the calls."""
-    layer: Callable = partial(_run_layer, backend, window, graph)
+    """Runs one layer. Under this `jit`, a deep model traces each kind of layer only once. XLA inlines the calls."""
+
+    def run(weights: nnx.State, x: Array, queries: Slots, keys: Slots, cache: LayerCache) -> tuple:
+        view = View(queries, cache.held(keys, x.shape[1]), cache, backend, window)
+        with precision_for(x.dtype):
+            result = nnx.merge(graph, weights)(x, view)
+        x, routing = result if isinstance(result, tuple) else (result, None)
+        return constrain(x, ROWS, SLOTS), routing, view.cache.states
+
     if backend.keeps_products_only and not backend.remat and not isinstance(cache, PagedLayer):
-        layer = jax.checkpoint(layer, policy=PRODUCTS_ONLY, prevent_cse=False)
-    return layer(weights, x, queries, keys, cache)
-
-
-def _run_layer(
-    backend: Backend,
-    window: int | None,
-    graph: nnx.GraphDef,
-    weights: nnx.State,
-    x: Array,
-    queries: Slots,
-    keys: Slots,
-    cache: LayerCache,
-) -> tuple[Array, Routing | None, States]:
-    view = View(queries, cache.held(keys, x.shape[1]), cache, backend, window)
-    with precision_for(x.dtype):
-        result = nnx.merge(graph, weights)(x, view)
-    x, routing = result if isinstance(result, tuple) else (result, None)
-    return constrain(x, ROWS, SLOTS), routing, view.cache.states
+        run = jax.checkpoint(run, policy=PRODUCTS_ONLY, prevent_cse=False)
+    return run(weights, x, queries, keys, cache)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
-def _apply_layer_with_remat(
-    backend: Backend,
-    window: int | None,
-    graph: nnx.GraphDef,
-    weights: nnx.State,
-    x: Array,
-    queries: Slots,
-    keys: Slots,
-    cache: LayerCache,
-) -> tuple[Array, Routing | None, States]:
+def _apply_layer_with_remat(backend: Backend, window: int | None, graph: nnx.GraphDef, *inputs: Any) -> tuple:
+    """`apply_layer`, which the backward pass computes again."""
     layer = jax.checkpoint(partial(apply_layer, backend, window, graph))
-    inputs = weights, x, queries, keys, cache
+    _, _, queries, _, _ = inputs
     if not backend.remat_needs_branch:
         return layer(*inputs)
     # The CPU's compiler drops the barrier that delays a layer's recomputation, and then recomputes all layers early,

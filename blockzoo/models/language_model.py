@@ -12,11 +12,11 @@ from jax import Array
 
 from blockzoo.contracts.settings import DiffusionSettings
 from blockzoo.contracts.slots import Slots
+from blockzoo.layers.base import LowPrecisionParam, as_stored
 from blockzoo.layers.cache.base import NO_CACHE, Cache, ConcatCache
 from blockzoo.layers.cache.kinds import Addresses, CacheSize, Shapes
 from blockzoo.layers.cache.kv_cache import CacheLayout, KVCache
 from blockzoo.layers.linear import Linear
-from blockzoo.layers.low_precision import LowPrecisionParam, as_stored
 from blockzoo.layers.stack import ModelOutput
 from blockzoo.models.base import Model
 from blockzoo.models.config import DecoderConfig
@@ -41,7 +41,7 @@ class LanguageModel(Model):
 
     @property
     def unembedding(self) -> Array:
-        """A tied output matrix is the embedding itself, so training cannot untie it."""
+        """The output matrix. A tied one is the embedding itself, so training cannot untie it."""
         return (self.lm_head or self.model.embed_tokens).matrix
 
     def unembed(self, hidden: Array) -> Array:
@@ -52,7 +52,7 @@ class LanguageModel(Model):
 
     @property
     def page_size(self) -> int:
-        """A page holds whole blocks, so its states depend on no later token."""
+        """The slots in a page of the KV cache. A page holds whole blocks, so its states depend on no later token."""
         return math.lcm(self.backend.page_size, self.grid.block_size)
 
     def cached_states(self) -> tuple[Shapes, ...]:
@@ -83,7 +83,8 @@ class LanguageModel(Model):
             table.set_value(with_rows(table[...], config.vocab_size))
         if diffusion.fresh_mask_token:
             self.initialise_token(diffusion.mask_token_id)
-        self.config, self.origin = config, origin
+        self.config = config
+        self.origin = origin
         self.diffusion = dataclasses.replace(diffusion, fresh_mask_token=False)
 
     def initialise_token(self, token_id: int) -> None:

@@ -18,7 +18,7 @@ from blockzoo.layers.stack import apply_layer
 from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.objectives.block_diffusion import BlockDiffusion
-from blockzoo.objectives.token_loss import aligned_outputs
+from blockzoo.objectives.predictions import aligned_outputs
 
 
 class Probe:
@@ -55,12 +55,13 @@ class Probe:
         return np.asarray(_training_logits(self._graph, self._state, batch))[0]
 
     def plain_logits(self, token_ids: np.ndarray) -> np.ndarray:
-        """[length, vocab] of an ordinary forward pass over whole blocks."""
-        return np.asarray(_plain_logits(self._graph, self._state, self._padded(token_ids)))[0, : len(token_ids)]
+        """[length, vocab]: the logits of an ordinary forward pass over whole blocks."""
+        return np.asarray(forward_logits(self._graph, self._state, self._padded(token_ids)))[0, : len(token_ids)]
 
     def sampling_logits(self, token_ids: np.ndarray) -> np.ndarray:
-        """The same logits, as decoding gets them: a block a pass, through a cache that first held other tokens."""
-        size, tokens = self.model.grid.block_size, self._padded(token_ids)
+        """`plain_logits` as decoding gets them: a block a pass, through a cache that first held other tokens."""
+        size = self.model.grid.block_size
+        tokens = self._padded(token_ids)
         run = partial(_next_logits, self._graph, self._state)
         assert isinstance(self.model, LanguageModel)
         _, cache = run(self.changed(tokens), self.model.allocate_cache(*tokens.shape), accepts=False)
@@ -75,7 +76,8 @@ class Probe:
 
         Positions are data, so three slots reach across a window of any size.
         """
-        model, rng = self.model, np.random.default_rng(0)
+        model = self.model
+        rng = np.random.default_rng(0)
         assert isinstance(model, LanguageModel)
         x = np.tile(rng.standard_normal((3, model.config.hidden_size), np.float32), (3, 1, 1))
         x[1, 0], x[2, 1] = -x[1, 0], -x[2, 1]
@@ -96,7 +98,7 @@ def _training_logits(graph: nnx.GraphDef, state: nnx.State, batch: Batch) -> jax
 
 
 @partial(jax.jit, static_argnums=0)
-def _plain_logits(graph: nnx.GraphDef, state: nnx.State, token_ids: jax.Array) -> jax.Array:
+def forward_logits(graph: nnx.GraphDef, state: nnx.State, token_ids: jax.Array) -> jax.Array:
     return nnx.merge(graph, state)(token_ids)
 
 
