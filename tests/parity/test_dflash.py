@@ -115,7 +115,7 @@ def test_a_trained_head_gives_their_output_and_accepted_counts(base, case, tmp_p
     target, counts = transformers.AutoModelForCausalLM.from_pretrained(base(case)), []
     monkeypatch.setattr(theirs, "_cuda_time", lambda: 0.0)
     for prompt in ("Tea?", "Two coffees"):
-        *updates, last = blockzoo.stream(base(case), prompt, draft=head, max_new_tokens=30)
+        *updates, last = blockzoo.stream(base(case), prompt, draft=head, schedule="separate", max_new_tokens=30)
         ids = last.result.prompt_token_ids
         # Near its limit the package shortens its blocks, so it gets a later one.
         result = theirs.dflash_generate(drafter, target, torch.tensor([ids]), 34, [tiny.END], return_stats=True)
@@ -128,7 +128,7 @@ def test_a_trained_head_gives_their_output_and_accepted_counts(base, case, tmp_p
 
 def test_a_trained_dspark_head_accepts_what_a_slow_spelling_does(base, tmp_path):
     head = trained_head(base("llama"), tmp_path / "head", "dspark")
-    answer = blockzoo.generate(base("llama"), "Tea?", draft=head, max_new_tokens=30)
+    answer = blockzoo.generate(base("llama"), "Tea?", draft=head, schedule="separate", max_new_tokens=30)
     models, ids = their_models(base("llama"), head), answer.prompt_token_ids + answer.token_ids
     anchor, passes = len(answer.prompt_token_ids), 0
     while anchor < len(ids) - 1:

@@ -119,9 +119,9 @@ class Scheduler:
             # The last block is always read, since its outputs give the first token.
             hashes = job.page_hashes(job.length - 1, self.sizes.page_size)
             known = self.pool.known(hashes)
-            if len(known) < len(hashes) and self._is_being_read(len(known), hashes[len(known)]):
-                continue
             shared = known[: self._resumable(hashes[: len(known)])]
+            if self._is_being_read(hashes, len(known), len(shared)):
+                continue
             new = self._pages_for(job.length + self.sizes.margin) - len(shared)
             if not self.pool.can_give(shared, new + len(self.active)):  # a spare page each, or it is soon preempted
                 break
@@ -134,11 +134,12 @@ class Scheduler:
                 job.fork = len(known) * self.sizes.page_size
         return snapshots
 
-    def _is_being_read(self, index: int, name: bytes) -> bool:
-        """Whether another job is about to publish this page, so that waiting for it saves reading it twice."""
-        return bool(self.pool.max_cached) and any(
-            job.published <= index and job.hashes[index : index + 1] == [name] for job in self.active if job.unread
-        )
+    def _is_being_read(self, hashes: list[bytes], known: int, shared: int) -> bool:
+        """Whether waiting saves work: another job is about to publish the next page, or to snapshot the known ones."""
+        reading = [job.hashes for job in self.active if job.unread and self.pool.max_cached]
+        if self.pool.max_snapshots and shared < known and hashes[:known] in reading:
+            return True
+        return known < len(hashes) and any(theirs[known : known + 1] == [hashes[known]] for theirs in reading)
 
     def _resumable(self, hashes: list[bytes]) -> int:
         """How many of these known pages a job can skip."""

@@ -50,7 +50,11 @@ class Grammar:
         limits = llguidance.LLParserLimits(max_lexer_states=_MAX_LEXER_STATES, verbose_errors=False)
         matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
         self._start = Constraint(matcher, tokenizer.stop_ids)
-        self._start.look_ahead([], MAX_MASKS - 1)  # some faults show only in the first masks
+        # Some faults show only in the first masks, or after the first token of a long forced run.
+        if tokens := self._start.look_ahead([], MAX_MASKS - 1)[0]:
+            probe = self.start()
+            probe.take(tokens[0])
+            probe.look_ahead([], 0)
 
     def start(self) -> "Constraint":
         return self._start.copy()
