@@ -1,6 +1,7 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
-PYTHON_NEWEST ?= python3.12
+# Under pyenv, python3.12 runs only once it is selected.
+PYTHON_NEWEST ?= PYENV_VERSION=3.12 python3.12
 SEED ?= 0
 
 SOURCES := pyproject.toml $(shell find blockzoo -name '*.py' -o -name '*.pyi')
@@ -9,8 +10,19 @@ PYTEST := pytest -n 2 --dist worksteal
 # The tests of a file share fixtures and compiled programs, so a file stays on one worker. In their own order, the
 # short files come last and even out the workers.
 PYTEST_BY_FILE := pytest -n 2 --dist loadfile --no-loadscope-reorder
+NEWEST_TESTS := \
+	unit/ops/test_attention.py \
+	unit/ops/test_expert_tiles.py::test_tokamax_serves_many_tokens_and_lowers_for_a_gpu \
+	unit/ops/test_expert_tiles.py::test_tokamax_is_not_used_if_it_fails_its_trial \
+	unit/ops/test_native.py::test_products_of_any_shape \
+	e2e/test_bfloat16.py::test_no_program_widens_a_matrix_or_stores_the_terms_of_its_sums[native-causal-1] \
+	e2e/test_bfloat16.py::test_no_program_widens_a_matrix_or_stores_the_terms_of_its_sums[xla-causal-1] \
+	e2e/test_cli.py::test_json_keys \
+	e2e/test_linen.py::test_our_models_work_inside_a_linen_module \
+	e2e/test_memory.py
 
-.PHONY: demo bench gpu-check test test-one-device test-mesh test-quick lint test-newest test-tunix
+.PHONY: demo bench gpu-check test test-one-device test-mesh test-quick lint
+.PHONY: test-newest test-native test-gpu-check test-tunix
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py --seed $(SEED)
@@ -21,6 +33,7 @@ bench: .venv-test/installed
 	.venv-test/bin/python benchmarks/decoding_speed.py $(BENCH)
 	.venv-test/bin/python benchmarks/pass_widths.py
 	.venv-test/bin/python benchmarks/serving_speed.py $(BENCH)
+	.venv-test/bin/python benchmarks/serving_isolation.py
 	.venv-test/bin/python benchmarks/serving_soak.py $(BENCH)
 ifdef LLAMA_CPP
 	.venv-test/bin/pip install --quiet sentencepiece
@@ -36,7 +49,7 @@ test: .venv-test/installed
 	$(MAKE) --jobs 2 --keep-going test-one-device test-mesh
 
 test-one-device: .venv-test/installed
-	.venv-test/bin/$(PYTEST_BY_FILE) --ignore tests/mesh
+	.venv-test/bin/$(PYTEST_BY_FILE) --ignore tests/mesh --ignore tests/native
 
 # In one process, so that each result of one device is computed once.
 test-mesh: .venv-test/installed
@@ -53,12 +66,17 @@ lint: .venv-test/installed
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
 
-# The tests that lean hardest on JAX's own behaviour.
+# The tests that lean hardest on JAX's own behaviour, and those of the kernels that only its newest release has.
 test-newest: .venv-newest/installed
-	.venv-newest/bin/$(PYTEST) $(addprefix tests/unit/,adapters cli generation objectives ops training) \
-		tests/unit/checkpoints/test_draft_head.py $(patsubst %,tests/parity/test_%.py,adamw draft_loss experts loss) \
-		$(patsubst %,tests/e2e/test_%.py,accumulation bfloat16 cli draft_decoding draft_training linen memory training)
-	JAX_NUM_CPU_DEVICES=4 .venv-newest/bin/$(PYTEST) tests/mesh -k "not gradients_of_one_device"
+	.venv-newest/bin/$(PYTEST) $(addprefix tests/,$(NEWEST_TESTS))
+	JAX_NUM_CPU_DEVICES=4 .venv-newest/bin/$(PYTEST) tests/mesh -k "offloaded or (a_joint_model and llama)"
+
+test-native: .venv-test/installed
+	.venv-test/bin/$(PYTEST) tests/native
+
+test-gpu-check: .venv-test/installed
+	$(MAKE) gpu-check PYTHON=.venv-test/bin/python \
+		GPU_CHECK="--tiny --minutes 30 --stages kernels decode-1.7B train experts peer"
 
 test-tunix: .venv-tunix/installed
 	.venv-tunix/bin/pytest tests/e2e/test_tunix.py tests/e2e/test_docs.py -k tunix

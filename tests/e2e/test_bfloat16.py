@@ -51,7 +51,11 @@ def narrow_names(model):
     return {path[-2] for path, x in nnx.to_flat_state(nnx.state(model)) if x.get_raw_value().dtype != jnp.float32}
 
 
-@pytest.mark.parametrize("case", tiny.ONE_OF_EACH)
+@pytest.mark.parametrize(
+    ("case", "kernels"),
+    [*((case, "native") for case in tiny.ONE_OF_EACH), ("llama", "xla"), ("deepseek", "xla")],
+    indirect=["kernels"],
+)
 def test_a_bfloat16_checkpoint_writes_what_transformers_does_in_float32(checkpoint, case, kernels, tmp_path):
     folder = stored_as("bfloat16", checkpoint(case), tmp_path / "base")
     expected = [Oracle(folder, mask_id=None).generate(prompt, 8) for prompt in PROMPTS]
