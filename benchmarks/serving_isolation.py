@@ -22,6 +22,7 @@ import blockzoo
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.ops.backend import CPU
 
+HELLO = {"prompt": "Once upon a time", "temperature": 0}
 LONG_ARRAY = {"type": "array", "items": {"const": 1}, "minItems": 10_000}  # nearly all of its tokens are forced
 STOPS = [f"{number:04}" * 250 for number in range(64)]
 
@@ -38,7 +39,7 @@ def seconds(port, runs, **fields):
     times = []
     for _ in range(runs):
         began = time.perf_counter()
-        with exchange(port, "/v1/completions", {"prompt": "Hello", "temperature": 0} | fields) as response:
+        with exchange(port, "/v1/completions", HELLO | fields) as response:
             content = response.read()
         if response.status != 200:
             raise RuntimeError(json.loads(content))
@@ -52,14 +53,16 @@ def beside(measure, port, **fields):
 
     def keep_asking():
         while not done.is_set():
-            seconds(port, 1, **fields)
+            with exchange(port, "/v1/completions", HELLO | fields | {"stream": True}) as response:
+                any(done.is_set() for _ in response)  # leaving cancels the answers
 
     other = threading.Thread(target=keep_asking)
     other.start()
-    time.sleep(0.5)
+    time.sleep(1)
     result = measure()
     done.set()
     other.join()
+    time.sleep(1)
     return result
 
 
@@ -76,7 +79,7 @@ def main(folder):
         print_row("First start", f"{sum(server.cpu_times()[:2]):.0f} CPU s", f"{server.memory_info().rss / 1e9:.2f} GB")
 
         bystander = partial(seconds, port, args.runs, max_tokens=10)
-        stream = partial(seconds, port, args.runs, max_tokens=500, stream=True)
+        stream = partial(seconds, port, args.runs, max_tokens=200, stream=True)
         schema = {"type": "json_schema", "json_schema": {"name": "ones", "schema": LONG_ARRAY}}
         pairs = {
             "10 tokens, beside four answers without a schema": (

@@ -26,5 +26,6 @@ def serve(
         process.release_freed_memory()
         if json:
             terminal.emit({"url": ready.url, "model": ready.name})
-        terminal.note(f"Serving {ready.name} at {ready.url}/v1. Ctrl-C or SIGTERM lets running answers finish.")
+        grace = f"After Ctrl-C or SIGTERM, running answers get {server.shutdown_timeout} s to finish."
+        terminal.note(f"Serving {ready.name} at {ready.url}/v1. {grace}")
         ready.run()

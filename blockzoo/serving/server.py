@@ -1,6 +1,7 @@
 """Start a server: take the port, load and compile the model, and only then listen."""
 
 import logging
+import math
 import os
 import socket
 from contextlib import ExitStack, suppress
@@ -25,7 +26,7 @@ from blockzoo.serving.worker import Worker
 
 log = logging.getLogger(__name__)
 
-SEND_SECONDS = 20  # that a client may leave its answer unread
+SEND_SECONDS = 20  # in which a client must read some of the answer that waits for it
 
 
 class _Connection(H11Protocol):
@@ -33,11 +34,17 @@ class _Connection(H11Protocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._deadline = self.loop.call_later(SEND_SECONDS, self.transport.abort)
+        self._check(unsent_before=math.inf)
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self._deadline.cancel()
+        self._next_check.cancel()
+
+    def _check(self, unsent_before: float) -> None:
+        if 0 < (unsent := self.transport.get_write_buffer_size()) < unsent_before:
+            self._next_check = self.loop.call_later(SEND_SECONDS, self._check, unsent)
+        else:
+            self.transport.abort()
 
 
 class Server:

@@ -15,6 +15,9 @@ from oracle import Oracle
 import blockzoo
 from blockzoo.generation.answer_text import without_opening
 from blockzoo.generation.engine.page_pool import PagePool
+from blockzoo.generation.generator import GenerationSetup
+from blockzoo.options.generation import GENERATION_GROUPS
+from blockzoo.options.keywords import Keywords
 
 TEXT = tiny.token_ids(1, 150)[0].tolist()
 OPTIONS = [
@@ -101,18 +104,43 @@ def test_an_answer_that_loses_its_pages_is_read_again_and_does_not_change(served
 def test_requests_with_one_prefix_share_its_pages(served, kind):
     engine, build = served(kind)
     with own_pool(engine) as pool:
-        jobs = [engine.submit(build([*TEXT[:133], last], max_new_tokens=60, json_schema=SCHEMA)) for last in (5, 6, 7)]
+        jobs = [engine.submit(build(TEXT[:133] + [x] * 19, max_new_tokens=40, json_schema=SCHEMA)) for x in (5, 6, 7)]
         while not all(job.has_begun for job in jobs):
             engine.step()
         assert [job.reused for job in jobs] == [0, 128, 128] and jobs[1].pages[:8] == jobs[2].pages[:8]
-        assert pool.size - pool.available <= 8 + 3 * 3
+        assert pool.size - pool.available <= 8 + 3 * 4
         finished(engine)
     assert_as_if_alone(engine, jobs)
 
 
+def test_the_cache_does_not_grow_under_a_preempted_answer(llama):
+    setup = GenerationSetup(llama, Keywords({"max_new_tokens": 60}, *GENERATION_GROUPS))
+    engine = setup.generator(setup.load_model()).engine
+    job = engine.submit(setup.requests.build(TEXT[:9], 0), streams=True)
+    while len(job.token_ids) < 20:
+        engine.step()
+    # The queue as a full pool leaves it, once an older job that had not begun has lost its pages too.
+    engine.scheduler.remove(job)
+    engine.submit(job.request)
+    engine.scheduler.waiting.append(job)
+    finished(engine, job.request._replace(prompt=TEXT * 4, new_tokens=1))
+    assert_as_if_alone(engine, [job])
+
+
+def test_snapshots_count_towards_the_budget_and_spare_room_gives_way(checkpoint):
+    options = Keywords({"max_new_tokens": 100, "kv_cache": 1}, *GENERATION_GROUPS)
+    setup = GenerationSetup(checkpoint("gemma3"), options)
+    engine = setup.generator(setup.load_model()).engine
+    for budget in (10**6, 50_000):
+        engine._budget = budget
+        engine._allocate((1,), 120, multiple=512)
+        assert engine.scheduler.sizes.total_bytes <= budget and engine.scheduler.sizes.max_snapshots
+    assert engine.scheduler.sizes.capacity < 512
+
+
 def test_a_budget_too_small_for_one_answer_is_refused(llama, tmp_path):
     model = tiny.edited(llama, tmp_path / "long", max_position_embeddings=10**5)
-    with pytest.raises(blockzoo.BlockzooError, match="Raise --kv-cache"):
+    with pytest.raises(blockzoo.BlockzooError, match="budget is 1 MB"):
         blockzoo.generate(model, "Hi", max_new_tokens=50_000, kv_cache=1)
 
 

@@ -104,6 +104,8 @@ class DefaultSchedule(NamedSchedule):
         if widest != self._plain and self._tokens_a_pass(widest) > self._cost(widest, batch_size):
             self._last_drafting = widest
             return guided if _has_grammar(forced) else widest
+        if None in forced:  # a wide pass would make that row wait for the others' forced tokens
+            return self._plain
         tokens = 1 + np.mean([min(count or 0, guided.draft_count) for count in forced])
         return guided if tokens > self._cost(guided, batch_size) else self._plain
 

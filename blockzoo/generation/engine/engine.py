@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from blockzoo.data.tokenizer.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError
@@ -153,7 +154,9 @@ class Engine:
         first = scheduler.waiting[0]
         rows = max(min(len(scheduler.waiting), self.settings.batch_size), sizes.rows if sizes else 1)
         length = max(self.settings.min_length, *(job.request.end for job in scheduler.waiting))
-        if sizes is None or ((rows > sizes.rows or length > sizes.max_length) and not first.has_begun):
+        # A preempted job keeps its tokens in a row of the present capacity, so it must finish first.
+        may_grow = not any(job.has_begun for job in scheduler.waiting)
+        if sizes is None or (may_grow and (rows > sizes.rows or length > sizes.max_length)):
             # A conversation grows with every turn. It gets spare room, so that it is compiled for less often.
             multiple = 512 if first.streams else 128 if rows == 1 else 64
             self._allocate((rows,), max(length, sizes.max_length if sizes else 0), multiple)
@@ -166,7 +169,11 @@ class Engine:
         runner = self.runner
         budgets = {"budget": self._budget, "prefix_budget": self.settings.prefix_cache * 10**6}
         like = runner.cached_states()
-        sizes = choose_sizes(runner.model, like, runner.policy, batch_sizes, length, multiple=multiple, **budgets)
+        choose = partial(choose_sizes, runner.model, like, runner.policy, batch_sizes, length, **budgets)
+        try:
+            sizes = choose(multiple=multiple)
+        except BlockzooError:  # the budget may still do without spare room
+            sizes = choose(multiple=1)
         keeps_pages = runner.has_buffers and sizes.extends(self.scheduler.sizes)
         runner.allocate(sizes, keeps_pages=keeps_pages)
         self.scheduler.resize(sizes, keeps_pages=keeps_pages)

@@ -40,7 +40,8 @@ class PagePool:
     def available(self) -> int:
         return len(self._free) + len(self._cached)
 
-    def grow(self, size: int) -> None:
+    def grow(self, size: int, max_snapshots: int) -> None:
+        self.max_snapshots = max_snapshots
         self._free[:0] = reversed(range(self.size, size))
         self.size = size
 
@@ -89,7 +90,7 @@ class PagePool:
 
     def keep_snapshot(self, name: bytes, snapshot: Any) -> None:
         self.snapshots[name] = snapshot
-        if len(self.snapshots) > self.max_snapshots:
+        while len(self.snapshots) > self.max_snapshots:
             self.snapshots.popitem(last=False)
 
     def use_snapshot(self, name: bytes) -> Any:

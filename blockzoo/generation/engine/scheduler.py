@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from blockzoo.contracts.settings import Grid
@@ -82,7 +83,7 @@ class Scheduler:
     def resize(self, sizes: Sizes, *, keeps_pages: bool) -> None:
         self.sizes = sizes
         if keeps_pages:
-            self.pool.grow(sizes.pages)
+            self.pool.grow(sizes.pages, sizes.max_snapshots)
         else:
             self.pool = PagePool(sizes.pages, sizes.max_cached_pages, sizes.max_snapshots)
 
@@ -120,7 +121,7 @@ class Scheduler:
             hashes = job.page_hashes(job.length - 1, self.sizes.page_size)
             known = self.pool.known(hashes)
             shared = known[: self._resumable(hashes[: len(known)])]
-            if self._is_being_read(hashes, len(known), len(shared)):
+            if self._waits_for_prefix(hashes, len(shared)):
                 continue
             new = self._pages_for(job.length + self.sizes.margin) - len(shared)
             if not self.pool.can_give(shared, new + len(self.active)):  # a spare page each, or it is soon preempted
@@ -134,12 +135,16 @@ class Scheduler:
                 job.fork = len(known) * self.sizes.page_size
         return snapshots
 
-    def _is_being_read(self, hashes: list[bytes], known: int, shared: int) -> bool:
-        """Whether waiting saves work: another job is about to publish the next page, or to snapshot the known ones."""
-        reading = [job.hashes for job in self.active if job.unread and self.pool.max_cached]
-        if self.pool.max_snapshots and shared < known and hashes[:known] in reading:
-            return True
-        return known < len(hashes) and any(theirs[known : known + 1] == [hashes[known]] for theirs in reading)
+    def _waits_for_prefix(self, hashes: list[bytes], shared: int) -> bool:
+        """Whether another job is reading more of this prefix than the `shared` pages. It then forks where they part."""
+        size = self.sizes.page_size
+        for job in self.active if self.pool.max_cached else ():
+            common = size * len(commonprefix([job.hashes, hashes])) if job.unread else 0
+            if common > max(shared * size, job.prefilled):
+                if self.pool.max_snapshots and not job.prefilled < job.fork <= common:
+                    job.fork = common
+                return True
+        return False
 
     def _resumable(self, hashes: list[bytes]) -> int:
         """How many of these known pages a job can skip."""

@@ -58,7 +58,7 @@ class Sizes:
 
     @property
     def total_bytes(self) -> int:
-        return self.pages * self.page_bytes + self.rows * self.row_bytes
+        return self.pages * self.page_bytes + (self.rows + self.max_snapshots) * self.row_bytes
 
     def extends(self, old: "Sizes") -> bool:
         """Whether the `old` cache's pages and snapshots are of use in this one."""
@@ -103,12 +103,16 @@ def choose_sizes(
     if budget < (least := rows * row_bytes + row_pages * page_bytes):
         raise BlockzooError(
             f"An answer of {length:,} tokens with its prompt needs {math.ceil(least / 1e6):,} MB of KV cache, and the "
-            f"budget is {budget // 10**6:,} MB. Raise --kv-cache, or allow fewer tokens."
+            f"budget is {budget // 10**6:,} MB. Allow fewer tokens, lower --batch-size, or raise the budget, which is "
+            "--kv-cache or else half of the free memory."
         )
-    snapshot_budget = prefix_budget // 2 if row_bytes else 0
-    cached_pages = (prefix_budget - snapshot_budget) // max(page_bytes, 1)
+    snapshots = 0
+    cached_pages = prefix_budget // max(page_bytes, 1)
+    if row_bytes and prefix_budget:  # no prefix can be reused without a snapshot, so a large one still gets room
+        snapshots = min(max(prefix_budget // 2 // row_bytes, 1), (budget - least) // 2 // row_bytes)
+        cached_pages = cached_pages // 2 if snapshots else 0
     wanted = rows * row_pages + min(cached_pages, rows * row_pages)
-    pages = min(wanted, (budget - rows * row_bytes) // page_bytes) if page_bytes else wanted
+    pages = min(wanted, (budget - (rows + snapshots) * row_bytes) // page_bytes) if page_bytes else wanted
     return Sizes(
         layout=CacheLayout(unit.kinds, unit.size._replace(rows=rows, pages=pages)),
         batch_sizes=batch_sizes,
@@ -118,7 +122,7 @@ def choose_sizes(
         page_bytes=page_bytes,
         row_bytes=row_bytes,
         max_cached_pages=cached_pages,
-        max_snapshots=snapshot_budget // max(row_bytes, 1),
+        max_snapshots=snapshots,
     )
 
 

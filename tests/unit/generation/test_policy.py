@@ -39,7 +39,8 @@ def test_drafts_that_fail_are_given_up_and_later_tried_again():
 
 def test_a_full_batch_verifies_forced_tokens_only_if_enough_rows_have_them():
     policy = policy_on(CPU)
-    assert policy.choose(8, [9] * 8).is_guided and not policy.choose(8, [9, *[None] * 7]).is_guided
+    assert policy.choose(8, [9] * 8).is_guided and not policy.choose(8, [9, *[0] * 7]).is_guided
+    assert not policy.choose(8, [*[9] * 7, None]).is_guided  # a row without a grammar would only wait
 
 
 @pytest.mark.parametrize("backend", [CPU, GPU])
