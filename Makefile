@@ -21,11 +21,17 @@ NEWEST_TESTS := \
 	e2e/test_linen.py::test_our_models_work_inside_a_linen_module \
 	e2e/test_memory.py
 
-.PHONY: demo bench gpu-check test test-one-device test-mesh test-quick lint
-.PHONY: test-newest test-native test-gpu-check test-tunix
+.PHONY: demo engine-check bench gpu-check test test-one-device test-mesh test-quick lint
+.PHONY: test-newest test-native test-gpu-check test-trackers test-tunix
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py --seed $(SEED)
+
+# Runs the demo's result in llama-server and Ollama. LLAMA_CPP is a checkout with that and llama-quantize in build/bin.
+engine-check: .venv-test/installed
+	.venv-test/bin/pip install --quiet sentencepiece
+	.venv-test/bin/python benchmarks/engine_check.py $(or $(LLAMA_CPP),llama.cpp) $(ENGINE_CHECK) \
+		--model demo-output/seed-$(SEED)/model --chats demo-output/seed-$(SEED)/eval.jsonl
 
 # BENCH takes the scripts' flags, as in BENCH="--chats gsm8k.jsonl --text book.txt". LLAMA_CPP is a built checkout.
 bench: .venv-test/installed
@@ -78,6 +84,9 @@ test-gpu-check: .venv-test/installed
 	$(MAKE) gpu-check PYTHON=.venv-test/bin/python \
 		GPU_CHECK="--tiny --minutes 30 --stages kernels decode-1.7B train experts peer"
 
+test-trackers: .venv-trackers/installed
+	.venv-trackers/bin/pytest tests/e2e/test_trackers.py
+
 test-tunix: .venv-tunix/installed
 	.venv-tunix/bin/pytest tests/e2e/test_tunix.py tests/e2e/test_docs.py -k tunix
 
@@ -99,6 +108,11 @@ test-tunix: .venv-tunix/installed
 .venv-newest/installed: $(SOURCES) $(KERNELS)
 	$(PYTHON_NEWEST) -m venv .venv-newest
 	.venv-newest/bin/pip install --quiet ".[gpu,tensorboard]" hypothesis pytest pytest-xdist
+	touch $@
+
+.venv-trackers/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-trackers
+	.venv-trackers/bin/pip install --quiet --no-compile --editable ".[mlflow,trackio,wandb]" hypothesis pytest
 	touch $@
 
 # Tunix pins older versions of JAX and safetensors.

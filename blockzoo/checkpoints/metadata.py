@@ -9,13 +9,14 @@ from datetime import datetime
 from functools import cached_property
 from os import PathLike, fsdecode, fspath
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from blockzoo.checkpoints import hub
 from blockzoo.checkpoints.heads.dflash_config import is_dflash
 from blockzoo.checkpoints.hf_config import THIRD_PARTY, ThirdPartyFamily, as_its_family, normalise
 from blockzoo.checkpoints.peft import files as peft
 from blockzoo.checkpoints.peft.changes import vocab_size_with
+from blockzoo.checkpoints.provenance import CARD, Provenance
 from blockzoo.contracts.settings import CONFIG_KEY, SELF_DRAFT_KEY, DiffusionSettings, SelfDraftSettings
 from blockzoo.data.chat import template_files
 from blockzoo.data.tokenizer.model_tokenizer import ModelTokenizer
@@ -28,6 +29,7 @@ from blockzoo.models.config import DecoderConfig
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.models.registry import Architecture, get_architecture, is_registered
 from blockzoo.ops.backend import PORTABLE, Backend
+from blockzoo.options.types import Dtype
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +37,7 @@ Source = str | PathLike[str]
 
 CONFIG = "config.json"
 DRAFT_HEAD_KEY = "block_draft"  # the one key in the config of a draft head
+HEAD_FOLDER = "draft"  # where a model keeps a head of its own
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 _TOKENIZER_PATTERNS = (*TOKENIZER_FILES, NAMED_TEMPLATES)
 _LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
@@ -58,6 +61,7 @@ class CheckpointMetadata:
     date: datetime | None = field(default=None, compare=False)  # for a chat template's `strftime_now`
     revision: str | None = field(default=None, compare=False)  # as the user named it; `folder` is of one commit
     is_text_part: bool = field(default=False, compare=False)  # the text part of a multimodal model
+    provenance: Provenance = field(default=Provenance(), compare=False)
     # If `source` is a PEFT adapter: the adapter, and the checkpoint that it is merged into.
     adapter: peft.StoredAdapter | None = field(default=None, compare=False, repr=False)
     base: "CheckpointMetadata | None" = field(default=None, compare=False, repr=False)
@@ -73,7 +77,8 @@ class CheckpointMetadata:
     @classmethod
     def _read(cls, source: str, revision: str | None, above: tuple[Path, ...]) -> "CheckpointMetadata":
         """Reads a model, or an adapter and its bases. `above` holds the folders of the adapters that led here."""
-        folder = hub.fetch(source, [CONFIG, peft.ADAPTER_CONFIG, *COPIED_FILES], revision)
+        patterns = [CONFIG, CARD, peft.ADAPTER_CONFIG, f"{HEAD_FOLDER}/{CONFIG}", *COPIED_FILES]
+        folder = hub.fetch(source, patterns, revision)
         is_local = _is_local(source)
         if is_local and not find_files(folder, (CONFIG, peft.ADAPTER_CONFIG)):
             inner = folder / peft.SUBFOLDER  # all that a run with --no-merge exports
@@ -125,6 +130,7 @@ class CheckpointMetadata:
             third_party=third_party,
             revision=revision,
             is_text_part=is_text_part,
+            provenance=Provenance.read(folder, None if _is_local(source) else source),
         )
         return metadata.with_self_draft(self_draft).with_diffusion(diffusion)
 
@@ -138,6 +144,7 @@ class CheckpointMetadata:
             files=files,
             adapter=adapter,
             base=self,
+            provenance=self.provenance.with_datasets(Provenance.read(adapter.folder, None).datasets),
         )
         if (size := vocab_size_with(adapter, self.config)) != self.config.vocab_size:
             metadata = metadata.with_config(vocab_size=size)
@@ -190,6 +197,11 @@ class CheckpointMetadata:
         return None if _is_local(self.source) else self.source
 
     @property
+    def dtype(self) -> str:
+        """The weights' type, as the config records it."""
+        return recorded if (recorded := self.json.get("torch_dtype", "")) in get_args(Dtype) else "float32"
+
+    @property
     def root(self) -> "CheckpointMetadata":
         """The whole model under any adapters."""
         return self.base.root if self.base else self
@@ -236,6 +248,9 @@ class CheckpointMetadata:
         if settings:
             self._check_mask_token(settings.mask_token_id)
         return dataclasses.replace(self, self_draft=settings)
+
+    def trained_on(self, datasets: tuple[str, ...]) -> "CheckpointMetadata":
+        return dataclasses.replace(self, provenance=self.provenance.with_datasets(datasets))
 
     def with_date(self, date: datetime) -> "CheckpointMetadata":
         return dataclasses.replace(self, date=date)

@@ -63,15 +63,23 @@ class StateStore:
         while True:
             log.info("Restoring step %d.", self.step)
             with hosts.together():
-                arrays, fault = self._read(like)
+                arrays, fault = self._read(self.step, like)
             if not hosts.gathered(bool(fault)).any():
                 return arrays
             del arrays
             self._damaged[self.step] = fault or "another process cannot read it"
             self.choose_step()
 
-    def save(self, step: int, arrays: dict[str, Any], keep: int) -> None:
-        """Saves a step, and removes all but the newest `keep` sound steps."""
+    def restore_earlier(self, step: int, like: dict[str, Any]) -> dict[str, Any]:
+        """The arrays of another step than the chosen one, with no falling back."""
+        with hosts.together():
+            arrays, fault = self._read(step, like) if self._is_sound(step) else ({}, self._damaged[step])
+            if fault:
+                raise BlockzooError(f"{self._path(step)} is damaged ({fault}). Remove it, to export another step.")
+        return arrays
+
+    def save(self, step: int, arrays: dict[str, Any], keep: int, also_keep: int | None = None) -> None:
+        """Saves a step, and removes all but the newest `keep` sound steps and the step `also_keep`."""
         partial = (self._folder / f"{step}.partial").resolve()
         try:
             self._remove_unfinished()
@@ -95,7 +103,7 @@ class StateStore:
         self._sound.add(step)
         with hosts.together():
             if hosts.is_leader():
-                self._keep_newest(keep)
+                self._keep_newest(keep, also_keep)
 
     def set_damaged_aside(self) -> None:
         """Renames damaged steps, so that they can be saved again. They are kept, since the disk may be at fault."""
@@ -131,9 +139,9 @@ class StateStore:
             "A checkpoint in %s is damaged: %s. Falling back to the one of step %d.", self._folder, faults, sound_step
         )
 
-    def _read(self, like: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
+    def _read(self, step: int, like: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
         """Reads the arrays, or says what is damaged. A checkpointer would hang in a barrier if a process fails."""
-        path = self._path(self.step)
+        path = self._path(step)
         if not (path / _METADATA).exists():
             log.warning("%s has neither %s nor checksums, so it is read unchecked.", path, _METADATA)
         try:
@@ -149,16 +157,16 @@ class StateStore:
                 "Try again, or move it away to resume from the one before."
             ) from None
 
-    def _keep_newest(self, count: int) -> None:
+    def _keep_newest(self, count: int, also_keep: int | None) -> None:
         """Removes all but `count` sound steps. Each is checked first, so that a damaged one displaces no sound one."""
         if len(steps := self.steps()) <= count:
             return
         for step in steps:
-            if not count:
+            if count:
+                count -= self._is_sound(step)
+            elif step != also_keep:
                 # Renamed first, so that a kill leaves no half of a step.
                 self._path(step).rename(self._folder / f"{step}.partial")
-            elif self._is_sound(step):
-                count -= 1
         self._remove_unfinished()
         self.set_damaged_aside()
 

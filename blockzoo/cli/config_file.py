@@ -11,7 +11,8 @@ from blockzoo.options.keywords import field_names, flag, refuse_unsupported_mode
 from blockzoo.options.training import TRAINING_GROUPS
 
 _KEYS = {"model", "data", "output_dir", "eval_data", *field_names(*TRAINING_GROUPS)}
-_ALTERNATIVES = ({"max_steps", "epochs"}, {"eval_data", "eval_fraction"})  # either flag overrides both keys
+# Either flag of a pair overrides both keys.
+_ALTERNATIVES = ({"max_steps", "epochs"}, {"head_steps", "head_epochs"}, {"eval_data", "eval_fraction"})
 
 
 def with_config(arguments: list[str]) -> list[str]:

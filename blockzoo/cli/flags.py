@@ -12,6 +12,7 @@ from blockzoo.options.training import (
     AnswerOptions,
     EvalOptions,
     ExecutionOptions,
+    HeadOptions,
     OptimizerOptions,
     PostTrainingOptions,
     RunOptions,
@@ -35,6 +36,7 @@ Config = Annotated[str | None, Parameter(group=MAIN, help="A YAML file of these 
 Json = Annotated[bool, Parameter(group=MAIN, help="Print JSON, one object a line.")]
 
 Run = Annotated[RunOptions, _group("Run"), Parameter(consume_multiple=True)]
+Head = Annotated[HeadOptions, _group("A head after the fine-tune"), Parameter(consume_multiple=True)]
 PostTraining = Annotated[PostTrainingOptions, _group("Post-training, with distill or grpo")]
 Diffusion = Annotated[DiffusionOptions, _group("Diffusion")]
 Source = Annotated[SourceOptions, _group("Source")]
@@ -58,6 +60,7 @@ class TrainingFlags(NamedTuple):
 
     hub: Hub = HubOptions()
     run: Run = RunOptions()
+    head: Head = HeadOptions()
     post_training: PostTraining = PostTrainingOptions()
     diffusion: Diffusion = DiffusionOptions()
     source: Source = SourceOptions()

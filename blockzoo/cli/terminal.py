@@ -106,7 +106,12 @@ class Bar:
 
     def __init__(self, unit: str) -> None:
         self._unit = unit
-        columns = TextColumn(unit), MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}", markup=False)
+        columns = (
+            TextColumn("{task.fields[unit]}"),
+            MofNCompleteColumn(),
+            BarColumn(20),
+            TextColumn("{task.description}", markup=False),
+        )
         # Rich can redirect standard output to print it above the bar. Allow that only if it is a terminal too, so
         # that piped results do not end up on standard error.
         self._progress = Progress(
@@ -116,7 +121,7 @@ class Bar:
             transient=True,
             redirect_stdout=out.is_terminal,
         )
-        self._task = self._progress.add_task("")
+        self._task = self._progress.add_task("", unit=unit)
         self._first: tuple[int, float] | None = None  # the count and the time at the first call of `show`
         self._printed_at = 0.0
 
@@ -127,6 +132,12 @@ class Bar:
         if self._progress.live.is_started:
             self._progress.stop()
 
+    def show_stage(self, stage: str, done: int, total: int, status: str) -> None:
+        if stage != self._unit:
+            self._unit = stage
+            self._first = None
+        self.show(done, total, status)
+
     def show(self, done: int, total: int, status: str = "") -> None:
         now = time.monotonic()
         if self._first is None:
@@ -136,7 +147,7 @@ class Bar:
             seconds_each = (now - self._first[1]) / (done - self._first[0])
             status = f"{status}  {timedelta(seconds=round(seconds_each * (total - done)))} left".strip()
         if err.is_terminal:
-            self._progress.update(self._task, completed=done, total=total, description=status)
+            self._progress.update(self._task, completed=done, total=total, description=status, unit=self._unit)
             self._progress.start()
         elif now - self._printed_at > _SECONDS_BETWEEN_LINES:
             note(f"{self._unit} {done}/{total}  {status}")

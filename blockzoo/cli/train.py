@@ -1,4 +1,6 @@
-from typing import Annotated, Any
+from dataclasses import asdict
+from textwrap import indent
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
@@ -6,6 +8,9 @@ import blockzoo
 from blockzoo.cli import flags, terminal
 from blockzoo.cli.hosts import HostFlags, join
 from blockzoo.options.keywords import flatten
+
+if TYPE_CHECKING:
+    from blockzoo.training.run.metrics import TrainResult
 
 
 def train(
@@ -29,16 +34,7 @@ def train(
 ) -> None:
     """Fine-tune a model, and export it. Run the same command again to resume."""
     reports = join(hosts)
-    with terminal.Bar("step") as bar:
-
-        def on_step(metrics: dict[str, Any], steps: int) -> None:
-            shown = f"loss {metrics['loss']:.3f}  {metrics['tokens_per_second']:,.0f} tokens/s"
-            if _has_answers(metrics):
-                shown += f"  reward {metrics['reward']:.3f}  {metrics['tokens_per_pass']:.2f} tokens a pass"
-            bar.show(metrics["step"], steps, shown)
-            if json:
-                terminal.emit(metrics)
-
+    with terminal.Bar("") as bar:
         result = blockzoo.train(
             model,
             data,
@@ -46,19 +42,31 @@ def train(
             eval_data=eval_data,
             export_only=export_only,
             accept_changed_data=accept_changed_data,
-            on_step=on_step if reports else None,
+            on_step=(lambda metrics, _: terminal.emit(metrics)) if reports and json else None,
+            on_progress=bar.show_stage if reports else None,
             **flatten(*training),
         )
-    if reports and result.metrics and not json:
-        first = result.metrics[0]
-        last = result.metrics[-1]
-        key = "reward" if _has_answers(last) else "loss"
-        terminal.say(
-            f"Trained {last['step']:,} steps on {last['num_tokens']:,} tokens. "
-            f"The {key} was {first[key]:.3f} in the first step and {last[key]:.3f} in the last."
+    if json and (head := result.head):
+        terminal.emit(
+            {"stage": "report", **(asdict(head.speed_up) if head.speed_up else {}), "commands": head.commands}
         )
+    if reports and result.metrics and not json:
+        _summarise(result)
 
 
-def _has_answers(metrics: dict[str, Any]) -> bool:
-    """Whether the step trained on the model's own answers. Its loss then says little."""
-    return metrics.keys() >= {"reward", "tokens_per_pass"}
+def _summarise(result: "TrainResult") -> None:
+    first = result.metrics[0]
+    last = result.metrics[-1]
+    key = "reward" if last.keys() >= {"reward", "tokens_per_pass"} else "loss"  # a loss on its own answers says little
+    terminal.say(
+        f"Trained {last['step']:,} steps on {last['num_tokens']:,} tokens. "
+        f"The {key} was {first[key]:.3f} in the first step and {last[key]:.3f} in the last."
+    )
+    if result.head is None:
+        return
+    if result.initial_eval_loss is not None and result.eval_loss is not None:
+        terminal.say(f"The held-out loss went from {result.initial_eval_loss:.3f} to {result.eval_loss:.3f}.")
+    for line in result.head.speed_up.describe() if result.head.speed_up else ():
+        terminal.say(line)
+    for engine, command in result.head.commands.items():
+        terminal.say(f"\nTo serve it with {engine}:\n{indent(command, '  ')}")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import islice
 
 from blockzoo.checkpoints.diffusion import open_checkpoint
-from blockzoo.checkpoints.heads.stored import open_head
+from blockzoo.checkpoints.heads.stored import StoredHead, open_head, own_head
 from blockzoo.checkpoints.load import for_inference
 from blockzoo.checkpoints.metadata import Source
 from blockzoo.errors import BlockzooError
@@ -38,8 +38,11 @@ class GenerationSetup:
         self._keywords = keywords
         self.metadata = open_checkpoint(model, keywords[DiffusionOptions], keywords[HubOptions].revision)
         draft = keywords[DraftOptions].draft
-        self._head = None if draft is None else open_head(draft, self.metadata)
         self._schedule = keywords[DraftOptions].schedule
+        if draft is not None:
+            self._head: StoredHead | None = open_head(draft, self.metadata)
+        else:
+            self._head = None if self._schedule == "plain" else own_head(self.metadata)
         self._drafter = choose_drafter(self.metadata, self._head)
         self.can_draft = self._drafter is not None
         if self._schedule not in (None, "plain") and not self.can_draft:

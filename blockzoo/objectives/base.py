@@ -1,6 +1,7 @@
 """What the trainer needs of an objective. The methods stand roughly in the order in which it calls them."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -64,8 +65,8 @@ class Objective:
     judged_by: ClassVar[Literal["loss", "reward"]] = "loss"  # the metric that shows whether a run has learned
 
     @classmethod
-    def create(cls, metadata: CheckpointMetadata, given: dict[str, Any]) -> "Objective":
-        """Builds the objective from those of its options that the user gave."""
+    def create(cls, metadata: CheckpointMetadata, given: dict[str, Any], options: Mapping[str, Any]) -> "Objective":
+        """Builds the objective from those of its fields that the user has `given`. `options` are all of the run's."""
         return cls(**given)
 
     @classmethod
@@ -85,6 +86,9 @@ class Objective:
     def defaults(self, metadata: CheckpointMetadata, options: Keywords) -> dict[str, Any]:
         """The objective's values for shared options that default to None. Raises for options that it cannot use."""
         return {}
+
+    def warn_before_training(self, metadata: CheckpointMetadata) -> None:
+        """Says what the result will not be good for."""
 
     def writes_adapter(self, options: Keywords) -> bool:
         """Whether the run exports a PEFT adapter. Only then do --lora-targets and --no-merge apply."""

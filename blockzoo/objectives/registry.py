@@ -16,6 +16,7 @@ from blockzoo.objectives.on_policy.distill import Distill
 from blockzoo.objectives.on_policy.grpo import GRPO
 from blockzoo.objectives.user_loss import LossFunction, UserLoss, with_loss
 from blockzoo.options.keywords import flag, refuse_unsupported_mode
+from blockzoo.options.training import HEAD_FLAGS
 from blockzoo.plugins import load_plugins
 
 OBJECTIVES: dict[str, type[Objective]] = {
@@ -53,6 +54,12 @@ def choose_objective(metadata: CheckpointMetadata, options: Mapping[str, Any]) -
     if name is None:
         name = next(name for name, kind in OBJECTIVES.items() if kind.is_default_for(metadata))
     chosen = get_objective(name)
+    is_on_policy = issubclass(chosen, OnPolicy)
+    if options.get("with_head"):  # the head's flags reach the fine-tune only if it has them too
+        own = {field.name for field in dataclasses.fields(chosen)} | ({"max_new_tokens"} if is_on_policy else set())
+        options = {key: value for key, value in options.items() if key in own or key not in HEAD_FLAGS}
+    if options.get("regenerate"):  # which takes --raw itself
+        options = {**options, "raw": None}
     given = {
         other: {
             field.name: options[field.name] for field in dataclasses.fields(kind) if options.get(field.name) is not None
@@ -66,7 +73,7 @@ def choose_objective(metadata: CheckpointMetadata, options: Mapping[str, Any]) -
     if options.get("regenerate") and not chosen.imitates_base:
         owners = " or ".join(other for other, kind in OBJECTIVES.items() if kind.imitates_base)
         raise BlockzooError(f"--regenerate is for a draft head. Add --objective {owners}, or leave it out.")
-    if options.get("max_new_tokens") and not (options.get("regenerate") or issubclass(chosen, OnPolicy)):
+    if options.get("max_new_tokens") and not (options.get("regenerate") or is_on_policy):
         owners = " or ".join(other for other, kind in OBJECTIVES.items() if issubclass(kind, OnPolicy))
         raise BlockzooError(f"--max-new-tokens is for the answers of --regenerate, or of {owners}. Leave it out.")
-    return chosen.create(metadata, given[name])
+    return chosen.create(metadata, given[name], options)

@@ -141,7 +141,7 @@ class SamplingOptions(UnmaskOptions):
 @dataclass(frozen=True, kw_only=True)
 class DraftOptions:
     draft: PathText = None
-    """The folder or Hub id of a draft head that was trained for this model."""
+    """The folder or Hub id of a draft head that was trained for this model. Default: the model's draft/, if any."""
     schedule: Schedule | None = None
     """How a joint model or a draft head drafts; plain switches it off. Default: by the device and the batch size."""
 

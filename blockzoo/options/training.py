@@ -1,15 +1,17 @@
 """Options of `train` and `eval`."""
 
+import os
 import re
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from blockzoo.errors import BlockzooError
 from blockzoo.options.data import BATCH_GROUPS, DataOptions, SourceOptions
 from blockzoo.options.functions import Function
 from blockzoo.options.generation import DraftOptions, UnmaskOptions
+from blockzoo.options.keywords import flag, given
 from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
 from blockzoo.options.types import (
     MAX_DRAFT_SLOTS,
@@ -22,6 +24,7 @@ from blockzoo.options.types import (
     PathText,
     Positive,
     Seed,
+    Tracker,
 )
 
 
@@ -56,13 +59,23 @@ class ExecutionOptions:
     attention: Literal["xla", "splash", "triton", "tokamax", "cudnn"] | None = None
     """Default: the first of splash (TPU), triton, tokamax and cudnn (GPU) that works here, or else xla."""
     eval_every: Count | None = None
-    """Steps between held-out evaluations. Default: only before and after the run."""
+    """Steps between held-out evaluations. Default: only before and after the run; ten with the next two flags."""
+    keep_best: bool = False
+    """Export the step with the lowest held-out loss, and not the last."""
+    patience: Count | None = None
+    """Stop once this many evaluations in a row have not lowered the held-out loss."""
     save_every: Count | None = None
     """Steps between checkpoints. Default: one every ten minutes."""
     keep_checkpoints: Count = 3
     """How many of the latest checkpoints stay on disk."""
     tensorboard: bool = False
     """Also log to the folder tensorboard in --output-dir."""
+    report_to: Tracker | None = None
+    """Also send the metrics to this tracker. It needs the extra of that name."""
+
+    @property
+    def watches_held_out(self) -> bool:
+        return bool(self.eval_every or self.keep_best or self.patience)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +103,7 @@ class RunOptions:
     draft_weight: NonNegative | None = None
     """The weight of a joint model's draft loss, beside its next-token loss. Default: 0.3."""
     head_type: HeadType | None = None
-    """The kind of draft head. Other engines run dflash and dspark. Default: adapter."""
+    """The kind of draft head. Other engines run dflash and dspark. Default: dspark, or adapter with --lora-rank."""
     head_layers: Annotated[int, Field(ge=1, le=64)] | None = None
     """The layers of a dflash or dspark head. Default: 2 to 5, by the base's size."""
     draft: PathText = None
@@ -98,13 +111,13 @@ class RunOptions:
     regenerate: bool = False
     """For a draft head: first let the base write the data's answers itself, turn by turn."""
     max_new_tokens: Count | None = None
-    """With --regenerate, distill or grpo: the most tokens in an answer. Default: 256."""
+    """With --regenerate, --with-head, distill or grpo: the most tokens in an answer. Default: 256."""
     from_scratch: bool = False
     """Start from random weights. --model then needs only a config and a tokenizer."""
     tokenizer: str | None = None
     """With --from-scratch: a Hub id or folder to take the tokenizer from. Default: --model."""
     dtype: Dtype | None = None
-    """The type of the exported weights. Default: float32, or for a draft head its base's. bfloat16 decodes faster."""
+    """The type of the exported weights. Default: float32; the base's for a draft head, and with --with-head."""
 
     def __post_init__(self) -> None:
         if self.lora_rank and self.from_scratch:
@@ -117,6 +130,39 @@ class RunOptions:
     @property
     def adapter_alpha(self) -> float:
         return self.lora_alpha or 2.0 * (self.lora_rank or 0)
+
+
+def _listed(names: Any) -> Any:
+    if isinstance(names, str | os.PathLike):
+        names = [names]
+    return [os.fspath(x) if isinstance(x, os.PathLike) else x for x in names] if isinstance(names, list) else names
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadOptions:
+    """Options of the head that follows a fine-tune. It also takes `HEAD_FLAGS`."""
+
+    with_head: Literal["dspark", "dflash"] | None = None
+    """After the fine-tune, train a draft head for it into draft/. It takes --draft-slots and --head-layers."""
+    head_data: Annotated[list[str] | None, Field(min_length=1), BeforeValidator(_listed)] = None
+    """Prompts like those that the model will get. The tuned model answers them. Default: those of --data."""
+    head_rows: Count | None = None
+    """How many of them to take. Default: as many as the fine-tune has read, from 256 to 20,000."""
+    head_epochs: Positive | None = None
+    """The head's passes over those answers. Default: 2."""
+    head_steps: Count | None = None
+    """The head's optimizer steps, in place of --head-epochs."""
+    head_learning_rate: Positive | None = None
+    """Default: 2e-3, or less for a wide model."""
+
+    def __post_init__(self) -> None:
+        if not self.with_head and (names := list(given(self))):
+            raise BlockzooError(f"{flag(names[0])} is for the head of --with-head. Add that, or leave it out.")
+        if self.head_epochs and self.head_steps:
+            raise BlockzooError("--head-epochs and --head-steps both set the head's length. Give one.")
+
+
+HEAD_FLAGS = ("draft_slots", "head_layers", "max_new_tokens")  # of `RunOptions`, which --with-head passes to its head
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,7 +190,7 @@ class PostTrainingOptions(UnmaskOptions):
     threshold: NonNegative | None = None
     """Block decoding keeps each token with at least this probability. Default: 0.9."""
     raw: bool | None = None
-    """Continue prompts that are strings as they are, without the chat template."""
+    """Continue prompts that are strings as they are, without the chat template. --regenerate takes it too."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -200,6 +246,7 @@ def _check_pattern(pattern: str | None) -> None:
 TRAINING_GROUPS = (
     HubOptions,
     RunOptions,
+    HeadOptions,
     PostTrainingOptions,
     DiffusionOptions,
     *BATCH_GROUPS,

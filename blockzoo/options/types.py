@@ -26,6 +26,7 @@ Fraction = Annotated[float, Field(gt=0, le=1)]
 PathText = Annotated[str | None, BeforeValidator(lambda x: os.fspath(x) if isinstance(x, os.PathLike) else x)]
 Names = Annotated[list[str] | None, Field(min_length=1), BeforeValidator(_names)]
 
+Tracker = Literal["wandb", "mlflow", "trackio"]
 Context = Literal["clean", "noisy"]
 Scope = Literal["completion", "all"]
 Weighting = Literal["uniform", "elbo"]

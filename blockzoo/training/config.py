@@ -4,12 +4,13 @@ import logging
 import math
 import re
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
+from blockzoo.checkpoints.provenance import Provenance
 from blockzoo.data.batches.row_builder import RowBuilder
 from blockzoo.data.batches.store import ExampleStore
 from blockzoo.data.readers import Data, is_named
@@ -23,7 +24,7 @@ from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.functions import PassedFunction
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.model import DiffusionOptions, HubOptions
-from blockzoo.options.training import ExecutionOptions, OptimizerOptions, RunOptions
+from blockzoo.options.training import ExecutionOptions, HeadOptions, OptimizerOptions, RunOptions
 from blockzoo.training.run.record import RunRecord
 
 log = logging.getLogger(__name__)
@@ -65,6 +66,8 @@ class RunConfig:
 def resolve_task(source: Source, options: Keywords) -> Task:
     paths = {name: options.flat[name] for name in ("draft", "teacher")}
     options = options.replace(**{name: _named(path) for name, path in paths.items() if path})
+    if head_data := options[HeadOptions].head_data:
+        options = options.replace(head_data=_named(head_data))
     run = options[RunOptions]
     asked = options.flat
     if run.objective is not None:
@@ -72,10 +75,12 @@ def resolve_task(source: Source, options: Keywords) -> Task:
     metadata = CheckpointMetadata.read(source, options[HubOptions].revision)
     if run.tokenizer:
         metadata = metadata.with_tokenizer(run.tokenizer)
+    if run.from_scratch:
+        metadata = replace(metadata, provenance=Provenance())
     objective = choose_objective(metadata, asked)
     defaults = {
         "objective": objective.name,
-        "dtype": "float32",
+        "dtype": metadata.dtype if options[HeadOptions].with_head else "float32",
         "learning_rate": 6e-4 if run.from_scratch else 2e-4 if run.lora_rank else 5e-5,
         "epochs": None if run.max_steps else 1.0,
         "balance_loss_weight": metadata.config.balance_loss_weight,
@@ -156,9 +161,18 @@ def _read_data(
         options = options.replace(**asdict(SourceOptions()))
     if earlier and is_stream(data, options[SourceOptions]) and not options[BatchOptions].row_length:
         options = options.replace(row_length=earlier.row_length)  # reading further must not change the rows
-    holds_out = held_out is None and bool(run.eval_fraction or options[ExecutionOptions].eval_every)
+    holds_out = held_out is None and _holds_out(options, earlier)
     training_data, split_off = objective.read_data(metadata, data, options, holds_out=holds_out)
     return training_data, split_off if holds_out else held_out
+
+
+def _holds_out(options: Keywords, earlier: RunRecord | None) -> bool:
+    """Whether a part of the data is held out, if no other is named."""
+    if options[RunOptions].eval_fraction or options[ExecutionOptions].watches_held_out:
+        return True
+    if earlier and (options[HeadOptions].with_head or earlier.settings.get("with_head")):
+        return earlier.digests.held_out is not None  # a head may be added or dropped, and the data must not change
+    return bool(options[HeadOptions].with_head)
 
 
 def _named(source: Any) -> Any:

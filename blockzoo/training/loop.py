@@ -1,16 +1,19 @@
 """The training loop, the same for every objective."""
 
+import hashlib
 import logging
 import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from signal import SIGTERM
 from typing import Any, NamedTuple
 
 import jax
 
+from blockzoo.checkpoints.export.card import TRAINING_SECTION
+from blockzoo.checkpoints.export.output_folder import set_card_section
 from blockzoo.errors import BlockzooError
 from blockzoo.objectives.base import Objective
 from blockzoo.options.data import BatchOptions
@@ -21,10 +24,12 @@ from blockzoo.sharding import hosts
 from blockzoo.training.config import RunConfig
 from blockzoo.training.evaluation.held_out import Evaluator
 from blockzoo.training.run import charts
+from blockzoo.training.run.best_step import best_step, evaluations_since_best
 from blockzoo.training.run.folder import TENSORBOARD, RunFolder
 from blockzoo.training.run.interrupts import deferred_signals
 from blockzoo.training.run.metrics import Metrics, TrainResult, summarise_run
 from blockzoo.training.run.record import RunRecord, Stage
+from blockzoo.training.run.trackers import TrackedRun, tracking
 from blockzoo.training.setup import ModelSetup
 from blockzoo.training.step.device_batch import prefetched
 from blockzoo.training.step.memory import check_step_fits
@@ -36,6 +41,7 @@ log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_SAVES = 600
 _SECONDS_BETWEEN_PLOTS = 120
+_EVALUATIONS = 10  # of a run that needs some, without --eval-every
 
 OnStep = Callable[[Metrics, int], None]
 
@@ -68,7 +74,6 @@ class Run:
         self._trainer = Trainer(model, objective, run_config.options, data.loader.shape, setup.reference())
         self._backend = model.backend
         check_step_fits(self._trainer.compiled, model.backend)
-        self._logs_to_tensorboard = self._execution.tensorboard and hosts.is_leader()
         self._initial_eval_loss: float | None = None
         self._tokens = _restore(self._trainer, folder) if folder.saved_step else 0
         self._done = folder.saved_step
@@ -78,7 +83,7 @@ class Run:
         self._listeners: list[OnStep] = []
         self._failure: Exception | None = None  # of a listener
 
-    def train_to_end(self, record: RunRecord, on_step: OnStep | None) -> TrainResult:
+    def train_to_end(self, record: RunRecord, on_step: OnStep) -> TrainResult:
         folder = self._folder
         with hosts.together():
             self._history = history = folder.begin(record, self._config.settings)
@@ -86,15 +91,23 @@ class Run:
         if not folder.saved_step:
             self._initial_eval_loss = self._evaluate("before training")
             folder.update_record(initial_eval_loss=self._initial_eval_loss)
-        with (
-            charts.tensorboard(folder.path / TENSORBOARD, history) if self._logs_to_tensorboard else nullcontext()
-        ) as board:
-            self._listeners = [listener for listener in (board, on_step) if listener]
+        with ExitStack() as stack:
+            self._listeners = [*self._dashboards(record, stack), on_step]
             self._run_steps(record.stages)
-        _export(self._trainer, self._config.objective, self._config.options, folder)
+        _export(self._trainer, self._config.objective, self._config.options, folder, history)
         self._draw()
-        folder.update_record(finished=True)
-        return summarise_run(history, self._initial_eval_loss, self._config.objective.judged_by)
+        folder.update_record(finished=True, stopped_at=self._done if self._done < record.steps else None)
+        assert folder.record
+        return summarise_run(history, folder.record, self._config.objective.judged_by)
+
+    def _dashboards(self, record: RunRecord, stack: ExitStack) -> Iterator[OnStep]:
+        path = self._folder.path.resolve()
+        if self._execution.tensorboard and hosts.is_leader():
+            yield stack.enter_context(charts.tensorboard(path / TENSORBOARD, self._history))
+        if self._execution.report_to and hosts.is_leader():
+            run_id = hashlib.sha256(f"{record.started} {record.digests}".encode()).hexdigest()[:12]
+            run = TrackedRun(run_id, path, self._config.settings)
+            yield stack.enter_context(tracking(self._execution.report_to, run))
 
     def _draw(self) -> None:
         self._folder.draw(self._history, is_bound=self._held_out.held_out_is_bound)
@@ -104,6 +117,8 @@ class Run:
         every = self._execution.save_every
         last = self._config.steps
         saved_at = drawn_at = time.monotonic()
+        if self._is_out_of_patience():
+            return
         with deferred_signals() as signals, self._saving_if_a_function_fails():
             for step, stage, item in prefetched(self._steps_after(folder.saved_step, stages)):
                 self._running.append(self._start(step, stage.steps, item))
@@ -113,9 +128,12 @@ class Run:
                 self._finish_steps(leaving=0 if needs_weights else self._backend.steps_ahead)
                 signal = signals[0] if signals else SIGTERM if self._failure else 0
                 is_due = step % every == 0 if every else time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
+                has_evaluated = self._evaluates(step, stage.steps)
+                is_due |= has_evaluated and self._best_step() == step
+                gives_up = has_evaluated and step < last and self._is_out_of_patience()
                 # Hosts have their own clocks and signals, and all must save together.
                 is_due, signal = hosts.gathered(is_due, signal).max(axis=0).tolist()
-                if is_due or signal or step == last:
+                if is_due or signal or gives_up or step == last:
                     self._save()
                     saved_at = time.monotonic()
                 if signal or time.monotonic() - drawn_at > _SECONDS_BETWEEN_PLOTS:
@@ -127,6 +145,12 @@ class Run:
                         raise self._failure
                     signals.append(signal)
                     return
+                if gives_up:
+                    log.info("Stopping at step %d, since the held-out loss has not fallen within --patience.", step)
+                    return
+
+    def _is_out_of_patience(self) -> bool:
+        return evaluations_since_best(self._history) >= (self._execution.patience or math.inf)
 
     def _steps_after(self, done: int, stages: list[Stage]) -> Iterator[tuple[int, Stage, Any]]:
         loader = self._config.data.loader
@@ -146,7 +170,13 @@ class Run:
         self._finish_steps()  # so that no step is saved before its loss is known to be finite
         self._folder.sync_log()
         arrays = self._trainer.arrays() | {"num_tokens": self._tokens}
-        self._folder.store.save(self._done, arrays, self._execution.keep_checkpoints)
+        self._folder.store.save(self._done, arrays, self._execution.keep_checkpoints, self._best_step())
+
+    def _best_step(self) -> int | None:
+        """With --keep-best: the best of the saved steps and the present one."""
+        if not self._execution.keep_best:
+            return None
+        return best_step(self._history, {*self._folder.store.steps(), self._done})
 
     @contextmanager
     def _saving_if_a_function_fails(self) -> Iterator[None]:
@@ -201,7 +231,8 @@ class Run:
         return metrics
 
     def _evaluates(self, step: int, steps: int) -> bool:
-        return self._evaluator is not None and (step == steps or step % (self._execution.eval_every or steps) == 0)
+        by_default = math.ceil(steps / _EVALUATIONS) if self._execution.watches_held_out else steps
+        return self._evaluator is not None and (step == steps or step % (self._execution.eval_every or by_default) == 0)
 
     def _evaluate(self, when: str) -> float | None:
         if self._evaluator is None:
@@ -219,14 +250,15 @@ def export_saved(objective: Objective, options: Keywords, folder: RunFolder, set
     trainer = Trainer(setup.model(), objective, options, (options[BatchOptions].rows, record.row_length))
     _restore(trainer, folder)
     folder.refuse_older_export()  # again, since damage to a step without checksums shows only when it is read
-    _export(trainer, objective, options, folder)
-    if record.finished and folder.saved_step < record.steps:
+    _export(trainer, objective, options, folder, folder.saved_history)
+    if record.finished and folder.saved_step < (reached := record.stopped_at or record.steps):
         log.warning(
             "The export is now that of step %d, though the run had reached step %d. "
             "Run the command without --export-only to train the lost steps again.",
-            *(folder.saved_step, record.steps),
+            *(folder.saved_step, reached),
         )
-    return summarise_run(folder.saved_history, record.initial_eval_loss, objective.judged_by)
+    assert folder.record
+    return summarise_run(folder.saved_history, folder.record, objective.judged_by)
 
 
 def _restore(trainer: Trainer, folder: RunFolder) -> int:
@@ -234,11 +266,30 @@ def _restore(trainer: Trainer, folder: RunFolder) -> int:
     return int(trainer.restore(lambda shapes: folder.store.restore(shapes | {"num_tokens": 0}))["num_tokens"])
 
 
-def _export(trainer: Trainer, objective: Objective, options: Keywords, folder: RunFolder) -> None:
+def _export(
+    trainer: Trainer, objective: Objective, options: Keywords, folder: RunFolder, history: list[Metrics]
+) -> None:
+    """Exports the saved step, which the trainer holds, or with --keep-best an earlier one."""
+    step = folder.saved_step
+    if options[ExecutionOptions].keep_best:
+        step = best_step(history, folder.store.steps()) or step
+        log.info("Step %d has the lowest held-out loss of those that are saved.", step)
+    if step != folder.saved_step:
+        trainer.restore(lambda shapes: folder.store.restore_earlier(step, shapes | {"num_tokens": 0}))
     objective.export(trainer.model(), folder.path, options)
+    if hosts.is_leader():
+        set_card_section(folder.path, TRAINING_SECTION, _described(objective, step, history))
     hosts.gathered(0)  # a barrier, so that no process returns before the export is there
-    folder.update_record(exported_step=folder.saved_step)
+    folder.update_record(exported_step=step)
     log.info("Exported the %s to %s.", objective.product, folder.path)
+
+
+def _described(objective: Objective, step: int, history: list[Metrics]) -> str:
+    by_step = {line["step"]: line for line in history}
+    before = by_step.get(1, {}).get("initial_eval_loss")
+    after = by_step.get(step, {}).get("eval_loss")
+    text = f"Trained with `--objective {objective.name}` for {step:,} steps."
+    return text if None in (before, after) else f"{text} The held-out loss went from {before:.3f} to {after:.3f}."
 
 
 def _notify(listeners: list[OnStep], metrics: Metrics, steps: int) -> Exception | None:

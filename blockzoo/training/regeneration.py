@@ -24,8 +24,9 @@ from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.generation import DEFAULT_NEW_TOKENS, GENERATION_GROUPS
 from blockzoo.options.keywords import Keywords, flatten
 from blockzoo.options.model import HubOptions, MeshOptions
-from blockzoo.options.training import RunOptions
+from blockzoo.options.training import PostTrainingOptions, RunOptions
 from blockzoo.training.config import Task
+from blockzoo.training.evaluation.held_out import Progress
 from blockzoo.training.run.folder import ELSEWHERE, RunFolder
 
 log = logging.getLogger(__name__)
@@ -37,8 +38,13 @@ _CLOSING_TOKENS = 4  # room for what the chat template puts after an answer
 
 
 class Regeneration:
-    def __init__(self, task: Task, folder: RunFolder, model_digest: str, *, data_may_change: bool) -> None:
-        self._task, self._folder, self._data_may_change = task, folder, data_may_change
+    def __init__(
+        self, task: Task, folder: RunFolder, model_digest: str, progress: Progress, *, data_may_change: bool
+    ) -> None:
+        self._task = task
+        self._folder = folder
+        self._progress = progress
+        self._data_may_change = data_may_change
         metadata, _, options = task
         self._new_tokens = options[RunOptions].max_new_tokens or DEFAULT_NEW_TOKENS
         longest = min(max_length(metadata, options[DataOptions]), metadata.config.longest_input)
@@ -47,6 +53,7 @@ class Regeneration:
         self._cut = 0
         self._settings = [model_digest, self._new_tokens, longest]
         decoding = {"batch_size": _BATCH_SIZE, "schedule": "plain", "generation_config": False}
+        decoding["raw"] = bool(options[PostTrainingOptions].raw)
         keywords = Keywords(flatten(options[HubOptions], options[MeshOptions]) | decoding, *GENERATION_GROUPS)
         self._setup = GenerationSetup(metadata.source, keywords)
 
@@ -71,14 +78,17 @@ class Regeneration:
         count, digest = self._check(data, source)
         done = self._rows_done(digest)
         file = self._folder.answers
+        if done < count:
+            log.info("The base is writing its own answers: %s of %s rows are done.", f"{done:,}", f"{count:,}")
         waiting = islice(self._dialogues(data, source), done, None)
         while dialogues := list(islice(waiting, _ROWS_AT_ONCE)):
-            log.info("The base is writing its own answers: %s of %s rows are done.", f"{done:,}", f"{count:,}")
+            self._progress(done, count)
             rows = self._answered(dialogues)
             with file.open("a", encoding="utf-8") as stream:
                 stream.writelines(json.dumps(row, default=str) + "\n" for row in rows)
             flush_to_disk(file)
             done += len(rows)
+            self._progress(done, count)
         if self._cut:
             log.warning(
                 "%s answers were cut at --max-new-tokens or --max-length, so the head will not see how they end. "

@@ -115,7 +115,7 @@ def test_a_head_that_would_run_wrongly_is_refused(base, tmp_path, config, messag
         ({"head_type": "dflash"}, "--head-type does not apply to causal_lm"),
         ({"regenerate": True}, "--regenerate is for a draft head"),
         ({"objective": "block_draft", "max_new_tokens": 5}, "for the answers of --regenerate"),
-        ({"objective": "block_draft", "head_layers": 2}, "adapter head has no layers"),
+        ({"objective": "block_draft", "lora_rank": 2, "head_layers": 2}, "adapter head has no layers"),
         ({"objective": "block_draft", "head_type": "dspark", "lora_rank": 4}, "has no adapters"),
     ],
 )

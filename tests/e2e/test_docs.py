@@ -108,8 +108,8 @@ def test_the_code_names_pages_that_exist():
             assert (ROOT / page).is_file(), f"{source.name}: {page}"
 
 
-def test_the_demo_reports_its_figures(llama, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["demo", f"--model={llama}", f"--folder={tmp_path}", "--steps=2"])
-    runpy.run_path(str(ROOT / "examples/demo.py"), run_name="__main__")
-    figures = r"loss +\d\.\d+ before.*\nExact match +0 of 32.*32 equal.*\nTokens per pass +\d.*\nTokens a second +\d"
-    assert re.search(figures, capsys.readouterr().out)
+def test_the_demo_reports_its_figures(llama, tmp_path):
+    flags = [f"--model={llama}", f"--folder={tmp_path}", "--steps=2", "--head-steps=2", "--head-rows=2"]
+    command = [sys.executable, ROOT / "examples/demo.py", *flags, "--max-new-tokens=4"]
+    report = subprocess.check_output(command, text=True)
+    assert re.search(r"Of 32 held-out answers, 32 are the same.*\n.*tokens a pass, and is \d.*x as fast", report)

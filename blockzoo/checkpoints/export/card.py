@@ -1,9 +1,13 @@
 """The text of the model card (README.md) for an exported model or draft head."""
 
 from blockzoo.adapters.dflash import DFlashConfig
+from blockzoo.checkpoints.export.engines import serving_commands
 from blockzoo.checkpoints.hf_config import THIRD_PARTY
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.contracts.settings import DiffusionSettings
+
+TRAINING_SECTION = "Training"
+HEAD_SECTION = "Draft head"
 
 _IN_TRANSFORMERS = """\
 In `transformers`, `trust_remote_code=True` lets `custom_generate/generate.py` decode, with the same greedy tokens:
@@ -50,13 +54,14 @@ Without `--dllm-algorithm` or with another block size, they decode it wrongly, a
 
 
 def model_card(metadata: CheckpointMetadata, other_engines: str) -> str:
-    base = metadata.hub_id
-    tags = "[blockzoo, block-diffusion]" if metadata.diffusion else "[blockzoo]"
-    lines = _front_matter(base, "library_name: transformers", f"tags: {tags}")
+    origin = metadata.provenance
+    tags = ["blockzoo", "block-diffusion"] if metadata.diffusion else ["blockzoo"]
+    lines = [origin.front_matter(library_name="transformers", tags=tags)]
     kind = "block-diffusion" if metadata.diffusion else "causal"
     lines += [f"# A {kind} {metadata.architecture.model_type} model", ""]
-    revision = f" at revision {metadata.revision}" if metadata.revision else ""
-    lines += [f"Exported by blockzoo from {base or 'a local checkpoint'}{revision}, whose licence applies.", ""]
+    revision = f" at revision {metadata.revision}" if metadata.revision and not metadata.adapter else ""
+    base = f"{origin.base_model}{revision}" if origin.base_model else "a local checkpoint"
+    lines += [f"Exported by blockzoo from {base}, whose licence applies.", ""]
     if settings := metadata.diffusion:
         lines += [_blocks(settings), ""]
     if metadata.self_draft:
@@ -72,7 +77,7 @@ def model_card(metadata: CheckpointMetadata, other_engines: str) -> str:
 def adapter_card(metadata: CheckpointMetadata, *, resizes: bool) -> str:
     root = metadata.root
     size = metadata.config.vocab_size
-    lines = _front_matter(root.hub_id, "library_name: peft", "tags: [blockzoo, lora]")
+    lines = [metadata.provenance.front_matter(library_name="peft", tags=["blockzoo", "lora"])]
     lines += [f"# A LoRA adapter for {root.hub_id or f'a local {root.architecture.model_type} model'}", ""]
     lines += ["Trained by blockzoo. The base's licence applies.", ""]
     lines += ["```sh", 'blockzoo generate --model . --prompt "Hello"', "```", ""]
@@ -91,8 +96,10 @@ def adapter_card(metadata: CheckpointMetadata, *, resizes: bool) -> str:
 
 
 def draft_head_card(base: CheckpointMetadata) -> str:
-    lines = _front_matter(base.hub_id, "tags: [blockzoo, draft-head]")
-    lines += [f"# A draft head for {base.hub_id or f'a local {base.architecture.model_type} model'}", ""]
+    lines = [base.provenance.front_matter(tags=["blockzoo", "draft-head"])]
+    ancestor = base.provenance.base_model
+    local = f"a model made from {ancestor}" if ancestor else f"a local {base.architecture.model_type} model"
+    lines += [f"# A draft head for {base.hub_id or local}", ""]
     lines += ["It drafts several tokens a pass. The base verifies them, so the output is the base's own.", ""]
     revision = f" --revision {base.revision}" if base.revision else ""
     command = f'blockzoo generate --model {base.hub_id or "BASE"}{revision} --draft . --prompt "Hello"'
@@ -101,36 +108,25 @@ def draft_head_card(base: CheckpointMetadata) -> str:
 
 def dflash_card(base: CheckpointMetadata, config: DFlashConfig) -> str:
     kind, name = ("dspark", "DSpark") if config.markov_rank else ("dflash", "DFlash")
-    model = base.hub_id or "BASE"
     count = config.draft_count
+    commands = serving_commands(base.architecture.model_type, "BASE", ".", kind, count)
     return f"""{draft_head_card(base)}
 It is a {name} head of {config.num_hidden_layers} layers that drafts {count} tokens, in the layout of {name}'s authors.
+BASE is the base's folder.
 
-## llama.cpp
-
-blockzoo's authors have run these commands, with a head for SmolLM2-135M-Instruct. BASE is the base's folder, and
-`prompt.txt` holds a prompt that has been through the chat template.
-
-```sh
-python convert_hf_to_gguf.py BASE --outtype f16 --outfile base.gguf
-python convert_hf_to_gguf.py . --target-model-dir BASE --outtype f16 --outfile head.gguf
-llama-speculative-simple -m base.gguf -md head.gguf --spec-type draft-{kind} --spec-draft-n-max {count} -f prompt.txt
-```
-
-## vLLM and SGLang
-
-These have **not been run**.
-
-```sh
-vllm serve {model} --speculative-config '{{"method": "{kind}", "model": ".", "num_speculative_tokens": {count}}}'
-python -m sglang.launch_server --model-path {model} --speculative-algorithm {kind.upper()} \\
-    --speculative-draft-model-path .
-```
+{_by_engine(commands)}
 """
 
 
-def _front_matter(hub_id: str | None, *fields: str) -> list[str]:
-    return ["---", *fields, *([f"base_model: {hub_id}"] if hub_id else []), "---", ""]
+def own_head_section(figures: list[str], commands: dict[str, str]) -> str:
+    """For the card of a model that has its head in a subfolder."""
+    opening = "`draft/` holds a head for speculative decoding, which gives the same text in fewer passes."
+    return " ".join([opening, *figures]) + f"\n\n{_by_engine(commands)}"
+
+
+def _by_engine(commands: dict[str, str]) -> str:
+    blocks = (f"With {engine}:\n\n```sh\n{command}\n```" for engine, command in commands.items())
+    return "\n\n".join([*blocks, "blockzoo's documentation says which engines have been run, under Limits."])
 
 
 def _blocks(settings: DiffusionSettings) -> str:

@@ -4,6 +4,7 @@ import filecmp
 import json
 import logging
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -15,13 +16,13 @@ from pydantic import BaseModel, ValidationError
 
 from blockzoo.checkpoints.export.formats import CODE_FILES, SAMPLER
 from blockzoo.checkpoints.metadata import CONFIG, COPIED_FILES, NAMED_TEMPLATES, find_files
+from blockzoo.checkpoints.provenance import CARD
 from blockzoo.checkpoints.tensors import shards
 from blockzoo.errors import BlockzooError, some
-from blockzoo.files import flush_to_disk, sha256_of
+from blockzoo.files import atomic_write, flush_to_disk, sha256_of
 
 log = logging.getLogger(__name__)
 
-CARD = "README.md"
 MANIFEST = "blockzoo_export.json"
 EXPORTED_PATTERNS = (CONFIG, CARD, MANIFEST, *shards.PATTERNS, *COPIED_FILES, *CODE_FILES)
 _EDITED = "edited"
@@ -105,6 +106,19 @@ def staged_export(folder: Path, *, fingerprint: str | None = None, config: str =
         raise BlockzooError(f"Could not write {folder}: {error}. Free some space, or choose another place.") from None
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def set_card_section(folder: Path, title: str, text: str) -> None:
+    """Adds a section to an export's card, or replaces it. A card that the user has edited is left alone."""
+    manifest = Manifest.read(folder)
+    if not (folder / CARD).is_file() or manifest.changed(folder, [CARD]):
+        return
+    others = re.sub(rf"\n## {title}\n.*?(?=\n## |\Z)", "", (folder / CARD).read_text("utf-8"), flags=re.DOTALL)
+    with atomic_write(folder / CARD, folder / ".card.partial") as file:
+        file.write(f"{others}\n## {title}\n\n{text}\n".encode())
+    manifest.files[CARD] = sha256_of(folder / CARD)
+    with atomic_write(folder / MANIFEST, folder / ".card.partial") as file:
+        file.write(json.dumps(manifest.model_dump(), indent=2).encode() + b"\n")
 
 
 def write_files(folder: Path, files: Mapping[str, str | bytes]) -> None:

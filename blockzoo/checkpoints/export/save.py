@@ -1,6 +1,7 @@
 """Write Hugging Face folders, from a model in memory or straight from another checkpoint."""
 
 import json
+import logging
 import math
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
@@ -15,15 +16,15 @@ from blockzoo.checkpoints.diffusion import resolve_diffusion
 from blockzoo.checkpoints.export.card import model_card
 from blockzoo.checkpoints.export.formats import LAYOUTS, Layout, default_layout
 from blockzoo.checkpoints.export.output_folder import (
-    CARD,
     check_destination,
     check_replaceable,
     staged_export,
     write_files,
 )
 from blockzoo.checkpoints.load import dtype_name
-from blockzoo.checkpoints.metadata import CONFIG, CheckpointMetadata, Source, kind_of
+from blockzoo.checkpoints.metadata import CONFIG, HEAD_FOLDER, CheckpointMetadata, Source, kind_of
 from blockzoo.checkpoints.peft.files import SUBFOLDER
+from blockzoo.checkpoints.provenance import CARD
 from blockzoo.checkpoints.tensors import finite, shards
 from blockzoo.checkpoints.tensors.description import Tensor, describe, merged_array, modules_by_path
 from blockzoo.checkpoints.tensors.reader import WeightReader
@@ -35,6 +36,8 @@ from blockzoo.options.keywords import given
 from blockzoo.options.model import DiffusionOptions
 from blockzoo.options.types import ExportFormat
 from blockzoo.sharding.parameters import named_variables
+
+log = logging.getLogger(__name__)
 
 # These describe the source's code, storage and place, not the export's.
 _DROPPED_KEYS = ("auto_map", "attn_implementation", "quantization_config", "_name_or_path", "name_or_path")
@@ -111,6 +114,8 @@ def convert(
     model = reader.metadata.build()
     plan = _plan(model, lambda tensor: tensor.dtype_for(dtype) or reader.natural_dtype(tensor.name))
     _write(model, plan, partial(reader.read, dtype=dtype), folder, layout, fingerprint)
+    if (head := metadata.folder / HEAD_FOLDER / CONFIG).is_file() and not metadata.is_diffusion:
+        log.info("The model's head is not copied. Copy its files from %s to %s.", head.parent, folder / HEAD_FOLDER)
     return reader.metadata
 
 

@@ -13,9 +13,10 @@ from flax import nnx
 from blockzoo.adapters.draft_head import add_draft_head, draft_slots_of
 from blockzoo.adapters.lora import Adapter
 from blockzoo.checkpoints.export.card import draft_head_card
-from blockzoo.checkpoints.export.output_folder import CARD, staged_export
+from blockzoo.checkpoints.export.output_folder import staged_export
 from blockzoo.checkpoints.heads.fingerprint import BaseRecord, checksum, require_causal
 from blockzoo.checkpoints.metadata import CONFIG, DRAFT_HEAD_KEY, CheckpointMetadata
+from blockzoo.checkpoints.provenance import CARD
 from blockzoo.checkpoints.tensors import finite, shards
 from blockzoo.errors import BlockzooError, some, validated
 from blockzoo.files import check_format_version

@@ -12,10 +12,11 @@ from flax import nnx
 
 from blockzoo.adapters.dflash import DFlashHead, add_dflash_head, stack_of
 from blockzoo.checkpoints.export.card import dflash_card
-from blockzoo.checkpoints.export.output_folder import CARD, staged_export
+from blockzoo.checkpoints.export.output_folder import staged_export
 from blockzoo.checkpoints.heads.dflash_config import read_config, written_config
 from blockzoo.checkpoints.heads.fingerprint import BaseRecord, checksum, require_causal
 from blockzoo.checkpoints.metadata import CONFIG, CheckpointMetadata
+from blockzoo.checkpoints.provenance import CARD
 from blockzoo.checkpoints.tensors import finite, shards
 from blockzoo.errors import BlockzooError, located, some, validated
 from blockzoo.files import check_format_version

@@ -11,9 +11,10 @@ import numpy as np
 
 from blockzoo.adapters.lora import AdaptedLinear
 from blockzoo.checkpoints.export.card import adapter_card
-from blockzoo.checkpoints.export.output_folder import CARD, remove_export, staged_export, write_files
+from blockzoo.checkpoints.export.output_folder import remove_export, staged_export, write_files
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.checkpoints.peft import files as peft
+from blockzoo.checkpoints.provenance import CARD
 from blockzoo.checkpoints.tensors import finite, shards
 from blockzoo.checkpoints.tensors.description import EMBEDDING, OUTPUT_MATRIX, describe, merged_array, modules_by_path
 from blockzoo.contracts.settings import CONFIG_KEY, SELF_DRAFT_KEY

@@ -36,6 +36,17 @@ def is_named(data: object) -> bool:
     return isinstance(data, str | PathLike)
 
 
+def hub_ids(data: Data) -> tuple[str, ...]:
+    """The names of the data sets that are read from the Hub."""
+    names = [data] if isinstance(data, str | PathLike) else data if is_named(data) else []
+    return tuple(name for name in map(str, names) if _is_hub_id(name))
+
+
+def _is_hub_id(name: str) -> bool:
+    path = Path(name).expanduser()
+    return bool(hub.ID.fullmatch(name)) and not path.exists() and not files.has_reader(path)
+
+
 def _read_named(name: str, options: SourceOptions, held_out: bool) -> Iterator[Located]:
     """Yields the rows of a folder, a file, a glob or a Hub id. `name` is tried as each, in that order."""
     path = Path(name).expanduser()
@@ -53,7 +64,7 @@ def _read_named(name: str, options: SourceOptions, held_out: bool) -> Iterator[L
         if options.split:
             root = Path(commonpath([found.parent for found in paths]))
             paths = folders.files_of_split(name, paths, root, options.split, held_out)
-    elif hub.ID.fullmatch(name) and not files.has_reader(path):
+    elif _is_hub_id(name):
         yield from hub.read_hub(name, options, held_out)
         return
     else:

@@ -6,7 +6,7 @@ Shapes: b rows, n canvases in a row, k drafts of a canvas.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self, get_args
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -28,7 +28,7 @@ from blockzoo.ops.scored_slots import gather
 from blockzoo.options.keywords import Keywords, flag, given
 from blockzoo.options.model import DiffusionOptions
 from blockzoo.options.training import OptimizerOptions, RunOptions
-from blockzoo.options.types import Dtype, HeadType, Scope
+from blockzoo.options.types import HeadType, Scope
 
 TOKENS_PER_CANVAS = 3  # an example gets one canvas for this many of its tokens, which bounds the canvases of a row
 TEACHER_TEMPERATURE = 0.5  # a greedy draft is accepted for being the likeliest token, so the target is sharpened
@@ -86,8 +86,7 @@ class BlockDraft(Objective):
             raise BlockzooError(f"{flag(asked[0])} is for a PEFT adapter, and a draft head is none. Leave it out.")
         epochs = None if run.max_steps else 2.0
         # Engines take a head's type from its own config, and SGLang turns float32 into float16.
-        dtype = recorded if (recorded := metadata.json.get("torch_dtype")) in get_args(Dtype) else "float32"
-        return {"batch_size": 1, "epochs": epochs, "dtype": dtype, **frozen_base}
+        return {"batch_size": 1, "epochs": epochs, "dtype": metadata.dtype, **frozen_base}
 
     def writes_adapter(self, options: Keywords) -> bool:
         return False

@@ -1,5 +1,6 @@
 """Train a DFlash or DSpark head. The base runs in the same step, so no hidden state is ever stored."""
 
+import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -12,6 +13,7 @@ from jax import Array
 
 from blockzoo.adapters.dflash import DFlashConfig, DFlashHead, HeadMatrix, add_dflash_head, stack_of
 from blockzoo.checkpoints.diffusion import pick_mask_token
+from blockzoo.checkpoints.export.engines import engines_without_heads
 from blockzoo.checkpoints.heads.dflash import StoredDFlashHead, export_dflash_head
 from blockzoo.checkpoints.heads.stored import open_head
 from blockzoo.checkpoints.metadata import CheckpointMetadata
@@ -31,6 +33,8 @@ from blockzoo.options.keywords import Keywords
 from blockzoo.options.training import RunOptions
 from blockzoo.sharding.mesh import is_planned, mesh_of, use_mesh
 from blockzoo.sharding.parameters import named_variables
+
+log = logging.getLogger(__name__)
 
 # From a hidden size on: the default layers and drafts. A small base cannot pay for more, and a large one for fewer.
 _DEFAULT_SIZES = {0: (2, 3), 1024: (3, 7), 2560: (5, 15)}
@@ -54,6 +58,11 @@ class DFlashDraft(BlockDraft):
         if options[RunOptions].lora_rank:
             raise BlockzooError(f"A {self.product} has no adapters. Leave --lora-rank out, and give --head-layers.")
         return super().defaults(metadata, options) | {"learning_rate": min(1.2 / metadata.config.hidden_size, 2e-3)}
+
+    def warn_before_training(self, metadata: CheckpointMetadata) -> None:
+        family = metadata.architecture.model_type
+        if engines := engines_without_heads(family):
+            log.warning("A %s model runs without its head in %s.", family, " and ".join(engines))
 
     @property
     def tokens_per_canvas(self) -> int:

@@ -1,5 +1,6 @@
 """The kinds of draft head, by the value of --head-type."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,7 @@ class AnyHead(BlockDraft):
     """The entry for --objective block_draft. `create` gives the kind that is asked for, or that --draft holds."""
 
     @classmethod
-    def create(cls, metadata: CheckpointMetadata, given: dict[str, Any]) -> BlockDraft:
+    def create(cls, metadata: CheckpointMetadata, given: dict[str, Any], options: Mapping[str, Any]) -> BlockDraft:
         if (source := given.get("draft")) is not None:
             given = given | require_as_stored(given, open_head(source, metadata).training_options, source)
             if given["draft_slots"] > MAX_DRAFT_SLOTS:
@@ -27,4 +28,5 @@ class AnyHead(BlockDraft):
                     f"The head {source} drafts {given['draft_slots']} tokens, and training takes {MAX_DRAFT_SLOTS} at "
                     "most. Lower block_size in a copy of its config.json."
                 )
-        return HEAD_TYPES[given.get("head_type", cls.head_type)](**given).sized_for(metadata)
+        given = {"head_type": "adapter" if options.get("lora_rank") else "dspark"} | given
+        return HEAD_TYPES[given["head_type"]](**given).sized_for(metadata)

@@ -3,7 +3,7 @@
 A token's probability is the one that it had in the pass that committed it, which replaying the trace gives again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,7 +46,7 @@ class GRPO(OnPolicy):
     draft_weight: float | None = None  # of a joint model, whose drafts must follow what it learns to write
 
     @classmethod
-    def create(cls, metadata: CheckpointMetadata, given: dict[str, Any]) -> "GRPO":
+    def create(cls, metadata: CheckpointMetadata, given: dict[str, Any], options: Mapping[str, Any]) -> "GRPO":
         if metadata.self_draft:
             given = {"draft_weight": Joint.draft_weight} | given
         elif "draft_weight" in given:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,7 +13,10 @@ import yaml
 
 from blockzoo.checkpoints.export.output_folder import EXPORTED_PATTERNS, check_destination
 from blockzoo.checkpoints.metadata import CONFIG as MODEL_CONFIG
+from blockzoo.checkpoints.metadata import HEAD_FOLDER
 from blockzoo.checkpoints.peft.files import ADAPTER_CONFIG, SUBFOLDER
+from blockzoo.checkpoints.provenance import CARD
+from blockzoo.checkpoints.tensors.shards import SINGLE
 from blockzoo.checkpoints.train_state import StateStore
 from blockzoo.errors import BlockzooError
 from blockzoo.files import atomic_write, flush_to_disk
@@ -143,10 +147,13 @@ class RunFolder:
     def draw(self, history: list[Metrics], *, is_bound: bool) -> None:
         self._write(self.path / PLOT, loss_plot(history, "held-out bound" if is_bound else "held-out"))
 
+    def stored_record(self) -> RunRecord | None:
+        """The record as it is on disk. It can be read before the folder is claimed."""
+        return read_record(self._record_file) if os.path.exists(self._record_file) else None  # noqa: PTH110
+
     def _read_record(self) -> None:
         self.newest_step = max(self.store.steps(), default=0)
-        if self._record_file.exists():
-            record = read_record(self._record_file)
+        if record := self.stored_record():
             if record.finished and not self.newest_step:
                 raise BlockzooError(
                     f"The run in {self.path} is finished, and its checkpoints are gone. Remove it, {ELSEWHERE}"
@@ -167,6 +174,8 @@ def _gitignore(earlier: str, *, has_local_base: bool) -> str:
     lines = ["# Checkpoints, answers, logs and settings hold training text and local paths.", "/*"]
     names = (".gitignore", ".gitattributes", *(pattern.partition("/")[0] for pattern in EXPORTED_PATTERNS))
     lines += [f"!/{name}" for name in dict.fromkeys(names)]
+    lines += [f"!/{HEAD_FOLDER}", f"/{HEAD_FOLDER}/*"]
+    lines += [f"!/{HEAD_FOLDER}/{name}" for name in (MODEL_CONFIG, CARD, SINGLE)]
     if has_local_base:
         lines.append(f"# {SUBFOLDER}/ is left out too, since an adapter's config names the path of its base.")
     else:

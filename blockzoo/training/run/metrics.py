@@ -4,14 +4,16 @@ import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pydantic
 
 from blockzoo.errors import BlockzooError, some
-from blockzoo.training.run.record import explaining_damage
+from blockzoo.training.evaluation.speed_up import SpeedUp
+from blockzoo.training.run.record import RunRecord, explaining_damage
 
 log = logging.getLogger(__name__)
 
@@ -20,12 +22,22 @@ _MEND = "Mend or remove the line. The weights do not depend on it."
 Metrics = dict[str, Any]  # of one step: a line of metrics.jsonl
 
 
+class HeadResult(NamedTuple):
+    """What --with-head adds to a run."""
+
+    metrics: list[Metrics]
+    speed_up: SpeedUp | None  # if there is held-out data
+    commands: dict[str, str]  # that serve the model with its head, by engine
+
+
 @dataclass(frozen=True, kw_only=True)
 class TrainResult:
     metrics: list[Metrics]
     initial_eval_loss: float | None
-    eval_loss: float | None
+    eval_loss: float | None  # of the exported step
     loss_fell: bool
+    exported_step: int
+    head: HeadResult | None = None
 
 
 class _Line(pydantic.BaseModel, strict=True, extra="allow"):
@@ -57,15 +69,18 @@ def read_metrics(file: Path, last_step: int, *, skip_damaged: bool = False) -> l
     return history
 
 
-def summarise_run(history: list[Metrics], initial_eval_loss: float | None, judged_by: str) -> TrainResult:
+def summarise_run(history: list[Metrics], record: RunRecord, judged_by: str) -> TrainResult:
     """Builds a run's result, and warns if its loss has not fallen: the held-out loss, or else the training loss.
 
     A loss on the model's own answers moves with them, so such a run is judged by its reward.
     """
-    before = initial_eval_loss
-    after = history[-1].get("eval_loss") if history else None
+    before = record.initial_eval_loss
+    after = next((line.get("eval_loss") for line in history if line["step"] == record.exported_step), None)
+    result = partial(
+        TrainResult, metrics=history, initial_eval_loss=before, eval_loss=after, exported_step=record.exported_step or 0
+    )
     if judged_by == "reward":
-        return TrainResult(metrics=history, initial_eval_loss=before, eval_loss=after, loss_fell=_reward_rose(history))
+        return result(loss_fell=_reward_rose(history))
     if before is not None and after is not None:
         kind, first, last, fell = "held-out", before, after, after < before - 1e-3
     else:
@@ -76,7 +91,7 @@ def summarise_run(history: list[Metrics], initial_eval_loss: float | None, judge
             "If it rose, try a lower --learning-rate; if it stayed level, a higher one or more steps.",
             *(kind, first, last),
         )
-    return TrainResult(metrics=history, initial_eval_loss=before, eval_loss=after, loss_fell=fell)
+    return result(loss_fell=fell)
 
 
 def _reward_rose(history: list[Metrics]) -> bool:

@@ -10,6 +10,7 @@ from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.contracts.settings import DiffusionSettings
 from blockzoo.data.tokenizer.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError
+from blockzoo.options.keywords import Keywords
 from blockzoo.training.run.record import ENCODING_VERSION, MEND_RECORD, MaskToken, RunRecord, mask_token_of
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,13 @@ def read_record(file: Path) -> RunRecord:
     if record.finished and not record.exported_step:  # earlier releases did not note it
         record.exported_step = record.steps
     return record
+
+
+def with_earlier_defaults(options: Keywords, record: RunRecord | None) -> Keywords:
+    """Heads were adapters by default, so the command that started such a run names no type."""
+    earlier = record.settings if record else {}
+    is_adapter_head = earlier.get("objective") == options.flat["objective"] == "block_draft" and earlier["lora_rank"]
+    return options.replace(head_type="adapter") if is_adapter_head and not options.flat["head_type"] else options
 
 
 def recorded_settings(record: RunRecord, current: dict[str, Any]) -> dict[str, Any]:

@@ -68,6 +68,7 @@ class RunRecord(_Part):
     mask_token: MaskToken | None = None
     reference_digest: str | None = None  # of an objective's frozen model, such as a teacher
     earlier_stages: list[Stage] = Field(default_factory=list)  # one for each time that the run was extended
+    stopped_at: Count | None = None  # the last step, if --patience ended the run
     exported_step: Count | None = None  # of the weights that were last exported into the run's folder
 
     @classmethod

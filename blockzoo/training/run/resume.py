@@ -1,15 +1,15 @@
 """Whether a stored run may go on with today's settings, model, data and length, and what it then records."""
 
-import dataclasses
 import logging
 
 from blockzoo.data.readers import Data
 from blockzoo.errors import BlockzooError
 from blockzoo.options.data import SourceOptions
-from blockzoo.options.keywords import flag
-from blockzoo.options.training import ExecutionOptions
+from blockzoo.options.keywords import field_names, flag
+from blockzoo.options.training import HEAD_FLAGS, ExecutionOptions, HeadOptions
 from blockzoo.training.config import Regenerate, RunConfig, Task, fixed_options, resolve_run
 from blockzoo.training.run import migrations
+from blockzoo.training.run.best_step import evaluations_since_best
 from blockzoo.training.run.folder import CONFIG, ELSEWHERE, RunFolder
 from blockzoo.training.run.record import RunRecord, Stage
 from blockzoo.training.setup import ModelSetup
@@ -17,13 +17,14 @@ from blockzoo.training.setup import ModelSetup
 log = logging.getLogger(__name__)
 
 # A run's length is compared in steps. Its model, teacher and data are compared by their content, so they may move.
-_FREE_TO_CHANGE = {"max_steps", "epochs", "mesh", "dtype", "no_merge", "revision", "teacher"} | {
-    field.name for field in dataclasses.fields(ExecutionOptions)
-}
+_FREE_TO_CHANGE = {"max_steps", "epochs", "mesh", "dtype", "no_merge", "revision", "teacher"}
+_FREE_TO_CHANGE |= field_names(ExecutionOptions, HeadOptions)
 # These say only what the data is, so they may change with it.
-_OF_THE_DATA = {"max_length", "row_length", "eval_split", "eval_fraction"} | {
-    field.name for field in dataclasses.fields(SourceOptions)
-}
+_OF_THE_DATA = {"max_length", "row_length", "eval_split", "eval_fraction"} | field_names(SourceOptions)
+
+
+class FinishedError(BlockzooError):
+    """The run has nothing left to train."""
 
 
 class StoredRun:
@@ -64,7 +65,7 @@ class StoredRun:
         changes = "; ".join(self._data_changes(new, config))
         if changes and not self._data_may_change:
             raise self._data_changed(changes)
-        self._check_length(new.steps)
+        self._check_length(new.steps, config.options[ExecutionOptions].patience)
         if changes:
             log.warning("Going on from the stored weights and moments, although %s.", changes)
         kept = {
@@ -80,6 +81,8 @@ class StoredRun:
         free = _FREE_TO_CHANGE | (_OF_THE_DATA if self._data_may_change else set())
         if earlier["draft"] and current["draft"]:  # it may move; the checkpoint replaces its values
             free |= {"draft"}
+        if earlier["with_head"] or current["with_head"]:  # the head's own run compares these
+            free |= set(HEAD_FLAGS) - field_names(type(task.objective))
         if changes := [
             f"{flag(name)} was {_shown(earlier[name])} and is now {_shown(value)}"
             for name, value in current.items()
@@ -95,19 +98,27 @@ class StoredRun:
         if (loader.store.digest(old.examples) if loader.windowed else new.digests.data) != old.digests.data:
             changes.append(f"the data differs{_counts(old.examples, new.examples)}")
         if bool(old.digests.held_out) != bool(new.digests.held_out):
-            changes.append("held-out data was added or removed, which --eval-every does if none is named")
+            changes.append(
+                "held-out data was added or removed, which --eval-every, --keep-best and --patience do if none is named"
+            )
         elif old.digests.held_out != new.digests.held_out:
             changes.append(f"the held-out data differs{_counts(old.held_out_examples, new.held_out_examples)}")
         if old.row_length != new.row_length:
             changes.append(f"a row had {old.row_length:,} slots and now has {new.row_length:,}")
         return changes
 
-    def _check_length(self, steps: int) -> None:
+    def _check_length(self, steps: int, patience: int | None) -> None:
         folder = self._folder
         planned = self._record.steps
+        has_stopped = self._record.finished and self._record.stopped_at == folder.saved_step
+        if has_stopped and patience and evaluations_since_best(folder.saved_history) >= patience:
+            raise FinishedError(
+                f"The run in {folder.path} stopped early, at step {folder.saved_step}. Raise --patience to go on, "
+                f"{ELSEWHERE}"
+            )
         # A finished run that has lost its last checkpoint can be finished again.
         if self._record.finished and steps <= planned == folder.saved_step:
-            raise BlockzooError(
+            raise FinishedError(
                 f"The run in {folder.path} is finished, at step {planned}. Raise --max-steps to extend it, {ELSEWHERE}"
             )
         if steps < planned:
@@ -121,7 +132,7 @@ class StoredRun:
         old = self._record
         if (old.steps, old.config.epochs) == (new.steps, new.config.epochs):
             return old.earlier_stages
-        reached = old.steps if old.finished else self._folder.newest_step
+        reached = (old.stopped_at or old.steps) if old.finished else self._folder.newest_step
         return [*old.earlier_stages, Stage(until=reached, steps=old.steps, epochs=old.config.epochs)]
 
     def _started_otherwise(self, changes: str) -> BlockzooError:

@@ -7,6 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import urlsplit
 
+import dflash_heads
 import huggingface_hub
 import pytest
 import tiny
@@ -18,6 +19,9 @@ from blockzoo import BlockzooError
 from blockzoo.checkpoints.export.save import convert
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.checkpoints.summary import summarise
+from blockzoo.generation.generator import GenerationSetup
+from blockzoo.options.generation import GENERATION_GROUPS
+from blockzoo.options.keywords import Keywords
 from blockzoo.options.model import DiffusionOptions
 
 REPO, NEW, OLD = "someone/model", "a" * 40, "b" * 40
@@ -121,6 +125,26 @@ def test_a_revision_that_cannot_apply_is_refused(hub, llama):
         for function in (blockzoo.load, blockzoo.check):
             with pytest.raises(BlockzooError, match=message):
                 function(model, revision=revision)
+
+
+def test_a_card_names_the_real_base_its_licence_and_the_data_through_every_export(hub, tmp_path, monkeypatch):
+    hub.commits[NEW]["README.md"] = b"---\nlicense: other\nlicense_name: own\nbase_model: [someone/older]\n---\n"
+    monkeypatch.setattr("blockzoo.data.readers.hub.read_hub", lambda *_: (("a row", row) for row in tiny.CHATS))
+    convert(REPO, tmp_path / "converted", None, DiffusionOptions())
+    data = ["someone/chats", tiny.write_rows(tmp_path / "private.jsonl", tiny.CHATS)]
+    blockzoo.train(tmp_path / "converted", data, tmp_path / "tuned", max_steps=1, batch_size=1, row_length=96)
+    convert(tmp_path / "tuned", tmp_path / "again", "bfloat16", DiffusionOptions())
+    fields = huggingface_hub.metadata_load(tmp_path / "again/README.md")
+    expected = {"base_model": REPO, "license": "other", "license_name": "own", "datasets": ["someone/chats"]}
+    assert fields == {"library_name": "transformers", "tags": ["blockzoo"], **expected}
+
+
+def test_a_model_on_the_hub_brings_its_head(hub, tmp_path):
+    head = dflash_heads.write(tmp_path / "head", dflash_heads.dflash_config(), dflash_heads.tensors())
+    hub.commits[NEW] |= {f"draft/{file.name}": file.read_bytes() for file in head.iterdir()}
+    assert not GenerationSetup(REPO, Keywords({"schedule": "plain"}, *GENERATION_GROUPS)).can_draft
+    assert not (hub.snapshot / "draft/model.safetensors").exists()
+    assert GenerationSetup(REPO, Keywords({}, *GENERATION_GROUPS)).can_draft
 
 
 def test_offline_a_cached_model_loads(hub, go_offline, llama, tmp_path):
