@@ -143,3 +143,12 @@ def test_an_adapter_head_goes_on_from_a_stored_one(llama, random_head, tmp_path)
     blockzoo.train(llama, tiny.CHATS, tmp_path / "out", draft=random_head, **options)
     for name, tensor in tiny.read_tensors(random_head).items():
         np.testing.assert_allclose(tiny.read_tensors(tmp_path / "out")[name], tensor, atol=1e-6)
+
+
+def test_the_default_is_dspark_but_a_stored_adapter_run_goes_on_as_it_began(base, tmp_path):
+    options = {"objective": "block_draft", "max_steps": 2}
+    blockzoo.train(base, tiny.CHATS, tmp_path / "new", **options)
+    assert tiny.read_json(tmp_path / "new/config.json")["markov_rank"]
+    stopped(base, tiny.CHATS, tmp_path / "older", at=1, head_type="adapter", **options)
+    blockzoo.train(base, tiny.CHATS, tmp_path / "older", **options)
+    assert tiny.read_json(tmp_path / "older/config.json")["block_draft"]["rank"] == 32

@@ -37,7 +37,7 @@ def test_a_run_resumes_and_microbatches_and_remat_change_nothing(llama, tmp_path
 
 
 def test_data_and_plan_describe_the_run_that_train_makes(llama, cli, chats, tmp_path):
-    flags = {"model": llama, "objective": "block_draft", "max_length": 48}
+    flags = {"model": llama, "objective": "block_draft", "lora_rank": 32, "max_length": 48}
     trained = cli("train", data=chats, output_dir=tmp_path / "head", lora_alpha=8, max_steps=1, **flags)
     slots = int(re.search(r"1 x (\d+) slots", trained.err)[1])
     shown, causal = (cli("data", data=chats, **flags | change).out for change in ({}, {"objective": "causal_lm"}))

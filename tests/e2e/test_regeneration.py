@@ -24,7 +24,7 @@ def regenerate(llama, tmp_path, monkeypatch):
             blockzoo.train(llama, data, tmp_path / "out", **OPTIONS | options)
         return tiny.read_rows(tmp_path / "out/answers.jsonl")
 
-    monkeypatch.setattr("blockzoo.training.train.Run", start)
+    monkeypatch.setattr("blockzoo.training.launch.Run", start)
     return run
 
 

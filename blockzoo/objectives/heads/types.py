@@ -28,5 +28,6 @@ class AnyHead(BlockDraft):
                     f"The head {source} drafts {given['draft_slots']} tokens, and training takes {MAX_DRAFT_SLOTS} at "
                     "most. Lower block_size in a copy of its config.json."
                 )
-        given = {"head_type": "adapter" if options.get("lora_rank") else "dspark"} | given
+        wants_adapters = options.get("lora_rank") or options.get("lora_alpha")
+        given = {"head_type": "adapter" if wants_adapters else "dspark"} | given
         return HEAD_TYPES[given["head_type"]](**given).sized_for(metadata)
