@@ -49,7 +49,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--folder", type=Path, default=Path("demo-output"))
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--steps", type=int, default=24)
     args, further = parser.parse_known_args()  # any other flag goes to `blockzoo train`
 
     folder = args.folder / f"seed-{args.seed}"

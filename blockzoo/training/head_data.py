@@ -21,6 +21,7 @@ from blockzoo.training.evaluation.speed_up import prompt_length
 _MIN_ROWS = 256
 _MAX_ROWS = 20_000
 _EPOCHS = 2
+_STEP_TOKENS = 256  # in a smaller step, the head's optimizer takes longer than its gradients
 
 
 class HeadInputs(NamedTuple):
@@ -52,7 +53,8 @@ class HeadData:
     def after(self, tuning: RunConfig, tokens: int) -> HeadInputs:
         """By default the head gets as much of the data as the fine-tune has read, in `tokens`."""
         asked = self._options
-        share = 1.0 if asked.head_data else min(tokens / tuning.data.loader.store.tokens, 1.0)
+        store = tuning.data.loader.store
+        share = 1.0 if asked.head_data else min(tokens / store.tokens, 1.0)
         wanted = asked.head_rows or min(max(math.ceil(share * self._count), _MIN_ROWS), _MAX_ROWS)
         if self._has_text:  # there is nothing to answer, and a row may be a whole book
             epochs = None if asked.head_steps else asked.head_epochs or _EPOCHS * share
@@ -63,6 +65,7 @@ class HeadData:
         if self._holds_held_out:
             rows = _without_held_out(rows, tuning, raw=self._raw) or rows
         options = {
+            "batch_size": max(round(_STEP_TOKENS * len(store) / store.tokens / 2), 1),  # a row holds two examples
             "regenerate": True,
             "raw": self._raw or None,
             "max_new_tokens": tuning.options[RunOptions].max_new_tokens,
