@@ -21,7 +21,7 @@ NEEDS = {"tunix": "tunix", "blockzoo parity": "torch", "from transformers": "tor
 
 def blocks(page, language):
     text = page.read_text(encoding="utf-8").replace("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2")
-    text = re.sub(r"(max.steps.)[69]0", r"\g<1>2", text)
+    text = re.sub(r"(max.steps.)(?:[69]0|24)", r"\g<1>2", text)
     text = re.sub(r"--max-new-tokens (200|44)", "--max-new-tokens 9", text)
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
