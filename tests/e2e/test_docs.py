@@ -22,6 +22,8 @@ NEEDS = {"tunix": "tunix", "blockzoo parity": "torch", "from transformers": "tor
 def blocks(page, language):
     text = page.read_text(encoding="utf-8").replace("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2")
     text = re.sub(r"(max.steps.)(?:[69]0|24)", r"\g<1>2", text)
+    text = text.replace("--with-head dspark --", "--with-head dspark --head-steps 2 --max-new-tokens 9 --")
+    text = text.replace("with_head: dspark", "with_head: dspark\nhead_steps: 2\nmax_new_tokens: 9")
     text = re.sub(r"--max-new-tokens (200|44)", "--max-new-tokens 9", text)
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
