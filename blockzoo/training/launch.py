@@ -91,7 +91,7 @@ def launch(
                 if not may_be_done:
                     raise
                 log.info("The run in %s is finished already.", folder.path)
-                return config, summarise_run(folder.saved_history, folder.record, task.objective.judged_by)
+                return config, _as_finished(config, folder, setup)
         else:
             task = task._replace(metadata=task.metadata.with_date(datetime.now()))
             setup = ModelSetup(task)
@@ -100,6 +100,18 @@ def launch(
     hosts.require_agreement((folder.newest_step, config.options.flat, record.digests, record.reference_digest))
     warn_of_ignored_noise(task.metadata)
     return config, Run(config, folder, setup).train_to_end(record, listeners.step)
+
+
+def _as_finished(config: RunConfig, folder: RunFolder, setup: ModelSetup) -> TrainResult:
+    """The result of a finished run, which is exported again if the options for that have changed."""
+    record = folder.record
+    assert record
+    asked = {name: config.settings[name] for name in ("dtype", "no_merge", "keep_best")}
+    if all(record.settings.get(name, False) == value for name, value in asked.items()):
+        return summarise_run(folder.saved_history, record, config.objective.judged_by)
+    result = export_saved(config.objective, config.options, folder, setup)
+    folder.update_record(config=record.config.model_copy(update=asked))
+    return result
 
 
 def export_checkpoint(task: Task, folder: RunFolder) -> TrainResult:

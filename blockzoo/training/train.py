@@ -1,12 +1,13 @@
 """`train`: check the arguments, and start one run, or with --with-head several."""
 
+import logging
 from os import PathLike
 from typing import Any
 
 import numpy as np
 
 from blockzoo.checkpoints.export.save import check_apart
-from blockzoo.checkpoints.metadata import Source
+from blockzoo.checkpoints.metadata import HEAD_FOLDER, Source
 from blockzoo.data.readers import Data, hub_ids
 from blockzoo.errors import BlockzooError
 from blockzoo.files import output_path
@@ -20,6 +21,8 @@ from blockzoo.training.run import charts, migrations, trackers
 from blockzoo.training.run.folder import RunFolder
 from blockzoo.training.run.metrics import TrainResult
 from blockzoo.training.with_head import train_with_head
+
+log = logging.getLogger(__name__)
 
 
 def train(
@@ -67,4 +70,7 @@ def train(
         if keywords[HeadOptions].with_head:
             return train_with_head(task, folder, data, eval_data, listeners, data_may_change=accept_changed_data)
         with claimed(task, folder):
-            return launch(task, folder, data, eval_data, listeners, data_may_change=accept_changed_data)[1]
+            _, result = launch(task, folder, data, eval_data, listeners, data_may_change=accept_changed_data)
+    if (head := folder.path / HEAD_FOLDER).is_dir():
+        log.warning("%s is for the earlier weights. Remove it, or repeat this command with --with-head.", head)
+    return result

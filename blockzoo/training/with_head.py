@@ -3,6 +3,8 @@
 import gc
 import logging
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -14,7 +16,7 @@ from blockzoo.checkpoints.export.engines import serving_commands
 from blockzoo.checkpoints.export.output_folder import set_card_section
 from blockzoo.checkpoints.metadata import HEAD_FOLDER, CheckpointMetadata
 from blockzoo.checkpoints.tensors.reader import WeightReader
-from blockzoo.data.readers import Data
+from blockzoo.data.readers import Data, hub_ids
 from blockzoo.errors import BlockzooError
 from blockzoo.objectives.heads.base import BlockDraft
 from blockzoo.objectives.registry import choose_objective
@@ -26,7 +28,7 @@ from blockzoo.training.config import Task, resolve_task
 from blockzoo.training.evaluation.speed_up import measure_speed_up
 from blockzoo.training.head_data import HeadData
 from blockzoo.training.launch import Listeners, claimed, launch
-from blockzoo.training.run.folder import RunFolder
+from blockzoo.training.run.folder import ELSEWHERE, RunFolder
 from blockzoo.training.run.metrics import HeadResult, TrainResult
 
 log = logging.getLogger(__name__)
@@ -61,10 +63,11 @@ def train_with_head(
 
         inputs = head_data.after(tuning, tuned.metrics[-1]["num_tokens"])
         head_task = resolve_task(folder.path, Keywords(head_options | inputs.options, *TRAINING_GROUPS))
+        head_task = head_task._replace(metadata=head_task.metadata.trained_on(hub_ids(asked.head_data or ())))
         head_folder = RunFolder(folder.path / HEAD_FOLDER)
         _set_outdated_head_aside(head_folder, head_task.metadata)
         on_head = listeners._replace(title=_STAGES[2], answering_title=_STAGES[1], marks={"stage": "head"})
-        with claimed(head_task, head_folder):
+        with _advising_on_the_head(head_folder), claimed(head_task, head_folder):
             may_change = data_may_change or not head_folder.record  # answers alone are simply written anew
             _, head = launch(
                 head_task, head_folder, inputs.data, None, on_head, data_may_change=may_change, may_be_done=True
@@ -97,6 +100,15 @@ def _check(task: Task) -> None:
         raise BlockzooError("Engines run a head on merged weights. Leave --no-merge or --with-head out.")
     if jax.process_count() > 1:
         raise BlockzooError("--with-head runs in one process. Leave it out, and then use --objective block_draft.")
+
+
+@contextmanager
+def _advising_on_the_head(folder: RunFolder) -> Iterator[None]:
+    """Another --output-dir, which a run's messages advise, would repeat the fine-tune."""
+    try:
+        yield
+    except BlockzooError as error:
+        raise BlockzooError(str(error).replace(ELSEWHERE, f"or remove {folder.path} to train a new head.")) from None
 
 
 def _set_outdated_head_aside(folder: RunFolder, base: CheckpointMetadata) -> None:

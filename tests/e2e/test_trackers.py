@@ -40,17 +40,10 @@ def resumed(llama, tmp_path, monkeypatch, caplog):
 
 def test_wandb(resumed, tmp_path):
     losses = resumed("wandb")
-    from wandb.proto.wandb_internal_pb2 import Record
-    from wandb.sdk.internal.datastore import DataStore
-
-    files, found = sorted((tmp_path / "out/wandb").glob("offline-run-*/*.wandb")), {}
-    for file in files:
-        (store := DataStore()).open_for_scan(str(file))
-        while (content := store.scan_data()) is not None:
-            items = Record.FromString(content).history.item
-            if row := {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}:
-                found[row["_step"]] = row["loss"]
-    assert found == losses and len({file.name for file in files}) == 1
+    first, second = sorted((tmp_path / "out/wandb").glob("offline-run-*/*.wandb"))
+    # The client has no reader for its log, which holds each value as JSON.
+    steps = [[step for step in losses if json.dumps(losses[step]).encode() in x.read_bytes()] for x in (first, second)]
+    assert steps == [[1, 2], [3]] and first.name == second.name
 
 
 def test_mlflow(resumed):

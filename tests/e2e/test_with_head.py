@@ -109,6 +109,25 @@ def test_with_lora_the_head_learns_the_merged_models_own_answers_but_not_the_hel
     assert again.status == 0 and again.err.count("finished already") == 2 and "vllm serve" in again.out
 
 
+def test_a_head_can_be_added_to_a_finished_run_that_has_no_merged_export(llama, tmp_path, caplog):
+    rows, out = [*ROWS, {"text": "Once upon a time."}], tmp_path / "out"
+    tuning = TUNING | {"max_steps": 2, "lora_rank": 2, "eval_data": [*ROWS, tiny.chat("Tea?", "Long. " * 9)]}
+    blockzoo.train(llama, rows, out, no_merge=True, **tuning)
+    report = blockzoo.train(llama, rows, out, **tuning | HEAD | {"head_steps": 2}).head.speed_up
+    assert "0 of 2 that are short enough" in report.describe()[0] and (out / "model.safetensors").exists()
+    assert len(tiny.read_rows(out / "draft/answers.jsonl")) == len(ROWS)
+    with pytest.raises(BlockzooError, match="draft to train a new head"):
+        blockzoo.train(llama, rows, out, **tuning | HEAD | {"head_steps": 2, "with_head": "dflash"})
+    blockzoo.train(llama, rows, out, **tuning | {"max_steps": 3})
+    assert "is for the earlier weights" in caplog.text
+
+
+def test_prompts_that_leave_no_room_are_refused_at_once(llama, tmp_path):
+    prompts = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": "Tea? " * 60}])
+    with pytest.raises(BlockzooError, match="No prompt of --head-data"):
+        run(llama, tmp_path / "out", head_data=prompts)
+
+
 def test_plain_text_is_learned_as_it_is(llama, tmp_path):
     (book := tmp_path / "book.txt").write_text("Once upon a time there was a teapot. " * 9)
     result = blockzoo.train(

@@ -23,7 +23,8 @@ _OVERRUN = 16  # tokens past its reference's length, where an answer is cut
 @dataclass(frozen=True, kw_only=True)
 class SpeedUp:
     answers: int
-    exact_match: float | None  # the share that equal the data's own, as in `eval`; None for plain text
+    compared: int  # those whose reference fits in --max-new-tokens; plain text has none
+    exact_match: float | None  # the share of those that equal their reference, as in `eval`
     same_answers: int  # with drafts as without; they differ only by rounding
     tokens_per_pass: float  # with the prefill as a pass
     tokens_per_second: float
@@ -32,10 +33,12 @@ class SpeedUp:
     best_drafts: int  # estimated for this device, from each slot's acceptance
 
     def describe(self) -> list[str]:
-        quality = [] if self.exact_match is None else [f"{self.exact_match:.0%} equal the data's own"]
+        quality = f"Of {self.answers} held-out answers, {self.same_answers} are the same with drafts as without."
+        if self.exact_match is not None:
+            which = "" if self.compared == self.answers else " that are short enough to compare"
+            quality += f" {round(self.exact_match * self.compared)} of {self.compared}{which} equal the data's own."
         return [
-            f"Of {self.answers} held-out answers, "
-            + " and ".join([*quality, f"{self.same_answers} are the same with drafts as without."]),
+            quality,
             f"At batch 1 it writes {self.tokens_per_pass:.2f} tokens a pass, and is {self.speed_up:.2f}x as fast as "
             "plain decoding.",
             f"The head alone, as other engines run it, gives {self.head_tokens_per_pass:.2f} tokens a pass. "
@@ -75,6 +78,7 @@ def measure_speed_up(
     costs = model.backend.ridge_slots + 2 + np.arange(len(tokens))
     return SpeedUp(
         answers=len(questions),
+        compared=len(judged),
         exact_match=sum(judged) / len(judged) if judged else None,
         same_answers=sum(ours.token_ids == theirs.token_ids for ours, theirs in zip(drafted, plain, strict=True)),
         tokens_per_pass=_tokens_per_pass(drafted),

@@ -39,8 +39,10 @@ def read_record(file: Path) -> RunRecord:
 
 
 def with_earlier_defaults(options: Keywords, record: RunRecord | None) -> Keywords:
-    """Heads were adapters by default, so the command that started such a run names no type."""
+    """Keeps the defaults that a stored run began with: its dtype if a head is added, and an adapter head's type."""
     earlier = record.settings if record else {}
+    if options.flat["with_head"] and not options.flat["dtype"]:
+        options = options.replace(dtype=earlier.get("dtype"))
     is_adapter_head = earlier.get("objective") == options.flat["objective"] == "block_draft" and earlier["lora_rank"]
     return options.replace(head_type="adapter") if is_adapter_head and not options.flat["head_type"] else options
 

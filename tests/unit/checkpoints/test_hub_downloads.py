@@ -140,7 +140,7 @@ def test_a_card_names_the_real_base_its_licence_and_the_data_through_every_expor
 
 
 def test_a_model_on_the_hub_brings_its_head(hub, tmp_path):
-    base = dflash_heads.write_base(tmp_path / "base", "llama", by_transformers=False)
+    base = dflash_heads.write_base(tmp_path, "llama", by_transformers=False)
     hub.commits[NEW] = {file.name: file.read_bytes() for file in base.iterdir()}
     head = dflash_heads.write(tmp_path / "head", dflash_heads.dflash_config(), dflash_heads.tensors())
     hub.commits[NEW] |= {f"draft/{file.name}": file.read_bytes() for file in head.iterdir()}
