@@ -99,7 +99,9 @@ def _check(task: Task) -> None:
     if task.options[RunOptions].no_merge:
         raise BlockzooError("Engines run a head on merged weights. Leave --no-merge or --with-head out.")
     if jax.process_count() > 1:
-        raise BlockzooError("--with-head runs in one process. Leave it out, and then use --objective block_draft.")
+        raise BlockzooError(
+            f"--with-head runs in one process. Leave it out, and then use --objective {BlockDraft.name}."
+        )
 
 
 @contextmanager

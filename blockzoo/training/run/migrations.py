@@ -10,6 +10,7 @@ from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.contracts.settings import DiffusionSettings
 from blockzoo.data.tokenizer.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError
+from blockzoo.objectives.registry import get_objective
 from blockzoo.options.keywords import Keywords
 from blockzoo.training.run.record import ENCODING_VERSION, MEND_RECORD, MaskToken, RunRecord, mask_token_of
 
@@ -43,7 +44,10 @@ def with_earlier_defaults(options: Keywords, record: RunRecord | None) -> Keywor
     earlier = record.settings if record else {}
     if options.flat["with_head"] and not options.flat["dtype"]:
         options = options.replace(dtype=earlier.get("dtype"))
-    is_adapter_head = earlier.get("objective") == options.flat["objective"] == "block_draft" and earlier["lora_rank"]
+    name = options.flat["objective"]
+    is_adapter_head = (
+        name and name == earlier.get("objective") and earlier["lora_rank"] and get_objective(name).imitates_base
+    )
     return options.replace(head_type="adapter") if is_adapter_head and not options.flat["head_type"] else options
 
 
