@@ -55,9 +55,11 @@ def train(
 
 
 def _summarise(result: "TrainResult") -> None:
+    from blockzoo.training.run.metrics import has_answers
+
     first = result.metrics[0]
     last = result.metrics[-1]
-    key = "reward" if last.keys() >= {"reward", "tokens_per_pass"} else "loss"  # a loss on its own answers says little
+    key = "reward" if has_answers(last) else "loss"
     terminal.say(
         f"Trained {last['step']:,} steps on {last['num_tokens']:,} tokens. "
         f"The {key} was {first[key]:.3f} in the first step and {last[key]:.3f} in the last."

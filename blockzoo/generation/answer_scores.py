@@ -53,7 +53,7 @@ class AnswerScorer:
         started_at = generator.seconds
         for done, (question, result) in enumerate(self._prompts.answers(generator), 1):
             tokens += len(result.token_ids)
-            passes += 1 + result.forwards
+            passes += result.passes
             reference = question.reference
             is_right = None if reference is None else self._compared(result.text) == self._compared(reference)
             right += bool(is_right)

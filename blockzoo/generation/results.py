@@ -18,6 +18,11 @@ class Generation:
     logprobs: list[TokenLogprob] | None = None  # for each token, if they were asked for
     trace: Trace | None = None  # if it was asked for
 
+    @property
+    def passes(self) -> int:
+        """All passes of the model, with the prefill as one."""
+        return 1 + self.forwards
+
     def as_json(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}
 

@@ -44,7 +44,7 @@ class Metrics:
 
     def count(self, result: Generation, reused: int) -> None:
         tokens = len(result.token_ids)
-        passes = 1 + result.forwards
+        passes = result.passes
         self._tokens += tokens
         self._passes += passes
         for total, amount in zip(self._totals, (len(result.prompt_token_ids), reused, tokens, passes), strict=True):

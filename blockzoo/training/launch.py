@@ -15,7 +15,7 @@ from blockzoo.training.loop import OnStep, Run, export_saved
 from blockzoo.training.progress import OnProgress
 from blockzoo.training.regeneration import Regeneration
 from blockzoo.training.run.folder import RunFolder
-from blockzoo.training.run.metrics import Metrics, TrainResult, summarise_run
+from blockzoo.training.run.metrics import Metrics, TrainResult, has_answers, summarise_run
 from blockzoo.training.run.record import ENCODING_VERSION, FORMAT, Digests, RunRecord, Settings, mask_token_of
 from blockzoo.training.run.resume import FinishedError, StoredRun
 from blockzoo.training.setup import ModelSetup
@@ -35,7 +35,7 @@ class Listeners(NamedTuple):
 
     def step(self, metrics: Metrics, steps: int) -> None:
         status = f"loss {metrics['loss']:.3f}  {metrics['tokens_per_second']:,.0f} tokens/s"
-        if metrics.keys() >= {"reward", "tokens_per_pass"}:
+        if has_answers(metrics):
             status += f"  reward {metrics['reward']:.3f}  {metrics['tokens_per_pass']:.2f} tokens a pass"
         self.on_progress(self.title, metrics["step"], steps, status)
         if self.on_step:

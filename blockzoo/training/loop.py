@@ -122,15 +122,13 @@ class Run:
         with deferred_signals() as signals, self._saving_if_a_function_fails():
             for step, stage, item in prefetched(self._steps_after(folder.saved_step, stages)):
                 self._running.append(self._start(step, stage.steps, item))
-                needs_weights = (
-                    self._config.data.needs_latest_weights or step == last or self._evaluates(step, stage.steps)
-                )
+                evaluates = self._evaluates(step, stage.steps)
+                needs_weights = self._config.data.needs_latest_weights or step == last or evaluates
                 self._finish_steps(leaving=0 if needs_weights else self._backend.steps_ahead)
                 signal = signals[0] if signals else SIGTERM if self._failure else 0
                 is_due = step % every == 0 if every else time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
-                has_evaluated = self._evaluates(step, stage.steps)
-                is_due |= has_evaluated and self._best_step() == step
-                gives_up = has_evaluated and step < last and self._is_out_of_patience()
+                is_due |= evaluates and self._best_step() == step
+                gives_up = evaluates and step < last and self._is_out_of_patience()
                 # Hosts have their own clocks and signals, and all must save together.
                 is_due, signal = hosts.gathered(is_due, signal).max(axis=0).tolist()
                 if is_due or signal or gives_up or step == last:
@@ -251,11 +249,11 @@ def export_saved(objective: Objective, options: Keywords, folder: RunFolder, set
     _restore(trainer, folder)
     folder.refuse_older_export()  # again, since damage to a step without checksums shows only when it is read
     _export(trainer, objective, options, folder, folder.saved_history)
-    if record.finished and folder.saved_step < (reached := record.stopped_at or record.steps):
+    if record.finished and folder.saved_step < record.last_step:
         log.warning(
             "The export is now that of step %d, though the run had reached step %d. "
             "Run the command without --export-only to train the lost steps again.",
-            *(folder.saved_step, reached),
+            *(folder.saved_step, record.last_step),
         )
     assert folder.record
     return summarise_run(folder.saved_history, folder.record, objective.judged_by)

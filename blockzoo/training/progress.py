@@ -4,8 +4,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from tqdm.auto import tqdm
-
 OnProgress = Callable[[str, int, int, str], None]  # the stage's title, its work done and in all, and a status
 
 
@@ -18,6 +16,8 @@ def default_progress() -> Iterator[OnProgress]:
     if "ipykernel" not in sys.modules:
         yield ignore_progress
         return
+    from tqdm.auto import tqdm
+
     bars: dict[str, tqdm] = {}
     with ExitStack() as stack:
 

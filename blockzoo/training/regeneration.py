@@ -6,14 +6,13 @@ import logging
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from blockzoo.data.prompts import Dialogue, dialogue_of, encode_prompt
-from blockzoo.data.readers import Data, is_named, read_rows
+from blockzoo.data.readers import Data, names_of, read_rows
 from blockzoo.data.rows.formats import Chat, recognise
 from blockzoo.errors import BlockzooError, located
 from blockzoo.files import atomic_write, check_format_version, flush_to_disk, parse_json_object
@@ -66,8 +65,7 @@ class Regeneration:
                 "--regenerate runs in one process. Write the answers with `blockzoo generate --data --output` first, "
                 "and train on those without the flag."
             )
-        names = ([data] if isinstance(data, str | PathLike) else data) if is_named(data) else []
-        if {Path(str(name)).resolve() for name in names} & {
+        if {Path(name).resolve() for name in names_of(data)} & {
             self._folder.answers.resolve(),
             self._folder.path.resolve(),
         }:

@@ -45,6 +45,9 @@ class Manifest(BaseModel):
         except (OSError, ValidationError):
             return cls()
 
+    def to_json(self) -> bytes:
+        return json.dumps(self.model_dump(), indent=2).encode() + b"\n"
+
     def changed(self, folder: Path, names: Iterable[str]) -> list[str]:
         """The `names` whose files differ from what the export wrote."""
         return sorted(name for name in names if name != MANIFEST and self.files.get(name) != sha256_of(folder / name))
@@ -92,7 +95,7 @@ def staged_export(folder: Path, *, fingerprint: str | None = None, config: str =
         yield staging
         hashes = {name: sha256_of(staging / name) for name in sorted(_entries(staging))}
         manifest = Manifest(model=fingerprint, files=hashes)
-        (staging / MANIFEST).write_text(json.dumps(manifest.model_dump(), indent=2) + "\n")
+        (staging / MANIFEST).write_bytes(manifest.to_json())
         for name in _entries(staging):
             flush_to_disk(staging / name)
         if is_new:
@@ -118,7 +121,7 @@ def set_card_section(folder: Path, title: str, text: str) -> None:
         file.write(f"{others}\n## {title}\n\n{text}\n".encode())
     manifest.files[CARD] = sha256_of(folder / CARD)
     with atomic_write(folder / MANIFEST, folder / ".card.partial") as file:
-        file.write(json.dumps(manifest.model_dump(), indent=2).encode() + b"\n")
+        file.write(manifest.to_json())
 
 
 def write_files(folder: Path, files: Mapping[str, str | bytes]) -> None:

@@ -20,11 +20,9 @@ Data = str | PathLike[str] | Iterable[Any]
 
 def read_rows(data: Data, options: SourceOptions, *, held_out: bool = False) -> Iterator[Located]:
     """Yields each row with its place, such as "a.csv, line 3". `held_out` prefers a test split to a training one."""
-    if isinstance(data, str | PathLike):
-        yield from _read_named(fspath(data), options, held_out)
-    elif is_named(data):
-        for name in data:
-            yield from _read_named(fspath(name), options, held_out)
+    if names := names_of(data):
+        for name in names:
+            yield from _read_named(name, options, held_out)
     else:
         yield from ((f"row {number}", row) for number, row in enumerate(arrow.rows_of(data), 1))
 
@@ -36,10 +34,16 @@ def is_named(data: object) -> bool:
     return isinstance(data, str | PathLike)
 
 
+def names_of(data: Data) -> list[str]:
+    """The paths or ids that the data is named by. Rows from Python have none."""
+    if isinstance(data, str | PathLike):
+        return [fspath(data)]
+    return [fspath(name) for name in data] if is_named(data) else []
+
+
 def hub_ids(data: Data) -> tuple[str, ...]:
     """The names of the data sets that are read from the Hub."""
-    names = [data] if isinstance(data, str | PathLike) else data if is_named(data) else []
-    return tuple(name for name in map(str, names) if _is_hub_id(name))
+    return tuple(filter(_is_hub_id, names_of(data)))
 
 
 def _is_hub_id(name: str) -> bool:

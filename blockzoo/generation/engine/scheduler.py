@@ -54,8 +54,7 @@ class Scheduler:
         return self.pool.cached * self.sizes.page_bytes + len(self.pool.snapshots) * self.sizes.row_bytes
 
     def schedule(self, max_steps: int) -> Plan:
-        if not self._reserve_pages(steps=1):
-            self._preempt_until_pages_suffice()
+        self._preempt_until_pages_suffice()
         snapshots = self._admit()
         running = [job for job in self.active if not job.unread]
         batch_size = self.sizes.batch_size_for(len(running))

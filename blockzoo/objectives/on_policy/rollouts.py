@@ -73,7 +73,7 @@ class Rollouts:
         metrics = {
             "answer_length": written / rows,
             "stopped": sum(answer.stopped for answer in answers) / rows,
-            "tokens_per_pass": written / sum(1 + answer.forwards for answer in answers),
+            "tokens_per_pass": written / sum(answer.passes for answer in answers),
         }
         if rewards is not None:
             metrics["reward"] = float(rewards.mean())

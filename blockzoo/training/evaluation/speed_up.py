@@ -109,7 +109,7 @@ def _question(setup: GenerationSetup, example: Example, max_new_tokens: int) -> 
 
 
 def _tokens_per_pass(answers: tuple[Generation, ...]) -> float:
-    return sum(len(answer.token_ids) for answer in answers) / sum(1 + answer.forwards for answer in answers)
+    return sum(len(answer.token_ids) for answer in answers) / sum(answer.passes for answer in answers)
 
 
 def _speed(answers: tuple[Generation, ...]) -> float:

@@ -47,6 +47,11 @@ class _Line(pydantic.BaseModel, strict=True, extra="allow"):
     num_tokens: int
 
 
+def has_answers(metrics: Metrics) -> bool:
+    """Whether the step trained on the model's own answers. Its loss then says little."""
+    return metrics.keys() >= {"reward", "tokens_per_pass"}
+
+
 def read_metrics(file: Path, last_step: int, *, skip_damaged: bool = False) -> list[Metrics]:
     """The log up to that step. Later lines are not read, since a crash may have torn them."""
     history: list[Metrics] = []

@@ -87,6 +87,11 @@ class RunRecord(_Part):
         return self.config.model_dump()
 
     @property
+    def last_step(self) -> int:
+        """The step at which the run ends."""
+        return self.stopped_at or self.steps
+
+    @property
     def stages(self) -> list[Stage]:
         return [*self.earlier_stages, Stage(until=self.steps, steps=self.steps, epochs=self.config.epochs)]
 

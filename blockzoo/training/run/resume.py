@@ -132,7 +132,7 @@ class StoredRun:
         old = self._record
         if (old.steps, old.config.epochs) == (new.steps, new.config.epochs):
             return old.earlier_stages
-        reached = (old.stopped_at or old.steps) if old.finished else self._folder.newest_step
+        reached = old.last_step if old.finished else self._folder.newest_step
         return [*old.earlier_stages, Stage(until=reached, steps=old.steps, epochs=old.config.epochs)]
 
     def _started_otherwise(self, changes: str) -> BlockzooError:
