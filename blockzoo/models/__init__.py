@@ -9,13 +9,17 @@ from blockzoo.layers.stack import DecoderLayer
 from blockzoo.models import (  # noqa: F401  (importing a family registers it)
     deepseek3,
     gemma3,
+    gemma4,
     gpt_oss,
+    lfm2,
     llama3,
     mistral,
+    nemotron_h,
     olmo,
     phi3,
     qwen2,
     qwen3,
+    qwen3_5,
     smollm3,
 )
 from blockzoo.models.config import DecoderConfig

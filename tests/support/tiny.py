@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import hybrids
 import numpy as np
 import safetensors.numpy
 import tokenizers
@@ -121,6 +122,7 @@ CASES |= {
     ),
     "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}),
 }
+CASES |= hybrids.CASES
 _ADAPTERS = {"rank": 2, "alpha": 4.0}
 
 

@@ -1,0 +1,3 @@
+"""The settings of tiny checkpoints with recurrent layers."""
+
+CASES = {}
