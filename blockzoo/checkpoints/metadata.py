@@ -259,6 +259,12 @@ class CheckpointMetadata:
         folder = hub.fetch(fspath(source), _TOKENIZER_PATTERNS)
         return dataclasses.replace(self, files=_read_files(folder, _TOKENIZER_PATTERNS))
 
+    def with_chat_template(self, template: str | None) -> "CheckpointMetadata":
+        """A copy whose only chat template is this file or built-in one. With None, the metadata as it is."""
+        if template is None:
+            return self
+        return dataclasses.replace(self, files=tuple(template_files.replaced(dict(self.files), template).items()))
+
     def with_diffusion(self, diffusion: DiffusionSettings | None) -> "CheckpointMetadata":
         """The one way to set diffusion settings: it checks them against the architecture and the vocabulary."""
         architecture = self.architecture

@@ -7,7 +7,7 @@ from cyclopts import Group, Parameter
 from blockzoo.cli.hosts import HostFlags
 from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.generation import DraftOptions, SamplingOptions
-from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, TemplateOptions, WeightOptions
 from blockzoo.options.training import (
     AnswerOptions,
     EvalOptions,
@@ -28,6 +28,7 @@ MAIN = Group.create_ordered("Main")
 
 Model = Annotated[str, Parameter(group=MAIN, help="A Hugging Face Hub id or a folder, of a model or a PEFT adapter.")]
 Hub = Annotated[HubOptions, Parameter(name="*", group=MAIN)]
+Template = Annotated[TemplateOptions, Parameter(name="*", group=MAIN)]
 OutputDir = Annotated[str, Parameter(group=MAIN, help="The folder to write.")]
 Data = Annotated[
     list[str], Parameter(group=MAIN, consume_multiple=True, help="Files, folders, globs, or a Hugging Face data set.")
@@ -59,6 +60,7 @@ class TrainingFlags(NamedTuple):
     """The options of `train`. `data` and `plan` take them too, so that a train command runs unchanged."""
 
     hub: Hub = HubOptions()
+    template: Template = TemplateOptions()
     run: Run = RunOptions()
     head: Head = HeadOptions()
     post_training: PostTraining = PostTrainingOptions()
@@ -76,6 +78,7 @@ class InferenceFlags(NamedTuple):
     """The options that open a model for `eval`, `generate`, `chat` and `serve`."""
 
     hub: Hub = HubOptions()
+    template: Template = TemplateOptions()
     drafting: Drafting = DraftOptions()
     diffusion: Diffusion = DiffusionOptions()
     weights: Weights = WeightOptions()

@@ -25,7 +25,7 @@ from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.options.generation import DraftOptions, SamplingOptions
 from blockzoo.options.keywords import Keywords
-from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, TemplateOptions, WeightOptions
 
 _BATCHES_AHEAD = 16  # are read before the oldest answer is given, so that a long one leaves no row empty
 
@@ -36,7 +36,8 @@ class GenerationSetup:
     def __init__(self, model: Model | Source, keywords: Keywords) -> None:
         self._model = model
         self._keywords = keywords
-        self.metadata = open_checkpoint(model, keywords[DiffusionOptions], keywords[HubOptions].revision)
+        metadata = open_checkpoint(model, keywords[DiffusionOptions], keywords[HubOptions].revision)
+        self.metadata = metadata.with_chat_template(keywords[TemplateOptions].chat_template)
         draft = keywords[DraftOptions].draft
         self._schedule = keywords[DraftOptions].schedule
         if draft is not None:

@@ -22,6 +22,7 @@ class Request(NamedTuple):
     options: SamplingOptions
     grammar: Grammar | None = None
     lead: str = ""  # if the answer starts with this, that belongs to the prompt's template and not to the text
+    scores_prompt: bool = False  # its job gets the log-probabilities of the prompt's tokens; for a causal model
 
     @property
     def end(self) -> int:

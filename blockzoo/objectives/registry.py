@@ -58,8 +58,8 @@ def choose_objective(metadata: CheckpointMetadata, options: Mapping[str, Any]) -
     if options.get("with_head"):  # the head's flags reach the fine-tune only if it has them too
         own = {field.name for field in dataclasses.fields(chosen)} | ({"max_new_tokens"} if is_on_policy else set())
         options = {key: value for key, value in options.items() if key in own or key not in HEAD_FLAGS}
-    if options.get("regenerate"):  # which takes --raw itself
-        options = {**options, "raw": None}
+    if options.get("regenerate"):  # which takes these itself
+        options = {**options, "raw": None, "temperature": None}
     given = {
         other: {
             field.name: options[field.name] for field in dataclasses.fields(kind) if options.get(field.name) is not None

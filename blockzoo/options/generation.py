@@ -15,7 +15,7 @@ from blockzoo.errors import BlockzooError
 from blockzoo.files import parse_json_object
 from blockzoo.options.functions import Function
 from blockzoo.options.keywords import flag
-from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, TemplateOptions, WeightOptions
 from blockzoo.options.types import Count, Fraction, Natural, NonNegative, PathText, Positive, Schedule, Seed
 
 DEFAULT_NEW_TOKENS = 256
@@ -59,6 +59,7 @@ def _schema(given: Any) -> dict[str, Any] | None:
     return None if given is None else dict(given)
 
 
+Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stops = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]] | None,
     Field(max_length=MAX_STOPS),
@@ -98,6 +99,10 @@ class SamplingOptions(UnmaskOptions):
     """Block decoding keeps each token with at least this probability, and always the likeliest one of a pass."""
     repetition_penalty: Positive | None = None
     """Above 1, tokens that the prompt or the answer already holds become less likely. Default: 1, which is off."""
+    presence_penalty: Penalty = 0.0
+    """Taken from the logit of each token that the answer already holds."""
+    frequency_penalty: Penalty = 0.0
+    """Taken from a token's logit for each time that the answer holds it."""
     temperature: NonNegative | None = None
     """Logits are divided by this before sampling. Default: 0, which is greedy decoding."""
     top_k: Natural | None = None
@@ -108,6 +113,8 @@ class SamplingOptions(UnmaskOptions):
     """The random seed for sampling."""
     stop: Stops = None
     """End an answer where it writes this text, which is left out. May be repeated."""
+    ignore_eos: bool = False
+    """Write on past stop tokens, up to --max-new-tokens, as benchmarks do."""
     json_schema: Annotated[Any, BeforeValidator(_schema)] = None
     """Write only JSON that fits this schema: a JSON object, or a file."""
     logprobs: Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)] | None = None
@@ -146,4 +153,12 @@ class DraftOptions:
     """How a joint model or a draft head drafts; plain switches it off. Default: by the device and the batch size."""
 
 
-GENERATION_GROUPS = (HubOptions, SamplingOptions, DiffusionOptions, DraftOptions, WeightOptions, MeshOptions)
+GENERATION_GROUPS = (
+    HubOptions,
+    TemplateOptions,
+    SamplingOptions,
+    DiffusionOptions,
+    DraftOptions,
+    WeightOptions,
+    MeshOptions,
+)

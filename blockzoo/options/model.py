@@ -1,9 +1,9 @@
-"""Options that say how a model is opened: its revision, its diffusion settings, its weights' type and its mesh."""
+"""Options that say how a model is opened: its revision, template, diffusion settings, weights and mesh."""
 
 from dataclasses import dataclass
 
 from blockzoo.errors import BlockzooError, suggestion
-from blockzoo.options.types import Context, Count, Natural, Quantization
+from blockzoo.options.types import Context, Count, Natural, PathText, Quantization
 
 MESH_AXES = ("data", "fsdp", "expert", "context", "tensor")  # ordered from the least communication to the most
 
@@ -12,6 +12,12 @@ MESH_AXES = ("data", "fsdp", "expert", "context", "tensor")  # ordered from the 
 class HubOptions:
     revision: str | None = None
     """A branch, a tag or a commit of the model on the Hub. Default: main."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TemplateOptions:
+    chat_template: PathText = None
+    """A Jinja file to use in place of the model's chat template, or chatml-tools. An export carries it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from blockzoo.options.generation import DEFAULT_PREFIX_CACHE, DraftOptions
-from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, TemplateOptions, WeightOptions
 from blockzoo.options.types import Count, Natural
 
 DEFAULT_MAX_LENGTH = 4096
@@ -42,4 +42,12 @@ class ServerOptions:
     """Seconds that running answers get to finish after SIGTERM or Ctrl-C."""
 
 
-SERVING_GROUPS = (HubOptions, ServerOptions, DiffusionOptions, DraftOptions, WeightOptions, MeshOptions)
+SERVING_GROUPS = (
+    HubOptions,
+    TemplateOptions,
+    ServerOptions,
+    DiffusionOptions,
+    DraftOptions,
+    WeightOptions,
+    MeshOptions,
+)

@@ -12,7 +12,7 @@ from blockzoo.options.data import BATCH_GROUPS, DataOptions, SourceOptions
 from blockzoo.options.functions import Function
 from blockzoo.options.generation import DraftOptions, UnmaskOptions
 from blockzoo.options.keywords import flag, given
-from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, TemplateOptions, WeightOptions
 from blockzoo.options.types import (
     MAX_DRAFT_SLOTS,
     Count,
@@ -186,7 +186,7 @@ class PostTrainingOptions(UnmaskOptions):
     kl_weight: NonNegative | None = None
     """For grpo: the weight of the KL divergence from the starting model, which is then loaded twice. Default: 0."""
     temperature: NonNegative | None = None
-    """At which answers are sampled. Default: 1 for grpo; 0, which is greedy, for distill."""
+    """At which answers are sampled. Default: 1 for grpo; 0, which is greedy, for distill and --regenerate."""
     threshold: NonNegative | None = None
     """Block decoding keeps each token with at least this probability. Default: 0.9."""
     raw: bool | None = None
@@ -226,7 +226,7 @@ class AnswerOptions(UnmaskOptions):
 @dataclass(frozen=True, kw_only=True)
 class ScoringOptions:
     generate: bool = False
-    """Also answer the last question of each row, and compare the answer with the row's own."""
+    """Also write each answer of each row, after the row's own history, and compare it with the row's own."""
     answer_pattern: str | None = None
     """Compare only the last match of this regular expression, or its first group, as in '#### (-?[0-9,]+)'."""
     output: PathText = None
@@ -245,6 +245,7 @@ def _check_pattern(pattern: str | None) -> None:
 
 TRAINING_GROUPS = (
     HubOptions,
+    TemplateOptions,
     RunOptions,
     HeadOptions,
     PostTrainingOptions,
@@ -256,6 +257,7 @@ TRAINING_GROUPS = (
 )
 EVALUATION_GROUPS = (
     HubOptions,
+    TemplateOptions,
     SourceOptions,
     DataOptions,
     EvalOptions,

@@ -23,7 +23,7 @@ from blockzoo.ops.backend import choose_backend
 from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.functions import PassedFunction
 from blockzoo.options.keywords import Keywords
-from blockzoo.options.model import DiffusionOptions, HubOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions, TemplateOptions
 from blockzoo.options.training import ExecutionOptions, HeadOptions, OptimizerOptions, RunOptions
 from blockzoo.training.run.record import RunRecord
 
@@ -75,6 +75,7 @@ def resolve_task(source: Source, options: Keywords) -> Task:
     metadata = CheckpointMetadata.read(source, options[HubOptions].revision)
     if run.tokenizer:
         metadata = metadata.with_tokenizer(run.tokenizer)
+    metadata = metadata.with_chat_template(options[TemplateOptions].chat_template)
     if run.from_scratch:
         metadata = replace(metadata, provenance=Provenance())
     objective = choose_objective(metadata, asked)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from blockzoo.errors import BlockzooError
@@ -11,6 +11,7 @@ from blockzoo.files import parse_json_object
 _SETTINGS = "tokenizer_config.json"
 _LEGACY = "chat_template.json"
 _DEFAULT = "chat_template.jinja"
+_BUILT_IN = {file.stem: file for file in Path(__file__).with_name("templates").glob("*.jinja")}
 _PATH_KEYS = ("name_or_path", "_name_or_path")  # transformers records there, and in keys like vocab_file, what it read
 
 
@@ -30,6 +31,20 @@ def template_sources(files: Mapping[str, bytes], settings: Mapping[str, Any], so
     if not all(isinstance(text, str) for text in sources.values()):
         raise BlockzooError(f"The chat template of {source} is not text. Download its files again.")
     return sources
+
+
+def replaced(files: Mapping[str, bytes], template: str) -> dict[str, bytes]:
+    """The files with a built-in template, or the one in this file, in place of all their own."""
+    try:
+        text = _BUILT_IN.get(template, Path(template).expanduser()).read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise BlockzooError(
+            f"--chat-template cannot be read ({error}). Give a Jinja file in UTF-8, or {' or '.join(_BUILT_IN)}."
+        ) from None
+    if "messages" not in text or text.lstrip().startswith(('{"', "{\n", "{\r")):
+        raise BlockzooError(f"{template} is no chat template. Give a file that holds only the template, in Jinja.")
+    others = {name: content for name, content in files.items() if name != _LEGACY and not name.endswith(".jinja")}
+    return others | {_DEFAULT: text.encode()}
 
 
 def for_export(files: Mapping[str, bytes], source: str, *, has_own_type: bool) -> dict[str, bytes]:

@@ -104,7 +104,8 @@ def _unmask(
     if model.diffusion:
         unchanged = unchanged.at[..., model.diffusion.mask_token_id].set(-jnp.inf)
     # The penalty counts what was committed before this pass, and confidence is taken after it.
-    logits = penalise(params, restrict(params, unchanged, position), sequences.tokens, ~sequences.is_open[:, None])
+    allowed = restrict(params, unchanged, position)
+    logits = penalise(params, allowed, sequences.tokens, ~sequences.is_open[:, None], sequences.prompt_length)
     tokens = sample(params, logits, draw=sequences.forwards)
 
     is_open = jnp.take_along_axis(sequences.is_open, position, axis=1, mode="clip")

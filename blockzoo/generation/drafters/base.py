@@ -84,5 +84,5 @@ def sample_from(first: Array, logits: Array, sequences: Sequences, params: Sampl
     """
     position = first[:, None] + jnp.arange(logits.shape[1])
     is_seen = jnp.arange(sequences.tokens.shape[1]) < position[..., None]
-    logits = penalise(params, restrict(params, logits, position), sequences.tokens, is_seen)
+    logits = penalise(params, restrict(params, logits, position), sequences.tokens, is_seen, sequences.prompt_length)
     return sample(params, logits, draw=position - sequences.prompt_length[:, None])

@@ -96,7 +96,8 @@ class Engine:
         job = self.submit(Request(prompt, min(2, max_length - len(prompt)), 0, SamplingOptions()))
         job.prepare(sizes.capacity)
         decoders = [(decoder, size) for size in batch_sizes for decoder in self.runner.policy.candidates(size)]
-        for program in self.runner.prepare(job.inputs(self._fixed_features, sizes.room), decoders):
+        programs = self.runner.prepare(job.inputs(self._fixed_features, sizes.room), decoders)
+        for program in [*programs, self.runner.score_program()]:
             self.runner.compiler.finished(program)
         if sizes.has_row_state:
             self.runner.write_row(0, self.runner.read_row(0))

@@ -15,7 +15,7 @@ from blockzoo.generation.engine.page_pool import page_hash
 from blockzoo.generation.request import Request
 from blockzoo.generation.results import Generation, Update
 from blockzoo.generation.sampling.grammar import MAX_MASKS, SchemaError
-from blockzoo.generation.sampling.logprobs import RecentLogprobs, TokenLogprob
+from blockzoo.generation.sampling.logprobs import Ranked, RecentLogprobs, TokenLogprob
 from blockzoo.generation.sampling.sampler import NO_TOKEN, SamplingParams, TokenMasks
 from blockzoo.generation.sampling.trace import Trace, TraceState
 from blockzoo.models.language_model import LanguageModel
@@ -35,7 +35,7 @@ class StepFeatures(NamedTuple):
         return cls(
             logprobs=any(job.logprobs is not None for job in jobs),
             masks=any(job.constraint for job in jobs),
-            penalty=can_branch or any(job.params.repetition_penalty != 1 for job in jobs),
+            penalty=can_branch or any(job.params.has_penalty for job in jobs),
             temperature=can_branch or any(job.params.temperature for job in jobs),
         )
 
@@ -74,6 +74,7 @@ class Job:
         self.has_begun = False
         self.token_ids: list[int] = []
         self.logprobs: list[TokenLogprob] | None = None if options.logprobs is None else []
+        self.prompt_logprobs: list[TokenLogprob] = []  # from its second token on, if the request asks for them
         self.reused = 0  # the prompt's tokens that the prefix cache had
         self.started = math.inf  # by the engine's clock
         self.ended = 0.0
@@ -111,6 +112,10 @@ class Job:
         return self.constraint is not None or self.logprobs is not None
 
     @property
+    def scores_prompt(self) -> bool:
+        return self.request.scores_prompt and not self.has_begun
+
+    @property
     def watches_text(self) -> bool:
         return self._text is not None
 
@@ -119,7 +124,7 @@ class Job:
         if hasattr(self, "state") and len(self.tokens) == capacity:
             return
         prompt = self.request.prompt
-        stop_ids = self._tokenizer.stop_ids
+        stop_ids = [NO_TOKEN if self.request.options.ignore_eos else token for token in self._tokenizer.stop_ids]
         tokens = np.full((1, capacity), self._model.diffusion.mask_token_id if self._model.diffusion else 0, np.int32)
         tokens[0, : len(prompt)] = prompt
         numbers = {
@@ -156,6 +161,11 @@ class Job:
     def note_prefill(self, end: int) -> None:
         self.prefilled = end
         self.unread = max(self.length - end, 0)
+
+    def note_scores(self, start: int, ranked: Ranked) -> None:
+        """Take the log-probabilities of the tokens that the prompt's chunk at `start` predicts."""
+        slots = range(min(ranked.ids.shape[1], len(self.request.prompt) - 1 - start))
+        self.prompt_logprobs[start:] = [ranked.at(slot, self.request.options.logprobs or 0) for slot in slots]
 
     def note_step(self, began: float, ended: float) -> None:
         self.started = min(self.started, began)
@@ -235,16 +245,18 @@ class Job:
         if self.logprobs is not None and (recent := self.state.sequences.logprobs):
             self.logprobs.append(recent.at(self.position, self.request.options.logprobs or 0))
         self.token_ids.append(token)
-        is_stop = token in self._tokenizer.stop_ids
-        if self._text and not is_stop:
+        is_text = token not in self._tokenizer.stop_ids
+        if self._text and is_text:
             self._text.add(token)
+        is_stop = not (is_text or self.request.options.ignore_eos)
         if is_stop or (self._text and self._text.has_stopped) or self.position == self.request.end:
             self._finish(is_stop=is_stop)
 
     def _finish(self, *, is_stop: bool) -> None:
         ids = self.token_ids
         cut = self._text.text if self._text and self._text.has_stopped else None
-        whole = self._tokenizer.decode_after(ids[:-1] if is_stop else ids).removeprefix(self.request.lead)
+        spoken = [token for token in ids if token not in self._tokenizer.stop_ids]
+        whole = self._tokenizer.decode_after(spoken).removeprefix(self.request.lead)
         self.result = Generation(
             text=whole if cut is None else cut,
             token_ids=ids,

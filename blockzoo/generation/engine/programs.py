@@ -11,6 +11,7 @@ from jax import Array
 from blockzoo.generation.decoders.base import Decoder, DecodeState, RowState, Sequences, repeat_while, window
 from blockzoo.generation.decoders.block import run_next
 from blockzoo.generation.engine.sizing import MAX_NEW_TOKENS
+from blockzoo.generation.sampling.logprobs import Ranked
 from blockzoo.generation.sampling.sampler import SamplingParams
 from blockzoo.layers.cache.base import States
 from blockzoo.layers.cache.kinds import Addresses
@@ -47,11 +48,18 @@ def prefill(
     addresses: Addresses,
     token_ids: Array,
     last_block: Array,
-) -> tuple[Buffers, Array]:
-    """Cache chunks of prompts, one in each row. Returns the outputs of the block at each row's slot `last_block`."""
+) -> tuple[Buffers, Array, Array]:
+    """Cache chunks of prompts, one in each row. Returns the outputs of the block at `last_block`, and of all slots."""
     model = graph.filled(weights)
     output = run_next(model, token_ids, KVCache(layout, buffers, addresses))
-    return _by_head(output.cache.layers), constrain(window(output.hidden, last_block, model.grid.block_size))
+    last = window(output.hidden, last_block, model.grid.block_size)
+    return _by_head(output.cache.layers), constrain(last), constrain(output.hidden)
+
+
+@partial(jax.jit, static_argnums=0)
+def score(graph: ModelGraph, weights: list[Array], hidden: Array, row: Array, next_ids: Array) -> Ranked:
+    """The log-probabilities of a prompt's tokens, from the outputs of one row of `prefill`."""
+    return jax.tree.map(constrain, Ranked.of(next_ids, graph.filled(weights).logits(hidden[row][None])))
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -82,9 +82,21 @@ class Runner:
         outputs: dict[Job, np.ndarray] = {}
         for first in range(0, len(chunks), self.sizes.chunks_a_pass):
             together = chunks[first : first + self.sizes.chunks_a_pass]
-            hidden = self._change_cache(self._prefill_call(together))
-            outputs |= {chunk.job: hidden[row : row + 1] for row, chunk in enumerate(together)}
+            last, hidden = self._change_cache(self._prefill_call(together))
+            for row, (job, start) in enumerate(together):
+                outputs[job] = last[row : row + 1]
+                if job.scores_prompt:
+                    next_ids = job.tokens[None, start + 1 :][:, : self.sizes.chunk]
+                    padded = np.pad(next_ids, [(0, 0), (0, self.sizes.chunk - next_ids.shape[1])])
+                    program = self.compiler.finished(self.score_program())
+                    job.note_scores(start, _on_host(program(self._weights, hidden, np.int32(row), padded)))
         return outputs
+
+    def score_program(self) -> Program:
+        """The program that gives the log-probabilities of a prompt's chunk."""
+        hidden = self._prefill_call([]).program.results[2]
+        next_ids = np.zeros((1, hidden.shape[1]), np.int32)
+        return self.compiler.start(programs.score, (), self._graph, self._weights, hidden, np.int32(0), next_ids)
 
     def begin(self, inputs: Inputs, hidden: np.ndarray) -> RowState:
         call = self._begin_call(inputs, hidden)
@@ -92,7 +104,7 @@ class Runner:
 
     def decode(self, decoder: Decoder, inputs: dict[Job, Inputs], batch_size: int, steps: int) -> dict[Job, RowState]:
         batch = _stacked(list(inputs.values()), batch_size)
-        after = self._change_cache(self._decode_call(decoder, list(inputs), batch, steps))
+        (after,) = self._change_cache(self._decode_call(decoder, list(inputs), batch, steps))
         after = after._replace(sequences=batch.state.sequences.updated(after.sequences))
         self.policy.observe(steps, batch.state.decoder_state, after.decoder_state)
         leaves, structure = jax.tree.flatten(after)
@@ -158,14 +170,15 @@ class Runner:
             rows[index] = job.row
         return Addresses(table, rows, length)
 
-    def _change_cache(self, call: _Call) -> Any:
+    def _change_cache(self, call: _Call) -> tuple:
+        """The program's results after the buffers. The first is copied to the host, and any others stay."""
         program = self.compiler.finished(call.program)
         buffers = self._buffers
         self._buffers = None
-        buffers, result = program(buffers, *call.arguments)
+        buffers, result, *others = program(buffers, *call.arguments)
         result = _on_host(result)  # a failure may show only here
         self._buffers = buffers
-        return result
+        return result, *others
 
     def _new_buffer(self, like: jax.ShapeDtypeStruct, old: Array | None = None) -> Array:
         sharding = self._mesh and NamedSharding(self._mesh, fit_spec((WHOLE, HEADS), like.shape, self._mesh))

@@ -116,8 +116,8 @@ class Scheduler:
             if not free_rows or job.request.end > self.sizes.max_length:  # a longer job waits for a larger cache
                 break
             job.prepare(self.sizes.capacity)
-            # The last block is always read, since its outputs give the first token.
-            hashes = job.page_hashes(job.length - 1, self.sizes.page_size)
+            # The last block is always read, since its outputs give the first token. A scored prompt is read whole.
+            hashes = [] if job.scores_prompt else job.page_hashes(job.length - 1, self.sizes.page_size)
             known = self.pool.known(hashes)
             shared = known[: self._resumable(hashes[: len(known)])]
             if self._waits_for_prefix(hashes, len(shared)):

@@ -1,4 +1,4 @@
-"""The log-probabilities of written tokens, under the model's own logits. Shapes: b rows, n slots, v vocabulary."""
+"""The log-probabilities of tokens, under the model's own logits. Shapes: b rows, n slots, v vocabulary."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,6 +16,25 @@ class TokenLogprob:
     token_id: int
     logprob: float
     top: list[tuple[int, float]]  # the likeliest tokens with their log-probabilities, from the likeliest on
+
+
+class Ranked(NamedTuple):
+    """For each slot [b, n, 1 + alternatives]: its own token, and then the likeliest ones."""
+
+    ids: Array
+    values: Array  # their log-probabilities
+
+    @classmethod
+    def of(cls, tokens: Array, logits: Array) -> "Ranked":
+        best = jax.lax.top_k(logits, min(MAX_ALTERNATIVES, logits.shape[-1]))[1]
+        ids = jnp.concatenate([tokens[..., None], best], axis=-1)
+        return cls(ids, jnp.take_along_axis(logits, ids, axis=-1) - jax.nn.logsumexp(logits, axis=-1, keepdims=True))
+
+    def at(self, slot: int, alternatives: int) -> TokenLogprob:
+        """On the host: the first row's entry."""
+        ids, values = (x[0, slot, : 1 + alternatives].tolist() for x in self)
+        top = [(token, value) for token, value in zip(ids[1:], values[1:], strict=True) if value > -np.inf]
+        return TokenLogprob(ids[0], values[0], top)
 
 
 class RecentLogprobs(NamedTuple):
@@ -36,10 +55,7 @@ class RecentLogprobs(NamedTuple):
 
         def with_new() -> "RecentLogprobs":
             size = self.ids.shape[1]
-            vocab_size = logits.shape[-1]
-            best = jax.lax.top_k(logits, min(MAX_ALTERNATIVES, vocab_size))[1]
-            ids = jnp.concatenate([tokens[..., None], best], axis=-1)
-            values = jnp.take_along_axis(logits, ids, axis=-1) - jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+            ids, values = Ranked.of(tokens, logits)
             place = np.s_[jnp.arange(len(ids))[:, None], jnp.where(is_kept, position % size, size), : ids.shape[-1]]
             return self._replace(
                 ids=self.ids.at[place].set(ids, mode="drop"), values=self.values.at[place].set(values, mode="drop")
@@ -49,6 +65,4 @@ class RecentLogprobs(NamedTuple):
 
     def at(self, position: int, alternatives: int) -> TokenLogprob:
         """On the host: the first row's entry for a position."""
-        ids, values = (x[0, position % x.shape[1], : 1 + alternatives].tolist() for x in (self.ids, self.values))
-        top = [(token, value) for token, value in zip(ids[1:], values[1:], strict=True) if value > -np.inf]
-        return TokenLogprob(ids[0], values[0], top)
+        return Ranked(self.ids, self.values).at(position % self.ids.shape[1], alternatives)

@@ -1,4 +1,4 @@
-"""From logits to tokens: a grammar's masks, the repetition penalty, temperature, top-k and top-p.
+"""From logits to tokens: a grammar's masks, the penalties, temperature, top-k and top-p.
 
 The parameters are arrays with one value a row, so rows of a batch may differ, and a new value compiles nothing.
 A batch skips a stage that no row uses: by a branch, or by a program without it if its parameter is None.
@@ -31,7 +31,9 @@ class TokenMasks(NamedTuple):
 class SamplingParams(NamedTuple):
     """Each field leads with the batch axis."""
 
-    repetition_penalty: Array | None  # 1 is none
+    repetition_penalty: Array | None  # 1 is none; None leaves out the next two as well
+    presence_penalty: Array
+    frequency_penalty: Array
     temperature: Array | None  # 0 is greedy
     top_k: Array  # 0 keeps all tokens
     top_p: Array
@@ -48,6 +50,8 @@ class SamplingParams(NamedTuple):
         seeds = zip((row.seed for row in options), numbers, strict=True)
         fields = (
             np.array(penalties, np.float32),
+            np.array([row.presence_penalty for row in options], np.float32),
+            np.array([row.frequency_penalty for row in options], np.float32),
             np.array(temperatures, np.float32),
             np.array([min(row.top_k or 0, np.iinfo(np.int32).max) for row in options], np.int32),
             np.array([row.top_p or 1 for row in options], np.float32),
@@ -55,6 +59,10 @@ class SamplingParams(NamedTuple):
             np.stack([np.random.SeedSequence(seed).generate_state(2) for seed in seeds]),
         )
         return cls(*fields)  # type: ignore[arg-type]
+
+    @property
+    def has_penalty(self) -> Array:
+        return ((self.repetition_penalty != 1) | (self.presence_penalty != 0) | (self.frequency_penalty != 0)).any()
 
 
 def restrict(params: SamplingParams, logits: Array, position: Array) -> Array:
@@ -73,24 +81,32 @@ def restrict(params: SamplingParams, logits: Array, position: Array) -> Array:
 
 
 @jax.jit  # so that it is traced once for each shape, and not once for each program
-def penalise(params: SamplingParams, logits: Array, tokens: Array, is_seen: Array) -> Array:
-    """Logits [b, n, v] after the repetition penalty. A batch without a penalty skips it.
+def penalise(params: SamplingParams, logits: Array, tokens: Array, is_seen: Array, prompt_length: Array) -> Array:
+    """Logits [b, n, v] after the penalties. A batch without any skips them.
 
-    `is_seen` [b, n, t] or [b, 1, t] says which of its row's `tokens` [b, t] count for each slot.
+    `is_seen` [b, n, t] or [b, 1, t] says which of its row's `tokens` [b, t] count for each slot. The repetition penalty
+    counts the prompt's tokens too. The presence and frequency penalties count only the answer's, as OpenAI's do.
     """
     if params.repetition_penalty is None:
         return logits
     rows, slots, vocab_size = logits.shape
     penalty = params.repetition_penalty[:, None, None]
 
-    def penalised() -> Array:
-        ids = jnp.where(is_seen, tokens[:, None], vocab_size)  # one past the vocabulary, where a write is dropped
-        seen = logits.at[jnp.arange(rows)[:, None, None], jnp.arange(slots)[:, None], ids]
-        before = seen.get(mode="clip")
-        # Every copy of a token writes the same value, so it is penalised once.
-        return seen.set(jnp.where(before < 0, before * penalty, before / penalty), mode="drop")
+    def places(counts: Array) -> tuple[Array, ...]:
+        ids = jnp.where(counts, tokens[:, None], vocab_size)  # one past the vocabulary, where a write is dropped
+        return jnp.arange(rows)[:, None, None], jnp.arange(slots)[:, None], ids
 
-    return jax.lax.cond((penalty != 1).any(), penalised, lambda: logits)
+    def penalised() -> Array:
+        is_written = is_seen & (jnp.arange(tokens.shape[1]) >= prompt_length[:, None, None])
+        seen, written = places(is_seen), places(is_written)
+        # Every copy of a token sets the same value, so it is penalised once. Every copy adds, so those are counted.
+        before = logits.at[seen].get(mode="clip")
+        after = logits.at[seen].set(jnp.where(before < 0, before * penalty, before / penalty), mode="drop")
+        present = after.at[written].get(mode="clip") - params.presence_penalty[:, None, None]
+        after = after.at[written].set(present, mode="drop")
+        return after.at[written].add(-params.frequency_penalty[:, None, None], mode="drop")
+
+    return jax.lax.cond(params.has_penalty, penalised, lambda: logits)
 
 
 @jax.jit

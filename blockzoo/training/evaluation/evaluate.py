@@ -21,7 +21,7 @@ from blockzoo.objectives.training_data import read_held_out
 from blockzoo.options.data import DataOptions, SourceOptions
 from blockzoo.options.generation import GENERATION_GROUPS, DraftOptions
 from blockzoo.options.keywords import Keywords, flag, flatten, given
-from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, WeightOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, TemplateOptions, WeightOptions
 from blockzoo.options.training import EVALUATION_GROUPS, AnswerOptions, EvalOptions, ScoringOptions
 from blockzoo.options.types import Schedule
 from blockzoo.sharding.hosts import is_leader, together
@@ -64,7 +64,7 @@ def run_evaluation(
     for name in (given(options[AnswerOptions]) | given(options[DraftOptions]) | given(scoring)).keys() - {"generate"}:
         raise BlockzooError(f"{flag(name)} is for evaluating answers. Add --draft or --generate, or leave it out.")
     metadata = open_checkpoint(model, options[DiffusionOptions], options[HubOptions].revision)
-    evaluator = _evaluator(metadata, data, options)
+    evaluator = _evaluator(metadata.with_chat_template(options[TemplateOptions].chat_template), data, options)
     mesh = options[MeshOptions].mesh
     quantize = options[WeightOptions].quantize
     return evaluator(for_inference(model, metadata, mesh, default_axis="fsdp", quantize=quantize), progress)

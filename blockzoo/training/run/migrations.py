@@ -25,7 +25,7 @@ _FIRST_SETTINGS = """
     save_every keep_checkpoints tensorboard mesh
 """
 # Options that came later, and that must not be set on a run from before them.
-_UNSET_BEFORE = {"lora_targets": None, "noise": None}
+_UNSET_BEFORE = {"chat_template": None, "lora_targets": None, "noise": None}
 
 
 def read_record(file: Path) -> RunRecord:

@@ -21,6 +21,7 @@ DISTRIBUTIONS = [
     ({"top_k": 10**30}, CHANCES),
     ({"top_p": 1e-300}, [0, 1, 0, 0]),
 ]
+PROMPTS = np.array([4, 2])
 TOP_PS = [0.05, 0.33, 0.77, 0.95, 0.99, 1.0]
 cutoff = jax.jit(sampling._cutoff)
 
@@ -59,7 +60,7 @@ def test_truncation_keeps_the_tokens_that_a_sort_keeps(spread, seed, top_k, top_
 
 
 @given(st.integers(0, 999), st.sampled_from([0.5, 1.0, 1.3]))
-def test_the_penalty_counts_each_seen_token_once_and_spares_the_row_beside_it(seed, penalty):
+def test_the_repetition_penalty_counts_each_seen_token_once_and_spares_the_row_beside_it(seed, penalty):
     rng = np.random.default_rng(seed)
     logits = rng.normal(size=(2, 3, 7)).astype("f")
     tokens, is_seen = rng.integers(7, size=(2, 9)), rng.random((2, 3, 9)) < 0.5
@@ -67,16 +68,27 @@ def test_the_penalty_counts_each_seen_token_once_and_spares_the_row_beside_it(se
     for slot, row in enumerate(expected[0]):
         for token in set(tokens[0, is_seen[0, slot]]):
             row[token] = row[token] * factor if row[token] < 0 else row[token] / factor
-    found = penalise(params_of({"repetition_penalty": penalty}, {}), logits, tokens, is_seen)
+    found = penalise(params_of({"repetition_penalty": penalty}, {}), logits, tokens, is_seen, PROMPTS)
     np.testing.assert_array_max_ulp(found[0], expected[0], 2)  # XLA multiplies by the reciprocal, and so rounds twice
     np.testing.assert_array_equal(found[1], logits[1])
+
+
+@given(st.integers(0, 999), st.sampled_from([0, 0.5, -2]), st.sampled_from([0, 0.25]))
+def test_presence_and_frequency_count_the_answers_tokens_alone(seed, presence, frequency):
+    rng = np.random.default_rng(seed)
+    logits = rng.integers(-9, 9, size=(2, 3, 7)).astype("f")
+    tokens, is_seen = rng.integers(7, size=(2, 9)), rng.random((2, 3, 9)) < 0.7
+    counts = np.array([np.bincount(tokens[0, 4:][seen[4:]], minlength=7) for seen in is_seen[0]])
+    params = params_of({"presence_penalty": presence, "frequency_penalty": frequency}, {})
+    expected = [logits[0] - presence * (counts > 0) - frequency * counts, logits[1]]
+    np.testing.assert_array_equal(penalise(params, logits, tokens, is_seen, PROMPTS), expected)
 
 
 @pytest.mark.parametrize("penalty", [1e-300, 1e300])
 def test_an_extreme_penalty_keeps_logits_finite(penalty):
     logits = np.tile(np.linspace(-30, 30, 7, dtype="f"), (2, 3, 1))
     tokens, is_seen = np.tile(np.arange(9) % 7, (2, 1)), np.ones((2, 3, 9), bool)
-    assert np.isfinite(penalise(params_of({"repetition_penalty": penalty}, {}), logits, tokens, is_seen)).all()
+    assert np.isfinite(penalise(params_of({"repetition_penalty": penalty}, {}), logits, tokens, is_seen, PROMPTS)).all()
 
 
 @pytest.mark.parametrize("size", [1, 128, 300, 49152])
