@@ -4,7 +4,7 @@ Shapes: b batch, h key-value heads, g query heads for each of those, q queries, 
 """
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax.numpy as jnp
 from einops import rearrange
@@ -32,6 +32,7 @@ class View:
     backend: Backend = PORTABLE
     window: int | None = None  # the layer's sliding window, which `attend` applies
     remembered: States = ()  # what `remember` last returned
+    extra: Any = None  # the layer's own input, from its stack's `extra_inputs`
 
     @property
     def has_cache(self) -> bool:

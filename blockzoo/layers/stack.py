@@ -92,35 +92,43 @@ class LayerStack(BackendLayer):
         apply = _apply_layer_with_remat if self.backend.remat else apply_layer
         keys = cache.keys(slots)
         results: dict[int, _Result] = {}
+        extra_of = self.extra_inputs(token_ids, x, cache)
 
-        def run(index: int, x: Array, weights: nnx.State, own_cache: LayerCache) -> tuple[Array, _Result]:
+        def inputs_of(index: int) -> tuple[LayerCache, Any]:
+            return cache.layer(index), extra_of(index, {i: result.states for i, result in results.items()})
+
+        def run(index: int, x: Array, weights: nnx.State, inputs: tuple) -> tuple[Array, _Result]:
             graph = nnx.graphdef(self.layers[index])
-            x, routing, states = apply(self.backend, self.windows[index], graph, weights, x, slots, keys, own_cache)
+            x, routing, states = apply(self.backend, self.windows[index], graph, weights, x, slots, keys, *inputs)
             return x, _Result(x if taps else None, routing, states)
 
         for index, layer in enumerate(self.layers):
             if self.scan_group and index == self.scan_group.first:
-                x, by_layer = self._scan(self.scan_group, run, x, cache)
+                x, by_layer = self._scan(self.scan_group, run, x, inputs_of)
                 results |= by_layer
             elif index not in results:
-                x, results[index] = run(index, x, nnx.state(layer), cache.layer(index))
+                x, results[index] = run(index, x, nnx.state(layer), inputs_of(index))
         ordered = [results[index] for index in range(len(self.layers))]
         routing = {index: result.routing for index, result in enumerate(ordered) if result.routing is not None}
         after = cache.after(slots, tuple(result.states for result in ordered))
         return ModelOutput(self.norm(x), after, routing, tuple(ordered[index].output for index in taps))
 
-    def _scan(self, group: ScanGroup, run: Callable, x: Array, cache: Cache) -> tuple[Array, dict[int, _Result]]:
+    def extra_inputs(self, token_ids: Array, embedded: Array, cache: Cache) -> Callable[[int, dict[int, States]], Any]:
+        """A function from a layer's index, and the states of the layers before it, to its `View.extra`."""
+        return lambda index, states: None
+
+    def _scan(self, group: ScanGroup, run: Callable, x: Array, inputs_of: Callable) -> tuple[Array, dict[int, _Result]]:
         def turn(x: Array, inputs: dict[int, tuple]) -> tuple[Array, dict[int, _Result]]:
             results = {}
             for leader in group.leaders:
                 x, results[leader] = run(leader, x, *inputs[leader])
             return x, results
 
-        def inputs_of(leader: int) -> tuple:
-            caches = map(cache.layer, group.members(leader))
-            return nnx.state(self.layers[leader]), jax.tree.map(lambda *parts: jnp.stack(parts), *caches)
+        def stacked_inputs(leader: int) -> tuple:
+            inputs = map(inputs_of, group.members(leader))
+            return nnx.state(self.layers[leader]), jax.tree.map(lambda *parts: jnp.stack(parts), *inputs)
 
-        x, stacked = jax.lax.scan(turn, x, {leader: inputs_of(leader) for leader in group.leaders})
+        x, stacked = jax.lax.scan(turn, x, {leader: stacked_inputs(leader) for leader in group.leaders})
         return x, {
             index: jax.tree.map(itemgetter(number), stacked[leader])
             for leader in group.leaders
@@ -138,11 +146,12 @@ def apply_layer(
     queries: Slots,
     keys: Slots,
     cache: LayerCache,
+    extra: Any = None,
 ) -> tuple[Array, Routing | None, States]:
     """Runs one layer. Under this `jit`, a deep model traces each kind of layer only once. XLA inlines the calls."""
 
-    def run(weights: nnx.State, x: Array, queries: Slots, keys: Slots, cache: LayerCache) -> tuple:
-        view = View(queries, cache.held(keys, x.shape[1]), cache, backend, window)
+    def run(weights: nnx.State, x: Array, queries: Slots, keys: Slots, cache: LayerCache, extra: Any) -> tuple:
+        view = View(queries, cache.held(keys, x.shape[1]), cache, backend, window, extra=extra)
         with precision_for(x.dtype):
             result = nnx.merge(graph, weights)(x, view)
         x, routing = result if isinstance(result, tuple) else (result, None)
@@ -150,14 +159,14 @@ def apply_layer(
 
     if backend.keeps_products_only and not backend.remat and not isinstance(cache, PagedLayer):
         run = jax.checkpoint(run, policy=PRODUCTS_ONLY, prevent_cse=False)
-    return run(weights, x, queries, keys, cache)
+    return run(weights, x, queries, keys, cache, extra)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def _apply_layer_with_remat(backend: Backend, window: int | None, graph: nnx.GraphDef, *inputs: Any) -> tuple:
     """`apply_layer`, which the backward pass computes again."""
     layer = jax.checkpoint(partial(apply_layer, backend, window, graph))
-    _, _, queries, _, _ = inputs
+    _, _, queries, *_ = inputs
     if not backend.remat_needs_branch:
         return layer(*inputs)
     # The CPU's compiler drops the barrier that delays a layer's recomputation, and then recomputes all layers early,

@@ -50,7 +50,8 @@ class Reference:
             self.windows = _windows_in_use(parsed.get_text_config())
             # Eager attention is the plainest, but holds all scores. None picks SDPA, which cannot cap its scores.
             is_eager = not self.windows or getattr(parsed, "attn_logit_softcapping", None)
-            self._model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+            loader = "AutoModelForImageTextToText" if "text_config" in config else "AutoModelForCausalLM"
+            self._model, loading = getattr(transformers, loader).from_pretrained(
                 reader.folder,
                 config=parsed,
                 dtype=torch.float32,

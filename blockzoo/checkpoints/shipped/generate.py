@@ -141,7 +141,8 @@ class _Decoder:
         }
         mask = masks[WINDOWS[0]]
         if len(masks) > 1:
-            mask = {kind: masks[size] for kind, size in zip(self.model.config.layer_types, WINDOWS, strict=False)}
+            kinds = self.model.config.get_text_config().layer_types
+            mask = {kind: masks[size] for kind, size in zip(kinds, WINDOWS, strict=False)}
         name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"  # older
         return self.model(
             tokens[None, first:end],
