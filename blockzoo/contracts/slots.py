@@ -13,6 +13,7 @@ from jax import Array
 
 PADDING = -1  # the value of `example` in a padding slot
 CLEAN = 0  # the value of `canvas` in a slot that is not part of a canvas
+_CAUSAL = 1 << 24  # added to `canvas` by `as_causal`
 
 
 class Slots(NamedTuple):
@@ -21,7 +22,9 @@ class Slots(NamedTuple):
     example: Array  # which of the row's packed examples the slot belongs to
     position: Array  # within the example, from 0; RoPE uses it
     block: Array  # position // block_size; for a draft canvas, the block of its first slot
-    canvas: Array  # which of the example's canvases the slot belongs to, from 1, or CLEAN
+    # Which of the example's canvases the slot belongs to, from 1, or CLEAN. A node of a tree of drafts is a clean token
+    # that only the blocks up to some last one see, and has minus that block here: see `ancestry.tree_slots`.
+    canvas: Array
 
     @classmethod
     def at(cls, position: Array, block_size: int) -> "Slots":
@@ -37,8 +40,9 @@ class Slots(NamedTuple):
         """
         query = Slots(*(field[..., :, None] for field in self))
         key = Slots(*(field[..., None, :] for field in keys))
-        history = (key.canvas == CLEAN) & (key.block < query.block)
+        history = (key.block < query.block) & ((key.canvas == CLEAN) | (query.block <= -key.canvas))
         own_block = (key.canvas == query.canvas) & (key.block == query.block)
+        own_block &= (query.canvas < _CAUSAL) | (key.position <= query.position)
         visible = (key.example == query.example) & (history | own_block)
         return visible if window is None else visible & (query.position - key.position < window)
 
@@ -53,6 +57,10 @@ class Slots(NamedTuple):
         example, position, block, _ = (jnp.repeat(field, size, axis=1) for field in self)
         index = jnp.broadcast_to(jnp.arange(example.shape[1]), example.shape)
         return Slots(example, position + index % size, block, CLEAN + 1 + index // size)
+
+    def as_causal(self) -> "Slots":
+        """These canvas slots, with none seeing a later position of its canvas."""
+        return self._replace(canvas=self.canvas + _CAUSAL)
 
     def padded(self, multiple: int) -> "Slots":
         """A copy with padding added until the length is a multiple of `multiple`."""

@@ -66,7 +66,7 @@ def may_see(queries: Slots, keys: Slots, tile: int, window: int | None) -> Array
 
     low, high = ranges(queries, queries.example != PADDING, axis=2)
     key_low, key_high = ranges(keys, keys.example != PADDING, axis=1)
-    first_clean = ranges(keys, (keys.example != PADDING) & (keys.canvas == CLEAN), axis=1)[0].block
+    first_clean = ranges(keys, (keys.example != PADDING) & (keys.canvas <= CLEAN), axis=1)[0].block
     overlap = Slots(*((a <= d) & (c <= b) for a, b, c, d in zip(low, high, key_low, key_high, strict=True)))
     seen = overlap.example & ((first_clean < high.block) | (overlap.canvas & overlap.block))
     return seen if window is None else seen & (low.position - key_high.position < window)
