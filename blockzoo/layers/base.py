@@ -3,20 +3,22 @@
 Attributes and weight shapes are Hugging Face's, so a parameter's path is its tensor's name in a checkpoint.
 """
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
 from blockzoo.ops.backend import PORTABLE, Backend
 from blockzoo.ops.quantized import Stored
 
+Init = Literal["normal", "ones", "zeros"] | Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
 
-def parameter(
-    *shape: int, init: Literal["normal", "ones", "zeros"] = "normal", stacked: bool = False, transposed: bool = False
-) -> nnx.Param:
+
+def parameter(*shape: int, init: Init = "normal", stacked: bool = False, transposed: bool = False) -> nnx.Param:
     """Describe a tensor without allocating it. Loading a checkpoint, or drawing random weights, does that.
 
     `init` is for pre-training. If `stacked`, files hold a tensor for each first index, as they do for experts.

@@ -1,7 +1,7 @@
 """The settings that every decoder has, under Hugging Face's names."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -128,6 +128,10 @@ class DecoderConfig:
                 f"{what} is {length:,} tokens, and this model takes {self.rope.longest:,}: past that, LongRoPE changes "
                 "the angles of earlier tokens too. Use fewer, or copy long_factor over short_factor in config.json."
             )
+
+    def require_each_layer(self, key: str, values: Sized | None) -> None:
+        if values is not None and len(values) < self.num_hidden_layers:
+            raise BlockzooError(f"{key!r} in config.json must name all {self.num_hidden_layers} layers. Correct it.")
 
     def window_of(self, index: int) -> int | None:
         """The sliding window of a layer's attention, if it has one."""

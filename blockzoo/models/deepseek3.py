@@ -7,7 +7,6 @@ Shapes: b batch, h heads, q slots, r latent size, n key features without RoPE, v
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-import jax
 import jax.numpy as jnp
 from einops import rearrange
 from flax import nnx
@@ -17,7 +16,7 @@ from blockzoo.errors import BlockzooError
 from blockzoo.layers.attention import View, attend, join_heads, split_heads
 from blockzoo.layers.linear import AbsorbedLinear, Linear
 from blockzoo.layers.mlp import GatedMLP
-from blockzoo.layers.moe import Choice, Experts, MixtureOfExperts, Router, RouterState
+from blockzoo.layers.moe import Experts, MixtureOfExperts, SigmoidRouter
 from blockzoo.layers.norms import RMSNorm
 from blockzoo.layers.stack import DecoderLayer
 from blockzoo.models.config import DecoderConfig, UnusedTensors
@@ -137,41 +136,21 @@ class LatentAttention(nnx.Module):
         return self.config.rope(x, position)
 
 
-class GroupedRouter(Router):
-    def __init__(self, config: DeepseekV3Config) -> None:
-        super().__init__(config.hidden_size, config.n_routed_experts)
-        self.config = config
-        shape = jax.ShapeDtypeStruct((config.n_routed_experts,), jnp.float32)
-        self.e_score_correction_bias = RouterState(shape, init="zeros", stacked=False)
-
-    def __call__(self, x: Array) -> Choice:
-        config = self.config
-        scores = jax.nn.sigmoid(self.logits(x))
-        biased = rearrange(
-            scores + self.e_score_correction_bias[...], "b q (group e) -> b q group e", group=config.n_group
-        )
-        best_groups = jax.lax.top_k(jax.lax.top_k(biased, 2)[0].sum(-1), config.topk_group)[1]
-        is_kept = jax.nn.one_hot(best_groups, config.n_group, dtype=bool).any(axis=-2)
-        # Experts of the other groups get -inf and not 0, which would beat a score with a negative bias.
-        candidates = jnp.where(is_kept[..., None], biased, -jnp.inf).reshape(scores.shape)
-        chosen = jax.lax.top_k(candidates, config.num_experts_per_tok)[1]
-        gates = jnp.take_along_axis(scores, chosen, axis=-1)  # the bias steers the choice only
-        if config.norm_topk_prob:
-            gates /= gates.sum(-1, keepdims=True) + 1e-20
-        return Choice(scores, chosen, gates * config.routed_scaling_factor)
-
-    def rebalance(self, load: Array, rate: float) -> None:
-        """An expert's bias rises by `rate` if it was chosen less often than the mean, and falls if more often."""
-        self.e_score_correction_bias[...] += rate * jnp.sign(load.sum() / len(load) - load)
-
-
 def deepseek3_layer(config: DeepseekV3Config, index: int) -> DecoderLayer:
     mlp: nnx.Module = GatedMLP(config.hidden_size, config.intermediate_size)
     if index >= config.first_k_dense_replace:
         size = config.hidden_size
         inner_size = config.moe_intermediate_size
         shared = GatedMLP(size, inner_size * config.n_shared_experts) if config.n_shared_experts else None
-        mlp = MixtureOfExperts(GroupedRouter(config), Experts(config.n_routed_experts, size, inner_size), shared)
+        router = SigmoidRouter(
+            size,
+            config.n_routed_experts,
+            config.num_experts_per_tok,
+            scale=config.routed_scaling_factor,
+            normalises=config.norm_topk_prob,
+            groups=(config.n_group, config.topk_group),
+        )
+        mlp = MixtureOfExperts(router, Experts(config.n_routed_experts, size, inner_size), shared)
     return DecoderLayer(config, self_attn=LatentAttention(config), mlp=mlp)
 
 

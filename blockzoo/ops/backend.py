@@ -27,6 +27,7 @@ from blockzoo.ops.attention.native import NativeAttention
 from blockzoo.ops.attention.paged import gathered_attention
 from blockzoo.ops.attention.tiled import tiled
 from blockzoo.ops.cpu import native
+from blockzoo.ops.delta_rule import from_memory
 from blockzoo.ops.experts import grouped, tiles
 from blockzoo.ops.matmul import Matmul, cpu_bfloat16_matmul, cpu_matmul, plain_matmul
 from blockzoo.options.training import ExecutionOptions
@@ -55,6 +56,7 @@ class Backend:
     bfloat16_matmul: Matmul | None = None  # for decoding: float32 arithmetic on weights that stay in bfloat16
     has_native_kernels: bool = False  # if they were compiled on installing
     paged_attention: Callable[..., Array] = gathered_attention
+    delta_rule: Callable[..., Any] = from_memory  # of a decoding pass
     empty: Callable[..., Array] = jnp.zeros  # allocates the KV cache, whose first values are never used
     attention_kernel: str = "xla"
     interprets_kernels: bool = False  # fused ones are then emulated, which runs on any device
@@ -70,6 +72,7 @@ class Backend:
 
     # Sizes, in slots unless the name says otherwise
     attention_tile: int = 512
+    recurrent_chunk: int = 64
     expert_tile: int = 1024
     loss_chunk: int = 1024
     micro_batch_slots: int = 8192
@@ -114,6 +117,7 @@ class Backend:
                 self,
                 matmul=kernels.matmul,
                 paged_attention=kernels.attend,
+                delta_rule=kernels.delta_rule,
                 empty=kernels.empty,
                 prefill_chunk=8,  # a row costs no copy of its keys here, so this only saves padding
                 decoding_compiler_options=(*self.decoding_compiler_options, _ONE_THREAD),

@@ -77,7 +77,9 @@ def initialise(model: LanguageModel, seed: int, mesh: Mesh | None = None) -> Lan
     config = model.config
     placement = Placement(mesh, config.sharding_rules)
     for name, variable in named_variables(model).items():
-        if variable.init == "normal":
+        if callable(variable.init):
+            values = variable.init(rng, variable.shape).astype(np.float32)
+        elif variable.init == "normal":
             values = rng.standard_normal(variable.shape, np.float32) * np.float32(config.initializer_range)
         else:
             values = np.full(variable.shape, variable.init == "ones", np.float32)

@@ -60,10 +60,35 @@ void check_row_attention(const Kernels& kernels, int64_t queries, int64_t keys, 
   require(std::abs(by_value[0] * ((keys + 1) / 2) - queries) < 1e-3, "the gradient by the values");
 }
 
+// Mamba-2 without decay, on ones: the state counts a slot's ancestors. Odd slots branch off the committed tokens.
+void check_delta_rule(const Kernels& kernels, int64_t slots, int64_t size) {
+  const int64_t rows = 2, key_heads = 2, groups = 3, heads = key_heads * groups, page = 4, entries = page + slots;
+  std::vector<float> keys(rows * slots * key_heads * size, 1), values(groups * keys.size(), 1), output(values.size());
+  std::vector<float> decay(rows * slots * heads), state(heads * size * size, NAN), tail_decay(heads * entries, NAN);
+  std::vector<float> tail_key(key_heads * entries * size, NAN), tail_update(groups * tail_key.size(), NAN);
+  auto ancestors = std::make_unique<bool[]>(rows * slots * slots);
+  for (int64_t slot = 0; slot < slots; slot += 2) {
+    for (int64_t other = 0; other < slot; other += 2) ancestors[(slots + slot) * slots + other] = true;
+  }
+  const DeltaRule all{keys.data(), keys.data(), values.data(), decay.data(), nullptr, ancestors.get(), output.data(),
+                      state.data(), tail_key.data(), tail_update.data(), tail_decay.data(),
+                      slots, key_heads, groups, size, size, entries};
+  for (int32_t length = 0, before = 0; length < 2 * page; before = length++) {
+    const int32_t row[] = {1, 0}, lengths[] = {0, length};  // the first row of the pass has no memory
+    const int32_t folded[] = {0, before / 4 * 4}, fold_to[] = {0, length / 4 * 4};
+    recur(kernels, 3, all, Spans{row, folded, fold_to, lengths, rows, 1});
+    for (size_t at = 0; at < output.size(); ++at) {
+      const int64_t slot = at / (heads * size) - slots;
+      require(output[at] == (slot < 0 ? 0 : size * (length + 1 + (slot % 2 ? 0 : slot / 2))), "the delta rule");
+    }
+  }
+}
+
 void check_all() {
   for (const Kernels* kernels : usable_kernels()) {
     for (int64_t tokens : {1, 3, 9, 35}) {
       for (int64_t size : {1, 15, 33, 64, 200}) {
+        if (tokens < 35 && size < 200) check_delta_rule(*kernels, tokens, size + 1);
         for (int64_t count : {1, 7, 65, 131}) {
           check_matmul(*kernels, 2.0f, tokens, size, count);
           check_matmul(*kernels, Bfloat16{0x4000}, tokens, size, count);

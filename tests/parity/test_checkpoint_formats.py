@@ -37,18 +37,23 @@ def test_the_old_rope_spelling_is_read(llama, scaling, tmp_path):
     assert_same_logits(blockzoo.load(folder), folder, IDS[:1])
 
 
+EPSILONS = ("rms_norm_eps", "norm_eps", "layer_norm_epsilon")
+
+
 @pytest.mark.parametrize("case", {model_type: case for case, (model_type, _) in tiny.CASES.items()}.values())
 @needs_torch
 def test_absent_keys_mean_what_they_mean_in_transformers(checkpoint, case, tmp_path, cli):
     sizes = {"vocab_size": 64, "hidden_size": 512, "intermediate_size": 8, "num_hidden_layers": 6, "pad_token_id": 0}
     config = sizes | {"num_attention_heads": 128, "model_type": tiny.CASES[case][0]}
     config |= {"head_dim": 4} if case == "ministral" else {}  # transformers has no default for it
+    config |= {"layer_types": ["conv", "full_attention"] * 3} if case == "lfm2-moe" else {}  # nor for these
     (tmp_path / "config.json").write_text(json.dumps(config))
     theirs = transformers.AutoConfig.from_pretrained(tmp_path)
     with torch.device("meta"):
         count = transformers.AutoModelForCausalLM.from_config(theirs).num_parameters()
     assert cli("inspect", model=tmp_path, json=True).records[0]["parameters"] == count
     ours = blockzoo.checkpoints.metadata.CheckpointMetadata.read(tmp_path).config
+    theirs.rms_norm_eps = next(getattr(theirs, key) for key in EPSILONS if hasattr(theirs, key))
     for key in (
         "norm_topk_prob",
         "rope_interleave",
@@ -57,6 +62,8 @@ def test_absent_keys_mean_what_they_mean_in_transformers(checkpoint, case, tmp_p
         "max_position_embeddings",
     ):
         assert getattr(ours, key, None) == getattr(theirs, key, None), key
+    if case == "nemotron-h":  # it has no RoPE, and no window
+        return
     rope = theirs.rope_parameters.get("full_attention", theirs.rope_parameters)
     assert (ours.rope.rope_theta, ours.rope.rope_type) == (rope["rope_theta"], rope["rope_type"])
     kinds = getattr(theirs, "layer_types", ["sliding_attention"] * 6)

@@ -55,7 +55,8 @@ def test_every_family_is_refused_as_a_causal_model_and_decodes_with_its_code(che
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "stock", trust_remote_code=False)
     own = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf", trust_remote_code=True)
     assert own.config.block_diffusion["base_model_type"] == stock.config.model_type != own.config.model_type
-    assert not own.is_backend_compatible() and own.config.rope_parameters == stock.config.rope_parameters
+    assert not own.is_backend_compatible()
+    assert getattr(own.config, "rope_parameters", None) == getattr(stock.config, "rope_parameters", None)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "hf", trust_remote_code=False).eos_token_id == tiny.END
     assert blockzoo.load(tmp_path / "hf").config == blockzoo.load(tmp_path / "stock").config
     torch.testing.assert_close(own.state_dict(), stock.state_dict(), atol=0, rtol=0)

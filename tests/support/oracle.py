@@ -36,7 +36,7 @@ class Oracle:
 
         mask = bias(None if config.model_type == "llama" else getattr(config, "sliding_window", None))
         if hasattr(config, "layer_types"):
-            mask = {"full_attention": bias(None), "sliding_attention": mask}
+            mask = {"full_attention": bias(None), "sliding_attention": mask, "linear_attention": None, "conv": None}
         return self.model(torch.tensor(np.array([ids])), attention_mask=mask).logits[0]
 
     def predict(self, ids, position):

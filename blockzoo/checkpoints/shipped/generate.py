@@ -1,7 +1,7 @@
 """Block-diffusion decoding for `transformers`, which runs this in place of its own `generate`.
 
 It needs `trust_remote_code=True`, and gives the tokens that blockzoo gives. Each pass fills in the confident slots of
-the current block. Finished blocks stay in a KV cache.
+the current block. Finished blocks stay in a KV cache, unless the model has recurrent layers.
 """
 
 import inspect
@@ -85,6 +85,9 @@ class _Decoder:
     def __init__(self, model: Any, stop_ids: list[int], options: dict[str, Any]) -> None:
         settings = model.config.block_diffusion
         self.model = model
+        # transformers cannot take a pass back out of a recurrent layer's state, so each pass then reads all tokens.
+        layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
+        self.is_recurrent = any(kind in ("linear_attention", "mamba", "conv") for kind in layer_types)
         self.size = settings["block_size"]
         self.mask_id = settings["mask_token_id"]
         self.threshold = options["threshold"]
@@ -104,7 +107,7 @@ class _Decoder:
         tokens = torch.cat([prompt, prompt.new_full((count + 2 * size,), self.mask_id)])
         position = torch.arange(len(tokens), device=tokens.device)
         is_open = position >= len(prompt)
-        cache = transformers.DynamicCache()
+        cache = None if self.is_recurrent else transformers.DynamicCache()
         # Under a shifted contract, the prompt's last whole block predicts the first tokens of the next one.
         start = max(len(prompt) // size - bool(OFFSET), 0) * size
         cached = 0  # the tokens whose keys and values are final
@@ -129,7 +132,9 @@ class _Decoder:
 
     def _run(self, tokens: torch.Tensor, cache: Any, first: int, end: int) -> torch.Tensor:
         """The last block's logits, from a pass over the tokens from `first` on, which replace those in the cache."""
-        if stale := cache.get_seq_length() - first:
+        if cache is None:
+            first = 0
+        elif stale := cache.get_seq_length() - first:
             cache.crop(-stale)
         position = torch.arange(end, device=tokens.device)
         is_hidden = position // self.size > position[first:, None] // self.size
@@ -148,7 +153,7 @@ class _Decoder:
             tokens[None, first:end],
             attention_mask=mask,
             position_ids=position[None, first:],
-            use_cache=True,
+            use_cache=cache is not None,
             logits_to_keep=self.size,
             **{name: cache},
         ).logits[0]

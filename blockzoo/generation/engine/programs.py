@@ -51,7 +51,8 @@ def prefill(
 ) -> tuple[Buffers, Array, Array]:
     """Cache chunks of prompts, one in each row. Returns the outputs of the block at `last_block`, and of all slots."""
     model = graph.filled(weights)
-    output = run_next(model, token_ids, KVCache(layout, buffers, addresses))
+    in_chunks = layout._replace(size=layout.size._replace(has_chunks=True))
+    output = run_next(model, token_ids, KVCache(in_chunks, buffers, addresses))
     last = window(output.hidden, last_block, model.grid.block_size)
     return _by_head(output.cache.layers), constrain(last), constrain(output.hidden)
 

@@ -101,12 +101,18 @@ class Scheduler:
             count = (job.length - 1) // size  # all that the same prompt could skip
         elif has_read and job.fork <= job.prefilled < job.fork + self.sizes.chunk:
             count = job.fork // size
-        elif job.result and job.start + 2 * self.sizes.room - job.published * size <= self.sizes.layout.size.overhang:
-            count = job.published  # an answer that ran on past a stop string may have overwritten its ring
+        elif job.result and self._can_resume(job):
+            count = job.published
         else:
             return None
         is_wanted = 0 < count <= job.published and self.pool.wants_snapshot(job.hashes[count - 1])
         return job.hashes[count - 1] if is_wanted else None
+
+    def _can_resume(self, job: Job) -> bool:
+        """Whether the row still has the state at its last published page. It may have run on past its answer's end."""
+        size = self.sizes.page_size
+        ring_is_whole = job.start + 2 * self.sizes.room - job.published * size <= self.sizes.layout.size.overhang
+        return ring_is_whole and job.length // size <= job.published  # a recurrent state may stand at the length's page
 
     def _admit(self) -> dict[Job, Any]:
         """Give waiting jobs a row, the known pages of their prefix, and new pages for the rest."""

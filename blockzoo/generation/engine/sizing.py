@@ -93,8 +93,9 @@ def choose_sizes(
     capacity = _round_up(_round_up(needed, max(multiple, 1 << max(needed.bit_length() - 4, 0))), page_size)
     # A snapshot of a ring is taken up to a page and a pass after the position from which it resumes.
     overhang = page_size + max(chunk * chunks_a_pass, 3 * room)
+    tail = max(page_size + room, chunk if chunk % page_size == 0 else page_size + chunk)
 
-    unit = CacheLayout.fit(model.model.cache_kinds, CacheSize(1, capacity, 1, page_size, overhang))
+    unit = CacheLayout.fit(model.model.cache_kinds, CacheSize(1, capacity, 1, page_size, overhang, tail))
     layer_bytes = [sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes)) for shapes in unit.shapes(like)]
     row_bytes = sum(layer_bytes[index] for index in unit.row_layers)
     page_bytes = sum(layer_bytes) - row_bytes

@@ -16,6 +16,8 @@ class CacheSize(NamedTuple):
     pages: int  # in the pool
     page_size: int
     overhang: int  # the most entries that are ever written from a pass's start on, by it or by an earlier pass
+    tail: int = 0  # the most that one row of a pass writes up to, from the start of its first page; 0 if not known
+    has_chunks: bool = False  # a row of this pass may go on where an earlier row of it ends, as a prompt's chunks do
 
 
 class Addresses(NamedTuple):

@@ -61,6 +61,45 @@ ffi::Error run_attention(ByHead query, ByHead key, ByHead value, Sinks sinks, ff
   return ffi::Error::Success();
 }
 
+using Gates = ffi::BufferR3<ffi::F32>;  // [rows, slots, heads]
+
+// The arguments are `Steps`, the ancestors, `Memory`, and `Span` as [4, rows]. `rate` may be empty. The memory's results
+// are its own buffers, which are changed in place.
+ffi::Error run_delta_rule(ByHead query, ByHead key, ByHead value, Gates decay, Gates rate,
+                          ffi::BufferR3<ffi::PRED> ancestors, ByHead, ByHead, ByHead, ByHead,
+                          ffi::BufferR2<ffi::S32> span, ffi::Result<ByHead> output, ffi::Result<ByHead> state,
+                          ffi::Result<ByHead> tail_key, ffi::Result<ByHead> tail_update, ffi::Result<ByHead> tail_decay,
+                          int32_t instructions, int32_t threads) {
+  const auto k = key.dimensions(), v = value.dimensions();
+  const int64_t rows = k[0], stored_rows = state->dimensions()[0], entries = tail_key->dimensions()[2];
+  const auto is = [](const auto& buffer, std::initializer_list<int64_t> shape) {
+    return std::equal(shape.begin(), shape.end(), buffer.dimensions().begin());
+  };
+  const bool has_rate = rate.element_count() > 0;
+  const bool same_slots = is(query, {rows, k[1], k[2], k[3]}) && is(value, {rows, k[1]}) && v[2] % k[2] == 0 &&
+                          is(decay, {rows, k[1], v[2]}) && (!has_rate || is(rate, {rows, k[1], v[2]})) &&
+                          is(ancestors, {rows, k[1], k[1]}) && is(span, {4, rows});
+  const bool same_heads = is(*state, {stored_rows, v[2], k[3], v[3]}) && is(*tail_decay, {stored_rows, v[2], entries}) &&
+                          is(*tail_key, {stored_rows, k[2], entries, k[3]}) &&
+                          is(*tail_update, {stored_rows, v[2], entries, v[3]});
+  if (!same_slots || !same_heads) return ffi::Error::InvalidArgument("The steps and the memory do not fit each other.");
+  const int32_t* fields = span.typed_data();
+  const Spans spans{fields, fields + rows, fields + 2 * rows, fields + 3 * rows, rows, stored_rows};
+  for (int64_t i = 0; i < rows; ++i) {
+    const int64_t folded = spans.folded[i], fold_to = spans.fold_to[i], length = spans.length[i];
+    const bool is_held = 0 <= folded && folded <= fold_to && fold_to <= length && length - folded <= entries;
+    if (spans.row[i] < 0 || (spans.row[i] < stored_rows && !(is_held && length + k[1] - fold_to <= entries))) {
+      return ffi::Error::InvalidArgument("A row's tail does not reach from its state to the end of the pass.");
+    }
+  }
+  const DeltaRule all{query.typed_data(), key.typed_data(), value.typed_data(), decay.typed_data(),
+                      has_rate ? rate.typed_data() : nullptr, ancestors.typed_data(), output->typed_data(),
+                      state->typed_data(), tail_key->typed_data(), tail_update->typed_data(), tail_decay->typed_data(),
+                      k[1], k[2], v[2] / k[2], k[3], v[3], entries};
+  recur(kernels_for(instructions), threads, all, spans);
+  return ffi::Error::Success();
+}
+
 // It writes nothing, so the system gives the array memory only as its parts are first used.
 ffi::Error run_empty(ffi::Result<ffi::AnyBuffer>, int32_t, int32_t) { return ffi::Error::Success(); }
 
@@ -131,6 +170,12 @@ HANDLER(attention, ffi::Ffi::Bind()
                        .Arg<ffi::BufferR3<ffi::PRED>>()
                        .Arg<ffi::BufferR2<ffi::S32>>()
                        .Ret<ByHead>());
+HANDLER(delta_rule, ffi::Ffi::Bind()
+                        .Arg<ByHead>().Arg<ByHead>().Arg<ByHead>().Arg<Gates>().Arg<Gates>()
+                        .Arg<ffi::BufferR3<ffi::PRED>>()
+                        .Arg<ByHead>().Arg<ByHead>().Arg<ByHead>().Arg<ByHead>()
+                        .Arg<ffi::BufferR2<ffi::S32>>()
+                        .Ret<ByHead>().Ret<ByHead>().Ret<ByHead>().Ret<ByHead>().Ret<ByHead>());
 HANDLER(empty, ffi::Ffi::Bind().Ret<ffi::AnyBuffer>());
 HANDLER(row_attention, bind_rows().Ret<ByQueryHead>());
 HANDLER(attention_gradients, bind_rows()

@@ -6,6 +6,7 @@
 
 #include <math.h>
 
+#include "delta_rule.h"
 #include "row_attention.h"
 #include "vectors.h"
 
@@ -165,4 +166,5 @@ void attend(const Attention& a, int64_t first, float* scratch) {
 
 }  // namespace
 
-const Kernels KERNELS = {matmul<float>, matmul<Bfloat16>, matmul<int8_t>, attend, attend_row, attention_gradients};
+const Kernels KERNELS = {matmul<float>, matmul<Bfloat16>, matmul<int8_t>, attend, delta_rule,
+                         attend_row, attention_gradients};

@@ -29,6 +29,27 @@ struct Attention {
   int64_t page_size;  // a multiple of kMaxLanes, so that no vector of keys spans two pages
 };
 
+// One key head of one row of the batch, with its `groups` value heads. Each pointer is to the first of these heads.
+struct DeltaRule {
+  const float *query, *key;   // [slots, key_heads, key_size]
+  const float* value;         // [slots, key_heads, groups, value_size]
+  const float *decay, *rate;  // [slots, key_heads, groups]; without rates, an update is its value
+  const bool* ancestors;      // [slots, slots]; a slot comes after its own
+  float* output;              // as `value`
+  float* state;               // [groups, key_size, value_size]
+  float* tail_key;            // [entries, key_size]
+  float* tail_update;         // [groups, entries, value_size]
+  float* tail_decay;          // [groups, entries]
+  int64_t slots, key_heads, groups, key_size, value_size, entries;
+  int64_t folded, fold_to, length;  // as in `Span`
+};
+
+// state = fade * state + key times the transposed update
+struct Step {
+  const float *key, *update;
+  float fade;
+};
+
 constexpr int kMaskBits = 32;
 
 // One query head of one whole row, as training attends.
@@ -57,6 +78,8 @@ struct Kernels {
   void (*matmul_int8)(const Matmul<int8_t>&, int64_t first, int64_t last);
   // A tile of queries from `first` on. `scratch` holds kQueryTile * (capacity + kMaxLanes) floats.
   void (*attend)(const Attention&, int64_t first, float* scratch);
+  // `scratch` holds two states, and `steps` one for each entry.
+  void (*delta_rule)(const DeltaRule&, float* scratch, Step* steps);
 
   void (*attend_row)(const RowAttention&, float* mixed);  // [queries, value_size]
   void (*attention_gradients)(const RowAttention&, const AttentionGradients&);

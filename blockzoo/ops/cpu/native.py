@@ -19,13 +19,14 @@ from jax.typing import DTypeLike
 from blockzoo.contracts.slots import Slots
 from blockzoo.errors import BlockzooError
 from blockzoo.ops.attention.paged import PagedStates, gathered_attention
+from blockzoo.ops.delta_rule import Memory, Span, Steps
 from blockzoo.ops.matmul import cpu_matmul
 from blockzoo.ops.quantized import OneOf, Weight, format_of
 
 log = logging.getLogger(__name__)
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512", "amx")  # in the order of `usable_kernels` in threaded.h
-_HANDLERS = ("matmul", "attention", "empty", "row_attention", "attention_gradients")
+_HANDLERS = ("matmul", "attention", "delta_rule", "empty", "row_attention", "attention_gradients")
 _SWITCH = "BLOCKZOO_CPU_KERNELS"
 _WEIGHT_TYPES = (jnp.float32, jnp.bfloat16, jnp.int8)
 
@@ -61,14 +62,27 @@ class NativeKernels:
         (mixed,) = self.call("attention", [shape], folded, key, value, sink_scores(sinks, query), visible, table)
         return rearrange(mixed, "b h (g q) e -> b h g q e", g=query.shape[2])
 
+    def delta_rule(self, steps: Steps, ancestors: Array, memory: Memory, span: Span) -> tuple[Array, Memory]:
+        """As `from_memory`, but in place. A state is written only when its row has filled a page."""
+        rate = steps.decay[:0] if steps.rate is None else steps.rate
+        arrays = *steps[:4], rate, ancestors, *memory, jnp.stack(span).astype(jnp.int32)
+        shapes = [x.shape for x in (steps.value, *memory)]
+        outputs, *after = self.call("delta_rule", shapes, *arrays, in_place={6: 1, 7: 2, 8: 3, 9: 4})
+        return outputs, Memory(*after)
+
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         """An array of any values, which takes memory only where it is written."""
         return self.call("empty", [shape])[0].astype(dtype)
 
-    def call(self, name: str, shapes: Sequence[tuple[int, ...]], *arrays: Array) -> Sequence[Array]:
-        """Run a handler of handlers.cc, whose results are float32 arrays of these shapes."""
+    def call(
+        self, name: str, shapes: Sequence[tuple[int, ...]], *arrays: Array, in_place: dict[int, int] | None = None
+    ) -> Sequence[Array]:
+        """Run a handler of handlers.cc, whose results are float32 arrays of these shapes.
+
+        `in_place` maps the index of an array to that of the result which takes over its memory.
+        """
         results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-        call = jax.ffi.ffi_call(f"blockzoo_{name}", results, vmap_method="sequential")
+        call = jax.ffi.ffi_call(f"blockzoo_{name}", results, vmap_method="sequential", input_output_aliases=in_place)
         instructions = INSTRUCTION_SETS.index(self.instructions)
         return call(*arrays, instructions=np.int32(instructions), threads=np.int32(self.threads))
 
