@@ -149,6 +149,9 @@ class Objective:
                 model, run.lora_rank, alpha=run.lora_alpha, targets=run.lora_targets, seed=options[BatchOptions].seed
             )
 
+    def start_from_data(self, model: LanguageModel, data: TrainingData) -> None:
+        """Set the values of trained variables that depend on the data. A run that resumes has them already."""
+
     def trained_variables(self, options: Keywords) -> nnx.filterlib.Filter:
         """A filter for the variables that are trained. All others are frozen."""
         return Adapter if self.freezes_base(options) else nnx.Param

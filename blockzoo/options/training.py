@@ -24,6 +24,7 @@ from blockzoo.options.types import (
     PathText,
     Positive,
     Seed,
+    SlotWeights,
     Tracker,
 )
 
@@ -99,13 +100,19 @@ class RunOptions:
     no_merge: bool = False
     """With --lora-rank: export only adapter/, and no merged model."""
     draft_slots: Annotated[int, Field(ge=1, le=MAX_DRAFT_SLOTS)] | None = None
-    """Tokens drafted at once. Default: 3, or what is stored; for dflash and dspark 3 to 15, by the base's size."""
+    """Tokens drafted at once. Default: 3, or what is stored; for a head with layers 3 to 15, by the base's size."""
     draft_weight: NonNegative | None = None
     """The weight of a joint model's draft loss, beside its next-token loss. Default: 0.3."""
     head_type: HeadType | None = None
-    """The kind of draft head. Other engines run dflash and dspark. Default: dspark, or adapter with --lora-rank."""
+    """The kind of draft head. Other engines run all but adapter. Default: dspark, or adapter with --lora-rank."""
     head_layers: Annotated[int, Field(ge=1, le=64)] | None = None
-    """The layers of a dflash or dspark head. Default: 2 to 5, by the base's size."""
+    """The layers of a dflash, dflash2 or dspark head. Default: 2 to 5, by the base's size."""
+    draft_vocab: Count | None = None
+    """Let such a head draft only this many tokens, the commonest in its data's answers. Default: all tokens."""
+    slot_weights: SlotWeights | None = None
+    """Weigh a head's slots by a fixed decay, or by the chance that decoding reaches them. Default: decay."""
+    head_format: Annotated[int, Field(ge=1, le=2)] | None = None
+    """The version of such a head's files. 1 is that of earlier releases, without a confidence layer. Default: 2."""
     draft: PathText = None
     """The folder or Hub id of a draft head to go on training. Default: a new one."""
     regenerate: bool = False
@@ -142,8 +149,8 @@ def _listed(names: Any) -> Any:
 class HeadOptions:
     """Options of the head that follows a fine-tune. It also takes `HEAD_FLAGS`."""
 
-    with_head: Literal["dspark", "dflash"] | None = None
-    """After the fine-tune, train a draft head for it into draft/. It takes --draft-slots and --head-layers."""
+    with_head: Literal["dspark", "dflash", "dflash2"] | None = None
+    """After the fine-tune, train a draft head for it into draft/. It takes the flags of a head, as --draft-slots."""
     head_data: Annotated[list[str] | None, Field(min_length=1), BeforeValidator(_listed)] = None
     """Prompts like those that the model will get. The tuned model answers them. Default: those of --data."""
     head_rows: Count | None = None
@@ -162,7 +169,8 @@ class HeadOptions:
             raise BlockzooError("--head-epochs and --head-steps both set the head's length. Give one.")
 
 
-HEAD_FLAGS = ("draft_slots", "head_layers", "max_new_tokens")  # of `RunOptions`, which --with-head passes to its head
+# Of `RunOptions`, which --with-head passes to its head.
+HEAD_FLAGS = ("draft_slots", "head_layers", "draft_vocab", "slot_weights", "head_format", "max_new_tokens")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -71,6 +71,8 @@ class Run:
         log.info("Training on %s.", data.summary(run_config.steps))
         model = setup.model()
         data.check_model(model)
+        if not folder.saved_step:
+            objective.start_from_data(model, data)
         self._trainer = Trainer(model, objective, run_config.options, data.loader.shape, setup.reference())
         self._backend = model.backend
         check_step_fits(self._trainer.compiled, model.backend)

@@ -3,8 +3,6 @@
 import gc
 import logging
 import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -28,15 +26,16 @@ from blockzoo.training.config import Task, resolve_task
 from blockzoo.training.evaluation.speed_up import measure_speed_up
 from blockzoo.training.head_data import HeadData
 from blockzoo.training.launch import Listeners, claimed, launch
-from blockzoo.training.run.folder import ELSEWHERE, RunFolder
+from blockzoo.training.run.folder import RunFolder
 from blockzoo.training.run.metrics import HeadResult, TrainResult
+from blockzoo.training.run.migrations import with_earlier_defaults
 
 log = logging.getLogger(__name__)
 
 _STAGES = "1/4 Fine-tuning", "2/4 Answering the head's prompts", "3/4 Training the head", "4/4 Measuring"
 # What the head's run takes over from the fine-tune's options.
-_SHARED = """head_layers draft_slots max_length seed mesh remat compute_dtype offload_optimizer attention save_every
-    keep_checkpoints tensorboard report_to""".split()  # noqa: SIM905
+_SHARED = """head_layers draft_slots draft_vocab slot_weights head_format max_length seed mesh remat compute_dtype
+    offload_optimizer attention save_every keep_checkpoints tensorboard report_to""".split()  # noqa: SIM905
 
 
 def train_with_head(
@@ -61,13 +60,16 @@ def train_with_head(
         )
         gc.collect()  # the fine-tune's weights and moments make room for the head's
 
+        head_path = folder.path / HEAD_FOLDER
+        # Another --output-dir, which a run's messages usually advise, would repeat the fine-tune.
+        head_folder = RunFolder(head_path, elsewhere=f"or remove {head_path} to train a new head.")
+        _set_outdated_head_aside(head_folder, CheckpointMetadata.read(folder.path))
         inputs = head_data.after(tuning, tuned.metrics[-1]["num_tokens"])
-        head_task = resolve_task(folder.path, Keywords(head_options | inputs.options, *TRAINING_GROUPS))
+        keywords = Keywords(head_options | inputs.options, *TRAINING_GROUPS)
+        head_task = resolve_task(folder.path, with_earlier_defaults(keywords, head_folder.stored_record()))
         head_task = head_task._replace(metadata=head_task.metadata.trained_on(hub_ids(asked.head_data or ())))
-        head_folder = RunFolder(folder.path / HEAD_FOLDER)
-        _set_outdated_head_aside(head_folder, head_task.metadata)
         on_head = listeners._replace(title=_STAGES[2], answering_title=_STAGES[1], marks={"stage": "head"})
-        with _advising_on_the_head(head_folder), claimed(head_task, head_folder):
+        with claimed(head_task, head_folder):
             may_change = data_may_change or not head_folder.record  # answers alone are simply written anew
             _, head = launch(
                 head_task, head_folder, inputs.data, None, on_head, data_may_change=may_change, may_be_done=True
@@ -104,15 +106,6 @@ def _check(task: Task) -> None:
         )
 
 
-@contextmanager
-def _advising_on_the_head(folder: RunFolder) -> Iterator[None]:
-    """Another --output-dir, which a run's messages advise, would repeat the fine-tune."""
-    try:
-        yield
-    except BlockzooError as error:
-        raise BlockzooError(str(error).replace(ELSEWHERE, f"or remove {folder.path} to train a new head.")) from None
-
-
 def _set_outdated_head_aside(folder: RunFolder, base: CheckpointMetadata) -> None:
     """A fine-tune that was extended has other weights, and needs a new head."""
     if (record := folder.stored_record()) and record.digests.model != WeightReader(base).digest():
@@ -123,6 +116,6 @@ def _set_outdated_head_aside(folder: RunFolder, base: CheckpointMetadata) -> Non
 
 def _commands(task: Task, folder: Path, drafts: int) -> dict[str, str]:
     family = task.metadata.architecture.model_type
-    kind = str(task.options[HeadOptions].with_head)
+    kind = str(task.options[HeadOptions].with_head).removesuffix("2")  # engines tell DFlash 2 by its config
     others = serving_commands(family, str(folder), str(folder / HEAD_FOLDER), kind, drafts)
     return {"blockzoo": f"blockzoo serve --model {shlex.quote(str(folder))}"} | others

@@ -1,13 +1,22 @@
-"""DFlash and DSpark heads, from training or from others' files to decoding."""
+"""DFlash, DFlash 2 and DSpark heads, from training or from others' files to decoding."""
+
+import json
+from collections import Counter
 
 import dflash_heads
+import jax
 import numpy as np
 import pytest
 import tiny
+from flax import nnx
 from runs import assert_same_run, stopped
 
 import blockzoo
 from blockzoo import BlockzooError
+from blockzoo.checkpoints.heads.dflash_config import read_config, written_config
+from blockzoo.checkpoints.heads.stored import open_head
+from blockzoo.generation.drafters.dflash import propose
+from blockzoo.models.decoding_weights import for_decoding, quantized
 
 PROMPTS = ["Tea?", "Two coffees, please, and a bun"]
 ROWS = [{"prompt": prompt} for prompt in PROMPTS]
@@ -42,6 +51,73 @@ def test_the_default_schedule_takes_fewer_drafts_in_a_batch(base, trained):
     assert answers(base, draft=trained[1], batch_size=4)[0] == answers(base)[0]
 
 
+@pytest.mark.parametrize("trained", ["dspark"], indirect=True)
+def test_a_batch_verifies_as_many_drafts_as_the_confidence_layer_trusts(base, trained, tmp_path):
+    head, rows = trained[1], [{"prompt": prompt} for prompt in PROMPTS]
+    losses = [json.loads(line)["confidence_loss"] for line in (head / "metrics.jsonl").read_text().splitlines()]
+    assert losses[-1] < 0.9 * losses[0]
+
+    def sure_of(bias):
+        """Each slot's acceptance, and the answers with their passes, if every draft has the same confidence."""
+        tensors = tiny.read_tensors(head)
+        layer = {"weight": 0 * tensors["confidence_head.proj.weight"], "bias": np.float32([bias])}
+        edited = tiny.edited(
+            head, tmp_path / str(bias), tensors | {f"confidence_head.proj.{x}": layer[x] for x in layer}
+        )
+        result = blockzoo.evaluate(base, rows, draft=edited, generate=True, max_new_tokens=24)
+        assert answers(base, draft=edited)[0] == answers(base)[0]
+        return [share > 0 for share in result.acceptance]
+
+    # For two rows on a CPU, three drafts take a step about 1.2 times as long as one: (1 + c + c² + c³) / (1 + c).
+    assert sure_of(-1) == [True, False, False]
+    assert sure_of(1) == [True, True, True]
+
+
+@pytest.mark.parametrize("kind", ["dspark", "dflash2"])
+def test_a_draft_vocabulary_holds_the_commonest_tokens_and_is_all_that_drafting_reads(base, kind, tmp_path):
+    options = OPTIONS | {"head_type": kind, "draft_vocab": 12, "slot_weights": "reach"}
+    blockzoo.train(base, ROWS, head := tmp_path / "head", **options)
+    tensors, (expected, plain) = tiny.read_tensors(head), answers(base)
+    ids, counts = tensors["d2t"] + np.arange(12), Counter(x for ids in expected for x in [*ids, tiny.END])
+    assert len(counts) > 12 and [count for _, count in counts.most_common(12)] == sorted(map(counts.get, ids))[::-1]
+    assert tiny.read_json(head / "config.json")["draft_vocab_size"] == 12 and tensors["d2t"].dtype == np.int64
+    np.testing.assert_array_equal(tensors["lm_head.weight"], tiny.read_tensors(base)["lm_head.weight"][ids])
+    quantize = {"quantize": "int8"} if kind == "dspark" else {}
+    found, forwards = answers(base, draft=head, schedule="separate", **quantize)
+    assert found == answers(base, **quantize)[0] and sum(forwards) < 0.7 * sum(plain)
+
+    (head / "model.safetensors").unlink()
+    blockzoo.train(base, [], head, export_only=True, **options)  # the checkpoint knows the vocabulary without the data
+    tiny.assert_same_tensors(tiny.read_tensors(head), tensors)
+
+    model = quantized(blockzoo.load(base))
+    graph, weights = nnx.split(for_decoding(open_head(str(head), model.origin).attached(model)))
+    logits = jax.jit(lambda weights: propose(nnx.merge(graph, weights), jax.numpy.ones((1, 3, 32))).logits)
+    program = logits.lower(weights).as_text()
+    assert "tensor<12x32xi8>" in program and f"{tiny.VOCAB}x32" not in program
+    assert "blockzoo_matmul" in program or not model.backend.native_kernels()
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "windows", "causal"),
+    [
+        ("dflash", dflash_heads.WINDOWS, [6, None], [True, False]),
+        ("dflash2", dflash_heads.WINDOWS, [6, None], [False, False]),
+        ("dspark", dflash_heads.WINDOWS | {"sliding_window_non_causal": True}, [6, None], [False, False]),
+        (None, dflash_heads.WINDOWS | {"use_sliding_window": False}, [None, None], [True, False]),
+        (None, {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}, [None, 6], [False, True]),
+        (None, {"use_swa": True, "swa_window_size": 9}, [9, 9], [False, False]),
+        (None, {"causal": True, "sliding_window": 6}, [None, None], [True, True]),
+    ],
+)
+def test_each_spelling_of_windows_is_read_and_survives_an_export(kind, changes, windows, causal):
+    stored = dflash_heads.speculators_config(kind, **changes) if kind else dflash_heads.dflash_config(**changes)
+    config = read_config(stored)
+    for read in (config, read_config(written_config(config, 4))):
+        assert ([*map(read.window_of, (0, 1))], [*map(read.is_causal_in, (0, 1))]) == (windows, causal)
+        assert read.head_type == (kind or "dflash")
+
+
 def test_a_run_resumes_and_another_goes_on_from_its_head(base, trained, tmp_path):
     kind, whole = trained
     stopped(base, ROWS, tmp_path / "out", at=11, head_type=kind, **OPTIONS)
@@ -58,6 +134,8 @@ def test_a_run_resumes_and_another_goes_on_from_its_head(base, trained, tmp_path
     assert len(blockzoo.train(base, ROWS, tmp_path / "more", draft=moved, **gently | {"max_steps": 2}).metrics) == 2
     with pytest.raises(BlockzooError, match="has --draft-slots 3, which cannot change"):
         blockzoo.train(base, ROWS, tmp_path / "other", draft=whole, draft_slots=7, **OPTIONS)
+    with pytest.raises(BlockzooError, match="keeps its vocabulary"):
+        blockzoo.train(base, ROWS, tmp_path / "other", draft=whole, draft_vocab=9, **OPTIONS)
 
 
 def test_every_layout_of_a_head_drafts_the_same(base, trained, tmp_path, caplog):
@@ -65,8 +143,7 @@ def test_every_layout_of_a_head_drafts_the_same(base, trained, tmp_path, caplog)
     config, tensors, of_base = tiny.read_json(ours / "config.json"), tiny.read_tensors(ours), tiny.read_tensors(base)
     inputs, expected = config.get("dflash_config", config), answers(base, draft=ours)
     tables = {"embed_tokens.weight": of_base["model.embed_tokens.weight"], "lm_head.weight": of_base["lm_head.weight"]}
-    with_tables = tensors | tables | {"confidence_head.proj.weight": np.ones((1, 9), "f")}
-    assert answers(base, draft=dflash_heads.write(tmp_path / "authors", config, with_tables)) == expected
+    assert answers(base, draft=dflash_heads.write(tmp_path / "authors", config, tensors | tables)) == expected
 
     # A draft vocabulary of just the tokens that are written can only help.
     ids = np.unique(np.concatenate(expected[0]))
@@ -92,9 +169,12 @@ def test_every_layout_of_a_head_drafts_the_same(base, trained, tmp_path, caplog)
         (dflash_heads.dflash_config(num_target_layers=9), "count of layers"),
         (dflash_heads.dflash_config(intermediate_size=8), "do not fit its config.json: layers.0.mlp"),
         (dflash_heads.dflash_config(block_size=1), "drafts 0 tokens"),
-        (dflash_heads.dflash_config(architectures=["DFlash2DraftModel"]), "'architectures' is"),
-        (dflash_heads.dflash_config(layer_types=["sliding_attention"] * 2), "sliding window"),
-        (dflash_heads.dflash_config(final_logit_softcapping=30.0), "final_logit_softcapping is 30"),
+        (dflash_heads.dflash_config(architectures=["DFlash3DraftModel"]), "'architectures' is"),
+        (dflash_heads.dflash_config(**dflash_heads.WINDOWS | {"sliding_window": 3}), "shorter than a block of 4"),
+        (dflash_heads.dflash_config(layer_types=["sliding_attention"]), "must name all 2 layers"),
+        (dflash_heads.dflash_config(attention_value_scale=0.5), "attention_value_scale is 0.5"),
+        (dflash_heads.dflash2_config(), "do not fit its config.json: candidate_selector"),
+        (dflash_heads.speculators_config("dflash2", conv_group_size=5), "conv_group_size that divides"),
         (dflash_heads.dspark_config(markov_head_type="rnn"), "markov_head_type is 'rnn'"),
         (dflash_heads.dspark_config(), "do not fit its config.json: markov_head"),
         (dflash_heads.speculators_config("eagle3"), "of the type 'eagle3'"),
@@ -117,6 +197,8 @@ def test_a_head_that_would_run_wrongly_is_refused(base, tmp_path, config, messag
         ({"objective": "block_draft", "max_new_tokens": 5}, "for the answers of --regenerate"),
         ({"objective": "block_draft", "lora_rank": 2, "head_layers": 2}, "adapter head has no layers"),
         ({"objective": "block_draft", "head_type": "dspark", "lora_rank": 4}, "has no adapters"),
+        ({"objective": "block_draft", "head_type": "adapter", "draft_vocab": 9}, "Leave --draft-vocab out"),
+        ({"draft_vocab": 9}, "--draft-vocab does not apply to causal_lm"),
     ],
 )
 def test_flags_that_do_not_go_together(base, tmp_path, options, message):

@@ -98,7 +98,8 @@ def test_a_longer_fine_tune_gets_a_new_head_and_keeps_the_old(llama, trained, tm
 def test_with_lora_the_head_learns_the_merged_models_own_answers_but_not_the_held_out(llama, cli, tmp_path):
     rows = [{"question": f"Table {number}?", "answer": "Yes"} for number in range(5)]
     data, out = tiny.write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "out"
-    flags = TUNING | HEAD | {"max_steps": 2, "head_steps": 2, "lora_rank": 2, "with_head": "dflash", "json": True}
+    flags = TUNING | HEAD | {"max_steps": 2, "head_steps": 2, "lora_rank": 2, "with_head": "dflash2", "json": True}
+    flags["draft_vocab"] = 50
     result = cli("train", model=llama, data=data, columns="prompt=question,completion=answer", output_dir=out, **flags)
     assert [record.get("stage") for record in result.records] == [None, None, "head", "head", "report"]
     assert result.records[-1]["answers"] == 1 and (out / "adapter/adapter_config.json").exists()
@@ -107,6 +108,8 @@ def test_with_lora_the_head_learns_the_merged_models_own_answers_but_not_the_hel
     assert len(answered) == 4 and [row["completion"] for row in answered] == [answer.text for answer in own]
     again = cli("train", config=out / "train_config.yaml")
     assert again.status == 0 and again.err.count("finished already") == 2 and "vllm serve" in again.out
+    assert "--spec-type draft-dflash " in again.out
+    assert tiny.read_json(out / "draft/config.json")["draft_vocab_size"] == 50
 
 
 def test_a_head_can_be_added_to_a_finished_run_that_has_no_merged_export(llama, tmp_path, caplog):

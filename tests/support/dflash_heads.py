@@ -1,4 +1,4 @@
-"""Random DFlash and DSpark heads, as others store them."""
+"""Random DFlash, DFlash 2 and DSpark heads, as others store them."""
 
 import json
 import string
@@ -11,9 +11,11 @@ SIZES = {"vocab_size": tiny.VOCAB, "hidden_size": 32, "intermediate_size": 24, "
 LAYERS = SIZES | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 6, "rope_theta": 300.0}
 LAYERS |= {"model_type": "qwen3", "rms_norm_eps": 1e-3}
 TARGETS, BASE_LAYERS, RANK = [0, 2], 4, 5
+DFLASH2 = {"conv_kernel_size": 3, "conv_group_size": 8, "selector_rank": RANK, "selector_top_k": 16}
+WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 6}
 
 
-def tensors(markov=False, draft_vocab=None):
+def tensors(markov=False, draft_vocab=None, confidence=False, selector=False):
     shapes = {"fc": (32, 64), "hidden_norm": (32,), "norm": (32,)}
     in_layer = {"input_layernorm": (32,), "post_attention_layernorm": (32,)}
     in_layer |= {"mlp.gate_proj": (24, 32), "mlp.up_proj": (24, 32), "mlp.down_proj": (32, 24)}
@@ -25,8 +27,16 @@ def tensors(markov=False, draft_vocab=None):
             "markov_head.markov_w1": (tiny.VOCAB, RANK),
             "markov_head.markov_w2": (draft_vocab or tiny.VOCAB, RANK),
         }
+    shapes = {f"{name}.weight": shape for name, shape in shapes.items()}
+    if confidence:
+        shapes |= {"confidence_head.proj.weight": (1, 32 + RANK), "confidence_head.proj.bias": (1,)}
+    if selector:
+        for place in (f"layers.{index}.{name}_conv" for index in range(2) for name in ("attention", "mlp")):
+            shapes |= {f"{place}.base_kernel": (2, 3, 32), f"{place}.kernel_projection.weight": (24, 32)}
+        shapes |= {f"candidate_selector.{name}_codebook": (tiny.VOCAB, RANK) for name in ("predecessor", "successor")}
+        shapes["candidate_selector.hidden_projection.weight"] = RANK, 32
     rng = np.random.default_rng(2)
-    return {f"{name}.weight": rng.normal("norm" in name, 0.25, shape).astype("f") for name, shape in shapes.items()}
+    return {name: rng.normal("norm" in name, 0.25, shape).astype("f") for name, shape in shapes.items()}
 
 
 def write(folder, config, values):
@@ -42,6 +52,11 @@ def dflash_config(**changes):
     return LAYERS | config | {"dflash_config": own} | changes
 
 
+def dflash2_config(**changes):
+    own = dflash_config()["dflash_config"] | DFLASH2
+    return dflash_config(architectures=["DFlash2DraftModel"], dflash_config=own) | changes
+
+
 def dspark_config(**changes):
     config = {"architectures": ["Qwen3DSparkModel"], "block_size": 3, "markov_head_type": "vanilla"}
     return LAYERS | config | {"markov_rank": RANK, "target_layer_ids": TARGETS, "mask_token_id": tiny.MASK} | changes
@@ -52,7 +67,8 @@ def speculators_config(kind, **changes):
     layers["rope_parameters"] = {"rope_type": "default", "rope_theta": LAYERS["rope_theta"]}
     config = {"speculators_model_type": kind, "transformer_layer_config": layers, "draft_vocab_size": tiny.VOCAB}
     config |= {"aux_hidden_state_layer_ids": [index + 1 for index in TARGETS], "mask_token_id": tiny.MASK}
-    return config | ({"block_size": 4} if kind == "dflash" else {"block_size": 3, "markov_rank": RANK}) | changes
+    own = {"dspark": {"block_size": 3, "markov_rank": RANK}, "dflash2": DFLASH2}.get(kind, {})
+    return config | {"block_size": 4} | own | changes
 
 
 def write_base(folder, case, by_transformers=tiny.HAS_TORCH):

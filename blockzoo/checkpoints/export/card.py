@@ -108,6 +108,7 @@ def draft_head_card(base: CheckpointMetadata) -> str:
 
 def dflash_card(base: CheckpointMetadata, config: DFlashConfig) -> str:
     kind, name = ("dspark", "DSpark") if config.markov_rank else ("dflash", "DFlash")
+    name += " 2" if config.selector_rank else ""
     count = config.draft_count
     commands = serving_commands(base.architecture.model_type, "BASE", ".", kind, count)
     return f"""{draft_head_card(base)}

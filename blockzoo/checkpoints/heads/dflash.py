@@ -1,8 +1,7 @@
-"""A DFlash or DSpark head on disk, in the published layout. Ours add one key to the config, which names their base."""
+"""A DFlash, DFlash 2 or DSpark head on disk, in the published layout. Ours add a key to the config, for their base."""
 
 import dataclasses
 import json
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -22,47 +21,61 @@ from blockzoo.errors import BlockzooError, located, some, validated
 from blockzoo.files import check_format_version
 from blockzoo.layers.base import as_stored
 from blockzoo.layers.linear import Matrix
+from blockzoo.models.decoding_weights import read_by_kernels
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.ops.quantized import checksum_of
+from blockzoo.ops.quantized import WeightFormat, checksum_of, to_int8
 from blockzoo.sharding.mesh import is_planned, mesh_of
 from blockzoo.sharding.parameters import Placement, named_variables
 
-log = logging.getLogger(__name__)
-
-FORMAT = 1
+FORMAT = 2
 RECORD_KEY = "blockzoo_head"
 _EMBEDDING = "embed_tokens.weight"
 _OUTPUT = "lm_head.weight"
+_CONFIDENCE = "confidence_head.proj.weight"
 _REDUNDANT = ("t2d", "verifier_")  # the inverse of d2t, and copies of the base's tensors that only training reads
 
 
 class StoredDFlashHead:
-    """A stored DFlash or DSpark head. Opening it checks all that can be checked without the base's weights."""
+    """A stored head. Opening it checks all that can be checked without the base's weights."""
 
     def __init__(self, source: str, folder: Path, config: dict[str, Any], base: CheckpointMetadata) -> None:
         self._source = source
         self._base = base
         with located(source):
-            self.config = read_config(config)
+            self.config = read_config({"enable_confidence_head": True} | config)  # if it has the tensors
         self._record = _read_record(config, source)
         require_causal(base)
         self._check_sizes()
-        stored = {tensor.name: tensor for tensor in shards.list_tensors(folder, source)}
-        if any(name.startswith("confidence_head.") for name in stored):
-            log.info("The head's confidence layer is left out: the count of drafts follows the measured acceptance.")
-        self._stored = {name: x for name, x in stored.items() if not name.startswith(("confidence_head.", *_REDUNDANT))}
+        stored = {_own_name(tensor.name): tensor for tensor in shards.list_tensors(folder, source)}
+        self._stored = {name: x for name, x in stored.items() if not name.startswith(_REDUNDANT)}
+        if self.config.enable_confidence_head and _CONFIDENCE in stored:
+            with_markov = stored[_CONFIDENCE].shape != (1, self.config.hidden_size)
+            self.config = dataclasses.replace(self.config, confidence_head_with_markov=with_markov)
+        else:
+            self.leave_out_confidence()
         self._check_tensors()
+
+    def leave_out_confidence(self) -> None:
+        self.config = dataclasses.replace(self.config, enable_confidence_head=False)
+        self._stored = {name: x for name, x in self._stored.items() if not name.startswith("confidence_head.")}
 
     @property
     def training_options(self) -> dict[str, Any]:
         config = self.config
-        kind = "dspark" if config.markov_rank else "dflash"
-        return {"head_type": kind, "head_layers": config.num_hidden_layers, "draft_slots": config.draft_count}
+        return {
+            "head_type": config.head_type,
+            "head_layers": config.num_hidden_layers,
+            "draft_slots": config.draft_count,
+        }
 
     def attached(self, base: LanguageModel) -> LanguageModel:
-        """A model with this head, which shares the base's weights. The base itself is left as it is."""
+        """A model that shares the base's weights, with this head, quantized if they are. The base is left as it is."""
         model = nnx.clone(base)
         self.add_to(model)
+        if isinstance(as_stored(base.model.embed_tokens.weight), WeightFormat):
+            for name, ref in read_by_kernels(model).items():
+                if name.startswith("model.head."):
+                    ref.store_narrow(to_int8(ref.variable[...]))
         return model
 
     def add_to(self, model: LanguageModel, dtype: str | None = None) -> None:
@@ -119,19 +132,23 @@ class StoredDFlashHead:
         if misfits := sorted({name for name, _ in expected ^ {(name, x.shape) for name, x in stored.items()}}):
             raise BlockzooError(
                 f"The tensors of the head {self._source} do not fit its {CONFIG}: {some(misfits)}. "
-                "Copy it again, or use a plain DFlash or DSpark head."
+                "Copy it again, or use a plain DFlash, DFlash 2 or DSpark head."
             )
 
 
-def export_dflash_head(model: LanguageModel, folder: Path, dtype: str) -> None:
+def export_dflash_head(model: LanguageModel, folder: Path, dtype: str, version: int = FORMAT) -> None:
     """Write the model's head into the folder of its run. Every process must call it."""
     base = CheckpointMetadata.of(model)
     head = stack_of(model).head
-    record = {"format": FORMAT, **dataclasses.asdict(BaseRecord.of(model))}
+    record = {"format": version, **dataclasses.asdict(BaseRecord.of(model))}
     tensors = {name: model.backend.to_host(x[...]) for name, x in named_variables(head).items()}
     tensors["fc.weight"] = tensors["fc.weight"] * tensors.pop("feature_scales", 1)
+    if head.draft_ids is not None and head.lm_head is None:  # it has trained on those rows of the base's matrix
+        tensors[_OUTPUT] = model.backend.to_host(model.unembedding)[model.backend.to_host(head.draft_ids)]
     tensors = {
-        name: x.astype(np.int64) if name == "d2t" else finite.cast(name, finite.for_export(name, x), dtype)
+        _stored_name(name): x.astype(np.int64)
+        if name == "d2t"
+        else finite.cast(name, finite.for_export(name, x), dtype)
         for name, x in tensors.items()
     }
     config = written_config(head.config, base.config.num_hidden_layers) | {"torch_dtype": dtype, RECORD_KEY: record}
@@ -142,9 +159,19 @@ def export_dflash_head(model: LanguageModel, folder: Path, dtype: str) -> None:
             (staging / CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
 
 
+def _own_name(stored: str) -> str:
+    """Files hold the selector's codebooks as bare tensors, and the head as embeddings."""
+    return f"{stored}.weight" if stored.endswith("_codebook") else stored
+
+
+def _stored_name(own: str) -> str:
+    return own.replace("_codebook.weight", "_codebook")
+
+
 def _read_record(config: dict[str, Any], source: str) -> BaseRecord | None:
     if not isinstance(record := config.get(RECORD_KEY), dict):
         return None
     where = f"{RECORD_KEY!r} in {source}/{CONFIG}"
-    check_format_version(record, FORMAT, where)
+    if record.get("format") != 1:  # the config says all in which that one differs
+        check_format_version(record, FORMAT, where)
     return validated(BaseRecord, record, lambda key: f"{key!r} of {where}")

@@ -66,6 +66,13 @@ class NamedSchedule(Policy):
     def acceptance(self) -> list[float]:
         return (self.accepted / np.maximum(self.offered, 1)).tolist()
 
+    def best_count(self, backend: Backend) -> int:
+        """The count of drafts that gives one row the most tokens for the time, by the acceptance so far."""
+        tokens = 1 + np.cumsum(self.accepted / np.maximum(self.offered, 1))
+        counts = range(1, len(tokens) + 1)
+        costs = [replace(self.decoder, limit=count).cost(backend.ridge_slots, 1) for count in counts]
+        return counts[np.argmax(tokens / costs)]
+
     def candidates(self, batch_size: int) -> list[Decoder]:
         return [self.decoder, self.decoder.guided()]
 
@@ -78,17 +85,16 @@ class NamedSchedule(Policy):
 
 
 class DefaultSchedule(NamedSchedule):
-    """Drafts as widely as the device and the batch size allow, for as long as enough drafts are accepted to pay.
-
-    A pass of n slots is taken to cost `ridge_slots + n`: it reads the weights, and computes each slot.
-    """
+    """Drafts as widely as the device and the batch size allow, for as long as enough drafts are accepted to pay."""
 
     def __init__(self, decoder: SpeculativeDecoder, backend: Backend) -> None:
         super().__init__(decoder)
         self._backend = backend
         self._plain = replace(decoder, schedule="plain", limit=min(decoder.draft_count, FORCED_DRAFTS))
         self._last_drafting = self._plain
-        self._rounds = self._gained = 0.0  # the recent rounds of drafts, and the drafts that they had accepted
+        self._rounds = 0.0  # the recent rounds of drafts
+        self._verified = 0.0  # their drafts
+        self._gained = 0.0  # and the accepted ones
 
     @property
     def schedule(self) -> Schedule:
@@ -118,6 +124,7 @@ class DefaultSchedule(NamedSchedule):
         super().observe(steps, before, after)
         kept = 0.5 ** (steps / _HALF_LIFE)
         self._rounds = kept * self._rounds + float(np.sum(after.offered[:, 0] - before.offered[:, 0]))
+        self._verified = kept * self._verified + float(np.sum(after.offered - before.offered))
         self._gained = kept * self._gained + float(np.sum(after.accepted - before.accepted))
 
     def _widest(self, batch_size: int) -> SpeculativeDecoder:
@@ -125,10 +132,12 @@ class DefaultSchedule(NamedSchedule):
         if self.decoder.schedule == "plain":
             return self._plain
         allowed = min(self.decoder.draft_count, self._backend.max_drafts)
+        # Each count of drafts is a branch, which a single row gains too little from to be worth compiling.
+        shortens = self.decoder.drafter.has_confidence and self._backend.has_free_loops and batch_size > 1
         schedules: tuple[Schedule, ...] = self.decoder.schedule, "separate"
         for schedule in schedules:
             for count in (allowed, min(allowed, 7), min(allowed, 3)):
-                decoder = replace(self.decoder, schedule=schedule, limit=count)
+                decoder = replace(self.decoder, schedule=schedule, limit=count, shortens=shortens)
                 if batch_size * decoder.slots(CAUSAL) <= self._backend.max_verified_slots:
                     return decoder
         return self._plain
@@ -139,10 +148,9 @@ class DefaultSchedule(NamedSchedule):
         return 1 + accepted / (1 + drafting_passes)
 
     def _cost(self, decoder: SpeculativeDecoder, batch_size: int) -> float:
-        """A pass's time, in plain passes."""
-        ridge = self._backend.ridge_slots
-        own_layers = decoder.drafter.own_cost * (decoder.schedule != "plain")
-        return (1 + own_layers) * (ridge + batch_size * decoder.slots(CAUSAL)) / (ridge + batch_size)
+        verified = (self._verified + _PRIOR_ROUNDS * decoder.draft_count) / (self._rounds + _PRIOR_ROUNDS)
+        unverified = max(decoder.draft_count - verified, 0) if decoder.shortens else 0
+        return decoder.cost(self._backend.ridge_slots, batch_size, unverified)
 
 
 def _has_grammar(forced: list[int | None]) -> bool:

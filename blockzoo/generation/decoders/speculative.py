@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from blockzoo.contracts.settings import Grid
+from blockzoo.contracts.settings import CAUSAL, Grid
 from blockzoo.contracts.slots import Slots
 from blockzoo.generation.decoders.base import DecodeState, Sequences, repeat_while, window
 from blockzoo.generation.decoders.block import BlockDecoder
@@ -40,6 +40,7 @@ VERIFY = Pass(True, "none")
 TAIL = Pass(True, "last")
 FUSED = Pass(True, "each")
 _WIDEST: dict[Schedule, Pass] = {"plain": PLAIN, "separate": VERIFY, "tail": TAIL, "fused": FUSED}
+NARROW_COUNTS = (1, 3, 7)  # of drafts. With the newest token, they give the widths that kernels are quickest at.
 
 
 class Speculation(NamedTuple):
@@ -63,6 +64,7 @@ class SpeculativeDecoder:
     schedule: Schedule
     limit: int | None = None  # on the drafts of a round, below the drafter's own count
     is_guided: bool = False  # a step is one pass over the drafts that it is given, so a grammar can know them
+    shortens: bool = False  # each pass verifies only as many drafts as the drafter's confidence says will pay
 
     @property
     def draft_count(self) -> int:
@@ -71,7 +73,9 @@ class SpeculativeDecoder:
     def guided(self) -> "SpeculativeDecoder":
         """The decoder for a batch with a grammar. A guided `plain` verifies only the tokens that are forced."""
         schedule: Schedule = "plain" if self.schedule == "plain" else "tail"
-        return replace(self, schedule=schedule, limit=min(self.draft_count, MAX_MASKS - 1), is_guided=True)
+        return replace(
+            self, schedule=schedule, limit=min(self.draft_count, MAX_MASKS - 1), is_guided=True, shortens=False
+        )
 
     def room(self, grid: Grid) -> int:
         return 1 + self.draft_count + max(self.slots(grid), self.drafter.own_slots)
@@ -80,6 +84,15 @@ class SpeculativeDecoder:
         kind = self._widest
         clean = 1 + self.draft_count * kind.verifies
         return clean + self._drafter.canvas_size * {"none": 0, "last": 1, "each": clean}[kind.canvases]
+
+    def cost(self, ridge_slots: int, rows: int, unverified: float = 0) -> float:
+        """A step's time in plain passes, if it leaves so many of each row's drafts `unverified`.
+
+        A pass of n slots is taken to cost `ridge_slots + n`: it reads the weights, and computes each slot.
+        """
+        whole = ridge_slots + rows * self.slots(CAUSAL)
+        own_layers = self.drafter.own_cost * (self.schedule != "plain")
+        return ((1 + own_layers) * whole - rows * unverified) / (ridge_slots + rows)
 
     def begin(
         self, model: LanguageModel, sequences: Sequences, hidden: Array, params: SamplingParams
@@ -93,8 +106,10 @@ class SpeculativeDecoder:
         verify = partial(self._one_pass, model, params, self._widest)
         draft = partial(self._one_pass, model, params, DRAFT)
         if self.schedule != "plain" and self.drafter.own_slots:
-            draft = partial(self._draft_ahead, model, params)
-            return draft(verify(state)) if self.is_guided else verify(draft(state))
+            if self.is_guided:
+                return self._draft_ahead(model, params, verify(state))[0]
+            state, confidence = self._draft_ahead(model, params, state)
+            return self._verify_what_pays(model, params, state, confidence) if self.shortens else verify(state)
         if self.is_guided or self.schedule in ("plain", "fused"):
             return verify(state)
         if self.schedule == "separate":
@@ -124,9 +139,24 @@ class SpeculativeDecoder:
             return VERIFY if self.is_guided else PLAIN
         return VERIFY if self.drafter.own_slots else _WIDEST[self.schedule]
 
-    def _draft_ahead(self, model: LanguageModel, params: SamplingParams, state: DecodeState) -> DecodeState:
-        guesses, cache = self._drafter.draft_ahead(model, state.sequences, state.cache, params)
-        return DecodeState(state.sequences, cache, state.decoder_state.with_drafts(guesses))
+    def _draft_ahead(self, model: LanguageModel, params: SamplingParams, state: DecodeState) -> tuple[DecodeState, Any]:
+        """The state with new drafts, and their confidence."""
+        drafts, cache = self._drafter.draft_ahead(model, state.sequences, state.cache, params)
+        return DecodeState(state.sequences, cache, state.decoder_state.with_drafts(drafts.tokens)), drafts.confidence
+
+    def _verify_what_pays(
+        self, model: LanguageModel, params: SamplingParams, state: DecodeState, confidence: Array
+    ) -> DecodeState:
+        """One pass, with the count of drafts that gives the batch the most expected tokens for the step's cost."""
+        counts = np.array([*(count for count in NARROW_COUNTS if count < self.draft_count), self.draft_count])
+        costs = [self.cost(model.backend.ridge_slots, len(confidence), self.draft_count - count) for count in counts]
+        by_row = 1 + jnp.cumsum(jnp.cumprod(confidence, axis=1), axis=1)[:, counts - 1]
+        tokens = jnp.sum(by_row, axis=0, where=state.sequences.unfinished[:, None])
+        best = jnp.argmax(tokens / np.array(costs))
+        for index, count in enumerate(counts.tolist()):
+            verify = partial(replace(self, limit=count)._one_pass, model, params, VERIFY)
+            state = repeat_while(lambda _: jnp.bool(True), verify, state, at_most=(best == index).astype(jnp.int32))
+        return state
 
     def _one_pass(self, model: LanguageModel, params: SamplingParams, kind: Pass, state: DecodeState) -> DecodeState:
         """Run the model, verify the drafts, commit what stays, count it, and draft from the pass's canvas."""

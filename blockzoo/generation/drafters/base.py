@@ -1,19 +1,22 @@
 """What the speculative decoder needs of a drafter. Shapes: b rows, k drafts, v vocabulary."""
 
-from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from blockzoo.contracts.slots import Slots
-from blockzoo.generation.decoders.base import Sequences, window
+from blockzoo.generation.decoders.base import Sequences
 from blockzoo.generation.sampling.sampler import SamplingParams, penalise, restrict, sample
 from blockzoo.layers.cache.kv_cache import KVCache
 from blockzoo.layers.stack import ModelOutput
 from blockzoo.models.language_model import LanguageModel
+
+
+class Drafts(NamedTuple):
+    tokens: Array  # [b, k]
+    confidence: Array | None = None  # [b, k]: each one's chance of being accepted, if all before it are
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Drafter:
     _: KW_ONLY
     own_slots: int = 0  # that its own layers run on, before each pass of the model
     own_cost: float = 0.0  # of those layers, as a share of the model's pass
+    has_confidence: bool = False  # its `draft_ahead` gives that
 
     @property
     def canvas_size(self) -> int:
@@ -57,23 +61,9 @@ class Drafter:
 
     def draft_ahead(
         self, model: LanguageModel, sequences: Sequences, cache: KVCache, params: SamplingParams
-    ) -> tuple[Array, KVCache]:
-        """Drafts [b, k] from the drafter's own layers, for the positions after each row's `start`, and the cache."""
+    ) -> tuple[Drafts, KVCache]:
+        """Drafts from the drafter's own layers, for the positions after each row's `start`, and the cache."""
         raise NotImplementedError
-
-
-def pick_in_turn(
-    logits_for: Callable[[Array, Array], Array], count: int, sequences: Sequences, params: SamplingParams
-) -> Array:
-    """Drafts [b, count], from left to right. `logits_for(slot, tokens)` gives [b, v], and sees the earlier drafts."""
-    first = sequences.start + 1
-    rows = jnp.arange(len(first))
-
-    def add_draft(slot: Array, tokens: Array) -> Array:
-        draft = sample_from(first + slot, logits_for(slot, tokens)[:, None], sequences._replace(tokens=tokens), params)
-        return tokens.at[rows, first + slot].set(jnp.maximum(draft[:, 0], 0))  # any token serves for a failed draft
-
-    return window(jax.lax.fori_loop(0, count, add_draft, sequences.tokens), first, count)
 
 
 def sample_from(first: Array, logits: Array, sequences: Sequences, params: SamplingParams) -> Array:

@@ -9,8 +9,8 @@ from jax import Array
 from blockzoo.adapters.draft_head import run_with_canvases
 from blockzoo.contracts.slots import Slots
 from blockzoo.generation.decoders.base import Sequences
-from blockzoo.generation.drafters.base import Drafter, pick_in_turn
-from blockzoo.generation.drafters.ngram import with_prompt_lookup
+from blockzoo.generation.drafters.base import Drafter
+from blockzoo.generation.drafters.proposal import Proposal, pick_chain
 from blockzoo.generation.sampling.sampler import SamplingParams
 from blockzoo.layers.cache.kv_cache import KVCache
 from blockzoo.layers.stack import ModelOutput
@@ -26,10 +26,8 @@ class CanvasDrafter(Drafter):
     def draft(
         self, state: Any, sequences: Sequences, canvas_logits: Array, params: SamplingParams
     ) -> tuple[Array, Any]:
-        def logits_for(slot: Array, tokens: Array) -> Array:
-            return with_prompt_lookup(canvas_logits[:, slot], tokens, sequences.start + 1 + slot)
-
-        return pick_in_turn(logits_for, self.draft_count, sequences, params), state
+        proposal = Proposal(canvas_logits.shape[-1], canvas_logits)
+        return pick_chain(proposal, sequences, params, looks_up_prompt=True), state
 
 
 @dataclass(frozen=True)

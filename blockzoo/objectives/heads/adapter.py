@@ -19,10 +19,11 @@ from blockzoo.errors import BlockzooError
 from blockzoo.layers.cache.base import ConcatCache
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.objectives.base import OptimizerName
-from blockzoo.objectives.heads.base import BlockDraft, Canvases, require_as_stored
-from blockzoo.ops.cross_entropy import Scores
+from blockzoo.objectives.heads.base import BlockDraft, Canvases, Scored, require_as_stored
+from blockzoo.objectives.heads.distillation import Output
+from blockzoo.ops.scored_slots import gather
 from blockzoo.options.data import BatchOptions
-from blockzoo.options.keywords import Keywords
+from blockzoo.options.keywords import Keywords, flag
 from blockzoo.options.training import RunOptions
 
 DEFAULT_RANK = 32
@@ -31,8 +32,10 @@ DEFAULT_RANK = 32
 @dataclass(frozen=True, kw_only=True)
 class AdapterDraft(BlockDraft):
     def sized_for(self, metadata: CheckpointMetadata) -> Self:
-        if self.head_layers:
-            raise BlockzooError("An adapter head has no layers. Leave --head-layers out, or add --head-type dflash.")
+        if asked := [name for name in ("head_layers", "draft_vocab", "head_format") if getattr(self, name)]:
+            raise BlockzooError(
+                f"An adapter head has no layers of its own. Leave {flag(asked[0])} out, or add --head-type dspark."
+            )
         return replace(self, draft_slots=self.slots)
 
     def defaults(self, metadata: CheckpointMetadata, options: Keywords) -> dict[str, Any]:
@@ -52,13 +55,16 @@ class AdapterDraft(BlockDraft):
         """Muon for adapters: all canvases start from the same masks, so a few directions may dominate a gradient."""
         return "muon" if isinstance(variable, LowRankFactor) else "adamw"
 
-    def scores(self, model: LanguageModel, batch: Batch, slots: Slots, canvases: Canvases) -> Scores:
+    def scores(self, model: LanguageModel, batch: Batch, slots: Slots, canvases: Canvases) -> Scored:
         """Scores the masks. Each stands in for a token, and predicts the next one as the base's output there does."""
         # No adapter acts on clean tokens, so they need no backward pass.
         base = jax.lax.stop_gradient(model.run(batch["token_ids"], slots, ConcatCache()))
         masks, no_tokens = canvases.first.draft_canvases(self.slots), jnp.zeros((len(base.hidden), 0), jnp.int32)
         hidden = run_with_canvases(model, no_tokens, masks, base.cache, self.slots).hidden
-        return model.score(hidden, canvases.teacher(base.hidden), canvases.weights)
+        teacher = Output(gather(base.hidden, canvases.previous), model.unembedding, model.config.transform_logits)
+        student = teacher._replace(hidden=hidden.reshape(teacher.hidden.shape))
+        total, losses, _ = self.distilled(model, student, teacher, None, canvases.targets)
+        return Scored(total, losses, metrics={})
 
     def export(self, model: LanguageModel, folder: Path, options: Keywords) -> None:
         export_draft_head(model, folder, options[RunOptions].dtype or "float32", **_adapter_sizes(options))

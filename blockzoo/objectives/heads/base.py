@@ -23,27 +23,28 @@ from blockzoo.errors import BlockzooError
 from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.objectives.base import Loss, Objective
-from blockzoo.ops.cross_entropy import Scores
+from blockzoo.objectives.heads.distillation import Distilled, Link, Output, Targets, distil
 from blockzoo.ops.scored_slots import gather
 from blockzoo.options.keywords import Keywords, flag, given
 from blockzoo.options.model import DiffusionOptions
 from blockzoo.options.training import OptimizerOptions, RunOptions
-from blockzoo.options.types import HeadType, Scope
+from blockzoo.options.types import HeadType, Scope, SlotWeights
 
 TOKENS_PER_CANVAS = 3  # an example gets one canvas for this many of its tokens, which bounds the canvases of a row
-TEACHER_TEMPERATURE = 0.5  # a greedy draft is accepted for being the likeliest token, so the target is sharpened
 SLOT_DECAY = 0.6  # a slot's draft counts only if all before it are accepted, so later slots weigh less
 
 
 class Canvases(NamedTuple):
     starts: Array  # [b, n]: the index in its row of the clean slot at which each starts
     first: Slots  # [b, n]: those slots, or padding where a row has fewer canvases
-    previous: Array  # [b, n * k]: for each draft, the index of the clean slot before the token that it guesses
-    weights: Array  # [b, n * k]
+    previous: Array  # [b, n, k]: for each draft, the index of the clean slot before the token that it guesses
+    targets: Targets
 
-    def teacher(self, hidden: Array) -> Array:
-        """The base's hidden states that predict the same tokens as the drafts."""
-        return gather(hidden, self.previous) / TEACHER_TEMPERATURE
+
+class Scored(NamedTuple):
+    total: Array
+    losses: Array  # [b, n, k]
+    metrics: dict[str, Array]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +58,9 @@ class BlockDraft(Objective):
     head_type: HeadType = "adapter"
     head_layers: int | None = None
     draft_slots: int | None = None
+    draft_vocab: int | None = None
+    slot_weights: SlotWeights = "decay"
+    head_format: int | None = None
     draft: str | None = None  # a stored head to go on from
 
     def sized_for(self, metadata: CheckpointMetadata) -> Self:
@@ -119,17 +123,22 @@ class BlockDraft(Objective):
         canvases = Canvases(
             starts,
             first._replace(example=jnp.where(weight > 0, first.example, PADDING)),
-            previous=ahead[..., :-1].reshape(rows, -1),
-            weights=(shares * weight[..., None]).reshape(rows, -1),
+            previous=ahead[..., :-1],
+            targets=Targets(gather(batch["token_ids"], ahead[..., 1:]), shares * weight[..., None]),
         )
-        total, per_slot = self.scores(model, batch, slots, canvases)
-        per_canvas = (per_slot.reshape(shares.shape) * shares).sum(-1)
-        at_starts = jnp.zeros_like(weights).at[np.arange(rows)[:, None], starts].set(per_canvas)
-        return Loss(total, at_starts, metrics={}, routing={})
+        total, losses, metrics = self.scores(model, batch, slots, canvases)
+        at_starts = jnp.zeros_like(weights).at[np.arange(rows)[:, None], starts].set((losses * shares).sum(-1))
+        return Loss(total, at_starts, metrics=metrics, routing={})
 
-    def scores(self, model: LanguageModel, batch: Batch, slots: Slots, canvases: Canvases) -> Scores:
-        """Run the base and the head, and compare their predictions [b, n * k]."""
+    def scores(self, model: LanguageModel, batch: Batch, slots: Slots, canvases: Canvases) -> Scored:
+        """Run the base and the head, and compare their predictions."""
         raise NotImplementedError
+
+    def distilled(
+        self, model: LanguageModel, student: Output, teacher: Output, link: Link | None, targets: Targets
+    ) -> Distilled:
+        by_reach = self.slot_weights == "reach"
+        return distil(student, teacher, link, targets, by_reach=by_reach, chunk=model.backend.loss_chunk)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
-"""Train a DFlash or DSpark head. The base runs in the same step, so no hidden state is ever stored."""
+"""Train a DFlash, DFlash 2 or DSpark head. The base runs in the same step, so no hidden state is ever stored."""
 
 import logging
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -8,13 +9,14 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import nnx
 from jax import Array
 
 from blockzoo.adapters.dflash import DFlashConfig, DFlashHead, HeadMatrix, add_dflash_head, stack_of
 from blockzoo.checkpoints.diffusion import pick_mask_token
 from blockzoo.checkpoints.export.engines import engines_without_heads
-from blockzoo.checkpoints.heads.dflash import StoredDFlashHead, export_dflash_head
+from blockzoo.checkpoints.heads.dflash import FORMAT, StoredDFlashHead, export_dflash_head
 from blockzoo.checkpoints.heads.stored import open_head
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.contracts.slots import Slots
@@ -24,14 +26,15 @@ from blockzoo.layers.cache.base import NO_CACHE, ConcatCache
 from blockzoo.layers.rope import Rope
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.objectives.base import OptimizerName
-from blockzoo.objectives.heads.base import BlockDraft, Canvases
-from blockzoo.ops.cross_entropy import Scores, cross_entropy
-from blockzoo.ops.quantized import checksum_of
+from blockzoo.objectives.heads.base import BlockDraft, Canvases, Scored
+from blockzoo.objectives.heads.distillation import Link, Output, gradient_only
+from blockzoo.objectives.heads.vocabulary import commonest_tokens, indices_in, set_vocabulary
+from blockzoo.objectives.training_data import PackedExamples, TrainingData
 from blockzoo.ops.scored_slots import gather
 from blockzoo.options.data import BatchOptions
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.training import RunOptions
-from blockzoo.sharding.mesh import is_planned, mesh_of, use_mesh
+from blockzoo.sharding.mesh import mesh_of, use_mesh
 from blockzoo.sharding.parameters import named_variables
 
 log = logging.getLogger(__name__)
@@ -41,18 +44,27 @@ _DEFAULT_SIZES = {0: (2, 3), 1024: (3, 7), 2560: (5, 15)}
 _TARGET_LAYERS = 4
 _SAMPLE_LENGTH = 128
 _FIRST_LOGITS = 2.0  # their standard deviation, before training
+_START_AT_ZERO = ("markov_w2", "confidence_head", "successor_codebook", "kernel_projection")
 
 
 @dataclass(frozen=True, kw_only=True)
 class DFlashDraft(BlockDraft):
     product = "DFlash head"
-    has_markov_head: ClassVar[bool] = False
+    # Those that run such a head, but not with a vocabulary of its own. This was read from their sources.
+    needs_all_tokens_in: ClassVar[str | None] = "llama.cpp and the dflash package"
 
     def sized_for(self, metadata: CheckpointMetadata) -> Self:
         if metadata.config.num_hidden_layers < 2:
             raise BlockzooError(f"A {self.product} reads layers before the last, and this base has none. Use another.")
         layers, slots = _DEFAULT_SIZES[max(size for size in _DEFAULT_SIZES if size <= metadata.config.hidden_size)]
-        return replace(self, head_layers=self.head_layers or layers, draft_slots=self.draft_slots or slots)
+        if self.draft_vocab and self.draft:
+            raise BlockzooError("A stored head keeps its vocabulary. Leave --draft-vocab or --draft out.")
+        return replace(
+            self,
+            head_layers=self.head_layers or layers,
+            draft_slots=self.draft_slots or slots,
+            head_format=self.head_format or FORMAT,
+        )
 
     def defaults(self, metadata: CheckpointMetadata, options: Keywords) -> dict[str, Any]:
         if options[RunOptions].lora_rank:
@@ -63,6 +75,8 @@ class DFlashDraft(BlockDraft):
         family = metadata.architecture.model_type
         if engines := engines_without_heads(family):
             log.warning("A %s model runs without its head in %s.", family, " and ".join(engines))
+        if self.draft_vocab and self.needs_all_tokens_in:
+            log.warning("With --draft-vocab, a %s does not run in %s.", self.product, self.needs_all_tokens_in)
 
     @property
     def tokens_per_canvas(self) -> int:
@@ -77,31 +91,49 @@ class DFlashDraft(BlockDraft):
         if self.draft is None:
             head = DFlashHead(self.head_config(metadata))
             add_dflash_head(model, head, _initial_tensors(model, head, options[BatchOptions].seed))
+            if size := head.config.draft_vocab_size:
+                set_vocabulary(model, np.arange(size))  # until the data or a checkpoint gives the real one
             return
         stored = open_head(self.draft, metadata)
         assert isinstance(stored, StoredDFlashHead)
+        if self.head_format == 1:
+            stored.leave_out_confidence()
         stored.add_to(model, "float32")
-        _require_rows_of_base(model, self.draft)
+
+    def start_from_data(self, model: LanguageModel, data: TrainingData) -> None:
+        if self.draft is None and (size := stack_of(model).head.config.draft_vocab_size):
+            assert isinstance(data, PackedExamples)
+            set_vocabulary(model, commonest_tokens(data.loader.store, size, model.config.vocab_size))
 
     def optimizer_for(self, variable: nnx.Variable) -> OptimizerName:
         return "muon" if isinstance(variable, HeadMatrix) else "adamw"
 
-    def scores(self, model: LanguageModel, batch: Batch, slots: Slots, canvases: Canvases) -> Scores:
+    def scores(self, model: LanguageModel, batch: Batch, slots: Slots, canvases: Canvases) -> Scored:
         """Scores the drafts. A canvas starts with the clean token at its position, and drafts those after it."""
-        stack, token_ids = stack_of(model), batch["token_ids"]
-        base = model.run(token_ids, slots, ConcatCache())
-        hidden = stack.draft(gather(token_ids, canvases.starts), canvases.first, base.cache)[0]
-        hidden = hidden.reshape(len(hidden), -1, hidden.shape[-1])
-        teacher = canvases.teacher(base.hidden)
-        table = stack.head.lm_head.matrix if stack.head.lm_head else model.unembedding
-        if markov := stack.head.markov_head:  # its bias is more terms of the same product, in which the teacher has 0
-            previous = markov.markov_w1(gather(token_ids, canvases.previous)).astype(hidden.dtype)
-            hidden, teacher = (jnp.concatenate(x, axis=-1) for x in ((hidden, previous), (teacher, 0 * previous)))
-            table = jnp.concatenate([table, markov.markov_w2.matrix], axis=1)
-        return cross_entropy(hidden, table, teacher, canvases.weights, model.backend, model.config.transform_logits)
+        stack = stack_of(model)
+        head = stack.head
+        base = model.run(batch["token_ids"], slots, ConcatCache())
+        hidden, _ = stack.draft(gather(batch["token_ids"], canvases.starts), canvases.first, base.cache)
+        previous = gather(batch["token_ids"], canvases.previous)
+        table = model.unembedding
+        targets = canvases.targets
+        if (ids := head.draft_ids) is not None:  # the base's distribution is taken over those tokens too
+            table = table[ids]
+            targets = targets._replace(labels=indices_in(ids, model.config.vocab_size)[targets.labels])
+        teacher = Output(gather(base.hidden, canvases.previous), table, model.config.transform_logits)
+        student = Output(
+            hidden, head.lm_head.matrix if head.lm_head else table, head.config.logit_transform(model.config)
+        )
+        total, losses, overlap = self.distilled(model, student, teacher, _link(head, hidden, previous), targets)
+        if head.confidence_head is None:
+            return Scored(total, losses, metrics={})
+        # Its loss reaches only its own weights, so the drafts are as good with it as without.
+        logits = head.confidence_head(jax.lax.stop_gradient(head.confidence_features(hidden, previous)))
+        confidence_loss = jnp.sum(optax.sigmoid_binary_cross_entropy(logits, overlap) * targets.weights)
+        return Scored(total + gradient_only(confidence_loss), losses, {"confidence_loss": confidence_loss})
 
     def export(self, model: LanguageModel, folder: Path, options: Keywords) -> None:
-        export_dflash_head(model, folder, options[RunOptions].dtype or "float32")
+        export_dflash_head(model, folder, options[RunOptions].dtype or "float32", self.head_format or FORMAT)
 
     def head_config(self, metadata: CheckpointMetadata) -> DFlashConfig:
         base = metadata.config
@@ -121,28 +153,71 @@ class DFlashDraft(BlockDraft):
             max_position_embeddings=base.max_position_embeddings,
             rope=Rope(rope_theta=base.rope.rope_theta),
             target_layer_ids=tuple(sorted(set(map(int, targets)))),
-            block_size=self.slots + (not self.has_markov_head),
+            block_size=self.slots + 1,
             mask_token_id=min(mask_token_id, base.vocab_size - 1),
-            sample_from_anchor=self.has_markov_head,
-            markov_rank=int(np.clip(base.hidden_size // 256 * 32, 32, 256)) * self.has_markov_head,
+            # Engines disagree on whether a head gets Gemma's scale by default. All run one that asks for bare rows.
+            input_embedding_scale=None if self.head_format == 1 else 1.0,
+            draft_vocab_size=self.draft_vocab if (self.draft_vocab or 0) < base.vocab_size else None,
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DFlash2Draft(DFlashDraft):
+    product = "DFlash 2 head"
+    needs_all_tokens_in = "other engines"
+
+    def head_config(self, metadata: CheckpointMetadata) -> DFlashConfig:
+        size = metadata.config.hidden_size
+        convolution = {"conv_kernel_size": 2, "conv_group_size": math.gcd(size, 16)}  # as in the published heads
+        selector = {"selector_rank": _rank(size), "selector_top_k": min(16, metadata.config.vocab_size)}
+        return replace(super().head_config(metadata), **convolution, **selector)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True, kw_only=True)
 class DSparkDraft(DFlashDraft):
     product = "DSpark head"
-    has_markov_head = True
+    needs_all_tokens_in = None
+
+    def head_config(self, metadata: CheckpointMetadata) -> DFlashConfig:
+        return replace(
+            super().head_config(metadata),
+            block_size=self.slots,
+            sample_from_anchor=True,
+            markov_rank=_rank(metadata.config.hidden_size),
+            enable_confidence_head=self.head_format != 1,
+            confidence_head_with_markov=True,
+        )
+
+
+def _rank(hidden_size: int) -> int:
+    return int(np.clip(hidden_size // 256 * 32, 32, 256))
+
+
+def _link(head: DFlashHead, hidden: Array, previous: Array) -> Link | None:
+    if markov := head.markov_head:
+        return Link(markov.markov_w1(previous).astype(hidden.dtype), markov.markov_w2.matrix)
+    if selector := head.candidate_selector:
+        successors = selector.successor_codebook.matrix
+        successors = successors if head.draft_ids is None else successors[head.draft_ids]
+        return Link(selector.query(hidden, previous), successors, head.config.candidate_count)
+    return None
 
 
 def _initial_tensors(model: LanguageModel, head: DFlashHead, seed: int) -> dict[str, Array]:
+    """What DSpark and DFlash 2 add starts out with no effect."""
     rng = np.random.default_rng(seed)
-    tensors = {}
-    for name, variable in named_variables(head).items():
-        deviation = 1.0 if "markov_w1" in name else 0.0 if "markov_w2" in name else 0.5 * variable.shape[-1] ** -0.5
-        values = (
-            deviation * rng.standard_normal(variable.shape) if variable.init == "normal" else np.ones(variable.shape)
-        )
-        tensors[name] = jnp.asarray(values.astype(np.float32))
+
+    def initial(name: str, variable: nnx.Variable) -> np.ndarray:
+        if name.endswith("base_kernel"):  # only a slot's own tap passes
+            return np.ones(variable.shape) * (np.arange(variable.shape[1]) == 0)[:, None]
+        if any(part in name for part in _START_AT_ZERO):
+            return np.zeros(variable.shape)
+        if variable.init != "normal":
+            return np.ones(variable.shape)
+        is_lookup = "markov_w1" in name or "predecessor" in name
+        return rng.standard_normal(variable.shape) * (1 if is_lookup else 0.5 * variable.shape[-1] ** -0.5)
+
+    tensors = {name: jnp.asarray(initial(name, x).astype(np.float32)) for name, x in named_variables(head).items()}
     # The base's own last norm is tuned to its outputs, and would make the head's first logits far too large.
     row_norm = jnp.sqrt(jnp.mean(jnp.sum(model.unembedding.astype(jnp.float32) ** 2, axis=1)))
     tensors["norm.weight"] = tensors["norm.weight"] * _FIRST_LOGITS / row_norm
@@ -165,15 +240,3 @@ def _feature_scales(model: LanguageModel, taps: tuple[int, ...]) -> Array:
 
     with use_mesh(mesh_of(model)):
         return jax.jit(scales)(weights)
-
-
-def _require_rows_of_base(model: LanguageModel, source: str) -> None:
-    """Refuses a head whose output matrix is not the base's, since the teacher's logits come from it too."""
-    head = stack_of(model).head
-    if head.lm_head and not is_planned(model):
-        rows = model.unembedding if head.draft_ids is None else model.unembedding[head.draft_ids]
-        if checksum_of(rows) != checksum_of(head.lm_head.matrix):
-            raise BlockzooError(
-                f"The head {source} has an output matrix that is not this base's, so it cannot be trained further "
-                "here. Pass its own base as --model, or leave --draft out."
-            )

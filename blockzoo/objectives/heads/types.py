@@ -9,10 +9,15 @@ from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.errors import BlockzooError
 from blockzoo.objectives.heads.adapter import AdapterDraft
 from blockzoo.objectives.heads.base import BlockDraft, require_as_stored
-from blockzoo.objectives.heads.dflash import DFlashDraft, DSparkDraft
+from blockzoo.objectives.heads.dflash import DFlash2Draft, DFlashDraft, DSparkDraft
 from blockzoo.options.types import MAX_DRAFT_SLOTS, HeadType
 
-HEAD_TYPES: dict[HeadType, type[BlockDraft]] = {"adapter": AdapterDraft, "dflash": DFlashDraft, "dspark": DSparkDraft}
+HEAD_TYPES: dict[HeadType, type[BlockDraft]] = {
+    "adapter": AdapterDraft,
+    "dflash": DFlashDraft,
+    "dflash2": DFlash2Draft,
+    "dspark": DSparkDraft,
+}
 
 
 @dataclass(frozen=True, kw_only=True)

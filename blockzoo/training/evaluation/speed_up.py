@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from itertools import islice, takewhile
 from pathlib import Path
 
-import numpy as np
-
 from blockzoo.data.batches.store import ExampleStore
 from blockzoo.data.example import Example
 from blockzoo.generation.answer_scores import compared_part
+from blockzoo.generation.decoders.policy import NamedSchedule
 from blockzoo.generation.generator import GenerationSetup
 from blockzoo.generation.request import Request
 from blockzoo.generation.results import Generation
@@ -74,8 +73,8 @@ def measure_speed_up(
         for answer, (_, reference) in zip(drafted, questions, strict=True)
         if reference is not None
     ]
-    tokens = 1 + np.cumsum(alone.runner.policy.acceptance)  # of a pass, with one draft, two, and so on
-    costs = model.backend.ridge_slots + 2 + np.arange(len(tokens))
+    policy = alone.runner.policy
+    assert isinstance(policy, NamedSchedule)
     return SpeedUp(
         answers=len(questions),
         compared=len(judged),
@@ -85,7 +84,7 @@ def measure_speed_up(
         tokens_per_second=_speed(drafted),
         speed_up=_speed(drafted) / _speed(plain),
         head_tokens_per_pass=_tokens_per_pass(by_head),
-        best_drafts=1 + int(np.argmax(tokens / costs)),
+        best_drafts=policy.best_count(model.backend),
     )
 
 

@@ -38,8 +38,9 @@ _END_OF_OUR_RULES = "# blockzoo rewrites the lines above. Yours go below.\n"
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, elsewhere: str = ELSEWHERE) -> None:
         self.path = path
+        self.elsewhere = elsewhere  # ends a message: how to start afresh
         self.state = path / STATE
         self._record_file = self.state / "run.json"
         self.answers, self.answers_record = path / "answers.jsonl", self.state / "answers.json"  # of --regenerate
@@ -72,13 +73,13 @@ class RunFolder:
         if not lock_file.exists() and not self._record_file.exists() and not self.answers_record.exists():
             check_destination(self.path)
             if self.path.exists() and any(self.path.iterdir()):
-                raise BlockzooError(f"{self.path} holds a model, and no run to resume. Remove it, {ELSEWHERE}")
+                raise BlockzooError(f"{self.path} holds a model, and no run to resume. Remove it, {self.elsewhere}")
         created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         lock = filelock.FileLock(lock_file, blocking=False)
         try:
             lock.acquire()
         except filelock.Timeout:
-            raise BlockzooError(f"Another process is training in {self.path}. Wait for it, {ELSEWHERE}") from None
+            raise BlockzooError(f"Another process is training in {self.path}. Wait for it, {self.elsewhere}") from None
         ignored = self.path / ".gitignore"
         earlier = ignored.read_text("utf-8", "surrogateescape") if ignored.exists() else ""
         try:
@@ -156,12 +157,14 @@ class RunFolder:
         if record := self.stored_record():
             if record.finished and not self.newest_step:
                 raise BlockzooError(
-                    f"The run in {self.path} is finished, and its checkpoints are gone. Remove it, {ELSEWHERE}"
+                    f"The run in {self.path} is finished, and its checkpoints are gone. Remove it, {self.elsewhere}"
                 )
             if self.newest_step:
                 self.record = record
         elif self.newest_step:
-            raise BlockzooError(f"{self._record_file} is missing, so the run cannot resume. Restore it, {ELSEWHERE}")
+            raise BlockzooError(
+                f"{self._record_file} is missing, so the run cannot resume. Restore it, {self.elsewhere}"
+            )
 
     def _write(self, file: Path, content: bytes) -> None:
         if self._writes:

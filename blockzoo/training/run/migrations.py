@@ -25,7 +25,9 @@ _FIRST_SETTINGS = """
     save_every keep_checkpoints tensorboard mesh
 """
 # Options that came later, and that must not be set on a run from before them.
-_UNSET_BEFORE = {"chat_template": None, "lora_targets": None, "noise": None}
+_UNSET_BEFORE = {"chat_template": None, "lora_targets": None, "noise": None, "draft_vocab": None}
+# How a head with layers was trained before these options came.
+_FIRST_HEADS = {"head_format": 1, "slot_weights": "decay"}
 
 
 def read_record(file: Path) -> RunRecord:
@@ -40,10 +42,13 @@ def read_record(file: Path) -> RunRecord:
 
 
 def with_earlier_defaults(options: Keywords, record: RunRecord | None) -> Keywords:
-    """Keeps the defaults that a stored run began with: its dtype if a head is added, and an adapter head's type."""
+    """Keeps the defaults that a stored run began with: its dtype if a head is added, and the kind of its head."""
     earlier = record.settings if record else {}
     if options.flat["with_head"] and not options.flat["dtype"]:
         options = options.replace(dtype=earlier.get("dtype"))
+    if earlier.get("head_type") not in (None, "adapter"):
+        kept = {name: earlier.get(name, first) for name, first in _FIRST_HEADS.items() if options.flat[name] is None}
+        options = options.replace(**kept)
     name = options.flat["objective"]
     is_adapter_head = (
         name and name == earlier.get("objective") and earlier["lora_rank"] and get_objective(name).imitates_base

@@ -10,7 +10,7 @@ from blockzoo.options.training import HEAD_FLAGS, ExecutionOptions, HeadOptions
 from blockzoo.training.config import Regenerate, RunConfig, Task, fixed_options, resolve_run
 from blockzoo.training.run import migrations
 from blockzoo.training.run.best_step import evaluations_since_best
-from blockzoo.training.run.folder import CONFIG, ELSEWHERE, RunFolder
+from blockzoo.training.run.folder import CONFIG, RunFolder
 from blockzoo.training.run.record import RunRecord, Stage
 from blockzoo.training.setup import ModelSetup
 
@@ -114,12 +114,13 @@ class StoredRun:
         if has_stopped and patience and evaluations_since_best(folder.saved_history) >= patience:
             raise FinishedError(
                 f"The run in {folder.path} stopped early, at step {folder.saved_step}. Raise --patience to go on, "
-                f"{ELSEWHERE}"
+                f"{self._folder.elsewhere}"
             )
         # A finished run that has lost its last checkpoint can be finished again.
         if self._record.finished and steps <= planned == folder.saved_step:
             raise FinishedError(
-                f"The run in {folder.path} is finished, at step {planned}. Raise --max-steps to extend it, {ELSEWHERE}"
+                f"The run in {folder.path} is finished, at step {planned}. Raise --max-steps to extend it, "
+                f"{self._folder.elsewhere}"
             )
         if steps < planned:
             raise BlockzooError(
@@ -138,7 +139,7 @@ class StoredRun:
     def _started_otherwise(self, changes: str) -> BlockzooError:
         return BlockzooError(
             f"{self._folder.path} holds a run that was started otherwise: {changes}. "
-            f"Go back to the settings in its {CONFIG}, {ELSEWHERE}"
+            f"Go back to the settings in its {CONFIG}, {self._folder.elsewhere}"
         )
 
     def _data_changed(self, changes: str) -> BlockzooError:
@@ -151,7 +152,7 @@ class StoredRun:
         return BlockzooError(
             f"{self._folder.path} holds a run that was started on other examples: {changes}. {cause} "
             f"Add --accept-changed-data to go on from the weights and moments of step {self._folder.saved_step} with "
-            f"the data as it is now, or --export-only to export that step, {ELSEWHERE}"
+            f"the data as it is now, or --export-only to export that step, {self._folder.elsewhere}"
         )
 
 

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from blockzoo.generation.decoders.policy import DefaultSchedule
+from blockzoo.generation.decoders.policy import DefaultSchedule, NamedSchedule
 from blockzoo.generation.decoders.speculative import Speculation, SpeculativeDecoder
 from blockzoo.generation.drafters.canvas import SelfDrafter
+from blockzoo.generation.drafters.dflash import DFlashDrafter
 from blockzoo.ops.backend import CPU, GPU
 
 
@@ -35,6 +36,32 @@ def test_drafts_that_fail_are_given_up_and_later_tried_again():
     assert policy.choose(1, [None]).schedule == "plain"
     observe(policy, 2000, offered=0, accepted=0)
     assert policy.choose(1, [None]).schedule == "separate"
+
+
+def confident_policy(backend):
+    return DefaultSchedule(SpeculativeDecoder(DFlashDrafter(7, own_slots=7, has_confidence=True), "separate"), backend)
+
+
+def test_only_a_batch_on_a_device_with_free_branches_shortens_its_drafts():
+    assert confident_policy(CPU).choose(2, [None] * 2).shortens
+    assert not confident_policy(CPU).choose(2, [0] * 2).shortens  # a grammar has been told of all drafts
+    assert not confident_policy(CPU).choose(1, [None]).shortens
+    assert not confident_policy(GPU).choose(2, [None] * 2).shortens
+
+
+@pytest.mark.parametrize(("verified", "schedule"), [(1, "separate"), (7, "plain")])
+def test_shortened_drafts_are_charged_only_for_what_was_verified(verified, schedule):
+    """1.5 tokens pay for a pass of 2 slots in each of 3 rows, which costs 18 / 15, and not for one of 8."""
+    policy = confident_policy(CPU)
+    observe(policy, 1, offered=1000 * (np.arange(7) < verified), accepted=500 * (np.arange(7) < 1))
+    assert policy.choose(3, [None] * 3).schedule == schedule
+
+
+def test_the_best_count_of_drafts_stops_where_a_slot_costs_more_than_it_gains():
+    """Tokens over cost are 1.8 / 14, 2.3 / 15, 2.5 / 16 and 2.6 / 17."""
+    policy = NamedSchedule(SpeculativeDecoder(DFlashDrafter(7, own_slots=7, own_cost=0.3), "separate"))
+    observe(policy, 1, offered=10, accepted=[8, 5, 2, 1, 0, 0, 0])
+    assert policy.best_count(CPU) == 3
 
 
 def test_a_full_batch_verifies_forced_tokens_only_if_enough_rows_have_them():
