@@ -263,7 +263,9 @@ class CheckpointMetadata:
         """A copy whose only chat template is this file or built-in one. With None, the metadata as it is."""
         if template is None:
             return self
-        return dataclasses.replace(self, files=tuple(template_files.replaced(dict(self.files), template).items()))
+        metadata = dataclasses.replace(self, files=tuple(template_files.replaced(dict(self.files), template).items()))
+        metadata.tokenizer.require_stop_after_answers()
+        return metadata
 
     def with_diffusion(self, diffusion: DiffusionSettings | None) -> "CheckpointMetadata":
         """The one way to set diffusion settings: it checks them against the architecture and the vocabulary."""

@@ -43,6 +43,8 @@ def evaluate(
         return
     if result.exact_match is not None:
         terminal.say(f"exact match {result.exact_match:.1%}")
+    if result.tool_call_accuracy is not None:
+        terminal.say(f"tool calls right {result.tool_call_accuracy:.1%}")
     how = f" with --schedule {result.schedule}" if isinstance(result, DraftEvaluation) else ""
     terminal.say(
         f"{result.tokens_per_pass:.2f} tokens a pass{how} and {result.tokens_per_second:,.1f} a second, "

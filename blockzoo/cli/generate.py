@@ -1,4 +1,6 @@
 from contextlib import nullcontext
+from dataclasses import replace
+from json import dumps
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
@@ -11,6 +13,7 @@ from blockzoo.options.generation import GENERATION_GROUPS, SamplingOptions
 from blockzoo.options.keywords import Keywords, flatten
 
 if TYPE_CHECKING:
+    from blockzoo.data.rows.formats import Chat
     from blockzoo.generation.results import Generation
 
 
@@ -40,6 +43,7 @@ def generate(
     from blockzoo.data.prompts import answered_row
     from blockzoo.data.readers import read_rows
     from blockzoo.generation.generator import GenerationSetup
+    from blockzoo.generation.parsing.formats import answer_format
     from blockzoo.generation.prompt_file import PromptFile, row_writer
 
     with (
@@ -55,25 +59,32 @@ def generate(
         for done, (question, result) in enumerate(prompts.answers(setup.generator(setup.load_model())), 1):
             unfinished += not result.stopped
             if write:
-                write(_with_variables(answered_row(question.asked, result.text), setup.requests.variables))
+                answer = answer_format(setup.metadata.tokenizer).for_template(result)
+                write(answered_row(_with_variables(question.asked, setup.requests.variables), answer))
                 bar.show(done, prompts.count)
             if json:
                 terminal.emit(result.as_json())
             elif not write:
-                terminal.say(result.text)
-                terminal.note(describe(result))
+                message = result.message or {"content": result.text}
+                if "reasoning_content" in message:
+                    terminal.note(message["reasoning_content"] + "\n")
+                if message["content"] is not None:
+                    terminal.say(message["content"])
+                conclude(result)
     if output:
         cut = f" {unfinished} of them reached --max-new-tokens, and are cut short." if unfinished else ""
         terminal.note(f"Wrote {prompts.count} answers to {output}.{cut}")
 
 
-def _with_variables(row: dict[str, Any], variables: dict[str, Any]) -> dict[str, Any]:
-    """The row records --chat-template-kwargs, so that training on it renders the prompt that was answered."""
-    return row | {"chat_template_kwargs": variables | row.get("chat_template_kwargs", {})} if variables else row
+def _with_variables(question: "str | Chat", variables: dict[str, Any]) -> "str | Chat":
+    """The row records --tools and --chat-template-kwargs, so that training renders the prompt that was answered."""
+    return question if isinstance(question, str) else replace(question, variables=variables | question.variables)
 
 
-def describe(result: "Generation") -> str:
+def conclude(result: "Generation") -> None:
+    """Print what follows an answer's content: each call as a line of JSON, and the answer's size."""
+    for call in (result.message or {}).get("tool_calls", ()):
+        terminal.say(dumps(call["function"], ensure_ascii=False))
     cut = "" if result.stopped else ", cut short at --max-new-tokens"
-    return (
-        f"({len(result.token_ids)} tokens in {result.forwards} passes after the prefill, {result.seconds:.2f} s{cut})"
-    )
+    passes = f"{result.forwards} passes after the prefill"
+    terminal.note(f"({len(result.token_ids)} tokens in {passes}, {result.seconds:.2f} s{cut})")

@@ -44,8 +44,8 @@ def emit(record: dict[str, Any]) -> None:
     print(json.dumps(record), flush=True)
 
 
-def note(text: str) -> None:
-    err.print(plain(text))
+def note(text: str, end: str = "\n") -> None:
+    err.print(plain(text), end=end)
 
 
 def error(text: str) -> None:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,32 +18,32 @@ log = logging.getLogger(__name__)
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 # Yields each question and is sent the answer, or None to keep the row's own. Returns the new row.
-Dialogue = Generator[str | Chat, str | None, dict[str, Any]]
+Dialogue = Generator[str | Chat, Message | None, dict[str, Any]]
 
 
-def encode_prompt(
-    tokenizer: Tokenizer, prompt: Prompt | Chat, *, raw: bool, variables: Mapping[str, Any] = {}
-) -> list[int]:
-    """Token ids for a string, a conversation or a list of ids. A string goes through the chat template unless `raw`.
-
-    The template gets the `variables`, and those of the chat itself over them.
-    """
+def as_chat(prompt: Prompt | Chat, *, raw: bool) -> Chat | None:
+    """The prompt as a chat, unless it is token ids, or a string that is `raw`."""
+    if isinstance(prompt, Chat):
+        return prompt
     if isinstance(prompt, str):
-        if raw:
+        return None if raw else Chat([{"role": "user", "content": prompt}])
+    if not isinstance(prompt, list | tuple | np.ndarray):
+        raise BlockzooError(
+            "Each prompt must be a string, a list of messages or a list of token ids. "
+            "Put a single conversation in a list of its own."
+        )
+    return None if all(isinstance(token, int | np.integer) for token in prompt) else Chat(read_messages(prompt))
+
+
+def encode_prompt(tokenizer: Tokenizer, prompt: Prompt | Chat, *, raw: bool) -> list[int]:
+    """Token ids for a string, a conversation or a list of ids. A string goes through the chat template unless `raw`."""
+    if (chat := as_chat(prompt, raw=raw)) is None:
+        if isinstance(prompt, str):
             return tokenizer.encode(prompt, add_special_tokens=True)
-        prompt = [{"role": "user", "content": prompt}]
-    if not isinstance(prompt, Chat):
-        if not isinstance(prompt, list | tuple | np.ndarray):
-            raise BlockzooError(
-                "Each prompt must be a string, a list of messages or a list of token ids. "
-                "Put a single conversation in a list of its own."
-            )
-        if all(isinstance(token, int | np.integer) for token in prompt):
-            return tokenizer.checked(np.asarray(prompt).tolist())
-        prompt = Chat(read_messages(prompt))
+        return tokenizer.checked(np.asarray(prompt).tolist())
     template = tokenizer.template_for_prompt()
-    rendering = render_chat(template, prompt.messages, {**variables, **prompt.variables}, as_prompt=True)
-    for lost in lost_parts(template, prompt, rendering):
+    rendering = render_chat(template, chat.messages, chat.variables, as_prompt=True)
+    for lost in lost_parts(template, chat, rendering):
         if lost != "reasoning":  # templates cut that of earlier answers on purpose
             log.warning("The chat template leaves %s out of a prompt.", lost)
     return tokenizer.encode(rendering.text, add_special_tokens=False)
@@ -52,11 +51,7 @@ def encode_prompt(
 
 def lead_of(tokenizer: Tokenizer, prompt: Prompt | Chat, *, raw: bool) -> str:
     """The space that a template or tokenizer puts before a chat's answer, or "". It is no part of the answer."""
-    if isinstance(prompt, str):
-        is_chat = not raw
-    else:
-        is_chat = isinstance(prompt, Chat) or not all(isinstance(token, int | np.integer) for token in prompt)
-    return " " if is_chat and tokenizer.opens_answers_with_space else ""
+    return " " if as_chat(prompt, raw=raw) and tokenizer.opens_answers_with_space else ""
 
 
 def question_of(record: Record, *, raw: bool) -> str | Chat:
@@ -69,7 +64,7 @@ def question_of(record: Record, *, raw: bool) -> str | Chat:
         messages = messages[:-1]
     if not messages:
         raise BlockzooError("The row holds no message to answer. Add one from the user.")
-    return Chat(messages, variables=record.variables)
+    return _asking(record, messages)
 
 
 def reference_of(record: Record) -> str | None:
@@ -84,6 +79,19 @@ def reference_of(record: Record) -> str | None:
     return answer["content"] if answer and is_scored(answer) and "tool_calls" not in answer else None
 
 
+def turns_of(record: Record, *, raw: bool) -> list[tuple[str | Chat, Message | None]]:
+    """Each scored answer of a record, after the record's own history. A question at its end comes with None."""
+    if not isinstance(record, Chat):
+        text = reference_of(record)
+        return [(question_of(record, raw=raw), None if text is None else {"role": "assistant", "content": text})]
+    messages = record.messages
+    scored = [index for index in range(max(record.first_scored, 1), len(messages)) if is_scored(messages[index])]
+    turns: list[tuple[str | Chat, Message | None]] = [(_asking(record, messages[:at]), messages[at]) for at in scored]
+    if not turns or (messages[-1]["role"] != "assistant" and "tool_calls" not in messages[scored[-1]]):
+        turns.append((question_of(record, raw=raw), None))
+    return turns
+
+
 def has_empty_prompt(prompt: str | Chat) -> bool:
     texts = [prompt] if isinstance(prompt, str) else [x["content"] for x in prompt.messages if x["role"] == "user"]
     return not all((text or "").strip() for text in texts)
@@ -96,12 +104,12 @@ def is_answered(record: Record) -> bool:
     return isinstance(record, Completion) and bool(record.completion)
 
 
-def answered_row(question: str | Chat, answer: str) -> dict[str, Any]:
+def answered_row(question: str | Chat, answer: Message) -> dict[str, Any]:
     """A row of training data with a generated answer. Earlier answers are not the model's, so they get weight 0."""
     if isinstance(question, str):
-        return {"prompt": question, "completion": answer}
+        return {"prompt": question, "completion": answer["content"]}
     history = ({**message, "weight": 0} if is_answer(message) else message for message in question.messages)
-    return chat_row([*history, {"role": "assistant", "content": answer}], question.variables)
+    return chat_row([*history, answer], question.variables)
 
 
 def chat_row(messages: list[Message], variables: Mapping[str, Any]) -> dict[str, Any]:
@@ -111,7 +119,10 @@ def chat_row(messages: list[Message], variables: Mapping[str, Any]) -> dict[str,
 
 
 def dialogue_of(record: Record, *, raw: bool) -> Dialogue:
-    """Regenerates the answers of a row, one after another."""
+    """Regenerates the answers of a row, one after another.
+
+    The row's tool results belong to its own calls. So it ends early, at an answer that calls other functions.
+    """
     if isinstance(record, Document):
         raise BlockzooError(
             "--regenerate answers prompts, and this is plain text. Give prompts, or leave the flag out."
@@ -119,7 +130,7 @@ def dialogue_of(record: Record, *, raw: bool) -> Dialogue:
     if isinstance(record, Completion):
         question = question_of(record, raw=raw)
         answer = yield question
-        return answered_row(question, record.completion if answer is None else answer)
+        return answered_row(question, answer or {"role": "assistant", "content": record.completion})
     given = record.messages
     if given and given[-1]["role"] != "assistant":
         given = [*given, {"role": "assistant", "content": ""}]
@@ -127,9 +138,26 @@ def dialogue_of(record: Record, *, raw: bool) -> Dialogue:
     for message in given:
         if len(messages) < record.first_scored:
             messages.append({**message, "weight": 0} if is_answer(message) else message)
-        elif is_answer(message) and messages and not message.get("tool_calls"):  # tool results refer to these calls
-            answer = yield replace(record, messages=list(messages))
-            messages.append(message if answer is None else {"role": "assistant", "content": answer})
+        elif is_answer(message) and messages and (answer := (yield _asking(record, messages))):
+            if _called(answer) != _called(message):
+                return chat_row([*messages, answer], record.variables)
+            messages.append(_with_ids_of(message, answer))
         else:
             messages.append(message)
     return chat_row(messages, record.variables)
+
+
+def _asking(record: Chat, messages: Sequence[Message]) -> Chat:
+    called = dict.fromkeys(name for message in record.messages for name in _called(message))
+    return Chat(list(messages), variables=record.variables, called=tuple(called))
+
+
+def _called(message: Message) -> list[str]:
+    return [call["function"]["name"] for call in message.get("tool_calls", ())]
+
+
+def _with_ids_of(original: Message, answer: Message) -> Message:
+    """The answer with the ids of the original's calls, to which the results refer."""
+    pairs = zip(original.get("tool_calls", ()), answer.get("tool_calls", ()), strict=True)
+    calls = [old | {"function": new["function"]} for old, new in pairs]
+    return {**answer, "tool_calls": calls} if calls else answer

@@ -2,25 +2,55 @@
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from blockzoo.data.chat.marks import split_reasoning
+from blockzoo.data.rows.messages import Message
 from blockzoo.errors import BlockzooError, located
 from blockzoo.generation.generator import Generator
-from blockzoo.generation.prompt_file import PromptFile
+from blockzoo.generation.parsing.calls import same_calls
+from blockzoo.generation.parsing.formats import calls_of
+from blockzoo.generation.prompt_file import PromptFile, Question
+from blockzoo.generation.results import Generation
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
 class AnswerScores:
-    exact_match: float | None  # a fraction of the rows that have a reference; None if none has
+    exact_match: float | None  # a fraction of the turns whose reference is text; None if there is none
+    tool_call_accuracy: float | None  # and of those whose reference calls tools
     tokens_per_pass: float  # the prefill counts as a pass, so plain decoding makes exactly 1
     tokens_per_second: float  # with the prefill, and without compiling
     answers: int
     new_tokens: int
+
+
+class Verdict(NamedTuple):
+    """Whether an answer is right. A reference that calls tools is judged by its calls alone."""
+
+    exact_match: bool | None = None
+    tool_calls_match: bool | None = None
+
+    @classmethod
+    def of(cls, answer: Generation, reference: Message | None, pattern: re.Pattern[str] | None = None) -> "Verdict":
+        if reference is None:
+            return cls()
+        message = answer.message or {"content": answer.text}
+        if wanted := calls_of(reference):
+            return cls(tool_calls_match=same_calls(calls_of(message), wanted))
+        ours, theirs = (compared_part(x["content"] or "", pattern) for x in (message, reference))
+        return cls(exact_match=ours == theirs and not calls_of(message))
+
+    @staticmethod
+    def shares(verdicts: Sequence["Verdict"]) -> dict[str, Any]:
+        def share(field: int) -> float | None:
+            judged = [verdict[field] for verdict in verdicts if verdict[field] is not None]
+            return judged.count(True) / len(judged) if judged else None
+
+        return {"exact_match": share(0), "tool_call_accuracy": share(1)}
 
 
 class AnswerScorer:
@@ -29,18 +59,18 @@ class AnswerScorer:
     def __init__(self, prompts: PromptFile, pattern: str | None) -> None:
         self._prompts = prompts
         self._pattern = None if pattern is None else re.compile(pattern)
-        self._references = 0
+        texts = unanswered = 0
         for question in prompts.questions():
-            self._references += question.reference is not None
-            if question.reference is not None:
+            unanswered += question.reference is None
+            if question.reference and not calls_of(question.reference):
+                texts += 1
                 with located(question.place):
-                    check_reference(question.reference, self._pattern)
-        if pattern is not None and not self._references:
+                    check_reference(question.reference["content"] or "", self._pattern)
+        if pattern is not None and not texts:
             raise BlockzooError("--answer-pattern needs rows that end in an answer, and none does. Leave it out.")
-        if 0 < self._references < prompts.count:
+        if 0 < unanswered < prompts.count:
             log.warning(
-                "%d of %d rows end in no answer of plain text, so exact_match leaves them out.",
-                *(prompts.count - self._references, prompts.count),
+                "%d of %d questions have no answer in the data, so they are not judged.", unanswered, prompts.count
             )
 
     def __call__(
@@ -49,36 +79,48 @@ class AnswerScorer:
         write: Callable[[dict[str, Any]], None] | None,
         progress: Callable[[int, int], None] | None,
     ) -> AnswerScores:
-        tokens = passes = right = unfinished = 0
+        tokens = passes = unfinished = 0
+        verdicts = []
         started_at = generator.seconds
         for done, (question, result) in enumerate(self._prompts.answers(generator), 1):
             tokens += len(result.token_ids)
             passes += result.passes
-            reference = question.reference
-            is_right = None if reference is None else self._compared(result.text) == self._compared(reference)
-            right += bool(is_right)
             unfinished += not result.stopped
+            verdicts.append(verdict := Verdict.of(result, question.reference, self._pattern))
             if write:
-                prompt = question.asked if isinstance(question.asked, str) else question.asked.messages
-                texts = {"prompt": prompt, "answer": result.text, "reference": reference}
-                write(texts | {"exact_match": is_right, "stopped": result.stopped})
+                write(_row(question, result, verdict))
             if progress:
                 progress(done, self._prompts.count)
-        if unfinished and self._references:
+        if unfinished and self._prompts.has_references:
             log.warning(
                 "%d of %d answers reached --max-new-tokens, and are judged as they were cut. Raise it to let them end.",
                 *(unfinished, self._prompts.count),
             )
         return AnswerScores(
-            exact_match=right / self._references if self._references else None,
+            **Verdict.shares(verdicts),
             tokens_per_pass=tokens / passes,
             tokens_per_second=tokens / (generator.seconds - started_at),
             answers=self._prompts.count,
             new_tokens=tokens,
         )
 
-    def _compared(self, answer: str) -> str | None:
-        return compared_part(answer, self._pattern)
+
+def _row(question: Question, result: Generation, verdict: Verdict) -> dict[str, Any]:
+    reference = question.reference or {}
+    message = result.message or {}
+    row = {
+        "prompt": question.asked if isinstance(question.asked, str) else question.asked.messages,
+        "answer": result.text,
+        "reference": reference.get("content"),
+        "exact_match": verdict.exact_match,
+        "stopped": result.stopped,
+        "passes": result.passes,
+    }
+    if "tool_calls" in reference or "tool_calls" in message:
+        row["tool_calls"] = [call._asdict() for call in calls_of(message)]
+        row["reference_tool_calls"] = [call._asdict() for call in calls_of(reference)]
+        row["tool_calls_match"] = verdict.tool_calls_match
+    return row
 
 
 def compared_part(answer: str, pattern: re.Pattern[str] | None) -> str | None:

@@ -20,10 +20,8 @@ def generate(model: LanguageModel | Source, prompts: Sequence[Prompt], **options
 def generate(model: LanguageModel | Source, prompts: str | Sequence[Prompt], **options: Any) -> Any:
     """Answer one string, or a list of prompts: each a string, a list of messages, or a list of token ids.
 
-    Options: `raw`, `chat_template_kwargs`, `generation_config`, `max_new_tokens`, `threshold`, `unmask`,
-    `unmask_count`, `entropy_bound`, `repetition_penalty`, `temperature`, `top_k`, `top_p`, `seed`, `stop`,
-    `json_schema`, `logprobs`, `trace`, `batch_size`, `kv_cache`, `prefix_cache`, `draft`, `schedule`, `quantize`, and
-    what `load` takes.
+    Options: the flags of `blockzoo generate`, such as `max_new_tokens`, `temperature`, `tools`, `json_schema`, `draft`
+    and `quantize`. docs/reference/generation.md lists them.
     """
     listed = list_prompts(prompts)
     setup = GenerationSetup(model, Keywords(options, *GENERATION_GROUPS))

@@ -4,14 +4,15 @@ import json
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import tee
+from itertools import count, tee
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from blockzoo.data.prompts import has_empty_prompt, is_answered, question_of, reference_of
+from blockzoo.data.prompts import has_empty_prompt, is_answered, question_of, turns_of
 from blockzoo.data.readers.text import Located
 from blockzoo.data.rows.formats import Chat, Columns, Document, recognise
 from blockzoo.data.rows.limits import MAX_ROW
+from blockzoo.data.rows.messages import Message
 from blockzoo.errors import BlockzooError, located
 from blockzoo.files import atomic_write
 from blockzoo.generation.generator import Generator
@@ -26,14 +27,23 @@ _A_LINE_EACH = 'For a prompt on each line, save it as JSON Lines, with rows such
 class Question(NamedTuple):
     place: str
     asked: str | Chat
-    reference: str | None  # the row's own answer to it
+    reference: Message | None  # the row's own answer to it
     request: Request
 
 
 class PromptFile:
     """Rows to answer. They are read first to find any bad row before the slow work, and again to answer them."""
 
-    def __init__(self, requests: RequestBuilder, rows: Callable[[], Iterable[Located]], columns: Columns) -> None:
+    def __init__(
+        self,
+        requests: RequestBuilder,
+        rows: Callable[[], Iterable[Located]],
+        columns: Columns,
+        *,
+        every_turn: bool = False,
+    ) -> None:
+        """A row is asked its last question, or with `every_turn` each one that it answers."""
+        self._every_turn = every_turn
         self._requests = requests
         self._rows = rows
         self._columns = columns
@@ -52,14 +62,16 @@ class PromptFile:
         return zip(questions, generator.answer(question.request for question in again), strict=True)
 
     def questions(self) -> Iterator[Question]:
-        for number, (place, row) in enumerate(self._rows()):
+        numbers = count()
+        raw = self._requests.raw
+        for place, row in self._rows():
             with located(place):
                 row = self._whole(row, place) if isinstance(row, Document) else row
                 known = recognise(row, self._columns, needs_answer=False)
-                question = question_of(known, raw=self._requests.raw)
+                turns = turns_of(known, raw=raw) if self._every_turn else [(question_of(known, raw=raw), None)]
                 self.has_references |= is_answered(known)
-                request = self._requests.build(question, number)
-            yield Question(place, question, reference_of(known), request)
+                questions = [Question(place, *turn, self._requests.build(turn[0], next(numbers))) for turn in turns]
+            yield from questions
 
     def _whole(self, file: Document, place: str) -> Document:
         """A text file is one prompt, which surprises those who wrote one on each line."""

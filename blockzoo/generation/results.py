@@ -15,6 +15,8 @@ class Generation:
     forwards: int  # passes after the prefill, while this row was unfinished
     seconds: float  # of its whole batch, prefill included and compiling left out
     stopped: bool  # by a stop id or a stop string, and not by the length limit
+    # Of a chat: the text as an assistant's message, with `content`, and any `reasoning_content` and `tool_calls`
+    message: dict[str, Any] | None = None
     logprobs: list[TokenLogprob] | None = None  # for each token, if they were asked for
     trace: Trace | None = None  # if it was asked for
 
@@ -30,5 +32,7 @@ class Generation:
 @dataclass(frozen=True, kw_only=True)
 class Update:
     text: str  # what is new since the last update; all updates together give the whole text
+    reasoning: str  # the same for the message's reasoning
+    content: str  # and for its content; a call is only in the result
     canvas: list[str | None]  # the rest of the current block: each slot's token, or None while it is masked
     result: Generation | None  # in the last update

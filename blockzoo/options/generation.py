@@ -12,7 +12,6 @@ from pydantic import BeforeValidator, Field
 from pydantic_core import PydanticCustomError
 
 from blockzoo.errors import BlockzooError
-from blockzoo.files import parse_json_object
 from blockzoo.options.functions import Function
 from blockzoo.options.keywords import flag
 from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, TemplateOptions, WeightOptions
@@ -46,17 +45,33 @@ def _template_variables(given: Any) -> dict[str, Any] | None:
 
 
 def _schema(given: Any) -> dict[str, Any] | None:
-    """The command line gives it as JSON or as the name of a file, and Python may give a mapping."""
-    if isinstance(given, PathLike) or (isinstance(given, str) and not given.lstrip().startswith("{")):
-        try:
-            given = parse_json_object(Path(given).read_bytes(), str(given), "Mend it.")
-        except OSError as error:
-            raise BlockzooError(f"The JSON schema cannot be read ({error}). Give a file, or a JSON object.") from None
-    elif isinstance(given, str):
-        given = parse_json_object(given.encode(errors="replace"), "--json-schema", "Mend it.")
-    if not isinstance(given, Mapping | None):
+    if not isinstance(schema := _json_in(given, "--json-schema"), Mapping | None):
         raise PydanticCustomError("schema", "It should be a JSON object, or in Python a dict")
-    return None if given is None else dict(given)
+    return None if schema is None else dict(schema)
+
+
+def _tools(given: Any) -> list[dict[str, Any]] | None:
+    if (tools := _json_in(given, "--tools")) is None:
+        return None
+    listed = tools if isinstance(tools, list | tuple) else [None]
+    functions = (tool.get("function", tool) if isinstance(tool, Mapping) else None for tool in listed)
+    if not all(isinstance(x, Mapping) and x.get("name") for x in functions):
+        example = '[{"type": "function", "function": {"name": "weather", "parameters": {...}}}]'
+        raise PydanticCustomError("tools", "It should be a list such as {example}", {"example": example})
+    return [dict(tool) if "function" in tool else {"type": "function", "function": dict(tool)} for tool in tools]
+
+
+def _json_in(given: Any, name: str) -> Any:
+    """The command line gives JSON or the name of a file, and Python may give the value itself."""
+    if not isinstance(given, str | PathLike):
+        return given
+    is_json = isinstance(given, str) and given.lstrip().startswith(("{", "["))
+    try:
+        return json.loads(str(given) if is_json else Path(given).read_bytes())
+    except OSError as error:
+        raise BlockzooError(f"{name} cannot be read ({error}). Give a file, or JSON itself.") from None
+    except (ValueError, RecursionError) as error:
+        raise BlockzooError(f"{name if is_json else given} is not valid JSON ({error}). Mend it.") from None
 
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -91,6 +106,8 @@ class SamplingOptions(UnmaskOptions):
     """Continue the prompt as it is, without the chat template."""
     chat_template_kwargs: Annotated[Any, BeforeValidator(_template_variables)] = None
     """Variables for the chat template, as a JSON object, such as '{"enable_thinking": false}'."""
+    tools: Annotated[Any, BeforeValidator(_tools)] = None
+    """Functions that the model may call, in OpenAI's form: a JSON list, or a file."""
     generation_config: bool | None = None
     """Take the sampling settings that no flag gives from the model's generation_config.json."""
     max_new_tokens: Count | None = None
@@ -130,8 +147,11 @@ class SamplingOptions(UnmaskOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.raw and self.chat_template_kwargs:
-            raise BlockzooError("--chat-template-kwargs is for the chat template, which --raw skips. Leave one out.")
+        for name in ("chat_template_kwargs", "tools"):
+            if self.raw and getattr(self, name):
+                raise BlockzooError(f"{flag(name)} is for the chat template, which --raw skips. Leave one out.")
+        if self.json_schema is not None and self.tools:
+            raise BlockzooError("--json-schema would rule out every call of --tools. Leave one out.")
         if self.json_schema is not None and self.unmask not in (None, "left_to_right"):
             raise BlockzooError("Under --json-schema, tokens are committed from left to right. Leave --unmask out.")
         if self.unmask in OWN_NUMBERS and self.threshold != SamplingOptions.threshold:

@@ -7,7 +7,8 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import prometheus_client
 from fastapi import FastAPI, Request, Response
@@ -23,9 +24,11 @@ from blockzoo.generation.sampling.grammar import SchemaError
 from blockzoo.options.serving import ServerOptions
 from blockzoo.serving.access import Access
 from blockzoo.serving.metrics import Metrics
-from blockzoo.serving.protocol import ApiError, Body, ChatBody, CompletionBody
-from blockzoo.serving.replies import Json, Reply
-from blockzoo.serving.requests import RequestParser, choice_count
+from blockzoo.serving.protocol import MAX_CHOICES, ApiError, Body, ChatBody, CompletionBody
+from blockzoo.serving.replies import ChatReply, CompletionReply, Json, Reply
+from blockzoo.serving.requests import RequestParser
+from blockzoo.serving.responses import ResponsesReply
+from blockzoo.serving.responses_body import ResponsesBody
 from blockzoo.serving.worker import Event, Worker
 
 log = logging.getLogger(__name__)
@@ -35,6 +38,18 @@ _BODY_SECONDS = 30  # a client that stalls would hold up a shutdown
 _CLIENT_LEFT = 499  # as nginx counts it; nobody gets this status
 
 _Endpoint = Callable[[Request], Awaitable[Response]]
+
+
+class _Api(NamedTuple):
+    body: type[Body]
+    reply: type[Reply]
+
+
+_APIS = {
+    "/v1/chat/completions": _Api(ChatBody, ChatReply),
+    "/v1/completions": _Api(CompletionBody, CompletionReply),
+    "/v1/responses": _Api(ResponsesBody, ResponsesReply),
+}
 
 
 class Endpoints:
@@ -63,8 +78,8 @@ class Endpoints:
         app = FastAPI(
             openapi_url=None, exception_handlers={HTTPException: _on_error, Exception: _on_error, ApiError: _on_error}
         )
-        app.add_route("/v1/chat/completions", guarded(self._chat), ["POST"])
-        app.add_route("/v1/completions", guarded(self._completion), ["POST"])
+        for path, api in _APIS.items():
+            app.add_route(path, guarded(partial(self._counted, api)), ["POST"])
         app.add_route("/v1/models", guarded(self._models))
         app.add_route("/v1/models/{name:path}", guarded(self._models))
         app.add_route("/health", guarded(self._health))
@@ -88,35 +103,29 @@ class Endpoints:
         model = {"id": self._name, "object": "model", "created": self._started, "owned_by": "blockzoo"}
         return _json(model if name else {"object": "list", "data": [model]})
 
-    async def _chat(self, request: Request) -> Response:
-        return await self._counted(request, ChatBody)
-
-    async def _completion(self, request: Request) -> Response:
-        return await self._counted(request, CompletionBody)
-
-    async def _counted(self, request: Request, kind: type[Body]) -> Response:
+    async def _counted(self, api: _Api, request: Request) -> Response:
         try:
-            response = await self._answer(request, kind)
+            response = await self._answer(api, request)
         except Exception as error:
             response = await _on_error(request, error)
         self._metrics.requests.labels(response.status_code).inc()
         return response
 
-    async def _answer(self, request: Request, kind: type[Body]) -> Response:
+    async def _answer(self, api: _Api, request: Request) -> Response:
         self._authorise(request)
-        body = kind.read(await _body_of(request))
+        body = api.body.read(await _body_of(request))
         self._require_served(body.model)
         async with AsyncExitStack() as held:
-            self._reserve(count := choice_count(body))
+            self._reserve(count := body.answers)
             held.callback(self._reserve, -count)
-            parsed = await run_in_threadpool(self._parse, body)
+            requests = await run_in_threadpool(self._parse, body)
             events = asyncio.Queue[Event | None]()
-            self._worker.submit(parsed.requests, events, streams=body.stream)
+            self._worker.submit(requests, events, streams=body.stream)
             held.callback(self._worker.cancel, events)
             held.callback(asyncio.create_task(_watch(request, events)).cancel)
-            reply = Reply(parsed, self._name, self._tokenizer)
+            reply = api.reply(body, requests, self._name, self._tokenizer)
             if body.stream:
-                return _Stream(_as_server_events(_chunks(reply, events)), held.pop_all())
+                return _Stream(_as_server_events(reply, events), held.pop_all())
             async for _ in _chunks(reply, events):
                 pass
         return _json(reply.whole())
@@ -138,6 +147,10 @@ class Endpoints:
 
     def _reserve(self, count: int) -> None:
         most = self._options.batch_size + self._options.max_queue
+        if count > MAX_CHOICES:
+            raise ApiError(
+                f"The request asks for {count:,} answers, and the limit is {MAX_CHOICES}. Split it.", param="n"
+            )
         if count > most:
             raise ApiError(f"The request asks for {count} answers, and this server holds {most}. Split it.", param="n")
         if self._answers + count > most:
@@ -191,15 +204,15 @@ async def _chunks(reply: Reply, events: asyncio.Queue) -> AsyncIterator[Json]:
             yield chunk
 
 
-async def _as_server_events(chunks: AsyncIterator[Json]) -> AsyncIterator[str]:
+async def _as_server_events(reply: Reply, events: asyncio.Queue) -> AsyncIterator[str]:
     try:
-        async for chunk in chunks:
-            yield f"data: {json.dumps(chunk)}\n\n"
+        async for chunk in _chunks(reply, events):
+            yield reply.framed(chunk)
     except ApiError as error:  # the status has been sent
-        yield f"data: {json.dumps(error.as_json())}\n\n"
+        yield reply.framed(reply.failure(error))
     except ClientDisconnect:
         return
-    yield "data: [DONE]\n\n"
+    yield reply.last_frame
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

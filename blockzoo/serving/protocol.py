@@ -7,8 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from blockzoo.errors import BlockzooError
 from blockzoo.files import parse_json_object
-from blockzoo.options.generation import MAX_ALTERNATIVES, SamplingOptions, Stops
-from blockzoo.options.types import Count, NonNegative, Positive
+from blockzoo.options.generation import MAX_ALTERNATIVES, Penalty, SamplingOptions, Stops
+from blockzoo.options.types import Count, Natural, NonNegative, Positive
 
 MAX_CHOICES = 128  # of one request
 
@@ -28,23 +28,23 @@ class ApiError(BlockzooError):
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
-class _Object(BaseModel):
+class JsonObject(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
 
-class StreamOptions(_Object):
+class StreamOptions(JsonObject):
     include_usage: bool | None = None
     include_obfuscation: bool | None = None  # padding against side channels, which changes no result
 
 
-class NamedSchema(_Object):
+class NamedSchema(JsonObject):
     name: str | None = None
     description: str | None = None
     strict: bool | None = None  # it always is
     content: dict[str, Any] = Field(alias="schema")
 
 
-class ResponseFormat(_Object):
+class ResponseFormat(JsonObject):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -58,36 +58,40 @@ class ResponseFormat(_Object):
         )
 
 
-class Body(_Object):
-    """What both endpoints take. A field that is null counts as absent."""
+class Body(JsonObject):
+    """What all endpoints take. A field that is null counts as absent."""
 
-    without_effect: ClassVar = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
+    without_effect: ClassVar[set[str]] = {
+        *("user", "metadata", "store", "service_tier", "safety_identifier"),
+        *("prompt_cache_key", "prompt_cache_retention"),
+    }
     # These are not implemented, and are accepted with the value that changes nothing.
-    neutral: ClassVar = {
-        "frequency_penalty": 0,
-        "presence_penalty": 0,
+    neutral: ClassVar[dict[str, Any]] = {
         "logit_bias": {},
         "best_of": 1,
-        "echo": False,
         "suffix": "",
         "min_p": 0,
         "modalities": ["text"],
     }
 
     model: str | None = None
-    max_tokens: Count | None = None
     temperature: NonNegative = 1
     top_p: Annotated[float, Field(ge=0, le=1)] = 1
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
     seed: int | None = None
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     stop: Stops = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    response_format: ResponseFormat = ResponseFormat(type="text")
     # Beyond OpenAI's fields
     top_k: Annotated[int, Field(ge=-1)] = 0  # vLLM's clients send -1 for all
     repetition_penalty: Positive = 1
     threshold: NonNegative = SamplingOptions.threshold
+    ignore_eos: bool = False
+
+    @property
+    def answers(self) -> int:
+        return 1
 
     @classmethod
     def read(cls, content: bytes) -> Self:
@@ -97,6 +101,10 @@ class Body(_Object):
             for name, value in given.items()
             if name not in cls.without_effect and value not in (None, cls.neutral.get(name))
         }
+        return cls.checked(fields)
+
+    @classmethod
+    def checked(cls, fields: dict[str, Any]) -> Self:
         try:
             return cls.model_validate(fields)
         except pydantic.ValidationError as error:
@@ -111,24 +119,46 @@ class Body(_Object):
             ) from None
 
 
-class CompletionBody(Body):
+class ChoicesBody(Body):
+    max_tokens: Count | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    response_format: ResponseFormat = ResponseFormat(type="text")
+
+    @property
+    def answers(self) -> int:
+        return self.n
+
+
+class CompletionBody(ChoicesBody):
     prompt: str | Annotated[list[str] | list[int] | list[list[int]], Field(min_length=1)]
+    max_tokens: Natural = 16  # OpenAI's default
     logprobs: Alternatives | None = None
+    echo: bool = False
+
+    @property
+    def prompts(self) -> list[Any]:
+        return [self.prompt] if isinstance(self.prompt, str) or isinstance(self.prompt[0], int) else self.prompt
+
+    @property
+    def answers(self) -> int:
+        return self.n * len(self.prompts)
 
 
-class Function(_Object):
+class Function(JsonObject):
     name: Annotated[str, Field(min_length=1)]
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
-class Tool(_Object):
+class Tool(JsonObject):
     type: Literal["function"]
     function: Function
 
 
-class ChatBody(Body):
+class ChatBody(ChoicesBody):
+    neutral: ClassVar = Body.neutral | {"echo": False}
+
     messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
@@ -136,4 +166,5 @@ class ChatBody(Body):
     tools: list[Tool] = []
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     chat_template_kwargs: dict[str, Any] = {}

@@ -1,26 +1,21 @@
 """From the body of an HTTP request to the engine's requests. All that can be wrong with it shows here."""
 
 import secrets
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.contracts.settings import grid_of
-from blockzoo.data.prompts import Prompt, encode_prompt, lead_of
+from blockzoo.data.rows.cells import parse_cell
 from blockzoo.data.rows.formats import Chat, recognise
-from blockzoo.generation.request import Request
+from blockzoo.generation.parsing.answer_grammar import AnswerRules, answer_grammar
+from blockzoo.generation.parsing.formats import answer_format
+from blockzoo.generation.parsing.schemas import Schema, closed
+from blockzoo.generation.request import EncodedPrompt, Request
 from blockzoo.generation.sampling.grammar import Grammar
 from blockzoo.options.generation import SamplingOptions
-from blockzoo.serving.protocol import MAX_CHOICES, ApiError, Body, ChatBody, CompletionBody, Tool
-from blockzoo.serving.tool_calls import CallFormat, ForcedCall, call_format, call_schema
-
-_COMPLETION_TOKENS = 16  # OpenAI's default
-
-
-class ParsedRequest(NamedTuple):
-    body: Body
-    requests: list[Request]  # one for each choice: `n` for the first prompt, then `n` for the next
-    calls: CallFormat | None = None  # if the answers are to be searched for tool calls
+from blockzoo.serving.protocol import ApiError, Body, ChatBody, ChoicesBody, CompletionBody, Function, Tool
+from blockzoo.serving.responses_body import ResponsesBody
 
 
 class RequestParser:
@@ -28,106 +23,138 @@ class RequestParser:
         self._metadata = metadata
         self._tokenizer = metadata.tokenizer
         self._longest = longest
-        self._calls = call_format(self._tokenizer)
 
-    def __call__(self, body: Body) -> ParsedRequest:
-        if isinstance(body, ChatBody):
-            return self._chat(body)
-        assert isinstance(body, CompletionBody)
+    def __call__(self, body: Body) -> list[Request]:
+        """A request for each choice: `n` for the first prompt, then `n` for the next."""
+        if isinstance(body, CompletionBody):
+            return self._completion(body)
+        chat = body.as_chat() if isinstance(body, ResponsesBody) else body
+        assert isinstance(chat, ChatBody)
+        return self._chat(chat)
+
+    def _completion(self, body: CompletionBody) -> list[Request]:
+        if not (body.max_tokens or body.echo):
+            raise ApiError("max_tokens is 0, which is of use only with echo. Raise it.", param="max_tokens")
+        scores_prompt = body.echo and body.logprobs is not None
+        if scores_prompt and self._metadata.diffusion:
+            raise ApiError(
+                "A diffusion model gives a prompt no log-probabilities from left to right. Leave echo out, or use "
+                "blockzoo's own model in lm-eval.",
+                param="echo",
+            )
         schema = body.response_format.required_schema()
-        return ParsedRequest(
-            body, self._requests(body, prompts_of(body), body.max_tokens, _COMPLETION_TOKENS, body.logprobs, schema)
-        )
+        vocab_size = self._metadata.config.vocab_size
+        grammar = None if schema is None else Grammar.of_schema(schema, self._tokenizer, vocab_size)
+        prompts = [EncodedPrompt.of(self._tokenizer, prompt, raw=True) for prompt in body.prompts]
+        requests = self._requests(body, prompts, body.max_tokens or 1, body.logprobs, grammar)
+        return [request._replace(scores_prompt=scores_prompt) for request in requests]
 
-    def _chat(self, body: ChatBody) -> ParsedRequest:
+    def _chat(self, body: ChatBody) -> list[Request]:
         if body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
         if body.max_tokens and body.max_completion_tokens not in (None, body.max_tokens):
             raise ApiError("max_tokens and max_completion_tokens differ. Give one.", param="max_tokens")
-        calls, schema = self._calls_for(body)
-        row: dict[str, Any] = {"messages": body.messages, "chat_template_kwargs": body.chat_template_kwargs}
-        if calls:
+        rules = _rules(body)
+        form = answer_format(self._tokenizer)
+        row: dict[str, Any] = {
+            "messages": list(map(_with_objects_as_arguments, body.messages)),
+            "chat_template_kwargs": body.chat_template_kwargs,
+        }
+        if body.tools and (body.tool_choice != "none" or form.calls):
+            form.require_calls()
             row["tools"] = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in body.tools]
         chat = recognise(row, {}, needs_answer=False)
         assert isinstance(chat, Chat)
-        count = body.max_completion_tokens or body.max_tokens
-        logprobs = body.top_logprobs if body.logprobs else None
-        return ParsedRequest(body, self._requests(body, [chat], count, self._longest, logprobs, schema), calls)
+        prompt = EncodedPrompt.of(self._tokenizer, chat, raw=False, variables=self._effort(body))
+        assert prompt.expected
+        grammar = None
+        if rules and (rules.schema is not None or prompt.expected.formats):
+            source = answer_grammar(self._tokenizer, prompt.expected, rules)
+            grammar = Grammar(source, self._tokenizer, self._metadata.config.vocab_size)
+            if rules.calls == "none":  # nor is JSON that looks like a call one
+                prompt = prompt._replace(expected=prompt.expected._replace(tools={}))
+        count = body.max_completion_tokens or body.max_tokens or self._longest
+        return self._requests(body, [prompt], count, body.top_logprobs if body.logprobs else None, grammar)
 
-    def _calls_for(self, body: ChatBody) -> tuple[CallFormat | None, dict[str, Any] | None]:
-        """How calls are to be found, and the schema of the answer."""
-        choice = body.tool_choice
-        schema = body.response_format.required_schema()
-        if choice == "none" or (choice == "auto" and not body.tools):
-            return None, schema
-        if self._calls is None:
-            raise ApiError(
-                "This model's chat template writes no tool calls as Qwen's or Llama 3's do. Leave tools out.",
-                param="tools",
-            )
-        if schema is not None:
-            raise ApiError(
-                "response_format would rule out every tool call. Leave it out, or the tools.", param="response_format"
-            )
-        functions = [tool.function for tool in body.tools]
-        if choice == "auto":
-            if any(function.strict for function in functions):
-                raise ApiError(
-                    "strict holds only if tool_choice requires a call. Set that, or leave strict out.", param="tools"
-                )
-            return self._calls, None
-        if isinstance(choice, Tool):
-            functions = [function for function in functions if function.name == choice.function.name]
-        if not functions:
-            raise ApiError("tool_choice asks for a function that is not among the tools. Add it.", param="tool_choice")
-        return ForcedCall(), call_schema(functions)
+    def _effort(self, body: ChatBody) -> dict[str, Any]:
+        """`reasoning_effort`, as those of the usual variables that the chat template reads."""
+        if (effort := body.reasoning_effort) is None:
+            return {}
+        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none", "thinking": effort != "none"}
+        unread = self._tokenizer.unread_variables(variables)
+        return {name: value for name, value in variables.items() if name not in unread}
 
     def _requests(
-        self,
-        body: Body,
-        prompts: Sequence[Prompt | Chat],
-        count: int | None,
-        default_count: int,
-        logprobs: int | None,
-        schema: dict[str, Any] | None,
+        self, body: ChoicesBody, prompts: list[EncodedPrompt], count: int, logprobs: int | None, grammar: Grammar | None
     ) -> list[Request]:
-        metadata = self._metadata
-        grammar = None if schema is None else Grammar(schema, self._tokenizer, metadata.config.vocab_size)
         options = SamplingOptions(
             temperature=body.temperature,
             top_k=max(body.top_k, 0) if body.top_p else 1,
             top_p=body.top_p or 1,
             repetition_penalty=body.repetition_penalty,
+            presence_penalty=body.presence_penalty,
+            frequency_penalty=body.frequency_penalty,
             threshold=body.threshold,
             seed=secrets.randbits(32) if body.seed is None else body.seed % 2**32,
             stop=body.stop,
+            ignore_eos=body.ignore_eos,
             logprobs=logprobs,
         )
         requests: list[Request] = []
-        for prompt in prompts:
-            ids = encode_prompt(self._tokenizer, prompt, raw=True)
-            if len(ids) < (shortest := max(grid_of(metadata.diffusion).offset, 1)):
+        for ids, lead, expected in prompts:
+            if len(ids) < (shortest := max(grid_of(self._metadata.diffusion).offset, 1)):
                 raise ApiError(f"The prompt has {len(ids)} tokens, and this model needs {shortest}.", param="prompt")
-            if len(ids) + (count or 1) > self._longest:
+            if len(ids) >= self._longest:
                 raise ApiError(
-                    f"The prompt has {len(ids):,} tokens, and with {count or 1:,} more that is over this server's "
-                    f"maximum context length of {self._longest:,}. Shorten it, or lower max_tokens.",
+                    f"The prompt has {len(ids):,} tokens, which leaves no room in this server's maximum context length "
+                    f"of {self._longest:,}. Shorten it.",
                     code="context_length_exceeded",
                 )
-            new_tokens = count or min(default_count, self._longest - len(ids))
             request = Request(
-                ids, new_tokens, len(requests), options, grammar, lead_of(self._tokenizer, prompt, raw=True)
+                ids, min(count, self._longest - len(ids)), len(requests), options, grammar, lead, expected
             )
             requests += [request._replace(number=request.number + index) for index in range(body.n)]
         return requests
 
 
-def prompts_of(body: CompletionBody) -> list[Any]:
-    return [body.prompt] if isinstance(body.prompt, str) or isinstance(body.prompt[0], int) else body.prompt
+def _rules(body: ChatBody) -> AnswerRules | None:
+    """What a grammar must enforce, if anything. A call that the model chooses to make is free unless it is strict."""
+    choice = body.tool_choice
+    schema = body.response_format.required_schema()
+    functions = [tool.function for tool in body.tools]
+    if len({function.name for function in functions}) < len(functions):
+        raise ApiError("Two tools have the same name. Rename one.", param="tools")
+    if isinstance(choice, Tool):
+        functions = [function for function in functions if function.name == choice.function.name]
+    if not functions and choice not in ("auto", "none"):
+        raise ApiError("tool_choice asks for a function that is not among the tools. Add it.", param="tool_choice")
+    is_free = choice == "auto" and body.parallel_tool_calls and not any(function.strict for function in functions)
+    if schema is None and (is_free or not functions):
+        return None
+    tools = {
+        x.name: _parameters(x) if x.strict or choice != "auto" else Schema.of({"type": "object"}) for x in functions
+    }
+    if isinstance(choice, Tool):
+        return AnswerRules("required", tools, is_parallel=False, schema=schema)
+    return AnswerRules(choice, tools, body.parallel_tool_calls, schema)
 
 
-def choice_count(body: Body) -> int:
-    count = body.n * (len(prompts_of(body)) if isinstance(body, CompletionBody) else 1)
-    if count > MAX_CHOICES:
-        raise ApiError(f"The request asks for {count:,} answers, and the limit is {MAX_CHOICES}. Split it.", param="n")
-    return count
+def _parameters(function: Function) -> Schema:
+    parameters = closed(function.parameters or {"properties": {}})
+    if parameters["type"] != "object":
+        raise ApiError(f"The parameters of {function.name} are no object. Give them that type.", param="tools")
+    return Schema.of(parameters)
+
+
+def _with_objects_as_arguments(message: dict[str, Any]) -> dict[str, Any]:
+    """Clients send back the broken JSON that a model once wrote. Templates need an object, so it is put into one."""
+
+    def mended(call: Any) -> Any:
+        function = call.get("function") if isinstance(call, dict) else None
+        text = function.get("arguments") if isinstance(function, dict) else None
+        if not isinstance(text, str) or not text.strip() or isinstance(parse_cell(text), Mapping):
+            return call
+        return call | {"function": call["function"] | {"arguments": {"invalid_json": text}}}
+
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": list(map(mended, calls))} if isinstance(calls, list) else message

@@ -68,7 +68,7 @@ class Server:
             self._socket = held.enter_context(self._bound_socket())
             engine = serving_engine(setup, self._options, self._longest)
             with suppress(BlockzooError):  # a request with a schema gets this message
-                Grammar({}, metadata.tokenizer, metadata.config.vocab_size)  # the first one reads the vocabulary
+                Grammar.of_schema({}, metadata.tokenizer, metadata.config.vocab_size)  # the first reads the vocabulary
             worker = Worker(engine, metrics := Metrics(engine))
             endpoints = Endpoints(
                 worker, RequestParser(metadata, self._longest), metadata.tokenizer, metrics, self._options

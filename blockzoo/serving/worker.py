@@ -24,8 +24,10 @@ class Event(NamedTuple):
     """What is new in one answer. The last has a result or an error."""
 
     choice: int
-    text: str = ""
+    reasoning: str = ""
+    content: str = ""
     logprobs: list[TokenLogprob] | None = None
+    prompt_logprobs: list[TokenLogprob] | None = None  # in the first event
     result: Generation | None = None
     reused: int = 0  # the prompt's tokens that the prefix cache had
     error: Exception | None = None
@@ -104,8 +106,16 @@ class Worker:
             self._metrics.first_token.observe(time.perf_counter() - listener.arrived)
         if job.result:
             self._metrics.count(job.result, job.reused)
-        text = job.update().text if job.streams else job.result.text if job.result else ""
-        if text or job.result:
+        if job.streams:
+            update = job.update()
+            texts = update.reasoning, update.content
+        elif job.result:
+            message = job.result.message or {"content": job.result.text}
+            texts = message.get("reasoning_content", ""), message["content"] or ""
+        else:
+            return
+        if any(texts) or job.result:
             logprobs = None if job.logprobs is None else job.logprobs[listener.told :]
+            of_prompt = None if listener.told else job.prompt_logprobs
             listener.told = len(job.token_ids)
-            listener.send(Event(listener.choice, text, logprobs, job.result, job.reused))
+            listener.send(Event(listener.choice, *texts, logprobs, of_prompt, job.result, job.reused))

@@ -11,18 +11,20 @@ from typing import Any
 
 import jax
 
-from blockzoo.data.prompts import Dialogue, dialogue_of, encode_prompt
+from blockzoo.data.prompts import Dialogue, dialogue_of
 from blockzoo.data.readers import Data, names_of, read_rows
-from blockzoo.data.rows.formats import Chat, recognise
+from blockzoo.data.rows.formats import Chat, Record, recognise
+from blockzoo.data.rows.messages import Message
 from blockzoo.errors import BlockzooError, located
 from blockzoo.files import atomic_write, check_format_version, flush_to_disk, parse_json_object
 from blockzoo.generation.generator import GenerationSetup, Generator
+from blockzoo.generation.parsing.formats import answer_format
 from blockzoo.generation.request import Request
 from blockzoo.objectives.training_data import is_stream, max_length
 from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.generation import DEFAULT_NEW_TOKENS, GENERATION_GROUPS
 from blockzoo.options.keywords import Keywords, flatten
-from blockzoo.options.model import HubOptions, MeshOptions
+from blockzoo.options.model import HubOptions, MeshOptions, TemplateOptions
 from blockzoo.options.training import PostTrainingOptions, RunOptions
 from blockzoo.training.config import Task
 from blockzoo.training.evaluation.held_out import Progress
@@ -50,10 +52,14 @@ class Regeneration:
         longest = min(longest, options[BatchOptions].row_length or longest)
         self._room = longest - _CLOSING_TOKENS
         self._cut = 0
-        self._settings = [model_digest, self._new_tokens, longest]
+        self._ended_early = 0
+        temperature = options[PostTrainingOptions].temperature
+        self._settings = [model_digest, self._new_tokens, longest, *([temperature] if temperature else [])]
         decoding = {"batch_size": _BATCH_SIZE, "schedule": "plain", "generation_config": False}
         decoding["raw"] = bool(options[PostTrainingOptions].raw)
-        keywords = Keywords(flatten(options[HubOptions], options[MeshOptions]) | decoding, *GENERATION_GROUPS)
+        decoding |= {"temperature": temperature, "seed": options[BatchOptions].seed}
+        opening = flatten(options[HubOptions], options[TemplateOptions], options[MeshOptions])
+        keywords = Keywords(opening | decoding, *GENERATION_GROUPS)
         self._setup = GenerationSetup(metadata.source, keywords)
 
     def __call__(self, data: Data, source: SourceOptions) -> Path:
@@ -81,7 +87,7 @@ class Regeneration:
         waiting = islice(self._dialogues(data, source), done, None)
         while dialogues := list(islice(waiting, _ROWS_AT_ONCE)):
             self._progress(done, count)
-            rows = self._answered(dialogues)
+            rows = self._answered(dialogues, first=done)
             with file.open("a", encoding="utf-8") as stream:
                 stream.writelines(json.dumps(row, default=str) + "\n" for row in rows)
             flush_to_disk(file)
@@ -93,6 +99,12 @@ class Regeneration:
                 "A base that reasons first needs higher limits.",
                 f"{self._cut:,}",
             )
+        if self._ended_early:
+            log.warning(
+                "%s chats end early, at an answer that calls other tools than the data's, so that no result fits it. "
+                "If that is most of them, fine-tune the base on the data first.",
+                f"{self._ended_early:,}",
+            )
         vars(self).pop("_generator", None)  # training loads its own copy of the weights
         return file
 
@@ -100,7 +112,12 @@ class Regeneration:
         for place, row in read_rows(data, source):
             with located(place):
                 record = recognise(row, source.column_names, needs_answer=False)
-            yield place, dialogue_of(record, raw=self._setup.requests.raw)
+            yield place, self._dialogue(record)
+
+    def _dialogue(self, record: Record) -> Dialogue:
+        row = yield from dialogue_of(record, raw=self._setup.requests.raw)
+        self._ended_early += isinstance(record, Chat) and len(row["messages"]) < len(record.messages)
+        return row
 
     def _check(self, data: Data, source: SourceOptions) -> tuple[int, str]:
         """The count of rows, and a hash of all that the answers depend on."""
@@ -109,7 +126,7 @@ class Regeneration:
         for place, dialogue in self._dialogues(data, source):
             with located(place):
                 while not isinstance(step := _advance(dialogue, None), dict):
-                    self._request(step)
+                    self._request(step, count)
             digest.update(json.dumps(step, default=str).encode())
             count += 1
         if not count:
@@ -138,10 +155,10 @@ class Regeneration:
             stream.write(json.dumps({"format": FORMAT, "digest": digest}).encode())
         return 0
 
-    def _answered(self, dialogues: list[tuple[str, Dialogue]]) -> list[dict[str, Any]]:
-        """The rows with their answers. Each round answers the next turn of every row that has one."""
+    def _answered(self, dialogues: list[tuple[str, Dialogue]], first: int) -> list[dict[str, Any]]:
+        """The rows from number `first` on, answered. Each round takes the next turn of every row that has one."""
         rows: dict[int, dict[str, Any]] = {}
-        answers: dict[int, str | None] = dict.fromkeys(range(len(dialogues)))
+        answers: dict[int, Message | None] = dict.fromkeys(range(len(dialogues)))
         while answers:
             requests = {}
             for index, answer in list(answers.items()):
@@ -150,29 +167,31 @@ class Regeneration:
                     if isinstance(step := _advance(dialogue, answer), dict):
                         rows[index] = step
                         del answers[index]
-                    elif request := self._request(step):
+                    elif request := self._request(step, first + index):
                         requests[index] = request
             answers = dict.fromkeys(answers)
             if requests:
                 results = list(self._generator.answer(requests.values()))
                 self._cut += sum(not result.stopped for result in results)
-                answers |= {index: result.text for index, result in zip(requests, results, strict=True)}
+                form = answer_format(self._setup.metadata.tokenizer)
+                answers |= zip(requests, map(form.for_template, results), strict=True)
         return [rows[index] for index in sorted(rows)]
 
-    def _request(self, question: str | Chat) -> Request | None:
+    def _request(self, question: str | Chat, row: int) -> Request | None:
         """The request for one turn, or None if no answer would fit. The row is later reported as too long."""
         requests = self._setup.requests
-        prompt = encode_prompt(self._task.metadata.tokenizer, question, raw=requests.raw)
-        if not 0 < len(prompt) < self._room:
+        prompt = requests.encode(question)
+        if not 0 < len(prompt.ids) < self._room:
             return None
-        return requests.build(prompt, 0)._replace(new_tokens=min(self._new_tokens, self._room - len(prompt)))
+        number = row * self._room + len(prompt.ids)  # each turn of each row draws its own random numbers
+        return requests.build(prompt, number)._replace(new_tokens=min(self._new_tokens, self._room - len(prompt.ids)))
 
     @cached_property
     def _generator(self) -> Generator:
         return self._setup.generator(self._setup.load_model())
 
 
-def _advance(dialogue: Dialogue, answer: str | None) -> str | Chat | dict[str, Any]:
+def _advance(dialogue: Dialogue, answer: Message | None) -> str | Chat | dict[str, Any]:
     """The next question, or else the finished row."""
     try:
         return dialogue.send(answer)

@@ -31,7 +31,7 @@ def test_an_added_token_that_is_not_special_is_text():
     core.add_tokens(["<b>"])
     core.add_special_tokens(["<late>"])
     tokenizer = Tokenizer({"tokenizer.json": core.to_str().encode()}, {"vocab_size": 264, "eos_token_id": 2}, "test")
-    constraint = Grammar({"type": "string"}, tokenizer, 264).start()
+    constraint = Grammar.of_schema({"type": "string"}, tokenizer, 264).start()
     taken = [constraint.take(core.token_to_id(token)) for token in ('"', "<turn>", "<late>", "<b>", '"')]
     assert taken == [True, False, False, True, True]
 

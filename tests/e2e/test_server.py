@@ -10,12 +10,15 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from unittest import mock
 
 import jsonschema
 import openai
+import pydantic
 import pytest
 import tiny
 from engines import SCHEMA, SPECIAL
+from openai.types.responses import Response
 from prometheus_client.parser import text_string_to_metric_families
 from templates import real
 
@@ -29,6 +32,13 @@ KEY, CHAT = "sesame", "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hi"}]
 ASK = {"model": "tiny", "messages": HELLO, "max_tokens": 12, "temperature": 0}
 TOOL = {"type": "function", "function": {"name": "order", "parameters": SCHEMA}}
+SCRIPT = (
+    '<think>\nTwo, then.\n</think>\n\nSure.\n<tool_call>\n{"name": "order", "arguments": {"cups": 2}}\n</tool_call>'
+)
+
+
+class Order(pydantic.BaseModel):
+    cups: int
 
 
 @pytest.fixture(scope="module")
@@ -151,10 +161,10 @@ def test_a_required_call_fits_its_parameters_and_can_be_answered(client, choice)
     nested = {"properties": {"it": {"$ref": "#/$defs/Order"}}, "required": ["it"], "additionalProperties": False}
     parameters = nested | {"$defs": {"Order": SCHEMA}}
     ask = ASK | {
-        "max_tokens": 120,
+        "max_tokens": 150,
         "tools": [{"type": "function", "function": {"name": "order", "parameters": parameters}}],
     }
-    (reply,) = client.chat.completions.create(**ask, tool_choice=choice).choices
+    (reply,) = client.chat.completions.create(**ask, tool_choice=choice, parallel_tool_calls=False).choices
     (call,) = reply.message.tool_calls
     assert (reply.finish_reason, reply.message.content, call.function.name) == ("tool_calls", None, "order")
     jsonschema.validate(json.loads(call.function.arguments), parameters)
@@ -162,30 +172,97 @@ def test_a_required_call_fits_its_parameters_and_can_be_answered(client, choice)
     assert client.chat.completions.create(**ask | {"messages": history, "max_tokens": 2}).choices[0].message.role
 
 
-def test_a_call_that_the_model_writes_is_parsed_whole_and_streamed(client, monkeypatch):
-    """A grammar stands in for a model that has learned to call tools."""
-    import llguidance
+@contextmanager
+def scripted(text):
+    """A grammar stands in for a model that has learned this answer to a chat with tools."""
+    with mock.patch("blockzoo.serving.requests.answer_grammar", lambda *_: f"start: {json.dumps(text)}"):
+        yield
 
-    text = 'Sure.\n<tool_call>\n{"name": "order", "arguments": {"cups": 2}}\n</tool_call>'
-    grammar = llguidance.LLMatcher.grammar_from_lark(f"start: {json.dumps(text)}")
-    monkeypatch.setattr(llguidance.LLMatcher, "grammar_from_json_schema", lambda *_, **__: grammar)
-    monkeypatch.setattr("blockzoo.serving.requests.RequestParser._calls_for", lambda reader, _: (reader._calls, {}))
-    ask = ASK | {"max_tokens": 120, "tools": [TOOL]}
-    with client.chat.completions.stream(**ask) as stream:
+
+def test_reasoning_and_calls_are_parsed_whole_and_streamed(client):
+    ask = ASK | {"max_tokens": 150, "tools": [openai.pydantic_function_tool(Order, name="order")]}
+    with scripted(SCRIPT), client.chat.completions.stream(**ask) as stream:
         replies = [stream.get_final_completion(), client.chat.completions.create(**ask)]
     for (choice,) in (reply.choices for reply in replies):
+        assert (choice.message.reasoning_content, choice.message.content) == ("Two, then.", "Sure.")
         calls = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls]
-        assert (choice.finish_reason, choice.message.content, calls) == (
-            "tool_calls",
-            "Sure.",
-            [("order", '{"cups": 2}')],
-        )
+        assert (choice.finish_reason, calls) == ("tool_calls", [("order", '{"cups": 2}')])
+
+
+def test_responses_stream_their_items_and_take_them_back(client):
+    tool = {"type": "function", "name": "order", "parameters": Order.model_json_schema(), "strict": True}
+    ask = {"model": "tiny", "instructions": "Be brief.", "tools": [tool], "temperature": 0, "max_output_tokens": 150}
+    with scripted(SCRIPT), client.responses.stream(input="Hi", **ask) as stream:
+        events = list(stream)
+        replies = [stream.get_final_response(), client.responses.create(input="Hi", **ask)]
+    for reply in replies:
+        thought, _, call = reply.output
+        assert (thought.content[0].text, reply.output_text, reply.status) == ("Two, then.", "Sure.", "completed")
+        assert (call.name, call.arguments) == ("order", '{"cups": 2}')
+    assert "".join(event.delta for event in events if event.type == "response.output_text.delta") == "Sure."
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    Response.model_validate(reply.model_dump(), strict=True)
+
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "Done."}
+    later = client.responses.create(input=[*HELLO, *reply.output, result], **ask | {"max_output_tokens": 5})
+    made = {"id": call.call_id, "type": "function", "function": {"name": "order", "arguments": call.arguments}}
+    history = [{"role": "assistant", "content": "Sure.", "tool_calls": [made]}, {"role": "tool", "content": "Done."}]
+    same = client.chat.completions.create(
+        **ASK | {"messages": [{"role": "system", "content": "Be brief."}, *HELLO, *history], "max_tokens": 5},
+        tools=[{"type": "function", "function": {key: tool[key] for key in ("name", "parameters", "strict")}}],
+    )
+    assert (later.usage.input_tokens, later.output_text) == (same.usage.prompt_tokens, same.choices[0].message.content)
+    assert later.incomplete_details.reason == "max_output_tokens"
+    with pytest.raises(openai.BadRequestError, match="whole conversation"):
+        client.responses.create(input="Hi", previous_response_id=reply.id, **ask)
+
+
+def test_what_clients_send_by_default_is_taken(client, model):
+    broken = {"id": "a", "type": "function", "function": {"name": "order", "arguments": '{"cups": '}}
+    history = [*HELLO, {"role": "assistant", "tool_calls": [broken]}, {"role": "tool", "content": "Bad JSON."}]
+    schema = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": 1}}}
+    ask = ASK | {"messages": history, "tools": [TOOL], "reasoning_effort": "low"}
+    listed, bare = (client.chat.completions.create(**ask | more) for more in ({"tool_choice": "none"}, {"tools": None}))
+    assert listed.usage.prompt_tokens > bare.usage.prompt_tokens + 100
+    assert (
+        client.chat.completions.create(**ask, tool_choice="none", response_format=schema).choices[0].message.content
+        == "1"
+    )
+
+    penalties = {"presence_penalty": 0.5, "frequency_penalty": -1.5}
+    penalised, plain = (blockzoo.generate(model, "Hi", max_new_tokens=12, **x).text for x in (penalties, {}))
+    assert client.chat.completions.create(**ASK, **penalties).choices[0].message.content == penalised != plain
+
+    # The schema would end the answer after one token.
+    extra = {"ignore_eos": True, "response_format": schema}
+    reply = client.completions.create(model="tiny", prompt=[9] * 1490, max_tokens=4096, extra_body=extra)
+    assert (reply.choices[0].text, reply.choices[0].finish_reason, reply.usage.completion_tokens) == ("1", "length", 10)
+
+
+def test_an_echo_has_the_log_probabilities_of_transformers(client, model):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    ids = [*range(4, 154)]
+    reference = transformers.AutoModelForCausalLM.from_pretrained(model)(torch.tensor([ids])).logits[0].log_softmax(-1)
+    ask = {"model": "tiny", "echo": True, "logprobs": 1, "temperature": 0}
+    # The second prompt is in the prefix cache by then.
+    for prompts, count in (([ids, ids[:70]], 1), ([ids], 0)):
+        for prompt, choice in zip(
+            prompts, client.completions.create(**ask, prompt=prompts, max_tokens=count).choices, strict=True
+        ):
+            first, *scores = choice.logprobs.token_logprobs
+            expected = [*reference[range(len(prompt) - 1), prompt[1:]], reference[len(prompt) - 1].max()]
+            assert first is None and scores == pytest.approx(
+                [x.item() for x in expected[: len(prompt) - 1 + count]], abs=1e-4
+            )
+            best = [max(top.values()) for top in choice.logprobs.top_logprobs[1 : len(prompt)]]
+            assert best == pytest.approx(reference[: len(prompt) - 1].max(-1).values.tolist(), abs=1e-4)
+    assert client.completions.create(model="tiny", prompt="Tea", echo=True, max_tokens=2).choices[0].text[:3] == "Tea"
 
 
 @pytest.mark.parametrize(
     ("body", "status", "named"),
     [
-        (ASK | {"frequency_penalty": 0.5}, 400, "frequency_penalty"),
+        (ASK | {"frequency_penalty": 2.5}, 400, "frequency_penalty"),
         (ASK | {"logit_bias": {"5": 1}}, 400, "logit_bias"),
         (ASK | {"draft": "/some/folder"}, 400, "draft"),
         (ASK | {"model": "/some/folder"}, 404, "only the model tiny"),
@@ -194,7 +271,7 @@ def test_a_call_that_the_model_writes_is_parsed_whole_and_streamed(client, monke
         (ASK | {"n": 7}, 400, "holds 6"),
         (ASK | {"stop": [""]}, 400, "stop"),
         (ASK | {"top_logprobs": 2}, 400, "top_logprobs"),
-        (ASK | {"max_tokens": 1500}, 400, "context_length_exceeded"),
+        (ASK | {"messages": [{"role": "user", "content": "a" * 1500}]}, 400, "context_length_exceeded"),
         (ASK | {"messages": []}, 400, "messages"),
         (ASK | {"messages": [{"role": "user"}, 5]}, 400, "messages"),
         (ASK | {"messages": [{"role": "user", "content": "\ud800"}]}, 400, "Unicode"),
@@ -216,6 +293,7 @@ def test_a_call_that_the_model_writes_is_parsed_whole_and_streamed(client, monke
             400,
             "no object",
         ),
+        (ASK | {"tools": [TOOL, TOOL]}, 400, "same name"),
         (b"{", 400, "JSON"),
         pytest.param(b"[" * 10**5, 400, "body", id="deep"),
     ],

@@ -51,6 +51,7 @@ class Chat(_Row):
     messages: list[Message]
     first_scored: int = 0  # a message's index; answers before it count as prompt, and are not scored
     variables: dict[str, Any] = field(default_factory=dict)  # passed to the chat template, such as `tools`
+    called: tuple[str, ...] = ()  # in a question that is cut from a row: the functions that the whole row calls
 
 
 Record = Document | Completion | Chat

@@ -127,6 +127,18 @@ class Tokenizer:
             )
         return self.template
 
+    def require_stop_after_answers(self) -> None:
+        """Training teaches a model to end an answer in the special token that its template writes there."""
+        chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "Hello."}]
+        closing = self.require_template().render(chat, {}).rpartition("Hello.")[2]
+        stops = set(self.stop_ids).intersection(self.encode(closing, add_special_tokens=False))
+        if not stops and (token := self.spelled_special(closing)):
+            raise BlockzooError(
+                f"The chat template ends an answer in {token}, which is no stop token of {self._source}, so the model "
+                "would never stop. End answers in {{ eos_token }}, or add that token's id to eos_token_id in "
+                "generation_config.json."
+            )
+
     def unread_variables(self, names: Iterable[str]) -> list[str]:
         """The names that no chat template of the model mentions."""
         template = self.require_template()

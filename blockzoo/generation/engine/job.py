@@ -12,6 +12,7 @@ from blockzoo.generation.answer_text import AnswerText
 from blockzoo.generation.decoders.base import Decoder, RowState, Sequences
 from blockzoo.generation.decoders.block import reopened
 from blockzoo.generation.engine.page_pool import page_hash
+from blockzoo.generation.parsing.parser import AnswerParser
 from blockzoo.generation.request import Request
 from blockzoo.generation.results import Generation, Update
 from blockzoo.generation.sampling.grammar import MAX_MASKS, SchemaError
@@ -82,6 +83,7 @@ class Job:
         self.error: Exception | None = None
         self._text = AnswerText(tokenizer, request.lead, options.stop or ()) if streams or options.stop else None
         self._shown = 0  # characters
+        self._parser = AnswerParser(request.expected) if streams and request.expected else None
         self._refused_at: int | None = None  # the position of the last token that its grammar refused
 
     @property
@@ -216,7 +218,8 @@ class Job:
             None if sequences.is_open[0, slot] else self._tokenizer.decode([int(self.tokens[slot])])
             for slot in range(self.position, end)
         ]
-        return Update(text=text, canvas=canvas, result=self.result)
+        reasoning, content = self._parser.add(text, is_last=bool(self.result)) if self._parser else ("", text)
+        return Update(text=text, reasoning=reasoning, content=content, canvas=canvas, result=self.result)
 
     def _masks(self, decoder: Decoder | None) -> tuple[TokenMasks, RowState]:
         masks = np.zeros((1, MAX_MASKS, math.ceil(self._model.config.vocab_size / 32)), np.uint32)
@@ -257,8 +260,11 @@ class Job:
         cut = self._text.text if self._text and self._text.has_stopped else None
         spoken = [token for token in ids if token not in self._tokenizer.stop_ids]
         whole = self._tokenizer.decode_after(spoken).removeprefix(self.request.lead)
+        request = self.request
+        text = whole if cut is None else cut
         self.result = Generation(
-            text=whole if cut is None else cut,
+            text=text,
+            message=request.expected and request.expected.message(text, salt=(request.prompt, self.params.key)),
             token_ids=ids,
             prompt_token_ids=self.request.prompt,
             forwards=int(self.state.sequences.forwards[0]),

@@ -1,4 +1,4 @@
-"""Output that fits a JSON schema. llguidance says which tokens may come next, and which must."""
+"""Output that fits a grammar. llguidance says which tokens may come next, and which must."""
 
 import copy
 import json
@@ -13,7 +13,7 @@ import numpy as np
 
 from blockzoo.data.tokenizer.tokenizer import Tokenizer
 from blockzoo.errors import BlockzooError
-from blockzoo.options.generation import LARGEST_SCHEMA
+from blockzoo.generation.sampling.lark import Lark
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -27,34 +27,24 @@ class SchemaError(BlockzooError):
 
 
 class Grammar:
-    def __init__(self, schema: Mapping[str, Any], tokenizer: Tokenizer, vocab_size: int) -> None:
+    def __init__(self, source: str, tokenizer: Tokenizer, vocab_size: int) -> None:
+        """`source` is what a `Lark` has written."""
         import llguidance  # only those who use it pay for the import
 
-        try:
-            text = json.dumps(schema, allow_nan=False, ensure_ascii=False)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise BlockzooError(f"The JSON schema is not plain JSON ({error}). Mend it.") from None
-        if len(text) > LARGEST_SCHEMA:
-            raise BlockzooError(
-                f"The JSON schema has {len(text):,} characters, and the limit is {LARGEST_SCHEMA:,}. Shorten it."
-            )
-        if "x-guidance" in schema:  # it could switch off parts of the schema, or of JSON itself
-            raise BlockzooError("The JSON schema has options for llguidance, which are not taken. Remove x-guidance.")
         vocabulary = _vocabulary(tokenizer, vocab_size)
-        # Free white space would let a model write it without end, and would leave few tokens forced.
-        spacing: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-        try:
-            grammar = llguidance.LLMatcher.grammar_from_json_schema(text, defaults=spacing)
-        except ValueError as error:
-            raise _unusable(str(error)) from None
         limits = llguidance.LLParserLimits(max_lexer_states=_MAX_LEXER_STATES, verbose_errors=False)
-        matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
+        matcher = llguidance.LLMatcher(vocabulary, source, log_level=0, limits=limits)
         self._start = Constraint(matcher, tokenizer.stop_ids)
         # Some faults show only in the first masks, or after the first token of a long forced run.
         if tokens := self._start.look_ahead([], MAX_MASKS - 1)[0]:
             probe = self.start()
             probe.take(tokens[0])
             probe.look_ahead([], 0)
+
+    @classmethod
+    def of_schema(cls, schema: Mapping[str, Any], tokenizer: Tokenizer, vocab_size: int) -> "Grammar":
+        lark = Lark(tokenizer)
+        return cls(lark.source(lark.json(schema)), tokenizer, vocab_size)
 
     def start(self) -> "Constraint":
         return self._start.copy()
@@ -171,6 +161,5 @@ def _unusable(reason: str) -> SchemaError:
             "The JSON schema has a oneOf whose choices may overlap, which cannot be followed token by token. "
             "Use anyOf, or give each choice its own type or a required const."
         )
-    return SchemaError(
-        f"The JSON schema cannot be followed ({reason.strip().splitlines()[0][:200]}). Mend or simplify it."
-    )
+    cause = re.sub(r"^at \S+ (failed to compile JSON schema: )?", "", reason.strip().splitlines()[0])
+    return SchemaError(f"The JSON schema cannot be followed ({cause[:200]}). Mend or simplify it.")

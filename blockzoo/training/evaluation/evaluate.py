@@ -84,7 +84,8 @@ def _evaluate_answers(
     source = options[SourceOptions]
     scoring = options[ScoringOptions]
     data = list(data) if isinstance(data, Iterator) else data  # it is read several times
-    prompts = PromptFile(setup.requests, partial(read_rows, data, source, held_out=True), source.column_names)
+    rows = partial(read_rows, data, source, held_out=True)
+    prompts = PromptFile(setup.requests, rows, source.column_names, every_turn=True)
     scorer = AnswerScorer(prompts, scoring.answer_pattern)
     evaluator = _evaluator(setup.metadata, data, options) if prompts.has_references else None
     base = setup.load_model()
