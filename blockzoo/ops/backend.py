@@ -14,7 +14,6 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from jax import Array
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
@@ -29,6 +28,7 @@ from blockzoo.ops.attention.tiled import tiled
 from blockzoo.ops.cpu import native
 from blockzoo.ops.delta_rule import from_memory
 from blockzoo.ops.experts import grouped, tiles
+from blockzoo.ops.host_memory import free_host_memory
 from blockzoo.ops.matmul import Matmul, cpu_bfloat16_matmul, cpu_matmul, plain_matmul
 from blockzoo.options.training import ExecutionOptions
 from blockzoo.options.types import Schedule
@@ -185,7 +185,7 @@ class Backend:
         """The bytes that are free on one device."""
         if stats := jax.local_devices()[0].memory_stats():
             return stats["bytes_limit"] - stats["bytes_in_use"]
-        return psutil.virtual_memory().available
+        return free_host_memory(with_swap=False)
 
     def to_host(self, array: Array) -> np.ndarray:
         """The whole of an array, in NumPy. Every process must call it."""

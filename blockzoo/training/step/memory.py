@@ -1,14 +1,13 @@
 """Say what to lower when a step does not fit in memory."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
 import jax
-import psutil
 
 from blockzoo.errors import BlockzooError
 from blockzoo.ops.backend import Backend
+from blockzoo.ops.host_memory import free_host_memory
 
 _ADVICE = (
     "Lower --micro-batch-size, which leaves the result as it is. If that is 1 already, add --remat, "
@@ -30,15 +29,12 @@ def explaining_memory_errors() -> Iterator[None]:
 def check_step_fits(step: jax.stages.Compiled, backend: Backend) -> None:
     """Refuses a step that would exhaust the host's memory, since Linux would kill the process without a message."""
     analysis = step.memory_analysis()
-    if backend.uses_host_memory and analysis and analysis.temp_size_in_bytes > (free := _free_memory()):
+    if (
+        backend.uses_host_memory
+        and analysis
+        and analysis.temp_size_in_bytes > (free := free_host_memory(with_swap=True))
+    ):
         raise BlockzooError(
             f"A step would run out of memory: it needs {analysis.temp_size_in_bytes / 1e9:.1f} GB beside the weights, "
             f"and {free / 1e9:.1f} GB are free. {_ADVICE}"
         )
-
-
-def _free_memory() -> int:
-    free = psutil.virtual_memory().available + psutil.swap_memory().free
-    with suppress(OSError, ValueError):  # a container's limit, if there is one
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
-    return free
