@@ -35,14 +35,19 @@ def as_chat(prompt: Prompt | Chat, *, raw: bool) -> Chat | None:
     return None if all(isinstance(token, int | np.integer) for token in prompt) else Chat(read_messages(prompt))
 
 
-def encode_prompt(tokenizer: Tokenizer, prompt: Prompt | Chat, *, raw: bool) -> list[int]:
-    """Token ids for a string, a conversation or a list of ids. A string goes through the chat template unless `raw`."""
+def encode_prompt(
+    tokenizer: Tokenizer, prompt: Prompt | Chat, *, raw: bool, variables: Mapping[str, Any] = {}
+) -> list[int]:
+    """Token ids for a string, a conversation or a list of ids. A string goes through the chat template unless `raw`.
+
+    The template gets the `variables`, and those of the chat itself over them.
+    """
     if (chat := as_chat(prompt, raw=raw)) is None:
         if isinstance(prompt, str):
             return tokenizer.encode(prompt, add_special_tokens=True)
         return tokenizer.checked(np.asarray(prompt).tolist())
     template = tokenizer.template_for_prompt()
-    rendering = render_chat(template, chat.messages, chat.variables, as_prompt=True)
+    rendering = render_chat(template, chat.messages, {**variables, **chat.variables}, as_prompt=True)
     for lost in lost_parts(template, chat, rendering):
         if lost != "reasoning":  # templates cut that of earlier answers on purpose
             log.warning("The chat template leaves %s out of a prompt.", lost)

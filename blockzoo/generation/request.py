@@ -49,9 +49,11 @@ class EncodedPrompt(NamedTuple):
         """The chat template gets the `variables`, and those of the chat itself over them."""
         if (chat := as_chat(prompt, raw=raw)) is None:
             return cls(encode_prompt(tokenizer, prompt, raw=True))
-        chat = replace(chat, variables={**variables, **chat.variables})
+        others = dict(variables)
+        if "tools" in others:
+            chat = replace(chat, variables={"tools": others.pop("tools")} | chat.variables)
         form = answer_format(tokenizer)
-        ids = encode_prompt(tokenizer, form.as_rendered(chat), raw=False)
+        ids = encode_prompt(tokenizer, form.as_rendered(chat), raw=False, variables=others)
         tools = tools_of(chat)
         block = ExpectedAnswer.block_after(tokenizer.decode_after(ids[-_TAIL:]), form.reasoning)
         expected = ExpectedAnswer(form.reasoning, block, form.calls if tools else (), tools)

@@ -42,6 +42,13 @@ def test_each_turn_is_answered_after_the_bases_own_earlier_ones(llama, regenerat
     assert [row["messages"] for row in regenerate(rows)] == expected
 
 
+def test_sampled_answers_differ_by_row_and_are_the_same_after_a_resume(regenerate, tmp_path):
+    rows = regenerate([{"prompt": "Hi"}] * 4, temperature=1.0)
+    assert len({row["messages"][1]["content"] for row in rows}) == 4
+    tiny.write_rows(tmp_path / "out/answers.jsonl", rows[:2])
+    assert regenerate([{"prompt": "Hi"}] * 4, temperature=1.0) == rows
+
+
 def test_it_resumes_after_the_last_whole_row(regenerate, tmp_path, monkeypatch):
     data = tiny.write_rows(tmp_path / "data.jsonl", [{"question": f"{number}?"} for number in range(7)])
     whole, file = regenerate(data, columns="prompt=question"), tmp_path / "out/answers.jsonl"

@@ -229,7 +229,7 @@ def test_what_clients_send_by_default_is_taken(client, model):
         == "1"
     )
 
-    penalties = {"presence_penalty": 0.5, "frequency_penalty": -1.5}
+    penalties = {"presence_penalty": 0.5, "frequency_penalty": 1.5}
     penalised, plain = (blockzoo.generate(model, "Hi", max_new_tokens=12, **x).text for x in (penalties, {}))
     assert client.chat.completions.create(**ASK, **penalties).choices[0].message.content == penalised != plain
 

@@ -73,7 +73,7 @@ def test_eval_judges_every_turn_after_its_true_history(model, tmp_path):
     written = tiny.read_rows(tmp_path / "out")
     assert [row.get("tool_calls_match") for row in written] == [True, None, False, None, False, None, True, None]
     with answering({"user": f"Done.{tagged(pay)}"}):
-        assert blockzoo.evaluate(model, rows * 2, generate=True, **TEMPLATE).exact_match == 0.25  # pay is not on offer
+        assert blockzoo.evaluate(model, rows, generate=True, **TEMPLATE).exact_match == 0  # no call was wanted
 
 
 def test_chat_takes_the_results_of_calls_and_generate_writes_rows_to_train_on(model, cli, monkeypatch, tmp_path):
@@ -94,9 +94,10 @@ def test_chat_takes_the_results_of_calls_and_generate_writes_rows_to_train_on(mo
 
 def test_regenerating_rewrites_calls_and_ends_a_chat_that_leaves_its_results(model, tmp_path, caplog):
     rows = [chat("Same", call("brew", cups=2)), chat("Other", call("brew", cups=2))]
-    with answering({"Same": tagged(call("brew", cups=3)), "Other": tagged(call("pay")), "ok\n": "Here."}):
-        with mock.patch("blockzoo.training.launch.Run", side_effect=StopIteration), pytest.raises(StopIteration):
-            blockzoo.train(model, rows, tmp_path, objective="block_draft", regenerate=True, **TEMPLATE)
+    answers = {"Same": tagged(call("brew", cups=3)), "Other": tagged(call("pay")), "ok\n": "Here."}
+    untrained = mock.patch("blockzoo.training.launch.Run", side_effect=StopIteration)
+    with answering(answers), untrained, pytest.raises(StopIteration):
+        blockzoo.train(model, rows, tmp_path, objective="block_draft", regenerate=True, **TEMPLATE)
     same, other = (row["messages"] for row in tiny.read_rows(tmp_path / "answers.jsonl"))
     assert same[1]["tool_calls"] == [call("brew", cups=3)] and same[3]["content"] == "Here."
     assert len(other) == 2 and other[1]["tool_calls"][0]["function"]["name"] == "pay"
