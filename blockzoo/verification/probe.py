@@ -81,11 +81,17 @@ class Probe:
         assert isinstance(model, LanguageModel)
         x = np.tile(rng.standard_normal((3, model.config.hidden_size), np.float32), (3, 1, 1))
         x[1, 0], x[2, 1] = -x[1, 0], -x[2, 1]
-        for layer, window in zip(model.model.layers, model.model.windows, strict=True):
+        states: list[dict] = [{} for _ in x]  # by input and by layer, since a layer may attend to an earlier one's
+        for index, (layer, window) in enumerate(zip(model.model.layers, model.model.windows, strict=True)):
             if window and window > 1:
                 slots = Slots.at(jax.numpy.array([[0, 1, window]]), model.grid.block_size)
                 run = partial(apply_layer, model.backend, window, *nnx.split(layer))
-                yield np.stack([run(row[None], slots, slots, NO_CACHE)[0][0, -1] for row in x])
+                outputs = []
+                for row, earlier in zip(jax.numpy.asarray(x[:, None]), states, strict=True):
+                    extra = model.model.extra_inputs(slots.example, row, NO_CACHE)(index, earlier)
+                    output, _, earlier[index] = run(row, slots, slots, NO_CACHE, extra)
+                    outputs.append(output[0, -1])
+                yield np.stack(outputs)
 
     def _padded(self, token_ids: np.ndarray) -> np.ndarray:
         return np.pad(token_ids, (0, len(self.token_ids) - len(token_ids)))[None].astype(np.int32)
