@@ -13,6 +13,8 @@ from blockzoo.models.config import RENAMED_FIELDS, DecoderConfig
 # Without trust_remote_code, AutoTokenizer reads a config of an unknown type with transformers' base class. That crashes
 # on a rope_scaling such as Llama 3's, so the config has it under this name.
 BASE_SCALING_KEY = "base_rope_scaling"
+# These describe the source's code, storage and place, not an export's.
+UNEXPORTED_KEYS = ("auto_map", "attn_implementation", "quantization_config", "_name_or_path", "name_or_path")
 
 
 @dataclasses.dataclass(frozen=True)

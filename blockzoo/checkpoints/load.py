@@ -28,18 +28,21 @@ from blockzoo.sharding.parameters import Placement
 M = TypeVar("M", bound=Model)
 
 
-def load(model: Source, dtype: Any = None, *, revision: str | None = None, **options: Any) -> LanguageModel:
+def load(
+    model: Source, dtype: Any = None, *, revision: str | None = None, long_context: bool = False, **options: Any
+) -> LanguageModel:
     """Load a Hub id or a folder. Weights keep their stored type unless `dtype` is given.
 
     The CPU computes in float32, and other devices in the type of the weights. The options `contract`, `block_size`,
     `mask_token_id` and `context` override the settings of a diffusion checkpoint, and `mesh` splits it over devices.
     `revision` is a branch, a tag or a commit of a Hub model. A PEFT adapter is merged into its base, on the CPU in
-    float32.
+    float32. With `long_context`, a model with LongRoPE takes its whole context.
     """
     name = dtype_name(dtype)
     keywords = Keywords(options, DiffusionOptions, MeshOptions)
     mesh = make_mesh(keywords[MeshOptions].mesh, default_axis=None)
-    return load_weights(WeightReader(open_checkpoint(model, keywords[DiffusionOptions], revision)), name, mesh)
+    metadata = open_checkpoint(model, keywords[DiffusionOptions], revision)
+    return load_weights(WeightReader(metadata.with_long_context() if long_context else metadata), name, mesh)
 
 
 def load_weights(
@@ -83,7 +86,7 @@ def load_weights(
 
 def _slicer(reader: WeightReader, tensors: list[Tensor], dtype: str | None) -> Callable[[tuple], np.ndarray]:
     """A function from an index to that slice of one variable. A host reads only the experts that its devices hold."""
-    read = cache(lambda number: tensors[number].swapped(reader.read(tensors[number], dtype)))
+    read = cache(lambda number: tensors[number].from_file(reader.read(tensors[number], dtype)))
     if tensors[0].expert is None:
         return lambda index: read(0)[index]
     return lambda index: np.stack([read(number)[index[1:]] for number in range(len(tensors))[index[0]]])

@@ -14,9 +14,12 @@ from typing import Any, get_args
 from blockzoo.checkpoints import hub
 from blockzoo.checkpoints.heads.dflash_config import is_dflash
 from blockzoo.checkpoints.hf_config import THIRD_PARTY, ThirdPartyFamily, as_its_family, normalise
+from blockzoo.checkpoints.multimodal import TOWER_CONFIGS, Wrapper, unwrapped
 from blockzoo.checkpoints.peft import files as peft
 from blockzoo.checkpoints.peft.changes import vocab_size_with
 from blockzoo.checkpoints.provenance import CARD, Provenance
+from blockzoo.checkpoints.tensors.formats import MODELOPT_FILE
+from blockzoo.checkpoints.tensors.untrained import UntrainedTensors
 from blockzoo.contracts.settings import CONFIG_KEY, SELF_DRAFT_KEY, DiffusionSettings, SelfDraftSettings
 from blockzoo.data.chat import template_files
 from blockzoo.data.tokenizer.model_tokenizer import ModelTokenizer
@@ -27,7 +30,7 @@ from blockzoo.models import limits
 from blockzoo.models.base import Model
 from blockzoo.models.config import DecoderConfig
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.models.registry import Architecture, get_architecture, is_registered
+from blockzoo.models.registry import WRAPPERS, Architecture, get_architecture, is_registered
 from blockzoo.ops.backend import PORTABLE, Backend
 from blockzoo.options.types import Dtype
 
@@ -43,7 +46,6 @@ _TOKENIZER_PATTERNS = (*TOKENIZER_FILES, NAMED_TEMPLATES)
 _LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
 COPIED_FILES = (*_TOKENIZER_PATTERNS, *_LICENCES)  # glob patterns
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "tokenizer.model", "tiktoken.model")
-_OTHER_MODALITIES = {"vision_config": "images", "audio_config": "audio"}
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class CheckpointMetadata:
     date: datetime | None = field(default=None, compare=False)  # for a chat template's `strftime_now`
     revision: str | None = field(default=None, compare=False)  # as the user named it; `folder` is of one commit
     is_text_part: bool = field(default=False, compare=False)  # the text part of a multimodal model
+    wrapper: Wrapper | None = field(default=None, repr=False)  # of that model, if it has towers for exports to keep
+    untrained: UntrainedTensors | None = field(default=None, repr=False)  # known once the weights have been opened
     provenance: Provenance = field(default=Provenance(), compare=False)
     # If `source` is a PEFT adapter: the adapter, and the checkpoint that it is merged into.
     adapter: peft.StoredAdapter | None = field(default=None, compare=False, repr=False)
@@ -77,7 +81,7 @@ class CheckpointMetadata:
     @classmethod
     def _read(cls, source: str, revision: str | None, above: tuple[Path, ...]) -> "CheckpointMetadata":
         """Reads a model, or an adapter and its bases. `above` holds the folders of the adapters that led here."""
-        patterns = [CONFIG, CARD, peft.ADAPTER_CONFIG, f"{HEAD_FOLDER}/{CONFIG}", *COPIED_FILES]
+        patterns = [CONFIG, CARD, MODELOPT_FILE, peft.ADAPTER_CONFIG, f"{HEAD_FOLDER}/{CONFIG}", *COPIED_FILES]
         folder = hub.fetch(source, patterns, revision)
         is_local = _is_local(source)
         if is_local and not find_files(folder, (CONFIG, peft.ADAPTER_CONFIG)):
@@ -115,13 +119,11 @@ class CheckpointMetadata:
         self_draft = SelfDraftSettings.from_record(config.pop(SELF_DRAFT_KEY)) if SELF_DRAFT_KEY in config else None
         if third_party := THIRD_PARTY.get(str(config.get("model_type"))):
             config["model_type"] = third_party.backbone
+        if "quantization_config" not in config and (folder / MODELOPT_FILE).is_file():
+            config["quantization_config"] = read_json(folder, MODELOPT_FILE, source).get("quantization")
         is_text_part = "text_config" in config
-        if is_registered(config.get("model_type")):  # a family may take the text part of a multimodal model
-            config = normalise(config, get_architecture(config["model_type"]).config)
-        for key, modality in _OTHER_MODALITIES.items():
-            if key in config:
-                raise BlockzooError(f"{source} takes {modality}, which blockzoo does not support. Use a text model.")
-        files = _read_files(folder, COPIED_FILES)
+        config, wrapper = _text_model(config, source)
+        files = read_files(folder, COPIED_FILES)
         metadata = cls(
             source,
             folder,
@@ -130,12 +132,13 @@ class CheckpointMetadata:
             third_party=third_party,
             revision=revision,
             is_text_part=is_text_part,
+            wrapper=wrapper,
             provenance=Provenance.read(folder, None if _is_local(source) else source),
         )
         return metadata.with_self_draft(self_draft).with_diffusion(diffusion)
 
     def _with_adapter(self, adapter: peft.StoredAdapter, revision: str | None) -> "CheckpointMetadata":
-        files = _overlaid(dict(self.files), dict(_read_files(adapter.folder, COPIED_FILES)))
+        files = _overlaid(dict(self.files), dict(read_files(adapter.folder, COPIED_FILES)))
         metadata = dataclasses.replace(
             self,
             source=adapter.source,
@@ -148,6 +151,8 @@ class CheckpointMetadata:
         )
         if (size := vocab_size_with(adapter, self.config)) != self.config.vocab_size:
             metadata = metadata.with_config(vocab_size=size)
+        if adapter.record and adapter.record.get(peft.LONG_CONTEXT_KEY):
+            metadata = metadata.with_long_context()
         diffusion = self.diffusion
         self_draft = self.self_draft
         if record := adapter.record:
@@ -199,7 +204,15 @@ class CheckpointMetadata:
     @property
     def dtype(self) -> str:
         """The weights' type, as the config records it."""
-        return recorded if (recorded := self.json.get("torch_dtype", "")) in get_args(Dtype) else "float32"
+        recorded = (self.wrapper and self.wrapper.dtype) or self.json.get("torch_dtype", "")
+        return recorded if recorded in get_args(Dtype) else "float32"
+
+    @property
+    def exported_type(self) -> tuple[str, str]:
+        """The model_type and the class by which other engines know an export."""
+        if self.wrapper:
+            return self.wrapper.model_type, WRAPPERS[self.wrapper.model_type].class_name
+        return self.architecture.model_type, self.architecture.class_name
 
     @property
     def root(self) -> "CheckpointMetadata":
@@ -236,6 +249,14 @@ class CheckpointMetadata:
     def with_config(self, **changes: Any) -> "CheckpointMetadata":
         return dataclasses.replace(self, config_text=json.dumps(self.json | changes))
 
+    def with_long_context(self) -> "CheckpointMetadata":
+        """A copy that takes its whole context, since LongRoPE has its long factors at every length. Others stay."""
+        if not self.config.rope.longest:
+            return self
+        log.info("LongRoPE takes its long factors for all tokens, so short texts get other logits than before.")
+        scaling = self.json["rope_scaling"]
+        return self.with_config(rope_scaling=scaling | {"short_factor": scaling["long_factor"]})
+
     def with_row_for(self, token_id: int) -> "CheckpointMetadata":
         """A copy with the stored vocabulary size, plus one row if the token stands just past the stored rows."""
         stored_rows = self.config.vocab_size - self.new_rows
@@ -257,7 +278,7 @@ class CheckpointMetadata:
 
     def with_tokenizer(self, source: Source) -> "CheckpointMetadata":
         folder = hub.fetch(fspath(source), _TOKENIZER_PATTERNS)
-        return dataclasses.replace(self, files=_read_files(folder, _TOKENIZER_PATTERNS))
+        return dataclasses.replace(self, files=read_files(folder, _TOKENIZER_PATTERNS))
 
     def with_chat_template(self, template: str | None) -> "CheckpointMetadata":
         """A copy whose only chat template is this file or built-in one. With None, the metadata as it is."""
@@ -298,6 +319,20 @@ class CheckpointMetadata:
         return model
 
 
+def _text_model(stored: dict[str, Any], source: str) -> tuple[dict[str, Any], Wrapper | None]:
+    """The normalised config of the text model, and its wrapper. A plug-in's family may unwrap its own."""
+    model_type = stored.get("model_type")
+    is_wrapped = str(model_type) in WRAPPERS and not is_registered(model_type)
+    config = unwrapped(stored) if is_wrapped else stored
+    config = normalise(config, get_architecture(config.get("model_type")).config)
+    if towers := [key for key in TOWER_CONFIGS if config.get(key) is not None]:
+        raise BlockzooError(
+            f"{source} has a {towers[0]}, and a {model_type} model has no towers for images or audio. Use a text model."
+        )
+    has_towers = is_wrapped and any(stored.get(key) is not None for key in TOWER_CONFIGS)
+    return config, Wrapper(json.dumps(stored), json.dumps(config)) if has_towers else None
+
+
 def find_files(folder: Path, patterns: Iterable[str]) -> list[str]:
     """The names of the files that match, relative to the folder."""
     files = (file for pattern in patterns for file in sorted(folder.glob(pattern)) if file.is_file())
@@ -321,5 +356,5 @@ def _overlaid(base: dict[str, bytes], own: dict[str, bytes]) -> tuple[tuple[str,
     return tuple((base | own).items())
 
 
-def _read_files(folder: Path, patterns: Iterable[str]) -> tuple[tuple[str, bytes], ...]:
+def read_files(folder: Path, patterns: Iterable[str]) -> tuple[tuple[str, bytes], ...]:
     return tuple((name, (folder / name).read_bytes()) for name in find_files(folder, patterns))

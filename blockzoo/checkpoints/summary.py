@@ -6,6 +6,7 @@ from typing import Any
 from blockzoo.checkpoints.diffusion import pick_mask_token, resolve_diffusion
 from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
 from blockzoo.checkpoints.tensors.description import count_parameters
+from blockzoo.checkpoints.tensors.formats import format_of
 from blockzoo.errors import BlockzooError
 from blockzoo.options.model import DiffusionOptions
 
@@ -19,6 +20,10 @@ def summarise(source: Source, revision: str | None = None) -> dict[str, Any]:
             metadata = resolve_diffusion(metadata, DiffusionOptions())
         except BlockzooError as error:  # the rest is still worth knowing
             log.warning(str(error))
+    try:
+        format_of(metadata.json)
+    except BlockzooError as error:
+        log.warning(str(error))
     mask_id = None
     reason = "to be picked once there is a tokenizer"
     if metadata.masking:
@@ -30,6 +35,7 @@ def summarise(source: Source, revision: str | None = None) -> dict[str, Any]:
     config = metadata.config
     return {
         "architecture": architecture.model_type,
+        "wrapper": metadata.wrapper.model_type if metadata.wrapper else None,
         "parameters": count_parameters(metadata.build()),
         "layers": config.num_hidden_layers,
         "hidden_size": config.hidden_size,

@@ -12,6 +12,7 @@ _FORMATS = (
     "For a block-diffusion model: hf has a model_type of its own, stock has the family's, which other engines decode "
     "wrongly, and sdar is what SGLang and LMDeploy serve."
 )
+_LONG_CONTEXT = "For LongRoPE: use the long factors at every length, so that the copy takes its whole context."
 
 
 def convert(
@@ -23,6 +24,7 @@ def convert(
     overwrite: Annotated[
         bool, Parameter(group=flags.MAIN, help="Replace the folder's export, even if it is edited or another model's.")
     ] = False,
+    long_context: Annotated[bool, Parameter(group=flags.MAIN, help=_LONG_CONTEXT)] = False,
     hub: flags.Hub = HubOptions(),
     json: flags.Json = False,
     diffusion: flags.Diffusion = DiffusionOptions(),
@@ -35,7 +37,10 @@ def convert(
     from blockzoo.checkpoints.export import save
 
     folder = output_path(output_dir, "--output-dir")
-    settings = save.convert(model, folder, dtype, asked, hub.revision, format, overwrite=overwrite).diffusion
+    metadata = save.convert(
+        model, folder, dtype, asked, hub.revision, format, overwrite=overwrite, long_context=long_context
+    )
+    settings = metadata.diffusion
     if json:
         terminal.emit({"output_dir": output_dir, "block_diffusion": settings and settings.to_record()})
     else:

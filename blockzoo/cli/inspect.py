@@ -24,6 +24,8 @@ def inspect(*, model: flags.Model, hub: flags.Hub = HubOptions(), json: flags.Js
         if settings
         else "no settings",
     }
+    if facts["wrapper"]:
+        lines["Multimodal"] = f"{facts['wrapper']}; its towers are copied, and neither run nor counted"
     if self_draft := facts["self_draft"]:
         lines["Drafts"] = f"for itself, {self_draft['slots']} tokens at once"
     for label, text in lines.items():

@@ -1,4 +1,4 @@
-"""Rotary position embeddings (RoPE), with linear, Llama 3, YaRN and LongRoPE scaling for longer contexts."""
+"""Rotary position embeddings (RoPE), with linear, Llama 3, YaRN and LongRoPE scaling, and Gemma's proportional form."""
 
 import math
 from collections.abc import Mapping
@@ -13,10 +13,12 @@ from pydantic import Field
 from blockzoo.errors import BlockzooError, validated
 from blockzoo.options.types import Count, Positive
 
+_MAX_POSITION = 2**30
+
 
 @dataclass(frozen=True, kw_only=True)
 class Rope:
-    rope_type: Literal["default", "linear", "llama3", "yarn", "longrope"] = "default"
+    rope_type: Literal["default", "linear", "llama3", "yarn", "longrope", "proportional"] = "default"
     rope_theta: Positive = 10_000.0
     partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] | None = None
     factor: Positive = 1.0
@@ -43,7 +45,7 @@ class Rope:
             "partial_rotary_factor": config.get("partial_rotary_factor"),
             "original_max_position_embeddings": config.get("max_position_embeddings"),
             "rope_type": scaling.get("type"),
-            **scaling,
+            **{key: value for key, value in scaling.items() if value is not None},
         }
         values = {key: value for key, value in values.items() if value is not None}
         rope = validated(cls, values, lambda key: f"The RoPE setting {key!r} in config.json")
@@ -52,7 +54,7 @@ class Rope:
             return replace(
                 rope, factor=stretched / rope.original_max_position_embeddings if isinstance(stretched, int) else 1
             )
-        if rope.rope_type != "default" and "factor" not in values:
+        if rope.rope_type not in ("default", "proportional") and "factor" not in values:
             raise BlockzooError(f"config.json asks for {rope.rope_type} RoPE scaling but gives no 'factor'. Add it.")
         return rope
 
@@ -69,7 +71,14 @@ class Rope:
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, *rest], axis=-1).astype(x.dtype)
 
     def rotated_size(self, head_size: int) -> int:
-        return int(head_size * (self.partial_rotary_factor or 1))
+        """Proportional RoPE pairs features across the whole head, and leaves its slowest pairs unturned."""
+        return head_size if self.rope_type == "proportional" else int(head_size * (self.partial_rotary_factor or 1))
+
+    @property
+    def yarn_context(self) -> int:
+        """The context that YaRN stretches the original one to. It is 0 for any other RoPE."""
+        stretched = min(self.original_max_position_embeddings * self.factor, _MAX_POSITION)
+        return int(stretched) if self.rope_type == "yarn" else 0
 
     @property
     def longest(self) -> int | None:
@@ -90,6 +99,9 @@ class Rope:
         match self.rope_type:
             case "longrope":
                 return (plain / np.array(self.short_factor)).astype(np.float32)
+            case "proportional":
+                turned = int((self.partial_rotary_factor or 1) * size // 2)
+                return np.where(np.arange(size // 2) < turned, plain / self.factor, 0).astype(np.float32)
             case "default":
                 slowed = np.zeros_like(plain)
             case "linear":

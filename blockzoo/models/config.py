@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sized
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from flax import nnx
@@ -22,6 +22,15 @@ from blockzoo.sharding.parameters import ShardingRules
 
 # From a key that transformers 5 writes to its older name. It applies to the families that declare the older one.
 RENAMED_FIELDS = {"num_local_experts": "num_experts"}
+
+
+def wrapped_name(name: str) -> str:
+    """The name that a multimodal model has for a module or a tensor of its text model."""
+    return re.sub(r"^model\.", "model.language_model.", name)
+
+
+def unwrapped_name(name: str) -> str:
+    return re.sub(r"^(model\.)?language_model\.", r"\1", name)
 
 
 class UnusedTensors(NamedTuple):
@@ -72,7 +81,8 @@ class DecoderConfig:
         self.check_rope(self.rope)
 
     def check_rope(self, rope: Rope) -> None:
-        if rope.partial_rotary_factor not in (None, 1) and not self.has_partial_rope:
+        is_partial = rope.partial_rotary_factor not in (None, 1) and rope.rope_type != "proportional"
+        if is_partial and not self.has_partial_rope:
             raise BlockzooError(
                 f"The RoPE setting 'partial_rotary_factor' in config.json cannot be {rope.partial_rotary_factor}, "
                 "since this family rotates whole heads. Remove it."
@@ -102,6 +112,8 @@ class DecoderConfig:
     def from_json(cls, config: Mapping[str, Any]) -> Self:
         checked = validated(cls, {**config, "rope": Rope.from_json(config)}, lambda key: f"{key!r} in config.json")
         check_settings({field.name: getattr(checked, field.name) for field in fields(checked)})
+        if checked.rope.yarn_context > checked.max_position_embeddings:  # people turn YaRN on by its factor alone
+            return replace(checked, max_position_embeddings=checked.rope.yarn_context)
         return checked
 
     @property
@@ -126,7 +138,8 @@ class DecoderConfig:
         if self.rope.longest and length > self.rope.longest:
             raise BlockzooError(
                 f"{what} is {length:,} tokens, and this model takes {self.rope.longest:,}: past that, LongRoPE changes "
-                "the angles of earlier tokens too. Use fewer, or copy long_factor over short_factor in config.json."
+                "the angles of earlier tokens too. Use fewer, or give all tokens the long angles: copy the model with "
+                "`blockzoo convert --long-context`, or load it with long_context=True."
             )
 
     def require_each_layer(self, key: str, values: Sized | None) -> None:
@@ -155,9 +168,14 @@ class DecoderConfig:
         return logits
 
     def tensor_name(self, name: str) -> str:
+        name = unwrapped_name(name)
         for pattern, replacement in self.tensor_names.items():
             name = re.sub(pattern, replacement, name)
         return name
+
+    def is_untrained(self, name: str) -> bool:
+        """Whether files may hold this tensor although the model has no use for it. An export copies it."""
+        return name.startswith("mtp.")  # the layers with which other engines predict several tokens
 
     @property
     def unused_tensors(self) -> UnusedTensors:

@@ -1,9 +1,5 @@
-"""Gemma 3: local and global layers, norms before and after each block, and a scaled embedding.
+"""Gemma 3: local and global layers, norms before and after each block, and a scaled embedding."""
 
-Of a multimodal checkpoint, the language model is read.
-"""
-
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -12,25 +8,18 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from blockzoo.errors import BlockzooError
 from blockzoo.layers.attention import GroupedQueryAttention, View, attend
 from blockzoo.layers.base import parameter
 from blockzoo.layers.linear import Embedding
 from blockzoo.layers.mlp import GatedMLP
 from blockzoo.layers.norms import unit_rms
-from blockzoo.models.config import UnusedTensors
 from blockzoo.models.registry import register_built_in
 from blockzoo.models.windows import FULL, SLIDING, LocalRopeConfig
 from blockzoo.options.types import Count, Positive
 
-_VISION = ("vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal_projector.")
-_OUTER_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings", "quantization_config")
-_UNREAD_KEYS = ("dtype", "final_logit_softcapping")  # of a text_config; the multimodal model caps no logits
-
 
 @dataclass(frozen=True, kw_only=True)
 class Gemma3Config(LocalRopeConfig):
-    tensor_names: ClassVar[Mapping[str, str]] = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
     thetas: ClassVar = {FULL: ("rope_theta", 1e6), SLIDING: ("rope_local_base_freq", 1e4)}
 
     # A multimodal config names only the sizes that differ from these.
@@ -55,17 +44,7 @@ class Gemma3Config(LocalRopeConfig):
 
     @classmethod
     def read_json(cls, config: dict[str, Any]) -> dict[str, Any]:
-        if config["model_type"] == "gemma3":
-            if not isinstance(text := config.get("text_config"), dict):
-                raise BlockzooError("The config.json of a multimodal Gemma 3 needs a 'text_config'. Download it again.")
-            outer = {key: config[key] for key in _OUTER_KEYS if config.get(key) is not None}
-            config = {key: value for key, value in text.items() if key not in _UNREAD_KEYS} | outer
-            config["model_type"] = "gemma3_text"
         return super().read_json({"vocab_size": cls.vocab_size} | config)
-
-    @property
-    def unused_tensors(self) -> UnusedTensors:
-        return UnusedTensors(_VISION, "the image encoder, which an export will lack")
 
     def slides(self, index: int) -> bool:
         return (index + 1) % self.sliding_window_pattern != 0
@@ -77,8 +56,11 @@ class Gemma3Config(LocalRopeConfig):
         return GemmaNorm(self.hidden_size, self.rms_norm_eps)
 
     def transform_logits(self, logits: Array) -> Array:
-        cap = self.final_logit_softcapping
-        return cap * jnp.tanh(logits / cap) if cap else logits
+        return soft_capped(logits, self.final_logit_softcapping)
+
+
+def soft_capped(logits: Array, cap: float | None) -> Array:
+    return cap * jnp.tanh(logits / cap) if cap else logits
 
 
 class ScaledEmbedding(Embedding):
@@ -129,4 +111,3 @@ class Gemma3Layer(nnx.Module):
 
 
 register_built_in("gemma3_text", "Gemma3ForCausalLM", Gemma3Config, Gemma3Layer)
-register_built_in("gemma3", "Gemma3ForCausalLM", Gemma3Config, Gemma3Layer)

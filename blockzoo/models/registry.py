@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 from flax import nnx
 
@@ -25,7 +25,24 @@ class Architecture:
     is_built_in: bool = False
 
 
+class WrapperType(NamedTuple):
+    """A multimodal model, which is read as the text model that it holds."""
+
+    class_name: str
+    text_types: tuple[str, ...]  # the first is the default
+    unread_keys: tuple[str, ...] = ()  # of its text_config
+
+
 ARCHITECTURES: dict[str, Architecture] = {}
+WRAPPERS = {
+    # This class caps no logits. Stored runs hash its text config without the dtype.
+    "gemma3": WrapperType("Gemma3ForConditionalGeneration", ("gemma3_text",), ("dtype", "final_logit_softcapping")),
+    "gemma4": WrapperType("Gemma4ForConditionalGeneration", ("gemma4_text",)),
+    "gemma4_unified": WrapperType("Gemma4UnifiedForConditionalGeneration", ("gemma4_unified_text",)),
+    "mistral3": WrapperType("Mistral3ForConditionalGeneration", ("mistral", "ministral", "ministral3")),
+    "qwen3_5": WrapperType("Qwen3_5ForConditionalGeneration", ("qwen3_5_text",)),
+    "qwen3_5_moe": WrapperType("Qwen3_5MoeForConditionalGeneration", ("qwen3_5_moe_text",)),
+}
 
 
 def register_architecture(
@@ -107,9 +124,11 @@ def _require_names(names: object, argument: str) -> None:
 def _registered(model_type: object) -> Architecture:
     if isinstance(model_type, str) and model_type not in ARCHITECTURES:
         load_plugins()
+        if model_type not in ARCHITECTURES and model_type in WRAPPERS:
+            model_type = WRAPPERS[model_type].text_types[0]
     if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
         raise BlockzooError(
             f"config.json has the model_type {model_type!r}, which is not supported. "
-            f"Use a checkpoint of one of these types: {', '.join(sorted(ARCHITECTURES))}."
+            f"Use a checkpoint of one of these types: {', '.join(sorted({*ARCHITECTURES, *WRAPPERS}))}."
         )
     return ARCHITECTURES[model_type]

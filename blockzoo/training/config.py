@@ -77,7 +77,9 @@ def resolve_task(source: Source, options: Keywords) -> Task:
         metadata = metadata.with_tokenizer(run.tokenizer)
     metadata = metadata.with_chat_template(options[TemplateOptions].chat_template)
     if run.from_scratch:
-        metadata = replace(metadata, provenance=Provenance())
+        metadata = replace(metadata, provenance=Provenance(), wrapper=None)
+    if (options[DataOptions].max_length or 0) > metadata.config.longest_input:
+        metadata = metadata.with_long_context()
     objective = choose_objective(metadata, asked)
     defaults = {
         "objective": objective.name,

@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 from jax.sharding import Mesh
 
+from blockzoo.checkpoints.export.copied import CopiedParts
 from blockzoo.checkpoints.hf_config import as_digested
 from blockzoo.checkpoints.load import load_weights
 from blockzoo.checkpoints.tensors.reader import WeightReader
@@ -37,6 +38,8 @@ class ModelSetup:
         self._reader = None if options[RunOptions].from_scratch else WeightReader(task.metadata)
         if self._reader and task.objective.writes_adapter(options):
             self._reader.note_lineage()
+        if self._reader and not (task.objective.imitates_base or options[RunOptions].no_merge):
+            CopiedParts(self._reader.metadata)  # refuses now what would stop the export
         self._reference_reader = WeightReader(reference) if reference else None
 
     @cached_property

@@ -60,9 +60,10 @@ def test_a_mesh_gives_the_loss_and_gradients_of_one_device_and_splits_the_state(
         assert 1 / parts <= share < 1 / parts + 0.1  # vectors, and sizes that do not divide, stay whole
 
 
-def test_windows_sinks_and_biased_experts(checkpoint):
-    result, _ = one_step(checkpoint("gpt-oss"), "expert=2,tensor=2")
-    assert_close(result, one_step(checkpoint("gpt-oss"), None)[0])
+@pytest.mark.parametrize("case", ["gpt-oss", "gemma4-moe"])
+def test_windows_sinks_and_fused_experts(checkpoint, case):
+    result, _ = one_step(checkpoint(case), "expert=2,tensor=2")
+    assert_close(result, one_step(checkpoint(case), None)[0])
 
 
 def test_microbatches_uneven_rows_and_the_balance_loss(checkpoint):

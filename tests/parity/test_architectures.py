@@ -23,7 +23,7 @@ FAMILIES = ["llama-tied-biased", "qwen2", "qwen3", "qwen3-moe", "deepseek"]
 
 
 def test_every_architecture_has_a_case():
-    assert {kind for kind, _ in tiny.CASES.values()} | {"gemma3", "kimi_k2"} == set(ARCHITECTURES)  # other names
+    assert {kind for kind, _ in tiny.CASES.values()} | {"kimi_k2"} == set(ARCHITECTURES)  # another name
 
 
 @over_cases

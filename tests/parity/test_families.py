@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import tiny
 from conversion import IDS, converted
-from oracle import Oracle, assert_same_logits, needs_torch, torch, transformers
+from oracle import Oracle, assert_same_logits, needs_torch, torch
 
 import blockzoo
 from blockzoo import BlockzooError
+from blockzoo.checkpoints.metadata import CheckpointMetadata
 
 pytestmark = needs_torch
 
@@ -31,22 +32,6 @@ def test_rows_of_any_length_decode_far_past_the_window(checkpoint, contract):
     assert max(len(answer.token_ids) for answer in answers) > 64
 
 
-def test_the_text_part_of_a_multimodal_gemma(checkpoint, tmp_path, cli):
-    text = {key: value for key, value in tiny.config_of("gemma3").items() if key != "eos_token_id"}
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = transformers.Gemma3Config(text_config=text, vision_config=vision | {"image_size": 32}, eos_token_id=[2, 7])
-    torch.manual_seed(0)
-    whole = transformers.Gemma3ForConditionalGeneration(config)
-    whole.model.language_model.load_state_dict(Oracle(checkpoint("gemma3")).model.model.state_dict())
-    for is_original in (True, False):
-        whole.save_pretrained(source := tmp_path / f"whole-{is_original}", save_original_format=is_original)
-        out = converted(cli, source, tmp_path / f"text-{is_original}")
-        tiny.assert_same_tensors(out.tensors, tiny.read_tensors(checkpoint("gemma3")))
-        assert "image encoder" in out.err and out.config["eos_token_id"] == [2, 7]
-    assert_same_logits(blockzoo.load(source), tmp_path / "text-False", IDS)
-    assert blockzoo.parity(source).passed
-
-
 def test_gemma_as_transformers_4_spells_it(checkpoint, tmp_path, cli):
     older = {"rope_theta": 700.0, "rope_local_base_freq": 30.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
     newer = ["rope_parameters", "layer_types", "_sliding_window_pattern"]
@@ -55,21 +40,36 @@ def test_gemma_as_transformers_4_spells_it(checkpoint, tmp_path, cli):
     assert older.items() <= converted(cli, source, tmp_path / "out").config.items()
 
 
-def test_longrope_is_refused_where_it_would_change_earlier_tokens(checkpoint, tmp_path):
-    model, ids = blockzoo.load(checkpoint("phi3")), tiny.token_ids(1, 140)
-    assert_same_logits(model, checkpoint("phi3"), ids[:, :128])
+def test_longrope_takes_its_long_factors_only_when_it_is_asked_to(checkpoint, tmp_path, cli):
+    source = checkpoint("phi3")
+    model, ids = blockzoo.load(source), tiny.token_ids(1, 140)
+    assert_same_logits(model, source, ids[:, :128])
     assert len(blockzoo.generate(model, ids[:, :120].tolist())[0].token_ids) <= 8
     for attempt in (
         lambda: model(ids[:, :129]),
         lambda: blockzoo.generate(model, ids[:, :120].tolist(), max_new_tokens=9),
-        lambda: blockzoo.train(checkpoint("phi3"), tiny.CHATS, tmp_path / "out", max_length=129),
     ):
-        with pytest.raises(BlockzooError, match="129 tokens, and this model takes 128: past that, LongRoPE"):
+        with pytest.raises(BlockzooError, match=r"129 tokens, and this model takes 128: .*--long-context"):
             attempt()
 
-    rope = tiny.read_json(checkpoint("phi3") / "config.json")["rope_parameters"]
-    long = tiny.edited(checkpoint("phi3"), tmp_path / "x", rope_parameters=rope | {"short_factor": rope["long_factor"]})
-    assert_same_logits(blockzoo.load(long), checkpoint("phi3"), ids)
+    assert_same_logits(long := blockzoo.load(source, long_context=True), source, ids)
+    converted(cli, source, tmp_path / "long", long_context=True)
+    assert_same_logits(long, tmp_path / "long", ids[:, :128])  # the copy has the long factors in transformers too
+
+
+def test_a_run_past_longropes_original_context_exports_the_long_factors(checkpoint, tmp_path):
+    blockzoo.train(checkpoint("phi3"), tiny.CHATS, tmp_path, max_length=129, max_steps=1, batch_size=1, lora_rank=2)
+    for folder in (tmp_path, tmp_path / "adapter"):
+        config = CheckpointMetadata.read(folder).config
+        assert (config.rope.short_factor, config.longest_input) == ((2, 5), 256)
+
+
+@pytest.mark.parametrize(("original", "context"), [(256, 1024), (None, 1024), (24, 256)])
+def test_yarn_raises_the_context(llama, original, context, tmp_path, cli):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": original}
+    source = tiny.edited(llama, tmp_path / "yarn", rope_parameters=yarn)
+    assert cli("inspect", model=source, json=True).records[0]["context_length"] == context
+    assert converted(cli, source, tmp_path / "out").config["max_position_embeddings"] == 256
 
 
 def test_mxfp4_experts_are_widened_as_transformers_does(checkpoint, tmp_path, cli):
@@ -132,6 +132,13 @@ def test_a_mistral_with_layer_types_is_a_ministral(checkpoint, tmp_path):
         ("gemma3", {"hidden_activation": "relu"}, "hidden_activation"),
         ("gemma3", {"rope_parameters": {"rope_theta": 5.0}}, "rope_parameters"),
         ("gemma3", {"layer_types": ["full_attention", "chunked_attention"]}, "layer_types"),
+        ("gemma4-edge", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4-edge", {"num_kv_shared_layers": 3}, "num_kv_shared_layers"),
+        ("gemma4-edge", {"vocab_size_per_layer_input": 9}, "vocab_size_per_layer_input"),
+        ("gemma4-edge", {"per_layer_config": {"1": {"sliding_window": 3}}}, "per_layer_config"),
+        ("gemma4-edge", {"per_layer_config": {"1": {"head_dim": 8}}}, "head_dim"),
+        ("gemma4-moe", {"top_k_experts": None}, "top_k_experts"),
+        ("gemma4-unified", {"enable_moe_block": True}, "enable_moe_block"),
         ("olmo3", {"layer_types": ["full_attention"]}, "layer_types"),
         ("mistral", {"sliding_window": 0}, "sliding_window"),
         ("mixtral", {"num_experts_per_tok": 6}, "num_experts_per_tok"),

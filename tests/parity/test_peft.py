@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import tiny
+import wrappers
 from flax import nnx
 
 import blockzoo
@@ -30,13 +31,13 @@ DIFFUSION = {"objective": "block_diffusion"}
 
 @pytest.fixture(scope="module")
 def base(checkpoint, tmp_path_factory):
-    """Also "gemma", which is multimodal, and "<case>+full", whose vocabulary has no row to spare for a mask."""
+    """Also "<model_type>+towers", which is multimodal, and "<case>+full", with no row to spare for a mask."""
     root = tmp_path_factory.mktemp("bases")
 
     def folder_of(case):
         folder = root / case
-        if case == "gemma" and not folder.exists():
-            write_gemma(folder, checkpoint("llama"))
+        if case.endswith("+towers") and not folder.exists():
+            wrappers.write(folder, case.removesuffix("+towers"), checkpoint)
         elif case.endswith("+full") and not folder.exists():
             tiny.write(folder, case.removesuffix("+full"), vocab_size=tiny.VOCAB - 4)
             tiny.edit_json(folder / "tokenizer_config.json", without=["mask_token"])
@@ -45,17 +46,6 @@ def base(checkpoint, tmp_path_factory):
         return folder if folder.exists() else checkpoint(case)
 
     return folder_of
-
-
-def write_gemma(folder, llama):
-    sizes = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 4}
-    text = sizes | {"vocab_size": tiny.VOCAB, "head_dim": 8, "eos_token_id": tiny.END, "initializer_range": 0.2}
-    vision = sizes | {"image_size": 8, "patch_size": 4}
-    torch.manual_seed(0)
-    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    for file in llama.glob("tokenizer*"):
-        shutil.copy(file, folder)
 
 
 def stock(folder, rows=None):
@@ -105,7 +95,7 @@ def exported(source, folder, **options):
 
 def assert_adapter_is_the_export(run, base):
     merged = stock(run)
-    adapted = peft.PeftModel.from_pretrained(stock(base, merged.config.vocab_size), run / "adapter")
+    adapted = peft.PeftModel.from_pretrained(stock(base, merged.config.get_text_config().vocab_size), run / "adapter")
     if settings := CheckpointMetadata.read(run).self_draft:  # only blockzoo reads the row of a joint model's mask
         assert "trainable_token" not in (run / "adapter/adapter_config.json").read_text()
         assert all(".lora_" in name for name in safetensors.numpy.load_file(run / "adapter/adapter_model.safetensors"))
@@ -134,7 +124,8 @@ def assert_adapter_is_the_export(run, base):
         ("stored-head", DIFFUSION),
         ("qwen3-moe", DIFFUSION),
         ("deepseek", {"router_bias_rate": 0.01}),
-        ("gemma", DIFFUSION),
+        ("gemma4+towers", DIFFUSION),
+        ("gemma4-moe", DIFFUSION),
     ],
     ids=str,
 )
@@ -199,8 +190,11 @@ def test_a_run_from_an_adapter_writes_one_that_holds_both(base, tmp_path, case, 
         (TIED, {"trainable_token_indices": {"embed_tokens": [3], "lm_head": [7, 5]}}),
         ("stored-head", {"trainable_token_indices": [3]}),
         ("deepseek", {"target_modules": ["kv_b_proj"], "modules_to_save": ["gate", "experts"]}),
-        ("gemma", {"target_modules": ["q_proj", "embed_tokens"], "layers_to_transform": 1, "layers_pattern": "layers"}),
-        ("gemma", {"target_modules": r"model\.language_model\..*\.(v_proj|embed_tokens)|.*embed_tokens"}),
+        (
+            "gemma3+towers",
+            {"target_modules": ["q_proj", "embed_tokens"], "layers_to_transform": 1, "layers_pattern": "layers"},
+        ),
+        ("gemma3+towers", {"target_modules": r"model\.language_model\..*\.(v_proj|embed_tokens)|.*embed_tokens"}),
     ],
     ids=str,
 )

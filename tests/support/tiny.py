@@ -91,11 +91,28 @@ _BY_LAYER_TYPE = {
 }
 _LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5], "long_factor": [2.0, 5.0], "rope_theta": 90.0}
 _GEMMA = {"head_dim": 6, "query_pre_attn_scalar": 11, "final_logit_softcapping": 2.0}
+# Its scores are not scaled, so wider heads would make attention so sharp that rounding shows.
+_GEMMA4 = {"head_dim": 4, "global_head_dim": 8, "sliding_window": 5, "final_logit_softcapping": 2.0}
 CASES |= {
     "mistral": ("mistral", {"sliding_window": 7, "head_dim": 6}),
     "ministral": ("ministral", _MIXED | {"head_dim": 6}),
     "mixtral": ("mixtral", {"num_local_experts": 5, "sliding_window": 9}),
     "gemma3": ("gemma3_text", _MIXED | _GEMMA | {"rope_parameters": _BY_LAYER_TYPE}),
+    "ministral3": ("ministral3", {"head_dim": 6, "rope_parameters": _YARN | {"llama_4_scaling_beta": 0.3}}),
+    "gemma4-moe": (
+        "gemma4_text",
+        _MIXED
+        | _GEMMA4
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+        | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 12},
+    ),
+    "gemma4-edge": (
+        "gemma4_text",
+        _GEMMA4
+        | {"num_hidden_layers": 4, "layer_types": _MIXED["layer_types"] * 2, "num_kv_shared_layers": 2}
+        | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCAB, "use_double_wide_mlp": True},
+    ),
+    "gemma4-unified": ("gemma4_unified_text", _MIXED | _GEMMA4 | {"attention_k_eq_v": True, "attention_bias": True}),
     "phi3": (
         "phi3",
         {
@@ -156,6 +173,10 @@ def write(folder, case, by_transformers=HAS_TORCH, **changes):
     return folder
 
 
+def _is_scale(name):
+    return "norm" in name or name.endswith(("_scalar", "scale"))
+
+
 def _by_transformers(folder, model_type, config):
     import torch
     import transformers
@@ -164,7 +185,7 @@ def _by_transformers(folder, model_type, config):
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **config))
     generator = torch.Generator().manual_seed(1)
     for name, tensor in model.state_dict().items():  # norms and biases too, so that ignoring one shows
-        tensor.copy_(0.25 * torch.randn(tensor.shape, generator=generator) + ("norm" in name))
+        tensor.copy_(0.25 * torch.randn(tensor.shape, generator=generator) + _is_scale(name))
     model.save_pretrained(folder, max_shard_size="60KB")
 
 
@@ -174,7 +195,7 @@ def _by_ourselves(folder, model_type, config):
     (folder / "config.json").write_text(json.dumps(config | {"model_type": model_type}))
     (folder / "generation_config.json").write_text("{}")
     rng, described = np.random.default_rng(1), describe(CheckpointMetadata.read(folder).build())
-    tensors = {t.name: rng.normal("norm" in t.name, 0.25, t.shape).astype("f") for t in described}
+    tensors = {t.name: rng.normal(_is_scale(t.name), 0.25, t.shape).astype("f") for t in described}
     with mock.patch.multiple(shards, SHARD_BYTES=60_000, _METADATA={"format": "pt"}):
         shards.write_tensors(tensors, folder)
 
@@ -197,7 +218,7 @@ def edited(source, folder, tensors=None, without=(), **config):
     """A copy of a checkpoint, with other tensors or config values, and `without` some config keys."""
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*") if tensors is not None else None)
     if tensors is not None:
-        contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+        contiguous = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
         safetensors.numpy.save_file(contiguous, folder / "model.safetensors", {"format": "pt"})
     edit_json(folder / "config.json", without, **config)
     return folder

@@ -53,7 +53,7 @@ Without `--dllm-algorithm` or with another block size, they decode it wrongly, a
     return text
 
 
-def model_card(metadata: CheckpointMetadata, other_engines: str) -> str:
+def model_card(metadata: CheckpointMetadata, other_engines: str, note: str) -> str:
     origin = metadata.provenance
     tags = ["blockzoo", "block-diffusion"] if metadata.diffusion else ["blockzoo"]
     lines = [origin.front_matter(library_name="transformers", tags=tags)]
@@ -62,6 +62,8 @@ def model_card(metadata: CheckpointMetadata, other_engines: str) -> str:
     revision = f" at revision {metadata.revision}" if metadata.revision and not metadata.adapter else ""
     base = f"{origin.base_model}{revision}" if origin.base_model else "a local checkpoint"
     lines += [f"Exported by blockzoo from {base}, whose licence applies.", ""]
+    if note:
+        lines += [note, ""]
     if settings := metadata.diffusion:
         lines += [_blocks(settings), ""]
     if metadata.self_draft:
@@ -82,8 +84,9 @@ def adapter_card(metadata: CheckpointMetadata, *, resizes: bool) -> str:
     lines += ["Trained by blockzoo. The base's licence applies.", ""]
     lines += ["```sh", 'blockzoo generate --model . --prompt "Hello"', "```", ""]
     revision = f', revision="{root.folder.name}"' if root.hub_id else ""
-    lines += ["```python", "from peft import PeftModel", "from transformers import AutoModelForCausalLM", ""]
-    lines += [f'base = AutoModelForCausalLM.from_pretrained("{root.hub_id or "BASE"}"{revision}, dtype="float32")']
+    loader = "AutoModelForImageTextToText" if root.is_text_part else "AutoModelForCausalLM"
+    lines += ["```python", "from peft import PeftModel", f"from transformers import {loader}", ""]
+    lines += [f'base = {loader}.from_pretrained("{root.hub_id or "BASE"}"{revision}, dtype="float32")']
     lines += [f"base.resize_token_embeddings({size})"] * resizes
     lines += ['model = PeftModel.from_pretrained(base, ".")', "```", ""]
     if settings := metadata.diffusion:

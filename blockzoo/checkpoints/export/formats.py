@@ -37,7 +37,7 @@ def default_layout(metadata: CheckpointMetadata) -> Layout:
     """The default layout. A block-diffusion model gets its own model_type, so that causal engines refuse it."""
     if metadata.diffusion is None:
         return stock_layout(metadata)
-    family = metadata.architecture.model_type
+    family, _ = metadata.exported_type
     config = {
         "model_type": f"block_diffusion_{family}",
         "architectures": ["BlockDiffusionLM"],
@@ -50,15 +50,16 @@ def default_layout(metadata: CheckpointMetadata) -> Layout:
     code = {
         name: _shipped(name).replace('\nFAMILY = "llama"', f"\nFAMILY = {json.dumps(family)}") for name in _OWN_CODE
     }
+    if metadata.wrapper:
+        code = {name: text.replace("FOR_CAUSAL_LM_", "FOR_IMAGE_TEXT_TO_TEXT_") for name, text in code.items()}
     renamed = {"rope_scaling": BASE_SCALING_KEY} if metadata.json.get("rope_scaling") else {}
     return Layout(config, code | {SAMPLER: _sampler(metadata)}, OWN_TYPE_ENGINES, renamed)
 
 
 def stock_layout(metadata: CheckpointMetadata) -> Layout:
     code = {SAMPLER: _sampler(metadata)} if metadata.diffusion else {}
-    return Layout(
-        {"architectures": [metadata.architecture.class_name]}, code, STOCK_ENGINES if metadata.diffusion else ""
-    )
+    _, class_name = metadata.exported_type
+    return Layout({"architectures": [class_name]}, code, STOCK_ENGINES if metadata.diffusion else "")
 
 
 def sdar_layout(metadata: CheckpointMetadata) -> Layout:

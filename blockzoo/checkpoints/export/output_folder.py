@@ -16,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 
 from blockzoo.checkpoints.export.formats import CODE_FILES, SAMPLER
 from blockzoo.checkpoints.metadata import CONFIG, COPIED_FILES, NAMED_TEMPLATES, find_files
+from blockzoo.checkpoints.multimodal import PROCESSOR_FILES
 from blockzoo.checkpoints.provenance import CARD
 from blockzoo.checkpoints.tensors import shards
 from blockzoo.errors import BlockzooError, some
@@ -24,7 +25,7 @@ from blockzoo.files import atomic_write, flush_to_disk, sha256_of
 log = logging.getLogger(__name__)
 
 MANIFEST = "blockzoo_export.json"
-EXPORTED_PATTERNS = (CONFIG, CARD, MANIFEST, *shards.PATTERNS, *COPIED_FILES, *CODE_FILES)
+EXPORTED_PATTERNS = (CONFIG, CARD, MANIFEST, *shards.PATTERNS, *COPIED_FILES, *PROCESSOR_FILES, *CODE_FILES)
 _EDITED = "edited"
 _STAGING = ".blockzoo-staging"
 _SUBFOLDERS = (Path(NAMED_TEMPLATES).parent, Path(SAMPLER).parent)

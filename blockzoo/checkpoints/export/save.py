@@ -14,6 +14,7 @@ import numpy as np
 
 from blockzoo.checkpoints.diffusion import resolve_diffusion
 from blockzoo.checkpoints.export.card import model_card
+from blockzoo.checkpoints.export.copied import CopiedParts
 from blockzoo.checkpoints.export.formats import LAYOUTS, Layout, default_layout
 from blockzoo.checkpoints.export.output_folder import (
     check_destination,
@@ -21,6 +22,7 @@ from blockzoo.checkpoints.export.output_folder import (
     staged_export,
     write_files,
 )
+from blockzoo.checkpoints.hf_config import UNEXPORTED_KEYS
 from blockzoo.checkpoints.load import dtype_name
 from blockzoo.checkpoints.metadata import CONFIG, HEAD_FOLDER, CheckpointMetadata, Source, kind_of
 from blockzoo.checkpoints.peft.files import SUBFOLDER
@@ -38,9 +40,6 @@ from blockzoo.options.types import ExportFormat
 from blockzoo.sharding.parameters import named_variables
 
 log = logging.getLogger(__name__)
-
-# These describe the source's code, storage and place, not the export's.
-_DROPPED_KEYS = ("auto_map", "attn_implementation", "quantization_config", "_name_or_path", "name_or_path")
 
 
 def save(model: LanguageModel, output_dir: Source, dtype: Any = None, *, overwrite: bool = False) -> None:
@@ -66,7 +65,8 @@ def _fingerprint(metadata: CheckpointMetadata, weights: Iterable[bytes]) -> str:
     """A hash of all that makes a model the same one. Its diffusion settings and the export's type may differ."""
     config = {key: value for key, value in metadata.json.items() if key != "vocab_size"}  # a mask token may add a row
     files = dict(metadata.files).values()
-    return sha256_of_parts(chain([json.dumps(config, sort_keys=True).encode()], files, weights))
+    untrained = [metadata.untrained.digest.encode()] if metadata.untrained else []
+    return sha256_of_parts(chain([json.dumps(config, sort_keys=True).encode()], files, weights, untrained))
 
 
 def export(model: LanguageModel, folder: Path, dtype: str | None, fingerprint: str | None = None) -> None:
@@ -82,12 +82,14 @@ def export(model: LanguageModel, folder: Path, dtype: str | None, fingerprint: s
         values = tensor.part_of(on_host(tensor.path))
         return finite.cast(tensor.name, values, tensor.dtype_for(dtype))
 
-    plan = _plan(model, lambda tensor: tensor.dtype_for(dtype) or tensor.variable.dtype)
+    metadata = CheckpointMetadata.of(model)
+    plan = _Plan(model, lambda tensor: tensor.dtype_for(dtype) or tensor.variable.dtype)
     if jax.process_index() == 0:
-        _write(model, plan, values_of, folder, default_layout(CheckpointMetadata.of(model)), fingerprint)
+        _write(metadata, plan, values_of, folder, default_layout(metadata), fingerprint)
     else:  # the other processes only send their parts, in the order in which the first one writes them
-        for tensor in chain.from_iterable(plan.values()):
-            on_host(tensor.path)
+        for name in chain.from_iterable(plan.files.values()):
+            if name in plan.tensors:
+                on_host(plan.tensors[name].path)
 
 
 def convert(
@@ -99,21 +101,23 @@ def convert(
     export_format: ExportFormat = "hf",
     *,
     overwrite: bool = False,
+    long_context: bool = False,
 ) -> CheckpointMetadata:
     """Check a checkpoint and write it again, a tensor at a time. Any diffusion option makes it a diffusion one."""
     metadata = CheckpointMetadata.read(source, revision)
+    if long_context:
+        metadata = metadata.with_long_context()
     if metadata.is_diffusion or given(options):
         metadata = resolve_diffusion(metadata, options)
     layout = LAYOUTS[export_format](metadata)
     check_apart(metadata, folder)
     check_destination(folder)
     reader = WeightReader(metadata)
+    plan = _Plan(reader.metadata.build(), lambda tensor: tensor.dtype_for(dtype) or reader.natural_dtype(tensor.name))
     fingerprint = _fingerprint(reader.metadata, reader.contents())
     if not overwrite:
         check_replaceable(folder, fingerprint, "add --overwrite")
-    model = reader.metadata.build()
-    plan = _plan(model, lambda tensor: tensor.dtype_for(dtype) or reader.natural_dtype(tensor.name))
-    _write(model, plan, partial(reader.read, dtype=dtype), folder, layout, fingerprint)
+    _write(reader.metadata, plan, partial(reader.read, dtype=dtype), folder, layout, fingerprint)
     if (head := metadata.folder / HEAD_FOLDER / CONFIG).is_file() and not metadata.is_diffusion:
         log.info("The model's head is not copied. Copy its files from %s to %s.", head.parent, folder / HEAD_FOLDER)
     return reader.metadata
@@ -127,40 +131,51 @@ def check_apart(metadata: CheckpointMetadata, folder: Path) -> None:
         raise BlockzooError(f"{folder} holds a part of {metadata.source}. Choose another --output-dir.")
 
 
-def _plan(model: LanguageModel, dtype_of: Callable[[Tensor], Any]) -> dict[str, list[Tensor]]:
-    """The tensors of each file. Their sizes follow from shapes and types, so none has to be read yet."""
-    tensors = {tensor.name: tensor for tensor in describe(model)}
-    sizes = {name: math.prod(tensor.shape) * np.dtype(dtype_of(tensor)).itemsize for name, tensor in tensors.items()}
-    return {file: [tensors[name] for name in names] for file, names in shards.plan_shards(sizes).items()}
+class _Plan:
+    """The names of the tensors in each file. Their sizes follow from shapes and types, so none has to be read yet."""
+
+    def __init__(self, model: LanguageModel, dtype_of: Callable[[Tensor], Any]) -> None:
+        self.copied = CopiedParts(CheckpointMetadata.of(model))
+        self.tensors = {self.copied.name_of(tensor.name): tensor for tensor in describe(model)}
+        sizes = {name: math.prod(x.shape) * np.dtype(dtype_of(x)).itemsize for name, x in self.tensors.items()}
+        self.files = shards.plan_shards(sizes | self.copied.sizes)
 
 
 def _write(
-    model: LanguageModel,
-    plan: dict[str, list[Tensor]],
+    metadata: CheckpointMetadata,
+    plan: _Plan,
     values_of: Callable[[Tensor], np.ndarray],
     folder: Path,
     layout: Layout,
     fingerprint: str | None,
 ) -> None:
-    metadata = CheckpointMetadata.of(model)
     dtypes = set()
-    tensors = {tensor.name: tensor for tensor in chain.from_iterable(plan.values())}
 
     def read(name: str) -> np.ndarray:
-        values = values_of(tensors[name])
-        if tensors[name].is_parameter:
+        if name not in plan.tensors:
+            return plan.copied.read(name)
+        values = values_of(plan.tensors[name])
+        if plan.tensors[name].is_parameter:
             dtypes.add(values.dtype.name)
         return values
 
     with staged_export(folder, fingerprint=fingerprint) as staging:
-        shards.write_shards({file: [tensor.name for tensor in group] for file, group in plan.items()}, read, staging)
+        shards.write_shards(plan.files, read, staging)
         files = metadata.exported_files(has_own_type="model_type" in layout.config)
-        write_files(staging, {**files, **layout.code, CARD: model_card(metadata, layout.card)})
-        config = {layout.renamed.get(key, key): x for key, x in metadata.json.items() if key not in _DROPPED_KEYS}
+        card = model_card(metadata, layout.card, plan.copied.note)
+        write_files(staging, {**files, **plan.copied.files, **layout.code, CARD: card})
         # transformers rounds every tensor to the recorded type, so a mixture is recorded as the one that holds all.
-        config["torch_dtype"] = dtypes.pop() if len(dtypes) == 1 else "float32"
-        if metadata.diffusion:
-            config[CONFIG_KEY] = metadata.diffusion.to_record()
-        if metadata.self_draft:
-            config[SELF_DRAFT_KEY] = metadata.self_draft.to_record()
+        config = _config(metadata, dtypes.pop() if len(dtypes) == 1 else "float32")
+        config = {layout.renamed.get(key, key): x for key, x in config.items() if key not in UNEXPORTED_KEYS}
         (staging / CONFIG).write_text(json.dumps(config | layout.config, indent=2, sort_keys=True) + "\n")
+    if plan.copied.note:
+        log.info(plan.copied.note)
+
+
+def _config(metadata: CheckpointMetadata, dtype: str) -> dict[str, Any]:
+    config = metadata.json
+    if metadata.diffusion:
+        config[CONFIG_KEY] = metadata.diffusion.to_record()
+    if metadata.self_draft:
+        config[SELF_DRAFT_KEY] = metadata.self_draft.to_record()
+    return metadata.wrapper.around(config, dtype) if metadata.wrapper else config | {"torch_dtype": dtype}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from blockzoo.checkpoints.multimodal import TOWER_TENSOR
 from blockzoo.checkpoints.peft.files import ADAPTER_CONFIG, PREFIX, StoredAdapter
 from blockzoo.checkpoints.tensors import formats as weight_formats
 from blockzoo.checkpoints.tensors.description import EMBEDDING, OUTPUT_MATRIX
@@ -139,10 +140,10 @@ class AdapterChanges:
         """The adapter's tensors, by the name of the model's tensor and then by role."""
         found: dict[str, dict[str, Entry]] = defaultdict(dict)
         unused = self._base.unused_tensors
-        skipped = 0
+        skipped = []
         for name, entry in _entries(self._adapter, self._base, self._shapes):
-            if name.startswith(unused.prefixes):
-                skipped += 1
+            if name.startswith(unused.prefixes) or self._base.is_untrained(name) or TOWER_TENSOR.match(name):
+                skipped.append(name)
             elif name not in self._shapes:
                 self._problems["Matching nothing in the base"].append(entry.stored.name)
             elif entry.stored.stored_type not in weight_formats.PLAIN_TYPES:
@@ -150,7 +151,11 @@ class AdapterChanges:
             elif not found[name].setdefault(entry.role, entry).equals(entry):
                 self._problems["Stored twice, with other values"].append(entry.stored.name)
         if skipped:
-            log.info("Skipped the adapter's %d tensors for %s.", skipped, unused.description)
+            log.warning(
+                "Skipped the adapter's %d tensors for parts that blockzoo does not run, such as %s. An export has "
+                "those parts as the base does, if at all.",
+                *(len(skipped), skipped[0]),
+            )
         if not found and not self._problems:
             raise BlockzooError(
                 f"The adapter {self._adapter.source} changes no tensor of the language model. Use its base."

@@ -19,6 +19,7 @@ from blockzoo.checkpoints.tensors import finite, shards
 from blockzoo.checkpoints.tensors.description import EMBEDDING, OUTPUT_MATRIX, describe, merged_array, modules_by_path
 from blockzoo.contracts.settings import CONFIG_KEY, SELF_DRAFT_KEY
 from blockzoo.layers.moe import RouterState
+from blockzoo.models.config import wrapped_name
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.sharding.parameters import named_variables
 
@@ -83,6 +84,8 @@ class AdapterExport:
             SELF_DRAFT_KEY: metadata.self_draft and metadata.self_draft.to_record(),
             peft.MASK_TOKENS_KEY: self._mask_tokens,
         }
+        if metadata.config.rope.rope_type == "longrope" and not metadata.config.rope.longest:
+            record[peft.LONG_CONTEXT_KEY] = True
         resizes = metadata.config.vocab_size != metadata.root_vocab_size and not self._mask_rows
         with staged_export(run / peft.SUBFOLDER, config=peft.ADAPTER_CONFIG) as staging:
             shards.write_shards({peft.ADAPTER_WEIGHTS: list(self._tensors)}, self._tensors.__getitem__, staging)
@@ -179,7 +182,7 @@ class AdapterExport:
     def _module_name(self, tensor: str) -> str:
         """The name that transformers gives to the tensor's module in the base."""
         module = tensor.rpartition(".")[0]
-        return re.sub(r"^model\.", "model.language_model.", module) if self._root.is_text_part else module
+        return wrapped_name(module) if self._root.is_text_part else module
 
     def _on_host(self, name: str, array: jax.Array) -> np.ndarray:
         return finite.for_export(name, self._model.backend.to_host(array)).astype(np.float32)

@@ -20,6 +20,7 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 RECORD = "blockzoo_adapter.json"  # a file of its own, since peft warns of keys that it does not know
 MASK_ROWS = "blockzoo_mask_rows.safetensors"  # of a joint model; vLLM refuses an adapter with rows in its own file
 MASK_TOKENS_KEY = "mask_token_indices"  # in the record: for those rows, what trainable_token_indices is in the config
+LONG_CONTEXT_KEY = "long_context"  # in the record, if the run gave LongRoPE its long factors
 FORMAT = 2  # 1 is the same, without `MASK_ROWS`
 SUBFOLDER = "adapter"  # the adapter's place in a run's folder
 PREFIX = "base_model.model."  # starts each tensor's name

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from einops import rearrange
 from flax import nnx
 
 from blockzoo.adapters.lora import Adapter
@@ -39,12 +40,22 @@ class Tensor:
     def _is_transposed(self) -> bool:
         return getattr(self.variable, "transposed", False)
 
+    @property
+    def _is_interleaved(self) -> bool:
+        """Whether the rows alternate between the two halves that a file holds one after the other."""
+        return getattr(self.variable, "interleaved", False)
+
     def part_of(self, whole: np.ndarray) -> np.ndarray:
         """The tensor's values as a file holds them, taken from the whole variable's values."""
-        return self.swapped(whole[... if self.expert is None else self.expert])
+        values = whole[... if self.expert is None else self.expert]
+        if self._is_interleaved:
+            return rearrange(values, "e (n half) d -> e (half n) d", half=2)
+        return values.mT if self._is_transposed else values
 
-    def swapped(self, values: np.ndarray) -> np.ndarray:
-        """Transposes values from a file's order of axes to the variable's, or back."""
+    def from_file(self, values: np.ndarray) -> np.ndarray:
+        """The tensor's values as the variable holds them."""
+        if self._is_interleaved:
+            return rearrange(values, "e (half n) d -> e (n half) d", half=2)
         return values.mT if self._is_transposed else values
 
     @property

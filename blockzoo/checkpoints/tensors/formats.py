@@ -15,8 +15,10 @@ from blockzoo.errors import BlockzooError
 
 FP8 = "F8_E4M3"
 PLAIN_TYPES = ("F32", "F16", "BF16")
+MODELOPT_FILE = "hf_quant_config.json"  # where NVIDIA's checkpoints may have their quantization_config
 
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
+_ACTIVATION_SCALE = re.compile(r"\.(activation|input|output|q|k|v|kv)_scale$")
 
 
 def unfused(tensor: StoredTensor) -> Iterator[StoredTensor]:
@@ -55,9 +57,31 @@ class WeightFormat:
         """Dequantizes a weight from its values and scales. The result may overflow, which the reader refuses."""
         raise NotImplementedError
 
+    def is_for_activations(self, name: str) -> bool:
+        """Whether a tensor only says how to round activations or the KV cache, which blockzoo leaves unrounded."""
+        return False
+
+
+class TensorFP8(WeightFormat):
+    """FP8 with one scale for a whole matrix, or one for each of its rows."""
+
+    def parts(self, name: str, shape: tuple[int, ...], stored: Mapping[str, StoredTensor]) -> list[Part]:
+        if name not in stored or stored[name].stored_type != FP8 or len(shape) != 2:
+            return super().parts(name, shape, stored)
+        scale = f"{name}_scale_inv" if f"{name}_scale_inv" in stored else f"{name}_scale"  # either one multiplies
+        found = stored[scale].shape if scale in stored else ()
+        is_known = math.prod(found) == 1 or found in (shape[:1], (shape[0], 1))
+        return [Part(name, shape, (FP8,)), Part(scale, found if is_known else ())]
+
+    def widen(self, values: StoredTensor, scales: StoredTensor) -> np.ndarray:
+        return values.read().astype(np.float32) * scales.read().astype(np.float32).reshape(-1, 1)
+
+    def is_for_activations(self, name: str) -> bool:
+        return bool(_ACTIVATION_SCALE.search(name))
+
 
 @dataclass(frozen=True)
-class BlockFP8(WeightFormat):
+class BlockFP8(TensorFP8):
     """Block-wise FP8: each tile of a matrix has a scale. A tile at the edge may be partial."""
 
     rows: int
@@ -104,11 +128,15 @@ def format_of(config: Mapping[str, Any]) -> WeightFormat:
             return WeightFormat()
         case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
             return BlockFP8(rows, columns)
+        case {"quant_method": "fp8"} as fp8 if fp8.get("weight_block_size") is None:
+            return TensorFP8()
+        case {"quant_algo": "FP8"} | {"quant_method": "fbgemm_fp8"} | {"format": "float-quantized"}:
+            return TensorFP8()
         case {"quant_method": "mxfp4"}:
             return MXFP4()
         case other:
-            method = other.get("quant_method") if isinstance(other, dict) else other
+            method = other.get("quant_algo") or other.get("quant_method") if isinstance(other, dict) else other
             raise BlockzooError(
-                f"The weights are quantized with {method!r}. Only MXFP4, and FP8 with a weight_block_size, can be "
-                "read. Use the model's unquantized checkpoint."
+                f"The weights are quantized with {method!r}. Only FP8 and MXFP4 can be read. "
+                "Use the model's unquantized checkpoint."
             )

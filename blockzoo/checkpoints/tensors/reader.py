@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import partial
 from itertools import chain
 
@@ -11,12 +11,15 @@ import numpy as np
 
 from blockzoo.checkpoints.hf_config import as_digested
 from blockzoo.checkpoints.metadata import CheckpointMetadata
+from blockzoo.checkpoints.multimodal import TOWER_TENSOR
 from blockzoo.checkpoints.peft.merge import Merger
 from blockzoo.checkpoints.tensors import finite, shards
 from blockzoo.checkpoints.tensors import formats as weight_formats
 from blockzoo.checkpoints.tensors.description import EMBEDDING, OUTPUT_MATRIX, Tensor, describe
+from blockzoo.checkpoints.tensors.untrained import UntrainedTensors
 from blockzoo.errors import BlockzooError, some
 from blockzoo.files import sha256_of_parts
+from blockzoo.models.config import unwrapped_name
 from blockzoo.models.language_model import with_rows
 
 log = logging.getLogger(__name__)
@@ -38,7 +41,8 @@ class WeightReader:
         self._output_matrix = named(OUTPUT_MATRIX)
         shapes = _stored_shapes(metadata)
         self._stored: dict[str, shards.StoredTensor] = {}
-        for whole in _with_prefix(list(shards.list_tensors(self.folder, root.source))):
+        metadata, text_model = self._set_aside(metadata, list(shards.list_tensors(self.folder, root.source)), shapes)
+        for whole in _with_prefix(text_model):
             for tensor in [whole] if named(whole.name) in shapes else weight_formats.unfused(whole):
                 if (other := self._stored.setdefault(named(tensor.name), tensor)) is not tensor:
                     raise BlockzooError(
@@ -124,6 +128,29 @@ class WeightReader:
                     "%s has other weights, or another type, than the base that the adapter %s was trained on.",
                     *(base.source, adapter.source),
                 )
+
+    def _set_aside(
+        self, metadata: CheckpointMetadata, tensors: list[shards.StoredTensor], own: Container[str]
+    ) -> tuple[CheckpointMetadata, list[shards.StoredTensor]]:
+        """Notes in the metadata which tensors an export is to copy, and returns those of the text model."""
+        config = metadata.config
+        text_model: list[shards.StoredTensor] = []
+        untrained: list[shards.StoredTensor] = []
+        skipped: list[shards.StoredTensor] = []
+        for tensor in tensors:
+            if config.tensor_name(tensor.name) in own:
+                text_model.append(tensor)
+            elif TOWER_TENSOR.match(tensor.name):
+                (untrained if metadata.wrapper else skipped).append(tensor)
+            elif config.is_untrained(unwrapped_name(tensor.name)):
+                untrained.append(tensor)
+            else:
+                (skipped if self._format.is_for_activations(tensor.name) else text_model).append(tensor)
+        if skipped:
+            log.info("Skipped %d tensors that blockzoo has no use for, such as %s.", len(skipped), skipped[0].name)
+        is_older = any(tensor.name.startswith("language_model.") for tensor in tensors)
+        noted = UntrainedTensors.of(untrained, self.folder.resolve(), has_older_names=is_older) if untrained else None
+        return dataclasses.replace(metadata, untrained=noted), text_model
 
     def _skip_unused(self, metadata: CheckpointMetadata) -> CheckpointMetadata:
         # Old Llama files hold RoPE's frequencies, which follow from the config.

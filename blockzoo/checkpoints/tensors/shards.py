@@ -1,10 +1,12 @@
 """Safetensors files, read and written a tensor at a time."""
 
+import glob
 import json
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 import ml_dtypes
@@ -30,6 +32,8 @@ SHARD_BYTES = 2**30  # a shard is held in memory while it is written
 _METADATA = {"format": "pt", "blockzoo_format": "1"}
 DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "F8_E4M3": ml_dtypes.float8_e4m3fn}
 _INTEGERS = {"U8": np.uint8, "I32": np.int32, "I64": np.int64}
+_OTHERS = {"BOOL": np.bool, "I8": np.int8, "I16": np.int16, "U16": np.uint16, "U32": np.uint32, "F64": np.float64}
+ALL_TYPES: dict[str, Any] = DTYPES | _INTEGERS | _OTHERS
 
 
 @dataclass(frozen=True)
@@ -46,13 +50,16 @@ class StoredTensor:
     def read(self) -> np.ndarray:
         if self.stored_type not in DTYPES:
             raise BlockzooError(f"{self.name} is stored as {self.stored_type}. Use weights in {', '.join(DTYPES)}.")
-        values = self._bytes(self.size).view(DTYPES[self.stored_type]).reshape(self.shape)
-        return require_finite(f"{self.name} in {self.file}", values, "Download it again, or use another checkpoint.")
+        fix = "Download it again, or use another checkpoint."
+        return require_finite(f"{self.name} in {self.file}", self.read_unchecked(), fix)
 
     def read_integers(self) -> np.ndarray:
         if self.stored_type not in _INTEGERS:
             raise BlockzooError(f"{self.name} is stored as {self.stored_type}, not as integers. Download it again.")
-        return self._bytes(self.size).view(_INTEGERS[self.stored_type]).reshape(self.shape)
+        return self.read_unchecked()
+
+    def read_unchecked(self) -> np.ndarray:
+        return self._bytes(self.size).view(ALL_TYPES[self.stored_type]).reshape(self.shape)
 
     def first_bytes(self) -> bytes:
         return self._bytes(min(self.size, 4096)).tobytes()
@@ -67,7 +74,11 @@ class StoredTensor:
 def fetch(source: str, commit: str) -> Path:
     """The folder with a Hub model's weights. Shards that would not be read are not downloaded."""
     folder = hub.fetch(source, [SINGLE, INDEX], commit)
-    return folder if _is_single(folder) else hub.fetch(source, PATTERNS, commit)
+    if _is_single(folder):
+        return folder
+    # An index may name other files too, such as mtp.safetensors.
+    indexed = _indexed_files(folder, source) if (folder / INDEX).is_file() else []
+    return hub.fetch(source, [*PATTERNS, *(glob.escape(x) for x in indexed if x.endswith(".safetensors"))], commit)
 
 
 def list_tensors(folder: Path, source: str) -> Iterator[StoredTensor]:
@@ -118,7 +129,7 @@ def written_by_blockzoo(file: Path) -> bool:
 
 def _write_shard(file: Path, names: list[str], read: Callable[[str], np.ndarray]) -> int:
     """Writes one safetensors file, and returns the size of its tensors in bytes."""
-    tensors = {name: np.ascontiguousarray(read(name)) for name in names}  # safetensors writes a strided view wrongly
+    tensors = {name: np.asarray(read(name), order="C") for name in names}  # safetensors writes a strided view wrongly
     try:
         safetensors.numpy.save_file(tensors, file, _METADATA)
     except safetensors.SafetensorError as error:

@@ -27,6 +27,7 @@ def test_the_old_spelling_is_written_and_unknown_keys_are_kept(checkpoint, tmp_p
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic"}}, "dynamic"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "gptq"),
+        ("llama", {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "NVFP4"),
         ("llama", {"vision_config": {}}, "images"),
         ("llama", {"audio_config": {}}, "audio"),
         ("deepseek", {"scoring_func": "softmax"}, "scoring_func"),

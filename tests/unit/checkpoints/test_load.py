@@ -1,3 +1,4 @@
+import json
 import shutil
 from types import SimpleNamespace
 
@@ -44,6 +45,35 @@ def test_block_scaled_fp8_with_a_partial_block_and_a_prediction_layer(checkpoint
     del stored["model.layers.0.mlp.up_proj.weight_scale_inv"]
     with pytest.raises(BlockzooError, match=r"Missing \(1\).*scale_inv"):
         blockzoo.load(tiny.edited(source, tmp_path / "no-scale", stored))
+
+
+@pytest.mark.parametrize(
+    ("quantization", "scale", "by_row", "unused"),
+    [
+        ({"quant_method": "fp8", "weight_block_size": None}, "weight_scale_inv", False, "activation_scale"),
+        ({"quant_method": "compressed-tensors", "format": "float-quantized"}, "weight_scale", True, "input_scale"),
+        ({"quant_algo": "FP8"}, "weight_scale", False, "k_scale"),
+    ],
+)
+def test_fp8_with_a_scale_for_each_matrix_or_row(llama, quantization, scale, by_row, unused, tmp_path, cli):
+    rng, stored, expected = np.random.default_rng(0), tiny.read_tensors(llama), tiny.read_tensors(llama)
+    for name in [name for name in stored if "_proj" in name]:
+        scales = np.asarray(rng.uniform(0.5, 2, (len(stored[name]), 1) if by_row else ()), "f")
+        stored[name] = stored[name].astype(ml_dtypes.float8_e4m3fn)
+        stored |= {name.replace("weight", scale): scales, name.replace("weight", unused): np.ones((), "f")}
+        expected[name] = (stored[name].astype("f") * scales).astype(ml_dtypes.bfloat16)
+    source = tiny.edited(llama, tmp_path / "fp8", stored)
+    if "quant_algo" in quantization:
+        (source / "hf_quant_config.json").write_text(json.dumps({"quantization": quantization}))
+    else:
+        tiny.edit_json(source / "config.json", quantization_config=quantization)
+    out = converted(cli, source, tmp_path / "out")
+    tiny.assert_same_tensors(out.tensors, expected)
+    assert "quantization_config" not in out.config and unused in out.err
+
+    tiled = stored | {QUERY.replace("weight", scale): np.ones((2, 2), "f")}
+    with pytest.raises(BlockzooError, match=r"Misshapen.*q_proj"):
+        blockzoo.load(tiny.edited(source, tmp_path / "tiled", tiled))
 
 
 def test_damaged_folders_are_named(llama, tmp_path):

@@ -30,6 +30,32 @@ MODELS = {
     "SmolLM3-3B": ("smollm3", (128256, 2048, 11008, 36, 16, 4), {}, 3_075_098_624),
     "gpt-oss-20b": ("gpt_oss", (201088, 2880, 2880, 24, 64, 8), {"num_local_experts": 32}, 20_914_757_184),
 }
+_GLOBAL_KEYS = {"attention_k_eq_v": True, "hidden_size_per_layer_input": 0}
+# Of the multimodal ones, the text model. Google publishes 25.2B and 30.7B, and counts the towers in the E2B's 5.1B.
+MODELS |= {
+    "Ministral-3-8B": ("ministral3", (131072, 4096, 14336, 34, 32, 8), {}, 8_489_553_920),
+    "Gemma-4-E2B": (
+        "gemma4_text",
+        (262144, 1536, 6144, 35, 8, 1),
+        {"layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7}
+        | {"num_kv_shared_layers": 20, "use_double_wide_mlp": True},
+        4_628_569_344,
+    ),
+    "Gemma-4-26B-A4B": (
+        "gemma4_text",
+        (262144, 2816, 2112, 30, 16, 8),
+        _GLOBAL_KEYS
+        | {"num_global_key_value_heads": 2, "enable_moe_block": True}
+        | {"num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
+        25_233_141_760,
+    ),
+    "Gemma-4-31B": (
+        "gemma4_text",
+        (262144, 5376, 21504, 60, 32, 16),
+        _GLOBAL_KEYS | {"num_global_key_value_heads": 4},
+        30_697_345_280,
+    ),
+}
 
 
 def write_config(folder, name):
