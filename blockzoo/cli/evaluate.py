@@ -51,4 +51,6 @@ def evaluate(
         f"over {result.new_tokens:,} tokens in {result.answers:,} answers"
     )
     if isinstance(result, DraftEvaluation) and result.acceptance:
-        terminal.say(f"drafts accepted, by slot: {'  '.join(f'{share:.0%}' for share in result.acceptance)}")
+        terminal.say(
+            f"drafts accepted, by slot: {'  '.join('-' if share is None else f'{share:.0%}' for share in result.acceptance)}"
+        )

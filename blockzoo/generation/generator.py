@@ -13,6 +13,7 @@ from blockzoo.errors import BlockzooError
 from blockzoo.generation.decoders.block import BlockDecoder
 from blockzoo.generation.decoders.policy import FORCED_DRAFTS, DefaultSchedule, NamedSchedule, Policy
 from blockzoo.generation.decoders.speculative import SpeculativeDecoder
+from blockzoo.generation.decoders.tree import TreeDecoder
 from blockzoo.generation.drafters.base import Drafter
 from blockzoo.generation.drafters.choice import choose_drafter
 from blockzoo.generation.engine.engine import Engine, EngineSettings
@@ -23,7 +24,7 @@ from blockzoo.generation.results import Generation, Update
 from blockzoo.generation.sampling.unmasking import choose_rule
 from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.options.generation import DraftOptions, SamplingOptions
+from blockzoo.options.generation import DEFAULT_TREE_SIZE, DraftOptions, SamplingOptions
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, TemplateOptions, WeightOptions
 
@@ -80,6 +81,9 @@ class GenerationSetup:
         if drafter is None:
             return Runner(model, DefaultSchedule(SpeculativeDecoder(Drafter(FORCED_DRAFTS), "plain"), model.backend))
         schedule = self._schedule or model.backend.draft_schedule
+        if schedule == "tree":
+            size = self._keywords[DraftOptions].tree_size or DEFAULT_TREE_SIZE
+            return Runner(drafting_model, NamedSchedule(TreeDecoder(drafter, size=size)))
         if self._schedule or uses_all_drafts:
             return Runner(drafting_model, NamedSchedule(SpeculativeDecoder(drafter, schedule)))
         return Runner(drafting_model, DefaultSchedule(SpeculativeDecoder(drafter.fastest(), schedule), model.backend))

@@ -19,6 +19,7 @@ from blockzoo.options.types import Count, Fraction, Natural, NonNegative, PathTe
 
 DEFAULT_NEW_TOKENS = 256
 DEFAULT_PREFIX_CACHE = 512  # megabytes
+DEFAULT_TREE_SIZE = 15
 MAX_ALTERNATIVES = 20
 MAX_STOPS = 64
 LONGEST_STOP = 1024
@@ -171,6 +172,12 @@ class DraftOptions:
     """The folder or Hub id of a draft head that was trained for this model. Default: the model's draft/, if any."""
     schedule: Schedule | None = None
     """How a joint model or a draft head drafts; plain switches it off. Default: by the device and the batch size."""
+    tree_size: Annotated[int, Field(ge=1, le=255)] | None = None
+    """With --schedule tree: the drafts that one pass verifies. Default: 15."""
+
+    def __post_init__(self) -> None:
+        if self.tree_size and self.schedule != "tree":
+            raise BlockzooError("--tree-size is for --schedule tree. Add that, or leave it out.")
 
 
 GENERATION_GROUPS = (

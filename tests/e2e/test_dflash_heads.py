@@ -47,6 +47,12 @@ def test_a_head_saves_passes_and_changes_no_token(base, trained):
     assert answers(base, draft=trained[1], schedule="plain") == answers(base)
 
 
+def test_a_tree_saves_more_passes_than_a_chain_and_changes_no_token(base, trained):
+    options = {"temperature": 1.0, "frequency_penalty": 0.3}
+    chain, tree = (answers(base, draft=trained[1], schedule=name, **options) for name in ("separate", "tree"))
+    assert tree[0] == answers(base, **options)[0] and sum(tree[1]) < sum(chain[1])
+
+
 def test_the_default_schedule_takes_fewer_drafts_in_a_batch(base, trained):
     assert answers(base, draft=trained[1], batch_size=4)[0] == answers(base)[0]
 

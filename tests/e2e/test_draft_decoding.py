@@ -19,7 +19,8 @@ from blockzoo.generation.generator import GenerationSetup
 from blockzoo.options.generation import GENERATION_GROUPS
 from blockzoo.options.keywords import Keywords
 
-SCHEDULES = ["separate", "fused"]
+CHAINS = ["separate", "fused"]
+SCHEDULES = [*CHAINS, "tree"]
 # With the longest, every batch of these gets a cache of the same capacity.
 PROMPTS = [tiny.token_ids(1, length, length)[0].tolist() for length in (1, 2, 5, 33, 63)]
 QUESTIONS = [tiny.chat(question) for question in ("Tea?", "Hi", "One latte")]
@@ -64,7 +65,7 @@ def test_greedy_output_is_the_bases_with_trained_and_random_heads(parrot, case, 
     for _, variable in nnx.to_flat_state(nnx.state(untrained, Adapter)):
         variable[...] = jax.numpy.asarray(rng.normal(0, 0.2, variable.shape), "float32")
     export_draft_head(untrained, tmp_path / "random", "float32", rank=8, alpha=16.0)
-    for schedule in SCHEDULES:
+    for schedule in CHAINS:
         passes = {}
         for head in (trained, tmp_path / "random"):
             drafted = blockzoo.generate(model, prompts, max_new_tokens=24, draft=head, schedule=schedule)

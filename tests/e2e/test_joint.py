@@ -18,7 +18,7 @@ from blockzoo.contracts.slots import Slots
 from blockzoo.generation.decoders.policy import DefaultSchedule
 from blockzoo.verification.self_draft import self_draft_errors
 
-SCHEDULES = ["separate", "tail", "fused"]
+SCHEDULES = ["separate", "tail", "fused", "tree"]
 ROWS = [tiny.chat("Tea?", "Green tea, no milk."), tiny.chat("Hi", "Hello!", "Bye", "See you on Monday")]
 ASKED = [row["messages"][:-1] for row in ROWS]
 PROMPTS = ASKED + [tiny.token_ids(1, length, length)[0].tolist() for length in (1, 5, 33)]

@@ -29,8 +29,8 @@ class Policy:
         return "plain"
 
     @property
-    def acceptance(self) -> list[float]:
-        """For each draft slot, the share of its drafts that were accepted."""
+    def acceptance(self) -> list[float | None]:
+        """For each draft slot, the share of its drafts that were accepted, or None if it had none."""
         return []
 
     def candidates(self, batch_size: int) -> list[Decoder]:
@@ -63,15 +63,18 @@ class NamedSchedule(Policy):
         return self.decoder.schedule
 
     @property
-    def acceptance(self) -> list[float]:
-        return (self.accepted / np.maximum(self.offered, 1)).tolist()
+    def acceptance(self) -> list[float | None]:
+        return [float(kept / count) if count else None for kept, count in zip(self.accepted, self.offered, strict=True)]
+
+    def expected_speeds(self, backend: Backend) -> list[float]:
+        """One row's speed over plain decoding with 1, 2, ... drafts, by the acceptance of the slots that were used."""
+        chain = self.decoder.chain()
+        tokens = chain.tokens_a_pass(np.cumsum([share for share in self.acceptance if share is not None]))
+        costs = [replace(chain, limit=count).cost(backend.ridge_slots, 1) for count in range(1, len(tokens) + 1)]
+        return (tokens / costs).tolist()
 
     def best_count(self, backend: Backend) -> int:
-        """The count of drafts that gives one row the most tokens for the time, by the acceptance so far."""
-        tokens = 1 + np.cumsum(self.accepted / np.maximum(self.offered, 1))
-        counts = range(1, len(tokens) + 1)
-        costs = [replace(self.decoder, limit=count).cost(backend.ridge_slots, 1) for count in counts]
-        return counts[np.argmax(tokens / costs)]
+        return 1 + int(np.argmax(self.expected_speeds(backend) or [0]))
 
     def candidates(self, batch_size: int) -> list[Decoder]:
         return [self.decoder, self.decoder.guided()]
@@ -144,8 +147,7 @@ class DefaultSchedule(NamedSchedule):
 
     def _tokens_a_pass(self, decoder: SpeculativeDecoder) -> float:
         accepted = (self._gained + _PRIOR_ROUNDS * decoder.draft_count) / (self._rounds + _PRIOR_ROUNDS)
-        drafting_passes = decoder.schedule == "separate" and not decoder.drafter.own_slots  # each writes a token too
-        return 1 + accepted / (1 + drafting_passes)
+        return decoder.tokens_a_pass(accepted)
 
     def _cost(self, decoder: SpeculativeDecoder, batch_size: int) -> float:
         verified = (self._verified + _PRIOR_ROUNDS * decoder.draft_count) / (self._rounds + _PRIOR_ROUNDS)

@@ -70,6 +70,10 @@ class SpeculativeDecoder:
     def draft_count(self) -> int:
         return self.limit or self.drafter.draft_count
 
+    def chain(self) -> "SpeculativeDecoder":
+        """The decoder that verifies one draft for each slot."""
+        return self
+
     def guided(self) -> "SpeculativeDecoder":
         """The decoder for a batch with a grammar. A guided `plain` verifies only the tokens that are forced."""
         schedule: Schedule = "plain" if self.schedule == "plain" else "tail"
@@ -84,6 +88,11 @@ class SpeculativeDecoder:
         kind = self._widest
         clean = 1 + self.draft_count * kind.verifies
         return clean + self._drafter.canvas_size * {"none": 0, "last": 1, "each": clean}[kind.canvases]
+
+    def tokens_a_pass(self, accepted: Any) -> Any:
+        """If so many drafts of a round are accepted. A pass that only drafts writes a token too."""
+        drafting_passes = self.chain().schedule == "separate" and not self.drafter.own_slots
+        return 1 + accepted / (1 + drafting_passes)
 
     def cost(self, ridge_slots: int, rows: int, unverified: float = 0) -> float:
         """A step's time in plain passes, if it leaves so many of each row's drafts `unverified`.
@@ -159,8 +168,19 @@ class SpeculativeDecoder:
         return state
 
     def _one_pass(self, model: LanguageModel, params: SamplingParams, kind: Pass, state: DecodeState) -> DecodeState:
-        """Run the model, verify the drafts, commit what stays, count it, and draft from the pass's canvas."""
-        before = state.sequences
+        """Verify the drafts, and draft anew from the pass's canvas."""
+        state, canvas_logits, is_valid = self._verified(model, params, kind, state)
+        if kind.canvases == "none":
+            return state
+        speculation = state.decoder_state
+        guesses, drafter_state = self._drafter.draft(speculation.drafter_state, state.sequences, canvas_logits, params)
+        speculation = speculation.with_drafts(guesses, is_valid)._replace(drafter_state=drafter_state)
+        return state._replace(decoder_state=speculation)
+
+    def _verified(
+        self, model: LanguageModel, params: SamplingParams, kind: Pass, state: DecodeState
+    ) -> tuple[DecodeState, Array, Array | bool]:
+        """The state after a pass, the logits of its canvas, and whether that canvas follows the new `start`."""
         speculation = state.decoder_state
         drafts = speculation.drafts[:, : self.draft_count * kind.verifies]
         ready = jnp.minimum(speculation.ready, drafts.shape[1])
@@ -169,27 +189,15 @@ class SpeculativeDecoder:
         output = self._run(model, kind, state, drafts, ready)
         # A single canvas gets its logits from the same matmul as the clean tokens.
         logits = model.logits(output.hidden[:, : width if kind.canvases == "each" else None])
-        choices, accepted = _verify(before, drafts, ready, logits[:, :width], params)
+        choices, accepted = _verify(state.sequences, drafts, ready, logits[:, :width], params)
+        state, is_kept = with_choices(state, choices, logits[:, :width], ready, accepted)
+        state = state._replace(cache=output.cache.commit(is_kept))
 
-        is_kept = (jnp.arange(width) <= accepted[:, None]) & before.unfinished[:, None]
-        position = before.start[:, None] + 1 + jnp.arange(width)  # of the choices
-        after = before.after_pass().written(position, choices, is_kept, logits[:, :width])
-        after = after._replace(start=before.start + is_kept.sum(axis=1))
-        cache = output.cache.commit(is_kept)
-
-        in_answer = (position[:, :-1] < after.end[:, None]) & before.unfinished[:, None]
-        speculation = _counted(speculation, in_answer, ready, accepted)
-        if kind.canvases == "none":
-            return DecodeState(after, cache, speculation)
         if kind.canvases == "each":  # take the canvas after the last accepted draft
             size = self._drafter.canvas_size
-            canvas_logits = model.logits(window(output.hidden, width + accepted * size, size))
-        else:
-            canvas_logits = logits[:, width:]
-        guesses, drafter_state = self._drafter.draft(speculation.drafter_state, after, canvas_logits, params)
+            return state, model.logits(window(output.hidden, width + accepted * size, size)), True
         # A single canvas stands after all the drafts, so it is of use only if all are accepted.
-        speculation = speculation.with_drafts(guesses, kind.canvases == "each" or accepted == ready)
-        return DecodeState(after, cache, speculation._replace(drafter_state=drafter_state))
+        return state, logits[:, width:], accepted == ready
 
     def _run(self, model: LanguageModel, kind: Pass, state: DecodeState, drafts: Array, ready: Array) -> ModelOutput:
         start = state.sequences.start
@@ -199,6 +207,20 @@ class SpeculativeDecoder:
             first = slots.position + 1 if kind.canvases == "each" else (start + ready + 1)[:, None]
             slots = slots.joined(Slots.at(first, block_size=1).draft_canvases(size))
         return self._drafter.run(model, token_ids, slots, state.cache)
+
+
+def with_choices(
+    state: DecodeState, choices: Array, logits: Array, ready: Array, accepted: Array
+) -> tuple[DecodeState, Array]:
+    """Write the choices [b, n] after the newest token and each accepted draft, and count the pass. Says which stay."""
+    before = state.sequences
+    slot = jnp.arange(choices.shape[1])
+    is_kept = (slot <= accepted[:, None]) & before.unfinished[:, None]
+    position = before.start[:, None] + 1 + slot
+    after = before.after_pass().written(position, choices, is_kept, logits)
+    after = after._replace(start=before.start + is_kept.sum(axis=1))
+    in_answer = (position[:, :-1] < after.end[:, None]) & before.unfinished[:, None]
+    return DecodeState(after, state.cache, _counted(state.decoder_state, in_answer, ready, accepted)), is_kept
 
 
 def _verify(

@@ -1,7 +1,7 @@
 """What the speculative decoder needs of a drafter. Shapes: b rows, k drafts, v vocabulary."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,6 +12,9 @@ from blockzoo.generation.sampling.sampler import SamplingParams, penalise, restr
 from blockzoo.layers.cache.kv_cache import KVCache
 from blockzoo.layers.stack import ModelOutput
 from blockzoo.models.language_model import LanguageModel
+
+if TYPE_CHECKING:
+    from blockzoo.generation.drafters.proposal import Proposal
 
 
 class Drafts(NamedTuple):
@@ -32,6 +35,7 @@ class Drafter:
     own_slots: int = 0  # that its own layers run on, before each pass of the model
     own_cost: float = 0.0  # of those layers, as a share of the model's pass
     has_confidence: bool = False  # its `draft_ahead` gives that
+    looks_up_prompt: bool = False  # it favours the tokens that followed the same n-gram earlier
 
     @property
     def canvas_size(self) -> int:
@@ -63,6 +67,10 @@ class Drafter:
         self, model: LanguageModel, sequences: Sequences, cache: KVCache, params: SamplingParams
     ) -> tuple[Drafts, KVCache]:
         """Drafts from the drafter's own layers, for the positions after each row's `start`, and the cache."""
+        raise NotImplementedError
+
+    def propose(self, model: LanguageModel, sequences: Sequences, cache: KVCache) -> tuple["Proposal", KVCache]:
+        """For a tree: the scores from which `draft_ahead` picks, and the cache."""
         raise NotImplementedError
 
 

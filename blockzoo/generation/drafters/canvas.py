@@ -1,6 +1,6 @@
 """Drafts from canvases that are part of the model's own pass: those of a draft head, or of a joint model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
@@ -19,6 +19,8 @@ from blockzoo.models.language_model import LanguageModel
 
 @dataclass(frozen=True)
 class CanvasDrafter(Drafter):
+    looks_up_prompt: bool = field(default=True, kw_only=True)
+
     @property
     def canvas_size(self) -> int:
         return self.draft_count
@@ -27,7 +29,7 @@ class CanvasDrafter(Drafter):
         self, state: Any, sequences: Sequences, canvas_logits: Array, params: SamplingParams
     ) -> tuple[Array, Any]:
         proposal = Proposal(canvas_logits.shape[-1], canvas_logits)
-        return pick_chain(proposal, sequences, params, looks_up_prompt=True), state
+        return pick_chain(proposal, sequences, params, looks_up_prompt=self.looks_up_prompt), state
 
 
 @dataclass(frozen=True)

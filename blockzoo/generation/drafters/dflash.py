@@ -54,9 +54,7 @@ class SelectorProposal(Proposal):
 
 @dataclass(frozen=True)
 class DFlashDrafter(Drafter):
-    """Drafts with the layers of the head that is attached to the model."""
-
-    looks_up_prompt: bool = False  # without it, the drafts are those of other engines
+    """Drafts with the layers of the head that is attached to the model. Without prompt lookup, as other engines do."""
 
     @staticmethod
     def for_head(head: DFlashConfig, base: DecoderConfig) -> "DFlashDrafter":
@@ -75,14 +73,22 @@ class DFlashDrafter(Drafter):
         self, model: LanguageModel, sequences: Sequences, cache: KVCache, params: SamplingParams
     ) -> tuple[Drafts, KVCache]:
         stack = stack_of(model)
-        newest = window(sequences.tokens, sequences.start, 1)
-        blocks, cache = stack.draft(newest, Slots.at(sequences.start[:, None], block_size=1), cache)
-        hidden = blocks[:, 0, : self.draft_count]
+        hidden, cache = self._block(model, sequences, cache)
         tokens = pick_chain(propose(model, hidden), sequences, params, looks_up_prompt=self.looks_up_prompt)
         if (confidence := stack.head.confidence_head) is None:
             return Drafts(tokens), cache
-        previous = jnp.concatenate([newest, tokens[:, :-1]], axis=1)
+        previous = jnp.concatenate([window(sequences.tokens, sequences.start, 1), tokens[:, :-1]], axis=1)
         return Drafts(tokens, jax.nn.sigmoid(confidence(stack.head.confidence_features(hidden, previous)))), cache
+
+    def propose(self, model: LanguageModel, sequences: Sequences, cache: KVCache) -> tuple[Proposal, KVCache]:
+        hidden, cache = self._block(model, sequences, cache)
+        return propose(model, hidden), cache
+
+    def _block(self, model: LanguageModel, sequences: Sequences, cache: KVCache) -> tuple[Array, KVCache]:
+        """The head's outputs [b, k, d] for the positions after each row's newest token."""
+        newest = window(sequences.tokens, sequences.start, 1)
+        blocks, cache = stack_of(model).draft(newest, Slots.at(sequences.start[:, None], block_size=1), cache)
+        return blocks[:, 0, : self.draft_count], cache
 
 
 def propose(model: LanguageModel, hidden: Array) -> Proposal:

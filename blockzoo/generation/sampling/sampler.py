@@ -116,6 +116,12 @@ def sample(params: SamplingParams, logits: Array, draw: Array) -> Array:
     `draw` picks which of a row's random numbers are used. It is [b] for one draw over all slots of a row, or [b, n] for
     a draw each. A batch of greedy rows skips the random numbers, and one without top-k or top-p skips the truncation.
     """
+    tokens = argmax(perturbed(params, logits, draw))
+    return jnp.where(jnp.isfinite(jnp.take_along_axis(logits, tokens[..., None], axis=-1)[..., 0]), tokens, NO_TOKEN)
+
+
+def perturbed(params: SamplingParams, logits: Array, draw: Array, *, in_logits: bool = False) -> Array:
+    """Scores [b, n, v] whose largest is the sample. They are in units of the temperature, unless `in_logits`."""
     shape = logits.shape[draw.ndim :]  # of one draw
 
     def noise_for(key: Array, draw: Array) -> Array:
@@ -123,26 +129,40 @@ def sample(params: SamplingParams, logits: Array, draw: Array) -> Array:
 
     def at_random(temperature: Array) -> Array:
         is_sampled = temperature > 0
-        scaled = (logits - _nan_on_top(logits).max(-1, keepdims=True)) / jnp.where(is_sampled, temperature, 1)
+        divisor = jnp.where(is_sampled, temperature, 1)
+        scaled = (logits - _nan_on_top(logits).max(-1, keepdims=True)) / divisor
         noise = jax.vmap(noise_for if draw.ndim == 1 else jax.vmap(noise_for, (None, 0)))(params.key, draw)
         # The largest sum of a logit and Gumbel noise is a sample of the softmax.
-        return argmax(jnp.where(scaled < _cutoff(scaled, params), -jnp.inf, scaled + noise * is_sampled))
+        scores = jnp.where(scaled < _cutoff(scaled, params), -jnp.inf, scaled + noise * is_sampled)
+        return scores * divisor if in_logits else scores
 
     if params.temperature is None:
-        tokens = argmax(logits)
-    else:
-        temperature = params.temperature[:, None, None]
-        tokens = jax.lax.cond((temperature > 0).any(), at_random, lambda _: argmax(logits), temperature)
-    return jnp.where(jnp.isfinite(jnp.take_along_axis(logits, tokens[..., None], axis=-1)[..., 0]), tokens, NO_TOKEN)
+        return logits
+    temperature = params.temperature[:, None, None]
+    return jax.lax.cond((temperature > 0).any(), at_random, lambda _: logits, temperature)
 
 
 def argmax(logits: Array) -> Array:
     """Over the last axis. XLA's CPU code vectorises a maximum and not an argmax, so the best group is found first."""
-    *lead, size = logits.shape
-    padded = jnp.pad(_nan_on_top(logits), [(0, 0)] * len(lead) + [(0, -size % _GROUP)], constant_values=-jnp.inf)
-    groups = padded.reshape(*lead, -1, _GROUP)
+    groups = _in_groups(logits)
     best = groups.max(-1).argmax(-1)
     return best * _GROUP + jnp.take_along_axis(groups, best[..., None, None], axis=-2)[..., 0, :].argmax(-1)
+
+
+def top_k(logits: Array, count: int) -> tuple[Array, Array]:
+    """The largest values of the last axis, and their indices. They lie in the groups that have the largest maxima."""
+    groups = _in_groups(logits)
+    best = jax.lax.top_k(groups.max(-1), min(count, groups.shape[-2]))[1]
+    shortlist = jnp.take_along_axis(groups, best[..., None], axis=-2).reshape(*best.shape[:-1], -1)
+    values, place = jax.lax.top_k(shortlist, count)
+    indices = jnp.take_along_axis(best, place // _GROUP, axis=-1) * _GROUP + place % _GROUP
+    return values, jnp.minimum(indices, logits.shape[-1] - 1)
+
+
+def _in_groups(logits: Array) -> Array:
+    *lead, size = logits.shape
+    padded = jnp.pad(_nan_on_top(logits), [(0, 0)] * len(lead) + [(0, -size % _GROUP)], constant_values=-jnp.inf)
+    return padded.reshape(*lead, -1, _GROUP)
 
 
 def probability_of(tokens: Array, logits: Array) -> Array:

@@ -42,7 +42,9 @@ class AnswerEvaluation(AnswerScores):
 @dataclass(frozen=True, kw_only=True)
 class DraftEvaluation(AnswerEvaluation):
     schedule: Schedule  # the last one, if the clock has picked it
-    acceptance: list[float]  # for each slot, the share of its drafts that were kept; those before it were kept too
+    acceptance: list[
+        float | None
+    ]  # for each slot, the share of its drafts that were kept; those before it were kept too
 
 
 def evaluate(model: Model | Source, data: Data, **options: Any) -> Any:
