@@ -5,7 +5,6 @@ Shapes: b rows, n slots, c channels, H value heads, e value size.
 """
 
 from collections.abc import Sequence
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,7 @@ from blockzoo.layers.attention import View
 from blockzoo.layers.base import parameter
 from blockzoo.layers.cache.base import ConcatLayer
 from blockzoo.layers.cache.recurrent import RecurrentLayer
-from blockzoo.ops.delta_rule import Steps, over_rows
+from blockzoo.ops.delta_rule import Steps
 from blockzoo.sharding.mesh import HEADS, ROWS, SLOTS, WHOLE
 from blockzoo.sharding.specs import dividing_axes, on_each_device, spec
 
@@ -56,7 +55,7 @@ def delta_rule(steps: Steps, view: View) -> Array:
     query = jnp.pad(steps.query, [(0, 0), (key.shape[1] - count, 0), (0, 0), (0, 0)])
     rows, heads = _split_over(len(key), key.shape[2])
     own = spec(rows, WHOLE, heads)
-    run = on_each_device(partial(over_rows, chunk=view.backend.recurrent_chunk), (own, spec(rows)), own)
+    run = on_each_device(view.backend.row_delta_rule(), (own, spec(rows)), own)
     return run(Steps(query, key, value, decay[..., 0], rate[0][..., 0] if rate else None), view.keys)[:, -count:]
 
 

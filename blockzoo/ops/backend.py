@@ -26,7 +26,8 @@ from blockzoo.ops.attention.native import NativeAttention
 from blockzoo.ops.attention.paged import gathered_attention
 from blockzoo.ops.attention.tiled import tiled
 from blockzoo.ops.cpu import native
-from blockzoo.ops.delta_rule import from_memory
+from blockzoo.ops.cpu.delta_rule import NativeDeltaRule
+from blockzoo.ops.delta_rule import from_memory, over_rows
 from blockzoo.ops.experts import grouped, tiles
 from blockzoo.ops.host_memory import free_host_memory
 from blockzoo.ops.matmul import Matmul, cpu_bfloat16_matmul, cpu_matmul, plain_matmul
@@ -65,6 +66,7 @@ class Backend:
     has_free_loops: bool = False  # a GPU waits for the host at each branch, and each turn of a loop, that data decides
     scans_layers: bool = True  # in training
     native_attention: Kernel | None = None  # for whole rows, in the place of XLA's
+    native_delta_rule: NativeDeltaRule | None = None  # likewise
     remat: bool = False  # compute each layer again in the backward pass, instead of storing its activations
     keeps_products_only: bool = True  # of the activations, without `remat`
     remat_needs_branch: bool = False  # the compiler ignores the barrier that `jax.checkpoint` relies on
@@ -103,6 +105,7 @@ class Backend:
             compute_dtype=dtype,
             attention_kernel=options.attention or (self.attention_kernel if default_applies else "xla"),
             native_attention=NativeAttention(kernels) if kernels else None,
+            native_delta_rule=NativeDeltaRule(kernels) if kernels else None,
             remat=options.remat,
         )
 
@@ -134,6 +137,9 @@ class Backend:
         if key_count <= _LONGEST_DENSE:
             return dense
         return partial(tiled if self.has_free_loops else in_strips, tile=self.attention_tile)
+
+    def row_delta_rule(self) -> Callable[..., Array]:
+        return self.native_delta_rule or partial(over_rows, chunk=self.recurrent_chunk)
 
     def prefills_by_rows(self, query_count: int, head_size: int) -> bool:
         return query_count >= _MIN_FUSED_QUERIES and self._fused(head_size) is not None

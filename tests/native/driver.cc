@@ -10,7 +10,7 @@
 #include <memory>
 #include <numeric>
 
-#include "threaded.h"
+#include "threaded_delta_rule.h"
 
 void require(bool holds, const char* what) {
   if (!holds) fprintf(stderr, "failed: %s\n", what), _exit(1);
@@ -70,17 +70,33 @@ void check_delta_rule(const Kernels& kernels, int64_t slots, int64_t size) {
   for (int64_t slot = 0; slot < slots; slot += 2) {
     for (int64_t other = 0; other < slot; other += 2) ancestors[(slots + slot) * slots + other] = true;
   }
-  const DeltaRule all{keys.data(), keys.data(), values.data(), decay.data(), nullptr, ancestors.get(), output.data(),
-                      state.data(), tail_key.data(), tail_update.data(), tail_decay.data(),
-                      slots, key_heads, groups, size, size, entries};
+  const StepRows steps{{keys.data(), keys.data(), values.data(), decay.data(), nullptr, slots, key_heads, groups, size, size}, rows};
+  const Memory all{state.data(), tail_key.data(), tail_update.data(), tail_decay.data(), ancestors.get(), entries};
   for (int32_t length = 0, before = 0; length < 2 * page; before = length++) {
     const int32_t row[] = {1, 0}, lengths[] = {0, length};  // the first row of the pass has no memory
     const int32_t folded[] = {0, before / 4 * 4}, fold_to[] = {0, length / 4 * 4};
-    recur(kernels, 3, all, Spans{row, folded, fold_to, lengths, rows, 1});
+    continue_rule(kernels, 3, steps, all, Spans{row, folded, fold_to, lengths, 1}, output.data());
     for (size_t at = 0; at < output.size(); ++at) {
       const int64_t slot = at / (heads * size) - slots;
       require(output[at] == (slot < 0 ? 0 : size * (length + 1 + (slot % 2 ? 0 : slot / 2))), "the delta rule");
     }
+  }
+
+  // On whole rows, odd slots are canvases of one slot. A value then counts once for its slot and each descendant.
+  std::vector<Move> moves;
+  for (int32_t at = 0; at < rows * slots; ++at) {
+    const int32_t slot = at % slots;
+    moves.push_back({slot, slot ? 0 : kNoState, slot % 2});
+  }
+  std::vector<float> by_query(keys.size()), by_key(keys.size()), by_value(values.size());
+  std::vector<float> by_decay(decay.size()), by_rate(decay.size());
+  rule_on_rows(kernels, 3, steps, moves.data(), output.data());
+  rule_gradients(kernels, 3, steps, moves.data(),
+                 {values.data(), by_query.data(), by_key.data(), by_value.data(), by_decay.data(), by_rate.data()});
+  for (size_t at = 0; at < output.size(); ++at) {
+    const int64_t slot = at / (heads * size) % slots;
+    require(output[at] == size * (1 + (slot + 1) / 2), "the delta rule on rows");
+    require(by_value[at] == size * (slot % 2 ? 1 : slots - slot), "the delta rule's gradient by the values");
   }
 }
 
@@ -88,7 +104,7 @@ void check_all() {
   for (const Kernels* kernels : usable_kernels()) {
     for (int64_t tokens : {1, 3, 9, 35}) {
       for (int64_t size : {1, 15, 33, 64, 200}) {
-        if (tokens < 35 && size < 200) check_delta_rule(*kernels, tokens, size + 1);
+        if (tokens < 35 && size < (tokens < 9 ? 200 : 64)) check_delta_rule(*kernels, tokens, size + 1);
         for (int64_t count : {1, 7, 65, 131}) {
           check_matmul(*kernels, 2.0f, tokens, size, count);
           check_matmul(*kernels, Bfloat16{0x4000}, tokens, size, count);

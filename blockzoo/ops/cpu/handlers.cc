@@ -1,6 +1,9 @@
 // The kernels as XLA custom calls. `native.py` registers them, and Python gives them arrays of fitting shapes.
 
+#include <optional>
+
 #include "threaded.h"
+#include "threaded_delta_rule.h"
 #include "xla/ffi/api/ffi.h"
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
@@ -62,42 +65,86 @@ ffi::Error run_attention(ByHead query, ByHead key, ByHead value, Sinks sinks, ff
 }
 
 using Gates = ffi::BufferR3<ffi::F32>;  // [rows, slots, heads]
+using BySlot = ffi::BufferR4<ffi::F32>;  // [rows, slots, heads, size]
+using Moves = ffi::BufferR3<ffi::S32>;   // [rows, slots, 3]
 
-// The arguments are `Steps`, the ancestors, `Memory`, and `Span` as [4, rows]. `rate` may be empty. The memory's results
-// are its own buffers, which are changed in place.
-ffi::Error run_delta_rule(ByHead query, ByHead key, ByHead value, Gates decay, Gates rate,
+template <class Buffer>
+bool starts_with(const Buffer& buffer, std::initializer_list<int64_t> shape) {
+  return std::equal(shape.begin(), shape.end(), buffer.dimensions().begin());
+}
+
+// The steps, if their arrays fit each other. `rate` may be empty.
+std::optional<StepRows> rows_of(BySlot query, BySlot key, BySlot value, Gates decay, Gates rate) {
+  const auto k = key.dimensions(), v = value.dimensions();
+  const bool has_rate = rate.element_count() > 0;
+  const bool same_gates = starts_with(decay, {k[0], k[1], v[2]}) && (!has_rate || starts_with(rate, {k[0], k[1], v[2]}));
+  const bool same_slots = starts_with(query, {k[0], k[1], k[2], k[3]}) && starts_with(value, {k[0], k[1]});
+  if (!same_gates || !same_slots || v[2] % k[2]) return {};
+  return StepRows{{query.typed_data(), key.typed_data(), value.typed_data(), decay.typed_data(),
+                   has_rate ? rate.typed_data() : nullptr, k[1], k[2], v[2] / k[2], k[3], v[3]},
+                  k[0]};
+}
+
+// After the steps come the ancestors, `Memory`, and `Span` as [4, rows]. The memory's results are its own buffers.
+ffi::Error run_delta_rule(BySlot query, BySlot key, BySlot value, Gates decay, Gates rate,
                           ffi::BufferR3<ffi::PRED> ancestors, ByHead, ByHead, ByHead, ByHead,
-                          ffi::BufferR2<ffi::S32> span, ffi::Result<ByHead> output, ffi::Result<ByHead> state,
+                          ffi::BufferR2<ffi::S32> span, ffi::Result<BySlot> outputs, ffi::Result<ByHead> state,
                           ffi::Result<ByHead> tail_key, ffi::Result<ByHead> tail_update, ffi::Result<ByHead> tail_decay,
                           int32_t instructions, int32_t threads) {
+  const auto steps = rows_of(query, key, value, decay, rate);
   const auto k = key.dimensions(), v = value.dimensions();
-  const int64_t rows = k[0], stored_rows = state->dimensions()[0], entries = tail_key->dimensions()[2];
-  const auto is = [](const auto& buffer, std::initializer_list<int64_t> shape) {
-    return std::equal(shape.begin(), shape.end(), buffer.dimensions().begin());
-  };
-  const bool has_rate = rate.element_count() > 0;
-  const bool same_slots = is(query, {rows, k[1], k[2], k[3]}) && is(value, {rows, k[1]}) && v[2] % k[2] == 0 &&
-                          is(decay, {rows, k[1], v[2]}) && (!has_rate || is(rate, {rows, k[1], v[2]})) &&
-                          is(ancestors, {rows, k[1], k[1]}) && is(span, {4, rows});
-  const bool same_heads = is(*state, {stored_rows, v[2], k[3], v[3]}) && is(*tail_decay, {stored_rows, v[2], entries}) &&
-                          is(*tail_key, {stored_rows, k[2], entries, k[3]}) &&
-                          is(*tail_update, {stored_rows, v[2], entries, v[3]});
+  const int64_t rows = k[0], stored = state->dimensions()[0], entries = tail_key->dimensions()[2];
+  const bool same_slots = steps && starts_with(ancestors, {rows, k[1], k[1]}) && starts_with(span, {4, rows});
+  const bool same_heads = starts_with(*state, {stored, v[2], k[3], v[3]}) &&
+                          starts_with(*tail_key, {stored, k[2], entries, k[3]}) &&
+                          starts_with(*tail_update, {stored, v[2], entries, v[3]}) &&
+                          starts_with(*tail_decay, {stored, v[2], entries, 1});
   if (!same_slots || !same_heads) return ffi::Error::InvalidArgument("The steps and the memory do not fit each other.");
   const int32_t* fields = span.typed_data();
-  const Spans spans{fields, fields + rows, fields + 2 * rows, fields + 3 * rows, rows, stored_rows};
+  const Spans spans{fields, fields + rows, fields + 2 * rows, fields + 3 * rows, stored};
   for (int64_t i = 0; i < rows; ++i) {
     const int64_t folded = spans.folded[i], fold_to = spans.fold_to[i], length = spans.length[i];
     const bool is_held = 0 <= folded && folded <= fold_to && fold_to <= length && length - folded <= entries;
-    if (spans.row[i] < 0 || (spans.row[i] < stored_rows && !(is_held && length + k[1] - fold_to <= entries))) {
+    if (spans.row[i] < 0 || (spans.row[i] < stored && !(is_held && length + k[1] - fold_to <= entries))) {
       return ffi::Error::InvalidArgument("A row's tail does not reach from its state to the end of the pass.");
     }
   }
-  const DeltaRule all{query.typed_data(), key.typed_data(), value.typed_data(), decay.typed_data(),
-                      has_rate ? rate.typed_data() : nullptr, ancestors.typed_data(), output->typed_data(),
-                      state->typed_data(), tail_key->typed_data(), tail_update->typed_data(), tail_decay->typed_data(),
-                      k[1], k[2], v[2] / k[2], k[3], v[3], entries};
-  recur(kernels_for(instructions), threads, all, spans);
+  const Memory all{state->typed_data(),      tail_key->typed_data(), tail_update->typed_data(),
+                   tail_decay->typed_data(), ancestors.typed_data(), entries};
+  continue_rule(kernels_for(instructions), threads, *steps, all, spans, outputs->typed_data());
   return ffi::Error::Success();
+}
+
+template <class Job>
+ffi::Error with_moves(const std::optional<StepRows>& steps, Moves moves, const Job& job) {
+  const Move* first = reinterpret_cast<const Move*>(moves.typed_data());
+  const auto is_valid = [&](const Move& x) {
+    return 0 <= x.slot && x.slot < steps->first.slots && 0 <= x.source && x.source <= kNoState && x.target >> 1 == 0;
+  };
+  if (!steps || !starts_with(moves, {steps->rows, steps->first.slots, 3}) ||
+      !std::all_of(first, first + moves.element_count() / 3, is_valid)) {
+    return ffi::Error::InvalidArgument("The steps and the moves do not fit each other.");
+  }
+  job(*steps, first);
+  return ffi::Error::Success();
+}
+
+ffi::Error run_row_delta_rule(BySlot query, BySlot key, BySlot value, Gates decay, Gates rate, Moves moves,
+                              ffi::Result<BySlot> outputs, int32_t instructions, int32_t threads) {
+  return with_moves(rows_of(query, key, value, decay, rate), moves, [&](const StepRows& steps, const Move* first) {
+    rule_on_rows(kernels_for(instructions), threads, steps, first, outputs->typed_data());
+  });
+}
+
+ffi::Error run_delta_rule_gradients(BySlot query, BySlot key, BySlot value, Gates decay, Gates rate, Moves moves,
+                                    BySlot by_output, ffi::Result<BySlot> by_query, ffi::Result<BySlot> by_key,
+                                    ffi::Result<BySlot> by_value, ffi::Result<Gates> by_decay,
+                                    ffi::Result<Gates> by_rate, int32_t instructions, int32_t threads) {
+  return with_moves(rows_of(query, key, value, decay, rate), moves, [&](const StepRows& steps, const Move* first) {
+    rule_gradients(kernels_for(instructions), threads, steps, first,
+                   {by_output.typed_data(), by_query->typed_data(), by_key->typed_data(), by_value->typed_data(),
+                    by_decay->typed_data(), by_rate->typed_data()});
+  });
 }
 
 // It writes nothing, so the system gives the array memory only as its parts are first used.
@@ -149,6 +196,8 @@ auto bind_rows() {
   return ffi::Ffi::Bind().Arg<ByQueryHead>().Arg<ByHead>().Arg<ByHead>().Arg<Sinks>().Arg<ffi::BufferR3<ffi::U32>>();
 }
 
+auto bind_steps() { return ffi::Ffi::Bind().Arg<BySlot>().Arg<BySlot>().Arg<BySlot>().Arg<Gates>().Arg<Gates>(); }
+
 }  // namespace
 
 EXPORTED int blockzoo_instruction_sets() { return usable.size(); }
@@ -170,12 +219,15 @@ HANDLER(attention, ffi::Ffi::Bind()
                        .Arg<ffi::BufferR3<ffi::PRED>>()
                        .Arg<ffi::BufferR2<ffi::S32>>()
                        .Ret<ByHead>());
-HANDLER(delta_rule, ffi::Ffi::Bind()
-                        .Arg<ByHead>().Arg<ByHead>().Arg<ByHead>().Arg<Gates>().Arg<Gates>()
+HANDLER(delta_rule, bind_steps()
                         .Arg<ffi::BufferR3<ffi::PRED>>()
                         .Arg<ByHead>().Arg<ByHead>().Arg<ByHead>().Arg<ByHead>()
                         .Arg<ffi::BufferR2<ffi::S32>>()
-                        .Ret<ByHead>().Ret<ByHead>().Ret<ByHead>().Ret<ByHead>().Ret<ByHead>());
+                        .Ret<BySlot>()
+                        .Ret<ByHead>().Ret<ByHead>().Ret<ByHead>().Ret<ByHead>());
+HANDLER(row_delta_rule, bind_steps().Arg<Moves>().Ret<BySlot>());
+HANDLER(delta_rule_gradients,
+        bind_steps().Arg<Moves>().Arg<BySlot>().Ret<BySlot>().Ret<BySlot>().Ret<BySlot>().Ret<Gates>().Ret<Gates>());
 HANDLER(empty, ffi::Ffi::Bind().Ret<ffi::AnyBuffer>());
 HANDLER(row_attention, bind_rows().Ret<ByQueryHead>());
 HANDLER(attention_gradients, bind_rows()

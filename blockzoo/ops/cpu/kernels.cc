@@ -166,5 +166,5 @@ void attend(const Attention& a, int64_t first, float* scratch) {
 
 }  // namespace
 
-const Kernels KERNELS = {matmul<float>, matmul<Bfloat16>, matmul<int8_t>, attend, delta_rule,
-                         attend_row, attention_gradients};
+const Kernels KERNELS = {matmul<float>, matmul<Bfloat16>, matmul<int8_t>, attend, attend_row, attention_gradients,
+                         continue_rule, rule_on_row, rule_gradients};

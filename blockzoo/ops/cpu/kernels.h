@@ -29,27 +29,6 @@ struct Attention {
   int64_t page_size;  // a multiple of kMaxLanes, so that no vector of keys spans two pages
 };
 
-// One key head of one row of the batch, with its `groups` value heads. Each pointer is to the first of these heads.
-struct DeltaRule {
-  const float *query, *key;   // [slots, key_heads, key_size]
-  const float* value;         // [slots, key_heads, groups, value_size]
-  const float *decay, *rate;  // [slots, key_heads, groups]; without rates, an update is its value
-  const bool* ancestors;      // [slots, slots]; a slot comes after its own
-  float* output;              // as `value`
-  float* state;               // [groups, key_size, value_size]
-  float* tail_key;            // [entries, key_size]
-  float* tail_update;         // [groups, entries, value_size]
-  float* tail_decay;          // [groups, entries]
-  int64_t slots, key_heads, groups, key_size, value_size, entries;
-  int64_t folded, fold_to, length;  // as in `Span`
-};
-
-// state = fade * state + key times the transposed update
-struct Step {
-  const float *key, *update;
-  float fade;
-};
-
 constexpr int kMaskBits = 32;
 
 // One query head of one whole row, as training attends.
@@ -68,6 +47,45 @@ struct AttentionGradients {
   float *by_query, *by_key, *by_value, *by_sink;
 };
 
+// The delta rule's inputs for one key head of one row, with its `groups` value heads. Each points to the first of those.
+struct Steps {
+  const float *query, *key;   // [slots, key_heads, key_size]
+  const float* value;         // [slots, key_heads, groups, value_size]
+  const float *decay, *rate;  // [slots, key_heads, groups]; without rates, an update is its value
+  int64_t slots, key_heads, groups, key_size, value_size;
+};
+
+// Each is laid out as what it is the gradient by. The first is given.
+struct StepGradients {
+  const float* output;
+  float *query, *key, *value, *decay, *rate;
+};
+
+// What a decoding pass continues, for the same heads.
+struct Memory {
+  float* state;           // [groups, key_size, value_size]
+  float* key;             // [entries, key_size]
+  float* update;          // [groups, entries, value_size]
+  float* decay;           // [groups, entries]
+  const bool* ancestors;  // [slots, slots]; a slot comes after its own
+  int64_t entries;
+  int64_t folded, fold_to, length;  // as in `Span`
+};
+
+// state = fade * state + key times the transposed update
+struct Change {
+  const float *key, *update;
+  float fade;
+};
+
+// A whole row is read with two states: 0 for the clean tokens, and 1 for a canvas. A slot turns one into the other, or
+// into itself, or starts from kNoState.
+struct Move {
+  int32_t slot, source, target;
+};
+constexpr int kNoState = 2;
+constexpr int kLongestChunk = 256;  // of moves, whose states the gradient holds at once
+
 constexpr int kQueryTile = 4;
 constexpr int kMaxLanes = 16;
 
@@ -78,11 +96,14 @@ struct Kernels {
   void (*matmul_int8)(const Matmul<int8_t>&, int64_t first, int64_t last);
   // A tile of queries from `first` on. `scratch` holds kQueryTile * (capacity + kMaxLanes) floats.
   void (*attend)(const Attention&, int64_t first, float* scratch);
-  // `scratch` holds two states, and `steps` one for each entry.
-  void (*delta_rule)(const DeltaRule&, float* scratch, Step* steps);
 
   void (*attend_row)(const RowAttention&, float* mixed);  // [queries, value_size]
   void (*attention_gradients)(const RowAttention&, const AttentionGradients&);
+
+  // `outputs` are laid out as the values. threaded_delta_rule.h gives the size of each `scratch`.
+  void (*continue_rule)(const Steps&, const Memory&, float* outputs, float* scratch, Change* for_each_entry);
+  void (*rule_on_row)(const Steps&, const Move*, float* outputs, float* scratch);
+  void (*rule_gradients)(const Steps&, const Move*, const StepGradients&, int64_t chunk, float* scratch);
 };
 
 extern const Kernels portable, avx2, avx512;

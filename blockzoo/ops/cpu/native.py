@@ -26,7 +26,7 @@ from blockzoo.ops.quantized import OneOf, Weight, format_of
 log = logging.getLogger(__name__)
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512", "amx")  # in the order of `usable_kernels` in threaded.h
-_HANDLERS = ("matmul", "attention", "delta_rule", "empty", "row_attention", "attention_gradients")
+_HANDLERS = ("matmul", "attention", "empty", "row_attention", "attention_gradients", "delta_rule", "row_delta_rule", "delta_rule_gradients")
 _SWITCH = "BLOCKZOO_CPU_KERNELS"
 _WEIGHT_TYPES = (jnp.float32, jnp.bfloat16, jnp.int8)
 
@@ -64,8 +64,7 @@ class NativeKernels:
 
     def delta_rule(self, steps: Steps, ancestors: Array, memory: Memory, span: Span) -> tuple[Array, Memory]:
         """As `from_memory`, but in place. A state is written only when its row has filled a page."""
-        rate = steps.decay[:0] if steps.rate is None else steps.rate
-        arrays = *steps[:4], rate, ancestors, *memory, jnp.stack(span).astype(jnp.int32)
+        arrays = *step_arrays(steps), ancestors, *memory, jnp.stack(span).astype(jnp.int32)
         shapes = [x.shape for x in (steps.value, *memory)]
         outputs, *after = self.call("delta_rule", shapes, *arrays, in_place={6: 1, 7: 2, 8: 3, 9: 4})
         return outputs, Memory(*after)
@@ -85,6 +84,11 @@ class NativeKernels:
         call = jax.ffi.ffi_call(f"blockzoo_{name}", results, vmap_method="sequential", input_output_aliases=in_place)
         instructions = INSTRUCTION_SETS.index(self.instructions)
         return call(*arrays, instructions=np.int32(instructions), threads=np.int32(self.threads))
+
+
+def step_arrays(steps: Steps) -> tuple[Array, ...]:
+    """The kernels always take rates, and an empty array stands for none."""
+    return steps.query, steps.key, steps.value, steps.decay, steps.decay[:0] if steps.rate is None else steps.rate
 
 
 def sink_scores(sinks: Array | None, query: Array) -> Array:

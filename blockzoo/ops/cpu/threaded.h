@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <memory>
 #include <type_traits>
 #include <vector>
 
@@ -77,47 +76,6 @@ inline void attend(const Kernels& kernels, int threads, const Attention& all, in
       one.visible += row * all.slots * all.capacity;
       one.mixed += index * all.queries * all.value_size;
       kernels.attend(one, tile % tiles * kQueryTile, scratch.data());
-    }
-  });
-}
-
-// The fields of `Span`, each [rows].
-struct Spans {
-  const int32_t *row, *folded, *fold_to, *length;
-  int64_t rows, stored_rows;
-};
-
-// `all` is the first head of the first row, in the pass and in the memory. A row that has no memory gets zeros.
-inline void recur(const Kernels& kernels, int threads, const DeltaRule& all, const Spans& spans) {
-  const int64_t count = spans.rows * all.key_heads, size = all.key_size * all.value_size;
-  const int64_t values = all.slots * all.key_heads * all.groups * all.value_size;
-  for (int64_t row = 0; row < spans.rows; ++row) {
-    if (spans.row[row] >= spans.stored_rows) std::fill_n(all.output + row * values, values, 0.0f);
-  }
-  in_ranges(count, count * all.groups * all.slots * size, threads, [&](int64_t index, int64_t last) {
-    const std::unique_ptr<float[]> scratch(new float[2 * size + kMaxLanes]);
-    float* aligned = scratch.get() + -reinterpret_cast<uintptr_t>(scratch.get()) / sizeof(float) % kMaxLanes;
-    std::vector<Step> steps(all.entries);
-    for (; index < last; ++index) {
-      const int64_t head = index / spans.rows, row = index % spans.rows;  // so each thread gets some of each row
-      if (spans.row[row] >= spans.stored_rows) continue;
-      const int64_t in_pass = row * all.slots * all.key_heads + head, stored = spans.row[row] * all.key_heads + head;
-      DeltaRule one = all;
-      one.query += in_pass * all.key_size;
-      one.key += in_pass * all.key_size;
-      one.value += in_pass * all.groups * all.value_size;
-      one.output += in_pass * all.groups * all.value_size;
-      one.decay += in_pass * all.groups;
-      if (one.rate) one.rate += in_pass * all.groups;
-      one.ancestors += row * all.slots * all.slots;
-      one.state += stored * all.groups * size;
-      one.tail_key += stored * all.entries * all.key_size;
-      one.tail_update += stored * all.groups * all.entries * all.value_size;
-      one.tail_decay += stored * all.groups * all.entries;
-      one.folded = spans.folded[row];
-      one.fold_to = spans.fold_to[row];
-      one.length = spans.length[row];
-      kernels.delta_rule(one, aligned, steps.data());
     }
   });
 }

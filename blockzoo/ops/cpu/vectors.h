@@ -78,6 +78,9 @@ Floats load(const T* source, int64_t count) {
   return load(padded);
 }
 
+// The first `count` values alone.
+void store(float* target, Floats values, int64_t count) { memcpy(target, &values, count * sizeof(float)); }
+
 // e^x for x <= 0, to a few units in the last place. It is 0 below the normal floats, and NaN for NaN.
 Floats exp_of_negative(Floats x) {
   const Ints underflows = x < -87.0f;

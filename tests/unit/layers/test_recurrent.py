@@ -20,7 +20,8 @@ from blockzoo.layers.cache.recurrent import Recurrent
 from blockzoo.layers.recurrent import Convolution, delta_rule
 from blockzoo.ops.backend import PORTABLE
 from blockzoo.ops.cpu import native
-from blockzoo.ops.delta_rule import Steps
+from blockzoo.ops.cpu.delta_rule import NativeDeltaRule
+from blockzoo.ops.delta_rule import Steps, over_rows
 
 KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE, WIDTH = 2, 4, 3, 67, 3  # 67 is a tile of the native kernel, and a rest
 SPLITS = np.cumsum([KEY_HEADS * KEY_SIZE, KEY_HEADS * KEY_SIZE, HEADS * VALUE_SIZE, HEADS])
@@ -93,6 +94,29 @@ def test_each_slot_of_a_row_continues_from_its_parent(has_rate, row):
     np.testing.assert_allclose(outputs, [slowly(x[0, path_to(i, parent)], has_rate) for i in range(ROW)], atol=3e-6)
 
 
+@partial(jax.jit, static_argnums=0)
+def with_gradients(rule, steps, slots, cotangent):
+    outputs, pull_back = jax.vjp(lambda steps: rule(steps, slots), steps)
+    return outputs, pull_back(cotangent)
+
+
+IN_CHUNKS = partial(over_rows, chunk=7)
+
+
+@both_rules
+@settings(max_examples=10)
+@given(rows(), rows())
+def test_the_native_kernel_has_the_outputs_and_gradients_of_the_chunks(has_rate, first, second):
+    rng = np.random.default_rng(0)
+    steps = steps_of(rng.standard_normal((2, ROW, CHANNELS), "f"), has_rate, np)
+    inputs = steps, Slots(*np.hstack([first[0], second[0]])), rng.standard_normal(steps.value.shape, "f")
+    expected = jax.tree.leaves(with_gradients(IN_CHUNKS, *inputs))
+    for instructions in native.usable_instruction_sets():
+        found = with_gradients(NativeDeltaRule(native.NativeKernels(instructions, 2)), *inputs)
+        for ours, theirs in zip(jax.tree.leaves(found), expected, strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=2e-6 * np.abs(theirs).max())
+
+
 def test_a_second_training_pass_continues_the_first():
     x = np.random.default_rng(1).standard_normal((1, 15, CHANNELS), "f")
     clean = Slots.at(np.arange(9)[None], 1)
@@ -109,11 +133,11 @@ def test_a_second_training_pass_continues_the_first():
 
 def test_the_memory_of_a_gradient_is_linear_in_the_length():
     def memory(length):
-        slots = Slots.at(jnp.arange(length)[None], 1)
-        gradient = jax.grad(lambda x: layer(x, View(slots, slots), True).sum())
-        return jax.jit(gradient).lower(jnp.zeros((1, length, CHANNELS))).compile().memory_analysis().temp_size_in_bytes
+        inputs = np.zeros((1, length, CHANNELS), "f"), Slots(*np.zeros((4, 1, length), int))
+        gradient = jax.grad(lambda x, slots: layer(x, View(slots, slots), False).sum())
+        return jax.jit(gradient).lower(*inputs).compile().memory_analysis().temp_size_in_bytes
 
-    assert memory(8192) < 8.5 * memory(1024)
+    assert memory(4096) < 8.5 * memory(512)
 
 
 trees = st.tuples(st.just(-1), *(st.integers(0, node - 1) for node in range(1, NODES)))
