@@ -50,6 +50,7 @@ class DecoderConfig:
     # Patterns and their replacements, applied in turn. They give the name that a tensor is exported under, both from
     # its path in the model and from any name that files have for it.
     tensor_names: ClassVar[Mapping[str, str]] = {}
+    not_adapted: ClassVar[tuple[str, ...]] = ()  # the linear layers that get LoRA only if --lora-targets names them
     has_partial_rope: ClassVar[bool] = False  # transformers ignores partial_rotary_factor for most families
 
     vocab_size: Count

@@ -53,6 +53,7 @@ class NemotronHConfig(DecoderConfig):
         r"^backbone\.(embed_tokens|embedding)\b": "backbone.embeddings",
         r"^backbone\.norm\b": "backbone.norm_f",
     }
+    not_adapted: ClassVar[tuple[str, ...]] = ("out_proj",)  # peft refuses it, since Mamba's fused kernel would skip it
 
     num_key_value_heads: Count | None = 8
     head_dim: Count | None = 128

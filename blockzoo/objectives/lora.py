@@ -6,11 +6,13 @@ from flax import nnx
 
 from blockzoo.adapters.lora import Adapter, adapt_layers, adapt_token, targeted_layers
 from blockzoo.checkpoints.metadata import CheckpointMetadata, kind_of
+from blockzoo.checkpoints.tensors.description import describe
 from blockzoo.errors import BlockzooError
+from blockzoo.layers.moe import RouterState
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.options.data import BatchOptions
 from blockzoo.options.keywords import Keywords
-from blockzoo.options.training import RunOptions
+from blockzoo.options.training import OptimizerOptions, RunOptions
 from blockzoo.options.types import ALL_LINEAR
 from blockzoo.sharding.mesh import mesh_of
 from blockzoo.sharding.parameters import Placement, named_variables
@@ -55,7 +57,19 @@ def with_checked_lora(options: Keywords, metadata: CheckpointMetadata) -> Keywor
         raise BlockzooError(f"{name} is for adapters, and there are none. Add --lora-rank, or leave it out.")
     if run.lora_targets:
         targeted_layers(metadata.build(), [name for name in run.lora_targets if name != ALL_LINEAR])
+    if run.lora_rank and options[OptimizerOptions].router_bias_rate and _has_bias_beside_experts(metadata.build()):
+        raise BlockzooError(
+            "A PEFT adapter can hold this family's router bias only together with all its experts. "
+            "Leave --router-bias-rate out, or --lora-rank."
+        )
     return options.replace(lora_targets=_targets(run))
+
+
+def _has_bias_beside_experts(model: LanguageModel) -> bool:
+    """Whether files have a router's bias in the module that has the experts. peft stores only whole modules."""
+    tensors = describe(model)
+    owners = tuple(x.name.rpartition(".")[0] + "." for x in tensors if isinstance(x.variable, RouterState))
+    return any(x.name.startswith(owners) for x in tensors if x.expert is not None)
 
 
 def _targets(run: RunOptions) -> Sequence[str] | None:

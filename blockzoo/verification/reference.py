@@ -1,6 +1,7 @@
 """The same checkpoint in `transformers`. This is the only module that needs torch."""
 
 import importlib.util
+import json
 from functools import partial
 from typing import Any
 
@@ -37,6 +38,7 @@ class Reference:
         _require_peft_for(reader.metadata)
         # The config is taken from the file, so that a fault in how we read it shows too.
         config = as_its_family(parse_json_object((reader.folder / CONFIG).read_bytes(), CONFIG))
+        config = json.loads(json.dumps(config), object_hook=_with_special_floats)
         model_type = config.pop("model_type")
         self._named = reader.metadata.config.tensor_name
         if "text_config" not in config:  # a third party's type is unknown to transformers, and its backbone is not
@@ -120,6 +122,11 @@ class Reference:
         for hook in hooks:
             hook.remove()
         return outputs | {"logits": logits.numpy()}
+
+
+def _with_special_floats(values: dict[str, Any]) -> Any:
+    """transformers writes infinity as {"__float__": "Infinity"}."""
+    return float(values["__float__"]) if values.keys() == {"__float__"} else values
 
 
 def _require_peft_for(metadata: CheckpointMetadata) -> None:

@@ -20,6 +20,7 @@ _MAMBA = {
     "n_groups": 2,
     "layer_norm_epsilon": 2e-3,
     "chunk_size": 16,
+    "time_step_limit": [0.05, 2.0],
 }
 CASES = {
     "qwen3.5": ("qwen3_5_text", _DELTA | {"tie_word_embeddings": True}),
