@@ -1,4 +1,4 @@
-"""Families with recurrent layers, through the engine, the objectives and the checks."""
+"""Families with recurrent layers, through the engine."""
 
 from functools import cache
 
@@ -6,7 +6,7 @@ import heads
 import pytest
 import tiny
 from engines import SCHEMA, finished, online
-from oracle import Oracle
+from oracle import Oracle, torch, transformers
 
 import blockzoo
 
@@ -36,7 +36,7 @@ def served(checkpoint, tmp_path_factory):
 
 
 over_engines = pytest.mark.parametrize(
-    ("case", "kind"), [("qwen3.5", "joint"), ("nemotron-h", "head"), ("lfm2", "blocks")]
+    ("case", "kind"), [("qwen3.5", "joint"), ("nemotron-h", "blocks"), ("lfm2", "head")]
 )
 
 
@@ -62,6 +62,15 @@ def test_what_a_grammar_forces_or_takes_back_leaves_the_state_right(served, case
     history = prompt + first.result.token_ids + TEXT[:4]
     (second,) = finished(engine, build(history, max_new_tokens=6, threshold=0.07))
     assert second.reused >= 32 and second.result.token_ids == reference.generate(history, 6, 0.07)
+
+
+def test_the_sampler_of_an_export_gives_our_tokens(served, tmp_path):
+    engine, build, reference = served("nemotron-h", "blocks")
+    blockzoo.save(blockzoo.to_block_diffusion(blockzoo.load(reference.model.name_or_path)), tmp_path / "out")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", trust_remote_code=True)
+    options = {"max_new_tokens": 14, "threshold": 0.07}
+    (job,) = finished(engine, build(TEXT[:9], **options))
+    assert model.generate(input_ids=torch.tensor([TEXT[:9]]), **options)[0, 9:].tolist() == job.result.token_ids
 
 
 def test_an_answer_that_ran_on_past_its_stop_string_leaves_no_wrong_state(served):

@@ -66,6 +66,12 @@ def test_windows_sinks_and_fused_experts(checkpoint, case):
     assert_close(result, one_step(checkpoint(case), None)[0])
 
 
+def test_recurrent_layers_split_their_heads_over_the_tensor_and_context_axes(checkpoint):
+    """One device takes the native kernel, and the mesh takes the chunks."""
+    result, _ = one_step(checkpoint("qwen3.5"), "context=2,tensor=2")
+    assert_close(result, one_step(checkpoint("qwen3.5"), None)[0])
+
+
 def test_microbatches_uneven_rows_and_the_balance_loss(checkpoint):
     options = {"rows": 5, "balance_loss_weight": 0.5}
     result, _ = one_step(checkpoint("qwen3-moe"), "expert=2,context=2", micro_batch_size=1, **options)
@@ -106,6 +112,7 @@ def test_no_device_is_sent_a_whole_matrix(checkpoint, monkeypatch):
         ("llama", "fsdp=2,tensor=2"),
         ("deepseek", "fsdp=2,expert=2"),
         ("gpt-oss", "fsdp=2,tensor=2"),
+        ("nemotron-h", "expert=2,tensor=2"),
     ],
 )
 def test_generation_on_a_mesh(checkpoint, case, mesh):
