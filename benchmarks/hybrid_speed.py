@@ -85,6 +85,16 @@ def compare_training(folder, length):
         print_row(name, f"{seconds:.1f}", f"{baseline / seconds:.2f}x", f"{resident / 1e9:.1f}")
 
 
+def compare_decoding(folder, llama_cpp):
+    from llama_cpp_speed import GGUF_TYPES, convert
+
+    for kind in GGUF_TYPES:
+        if not (file := folder / f"{kind}.gguf").exists():
+            convert(llama_cpp, folder, kind, folder, "--no-mtp").rename(file)
+    script = Path(__file__).with_name("llama_cpp_speed.py")
+    print(child(script, llama_cpp, f"--model={folder}", f"--gguf={folder}", "--runs=3")[0], end="")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -97,8 +107,7 @@ def main():
     if args.trainer:
         print(json.dumps(TRAINERS[args.trainer](args.folder, args.length)))
     elif args.llama_cpp:
-        script = Path(__file__).with_name("llama_cpp_speed.py")
-        print(child(script, args.llama_cpp, f"--model={args.folder}", "--runs=3")[0], end="")
+        compare_decoding(args.folder, args.llama_cpp)
     else:
         compare_training(args.folder, args.length)
 

@@ -50,6 +50,9 @@ def main():
     parser.add_argument("llama_cpp", type=Path, help="a checkout of llama.cpp, with llama-bench built in build/bin")
     parser.add_argument("--model", default=MODEL, help="with bfloat16 weights")
     parser.add_argument("--chats", type=Path, help="answer eight of these, so that a joint model can draft")
+    parser.add_argument(
+        "--gguf", type=Path, help="a folder that has the model converted already, as f16.gguf and so on"
+    )
     parser.add_argument("--new-tokens", type=int, default=128)
     parser.add_argument("--runs", type=int, default=5)
     args = parser.parse_args()
@@ -64,7 +67,10 @@ def main():
     count = round(mean(len(answer.token_ids) for answer in answers))
 
     with tempfile.TemporaryDirectory() as folder:
-        files = {kind: convert(args.llama_cpp, args.model, kind, Path(folder)) for kind in GGUF_TYPES}
+        files = {
+            kind: args.gguf / f"{kind}.gguf" if args.gguf else convert(args.llama_cpp, args.model, kind, Path(folder))
+            for kind in GGUF_TYPES
+        }
         contenders = {kind: partial(theirs, args.llama_cpp, files[kind], prompt_length, count) for kind in files}
         decode = partial(ours, model, prompts, max_new_tokens=args.new_tokens)
         contenders |= {"bfloat16": decode, "int8": partial(decode, quantize="int8")}

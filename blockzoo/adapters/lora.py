@@ -94,7 +94,9 @@ def linear_layers_by_path(model: LanguageModel) -> dict[str, tuple[nnx.Module, s
 def targeted_layers(model: LanguageModel, targets: Sequence[str] | None) -> list[tuple[nnx.Module, str, Linear]]:
     """The linear layers that --lora-targets names. Each of the names must match one."""
     if targets is None:
-        return [x for path, x in linear_layers_by_path(model).items() if not is_named_by(path, model.config.not_adapted)]
+        return [
+            x for path, x in linear_layers_by_path(model).items() if not is_named_by(path, model.config.not_adapted)
+        ]
     named = model.config.tensor_name
     layers = {named(f"{path}.").removesuffix("."): layer for path, layer in linear_layers_by_path(model).items()}
     for target in targets:

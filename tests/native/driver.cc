@@ -70,7 +70,8 @@ void check_delta_rule(const Kernels& kernels, int64_t slots, int64_t size) {
   for (int64_t slot = 0; slot < slots; slot += 2) {
     for (int64_t other = 0; other < slot; other += 2) ancestors[(slots + slot) * slots + other] = true;
   }
-  const StepRows steps{{keys.data(), keys.data(), values.data(), decay.data(), nullptr, slots, key_heads, groups, size, size}, rows};
+  const StepRows steps{
+      {keys.data(), keys.data(), values.data(), decay.data(), nullptr, slots, key_heads, groups, size, size}, rows};
   const Memory all{state.data(), tail_key.data(), tail_update.data(), tail_decay.data(), ancestors.get(), entries};
   for (int32_t length = 0, before = 0; length < 2 * page; before = length++) {
     const int32_t row[] = {1, 0}, lengths[] = {0, length};  // the first row of the pass has no memory

@@ -1,4 +1,4 @@
-"""Caches of attention's keys and values.
+"""Caches of attention's keys and values, and of what recurrent layers keep.
 
 A pass asks its cache which slots the keys stand for (`keys`), gives each layer its part (`layer`), and collects the
 parts again (`after`). A layer's *states* are what its attention stores for each slot, [batch, heads, slots, size]:

@@ -77,7 +77,8 @@ bool starts_with(const Buffer& buffer, std::initializer_list<int64_t> shape) {
 std::optional<StepRows> rows_of(BySlot query, BySlot key, BySlot value, Gates decay, Gates rate) {
   const auto k = key.dimensions(), v = value.dimensions();
   const bool has_rate = rate.element_count() > 0;
-  const bool same_gates = starts_with(decay, {k[0], k[1], v[2]}) && (!has_rate || starts_with(rate, {k[0], k[1], v[2]}));
+  const auto is_gate = [&](Gates gates) { return starts_with(gates, {k[0], k[1], v[2]}); };
+  const bool same_gates = is_gate(decay) && (!has_rate || is_gate(rate));
   const bool same_slots = starts_with(query, {k[0], k[1], k[2], k[3]}) && starts_with(value, {k[0], k[1]});
   if (!same_gates || !same_slots || v[2] % k[2]) return {};
   return StepRows{{query.typed_data(), key.typed_data(), value.typed_data(), decay.typed_data(),

@@ -47,7 +47,7 @@ struct AttentionGradients {
   float *by_query, *by_key, *by_value, *by_sink;
 };
 
-// The delta rule's inputs for one key head of one row, with its `groups` value heads. Each points to the first of those.
+// The delta rule's inputs for one key head of one row, with its `groups` value heads. Each points to the first.
 struct Steps {
   const float *query, *key;   // [slots, key_heads, key_size]
   const float* value;         // [slots, key_heads, groups, value_size]

@@ -26,7 +26,16 @@ from blockzoo.ops.quantized import OneOf, Weight, format_of
 log = logging.getLogger(__name__)
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512", "amx")  # in the order of `usable_kernels` in threaded.h
-_HANDLERS = ("matmul", "attention", "empty", "row_attention", "attention_gradients", "delta_rule", "row_delta_rule", "delta_rule_gradients")
+_HANDLERS = (
+    "matmul",
+    "attention",
+    "empty",
+    "row_attention",
+    "attention_gradients",
+    "delta_rule",
+    "row_delta_rule",
+    "delta_rule_gradients",
+)
 _SWITCH = "BLOCKZOO_CPU_KERNELS"
 _WEIGHT_TYPES = (jnp.float32, jnp.bfloat16, jnp.int8)
 

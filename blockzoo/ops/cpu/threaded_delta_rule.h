@@ -60,7 +60,8 @@ inline void continue_rule(const Kernels& kernels, int threads, const StepRows& s
 }
 
 // `moves` is [rows, slots].
-inline void rule_on_rows(const Kernels& kernels, int threads, const StepRows& steps, const Move* moves, float* outputs) {
+inline void rule_on_rows(const Kernels& kernels, int threads, const StepRows& steps, const Move* moves,
+                         float* outputs) {
   const auto job = [&](const Steps& s, int64_t row, int64_t, int64_t offset, float* scratch) {
     kernels.rule_on_row(s, moves + row * s.slots, outputs + offset * s.groups * s.value_size, scratch);
   };
