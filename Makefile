@@ -4,7 +4,7 @@ PYTHON ?= python3
 PYTHON_NEWEST ?= PYENV_VERSION=3.12 python3.12
 SEED ?= 0
 
-SOURCES := pyproject.toml $(shell find blockzoo -name '*.py' -o -name '*.pyi')
+SOURCES := pyproject.toml $(shell find blockzoo -name '*.py' -o -name '*.pyi' -o -name '*.jinja')
 KERNELS := hatch_build.py $(wildcard blockzoo/ops/cpu/*.cc blockzoo/ops/cpu/*.h)
 PYTEST := pytest -n 2 --dist worksteal
 # The tests of a file share fixtures and compiled programs, so a file stays on one worker. In their own order, the
@@ -22,7 +22,7 @@ NEWEST_TESTS := \
 	e2e/test_memory.py
 
 .PHONY: demo engine-check bench gpu-check test test-one-device test-mesh test-quick lint
-.PHONY: test-newest test-native test-gpu-check test-trackers test-tunix
+.PHONY: test-newest test-native test-gpu-check test-trackers test-tunix test-browser
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py --seed $(SEED)
@@ -55,7 +55,7 @@ test: .venv-test/installed
 	$(MAKE) --jobs 2 --keep-going test-one-device test-mesh
 
 test-one-device: .venv-test/installed
-	.venv-test/bin/$(PYTEST_BY_FILE) --ignore tests/mesh --ignore tests/native
+	.venv-test/bin/$(PYTEST_BY_FILE) --ignore tests/mesh --ignore tests/native --ignore tests/browser
 
 # In one process, so that each result of one device is computed once.
 test-mesh: .venv-test/installed
@@ -89,6 +89,11 @@ test-trackers: .venv-trackers/installed
 
 test-tunix: .venv-tunix/installed
 	.venv-tunix/bin/pytest tests/e2e/test_tunix.py tests/e2e/test_docs.py -k tunix
+
+# Needs `chromium` on the PATH.
+test-browser: .venv-test/installed
+	.venv-test/bin/pip install --quiet playwright
+	.venv-test/bin/pytest tests/browser
 
 .venv-demo/installed: pyproject.toml $(KERNELS)
 	$(PYTHON) -m venv .venv-demo

@@ -3,6 +3,7 @@ from dataclasses import asdict
 from blockzoo.cli import flags, terminal
 from blockzoo.cli.hosts import HostFlags, join
 from blockzoo.options.data import DataOptions, SourceOptions
+from blockzoo.options.generation import DraftOptions
 from blockzoo.options.keywords import Keywords, flatten
 from blockzoo.options.training import EVALUATION_GROUPS, AnswerOptions, EvalOptions, ScoringOptions
 
@@ -45,12 +46,20 @@ def evaluate(
         terminal.say(f"exact match {result.exact_match:.1%}")
     if result.tool_call_accuracy is not None:
         terminal.say(f"tool calls right {result.tool_call_accuracy:.1%}")
-    how = f" with --schedule {result.schedule}" if isinstance(result, DraftEvaluation) else ""
+    chosen = keywords[DraftOptions].schedule
+    how = f" with --schedule {chosen}" if chosen else ""
     terminal.say(
         f"{result.tokens_per_pass:.2f} tokens a pass{how} and {result.tokens_per_second:,.1f} a second, "
         f"over {result.new_tokens:,} tokens in {result.answers:,} answers"
     )
-    if isinstance(result, DraftEvaluation) and result.acceptance:
-        terminal.say(
-            f"drafts accepted, by slot: {'  '.join('-' if share is None else f'{share:.0%}' for share in result.acceptance)}"
-        )
+    if not isinstance(result, DraftEvaluation) or not result.acceptance:
+        return
+    terminal.say(f"drafts accepted, by slot: {'  '.join(map(_percent, result.acceptance))}")
+    for name, shares in (("kind", result.acceptance_by_kind), ("depth", result.acceptance_by_depth)):
+        terminal.say(f"tokens drafted, by {name}: {', '.join(f'{key} {_percent(x)}' for key, x in shares.items())}")
+    if None in result.acceptance and scoring.generate and scoring.report is None and not chosen:
+        terminal.note("A slot with - was never used, as the default drafts only what pays. --report tries them all.")
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}"

@@ -2,8 +2,9 @@
 
 import logging
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import tee
 from typing import Any, NamedTuple
 
 from blockzoo.data.chat.marks import split_reasoning
@@ -53,6 +54,31 @@ class Verdict(NamedTuple):
         return {"exact_match": share(0), "tool_call_accuracy": share(1)}
 
 
+class Judged(NamedTuple):
+    question: Question
+    answer: Generation
+    verdict: Verdict
+
+    def as_row(self) -> dict[str, Any]:
+        """Its line of --output."""
+        asked = self.question.asked
+        reference = self.question.reference or {}
+        message = self.answer.message or {}
+        row = {
+            "prompt": asked if isinstance(asked, str) else asked.messages,
+            "answer": self.answer.text,
+            "reference": reference.get("content"),
+            "exact_match": self.verdict.exact_match,
+            "stopped": self.answer.stopped,
+            "passes": self.answer.passes,
+        }
+        if "tool_calls" in reference or "tool_calls" in message:
+            row["tool_calls"] = [call._asdict() for call in calls_of(message)]
+            row["reference_tool_calls"] = [call._asdict() for call in calls_of(reference)]
+            row["tool_calls_match"] = self.verdict.tool_calls_match
+        return row
+
+
 class AnswerScorer:
     """Scores a file's answers. The references are checked first, so a wrong pattern shows before the weights load."""
 
@@ -76,19 +102,20 @@ class AnswerScorer:
     def __call__(
         self,
         generator: Generator,
-        write: Callable[[dict[str, Any]], None] | None,
+        on_answer: Callable[[Judged], None],
         progress: Callable[[int, int], None] | None,
+        *,
+        traces: bool,
     ) -> AnswerScores:
         tokens = passes = unfinished = 0
         verdicts = []
         started_at = generator.seconds
-        for done, (question, result) in enumerate(self._prompts.answers(generator), 1):
+        for done, (question, result) in enumerate(self._answers(generator, traces), 1):
             tokens += len(result.token_ids)
             passes += result.passes
             unfinished += not result.stopped
             verdicts.append(verdict := Verdict.of(result, question.reference, self._pattern))
-            if write:
-                write(_row(question, result, verdict))
+            on_answer(Judged(question, result, verdict))
             if progress:
                 progress(done, self._prompts.count)
         if unfinished and self._prompts.has_references:
@@ -104,23 +131,10 @@ class AnswerScorer:
             new_tokens=tokens,
         )
 
-
-def _row(question: Question, result: Generation, verdict: Verdict) -> dict[str, Any]:
-    reference = question.reference or {}
-    message = result.message or {}
-    row = {
-        "prompt": question.asked if isinstance(question.asked, str) else question.asked.messages,
-        "answer": result.text,
-        "reference": reference.get("content"),
-        "exact_match": verdict.exact_match,
-        "stopped": result.stopped,
-        "passes": result.passes,
-    }
-    if "tool_calls" in reference or "tool_calls" in message:
-        row["tool_calls"] = [call._asdict() for call in calls_of(message)]
-        row["reference_tool_calls"] = [call._asdict() for call in calls_of(reference)]
-        row["tool_calls_match"] = verdict.tool_calls_match
-    return row
+    def _answers(self, generator: Generator, traces: bool) -> Iterator[tuple[Question, Generation]]:
+        questions, again = tee(self._prompts.questions())
+        requests = (x.request._replace(options=replace(x.request.options, trace=traces)) for x in again)
+        return zip(questions, generator.answer(requests), strict=True)
 
 
 def compared_part(answer: str, pattern: re.Pattern[str] | None) -> str | None:

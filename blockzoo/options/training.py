@@ -239,6 +239,8 @@ class ScoringOptions:
     """Compare only the last match of this regular expression, or its first group, as in '#### (-?[0-9,]+)'."""
     output: PathText = None
     """Write each answer beside its reference here, as JSON Lines."""
+    report: PathText = None
+    """Draft with all slots, and write an .html page here: what was drafted, and how many drafts pay."""
 
     def __post_init__(self) -> None:
         _check_pattern(self.answer_pattern)

@@ -6,13 +6,16 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
+import jax
+
 from blockzoo.checkpoints.diffusion import open_checkpoint
 from blockzoo.checkpoints.load import for_inference
 from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
 from blockzoo.data.readers import Data, read_rows
 from blockzoo.errors import BlockzooError
 from blockzoo.files import output_path
-from blockzoo.generation.answer_scores import AnswerScorer, AnswerScores
+from blockzoo.generation.answer_scores import AnswerScorer, AnswerScores, Judged
+from blockzoo.generation.decoders.policy import NamedSchedule
 from blockzoo.generation.generator import GenerationSetup
 from blockzoo.generation.prompt_file import PromptFile, row_writer
 from blockzoo.models.base import Model
@@ -25,7 +28,9 @@ from blockzoo.options.model import DiffusionOptions, HubOptions, MeshOptions, Te
 from blockzoo.options.training import EVALUATION_GROUPS, AnswerOptions, EvalOptions, ScoringOptions
 from blockzoo.options.types import Schedule
 from blockzoo.sharding.hosts import is_leader, together
+from blockzoo.training.evaluation.acceptance import DraftCounts, tokens_of
 from blockzoo.training.evaluation.held_out import Evaluation, Evaluator, Progress
+from blockzoo.training.evaluation.report import Report, page_writer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,10 +46,12 @@ class AnswerEvaluation(AnswerScores):
 
 @dataclass(frozen=True, kw_only=True)
 class DraftEvaluation(AnswerEvaluation):
-    schedule: Schedule  # the last one, if the clock has picked it
-    acceptance: list[
-        float | None
-    ]  # for each slot, the share of its drafts that were kept; those before it were kept too
+    """With None for a slot, a kind of text or a range of depths that never came up."""
+
+    schedule: Schedule  # the one that verified the last drafts, whether the user or the default chose it
+    acceptance: list[float | None]  # for each slot, the share of its drafts that were kept, with those before it
+    acceptance_by_kind: dict[str, float | None]  # the share of the tokens that were accepted drafts
+    acceptance_by_depth: dict[str, float | None]  # the same, by the tokens that came before
 
 
 def evaluate(model: Model | Source, data: Data, **options: Any) -> Any:
@@ -56,13 +63,15 @@ def run_evaluation(
     model: Model | Source, data: Data, options: Keywords, progress: Progress | None = None
 ) -> Evaluation | AnswerEvaluation:
     scoring = options[ScoringOptions]
-    if scoring.generate or options[DraftOptions].draft is not None:
+    if scoring.generate or scoring.report is not None or options[DraftOptions].draft is not None:
         with ExitStack() as stack:
-            write = None
+            write_row = write_page = None
             with together():
+                if scoring.report is not None and is_leader():
+                    write_page = stack.enter_context(page_writer(scoring.report))
                 if scoring.output is not None and is_leader():
-                    write = stack.enter_context(row_writer(output_path(scoring.output, "--output")))
-            return _evaluate_answers(model, data, options, write, progress)
+                    write_row = stack.enter_context(row_writer(output_path(scoring.output, "--output")))
+            return _evaluate_answers(model, data, options, write_row, write_page, progress)
     for name in (given(options[AnswerOptions]) | given(options[DraftOptions]) | given(scoring)).keys() - {"generate"}:
         raise BlockzooError(f"{flag(name)} is for evaluating answers. Add --draft or --generate, or leave it out.")
     metadata = open_checkpoint(model, options[DiffusionOptions], options[HubOptions].revision)
@@ -76,7 +85,8 @@ def _evaluate_answers(
     model: Model | Source,
     data: Data,
     options: Keywords,
-    write: Callable[[dict[str, Any]], None] | None,
+    write_row: Callable[[dict[str, Any]], None] | None,
+    write_page: Callable[[str], None] | None,
     progress: Progress | None,
 ) -> AnswerEvaluation:
     shared = flatten(*(options[group] for group in GENERATION_GROUPS if group in EVALUATION_GROUPS))
@@ -85,19 +95,58 @@ def _evaluate_answers(
     setup = GenerationSetup(model, Keywords(shared | sampling, *GENERATION_GROUPS))
     source = options[SourceOptions]
     scoring = options[ScoringOptions]
+    drafts = setup.can_draft and options[DraftOptions].schedule != "plain" and not setup.metadata.diffusion
+    if scoring.report is not None and not drafts:
+        raise BlockzooError(
+            "--report shows drafts, so it needs a joint model or a draft head, and no --schedule plain. "
+            "Add --draft, or use --output for the answers alone."
+        )
     data = list(data) if isinstance(data, Iterator) else data  # it is read several times
     rows = partial(read_rows, data, source, held_out=True)
     prompts = PromptFile(setup.requests, rows, source.column_names, every_turn=True)
     scorer = AnswerScorer(prompts, scoring.answer_pattern)
     evaluator = _evaluator(setup.metadata, data, options) if prompts.has_references else None
     base = setup.load_model()
-    # --draft alone asks how good the head is, so all its slots are used, whether they pay or not.
-    generator = setup.generator(base, uses_all_drafts=not scoring.generate)  # it refuses a wrong base early
-    results = (asdict(evaluator(base)) if evaluator else {}) | asdict(scorer(generator, write, progress))
+    # --draft alone and --report ask how good the head is, so all its slots are used, whether they pay or not.
+    uses_all_drafts = not scoring.generate or scoring.report is not None
+    generator = setup.generator(base, uses_all_drafts=uses_all_drafts)  # it refuses a wrong base early
+    counts = DraftCounts()
+    report = Report(prompts.count)
+
+    def on_answer(judged: Judged) -> None:
+        if write_row:
+            write_row(judged.as_row())
+        if drafts:
+            counts.add(tokens := tokens_of(judged.answer, judged.question.request, setup.metadata.tokenizer))
+            if write_page:
+                report.add(judged, tokens)
+
+    results = asdict(evaluator(base)) if evaluator else {}
+    results |= asdict(scorer(generator, on_answer, progress, traces=drafts))
     if not setup.can_draft:
         return AnswerEvaluation(**results)
     policy = generator.runner.policy
-    return DraftEvaluation(schedule=policy.schedule, acceptance=policy.acceptance, **results)
+    has_drafted = any(share is not None for share in policy.acceptance)  # the default may find that none would pay
+    result = DraftEvaluation(
+        schedule=policy.schedule,
+        acceptance=policy.acceptance,
+        acceptance_by_kind={kind: x.share if has_drafted else None for kind, x in counts.by_kind.items()},
+        acceptance_by_depth={depth: x.share if has_drafted else None for depth, x in counts.by_depth.items()},
+        **results,
+    )
+    if write_page:
+        assert isinstance(policy, NamedSchedule)
+        page = report.page(
+            policy.expected_speeds(base.backend),
+            model=str(setup.metadata.source),
+            head=options[DraftOptions].draft,
+            device=jax.local_devices()[0].device_kind,
+            result=result,
+            offered=policy.offered.tolist(),
+            counts=counts,
+        )
+        write_page(page)
+    return result
 
 
 def _evaluator(metadata: CheckpointMetadata, data: Data, options: Keywords) -> Evaluator:

@@ -1,6 +1,6 @@
 """What a model gains from its own head: held-out questions, answered one at a time with and without drafts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import islice, takewhile
 from pathlib import Path
@@ -23,7 +23,7 @@ _OVERRUN = 16  # tokens past its reference's length, where an answer is cut
 class SpeedUp:
     answers: int
     compared: int  # those whose reference fits in --max-new-tokens; plain text has none
-    exact_match: float | None  # the share of those that equal their reference, as in `eval`
+    exact_match: float | None  # the share of those that equal their reference as text, with any calls
     same_answers: int  # with drafts as without; they differ only by rounding
     tokens_per_pass: float  # with the prefill as a pass
     tokens_per_second: float
@@ -57,7 +57,7 @@ def measure_speed_up(
         setup.generator(model),
         alone,
     )
-    questions = [_question(setup, example, max_new_tokens) for example in islice(held_out, _MAX_QUESTIONS)]
+    questions = questions_of(setup, held_out, max_new_tokens)
     longest = max((request for request, _ in questions), key=lambda request: request.end)
     # A program's first run is slow. With another first token, it leaves nothing of use in the prefix cache.
     for generator in generators:
@@ -94,6 +94,14 @@ def prompt_length(example: Example) -> int:
     return start if start > 1 else max(len(example.token_ids) // 2, 1)
 
 
+def questions_of(
+    setup: GenerationSetup, examples: Iterable[Example], max_new_tokens: int
+) -> list[tuple[Request, str | None]]:
+    """The first turns of the examples. Every answer of a chat is one, since an agent's calls come before its last."""
+    turns = (example.up_to(count + 1) for example in examples for count in range(len(example.answers)))
+    return [_question(setup, turn, max_new_tokens) for turn in islice(turns, _MAX_QUESTIONS)]
+
+
 def _question(setup: GenerationSetup, example: Example, max_new_tokens: int) -> tuple[Request, str | None]:
     """The request, and the example's own answer if it has one that the request has room for."""
     tokenizer = setup.metadata.tokenizer
@@ -103,7 +111,8 @@ def _question(setup: GenerationSetup, example: Example, max_new_tokens: int) -> 
     answer = list(takewhile(lambda token: token not in tokenizer.stop_ids, rest))
     new_tokens = min(len(answer) + _OVERRUN, max_new_tokens, context - length)
     request = setup.requests.build(example.token_ids[:length].tolist(), 0)._replace(new_tokens=new_tokens)
-    is_judged = length == example.answers[-1][0] and len(answer) < new_tokens
+    # A template may close an earlier answer with a token that does not stop the model, which would then write on.
+    is_judged = length == example.answers[-1][0] and len(answer) < min(new_tokens, len(rest))
     return request, tokenizer.decode_after(answer) if is_judged else None
 
 
