@@ -16,9 +16,11 @@ OBJECTIVES = ["joint", "block diffusion", "DSpark head"]
 # Each stage's share of the time, and its arguments. One may use what those before it have left.
 STAGES = {
     "kernels": (5, ["kernels"]),
-    "decode-1.7B": (8, ["decode", "Qwen3-1.7B", "plain", "16 slots", "64 slots"]),
+    "decode-1.7B": (10, ["decode", "Qwen3-1.7B", "plain", "16 slots", "64 slots", "tree of 63"]),
     "decode-8B": (11, ["decode", "Qwen3-8B", "plain", "batch", "16 slots", "64 slots"]),
     "train": (13, ["train", "Qwen3-1.7B", *OBJECTIVES]),
+    "decode-recurrent": (6, ["decode", "Qwen3.5-0.8B", "plain", "tree of 63"]),
+    "train-recurrent": (5, ["train", "Qwen3.5-0.8B", "joint"]),
     "experts": (3, ["experts", "Qwen3-30B-A3B"]),
     "peer": (9, ["peer", "Qwen3-1.7B", *OBJECTIVES]),
 }

@@ -21,14 +21,18 @@ def random_model(folder, backend):
 
 
 class Decoding:
-    """With k `drafts`, a joint model's fused pass has (k + 1) ** 2 slots. Without, it decodes plainly."""
+    """With k `drafts`, a joint model's fused pass has (k + 1) ** 2 slots. Without, it decodes plainly.
 
-    def __init__(self, model, prompt_length, new_tokens, *, drafts=0, rows=1):
+    With a `tree_size`, a narrow pass that drafts takes turns with one that verifies the tree.
+    """
+
+    def __init__(self, model, prompt_length, new_tokens, *, drafts=0, tree_size=None, rows=1):
         settings = SelfDraftSettings(slots=drafts, mask_token_id=measuring.MASK_ID) if drafts else None
         model = model.with_backend(model.backend)
         model.origin = model.origin.with_self_draft(settings)
         model.origin.tokenizer.stop_ids = (model.config.vocab_size,)  # never written, so answers have their full length
-        options = {"schedule": "fused" if drafts else "plain", "max_new_tokens": new_tokens}
+        options = {"schedule": "tree" if tree_size else "fused" if drafts else "plain", "tree_size": tree_size}
+        options |= {"max_new_tokens": new_tokens}
         setup = GenerationSetup(model, Keywords(options | {"batch_size": rows, "prefix_cache": 0}, *GENERATION_GROUPS))
         prompts = [[40 + (row + at) % 200 for at in range(prompt_length)] for row in range(rows)]
         self._requests = [setup.requests.build(prompt, number) for number, prompt in enumerate(prompts)]
@@ -51,6 +55,7 @@ def measure(folder, cases, backend, sizes, report):
     """The first case must be plain decoding."""
     model, plain_seconds = random_model(folder, backend), None
     by_case = {"plain": {}, "16 slots": {"drafts": 3}, "64 slots": {"drafts": 7}, "batch": {"rows": sizes.batch}}
+    by_case["tree of 63"] = {"drafts": 7, "tree_size": 63}
     for case in cases:
         started, options = time.perf_counter(), by_case[case]
         work = f"batch {sizes.batch}" if case == "batch" else case

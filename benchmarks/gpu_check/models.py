@@ -20,14 +20,21 @@ SHAPES = {
     | {"model_type": "qwen3_moe", "num_hidden_layers": 3, "hidden_size": 2048, "num_attention_heads": 32}
     | {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
     | {"norm_topk_prob": True, "tie_word_embeddings": True},
+    "Qwen3.5-0.8B": {"model_type": "qwen3_5_text", "vocab_size": 248320, "max_position_embeddings": 40960}
+    | {"num_hidden_layers": 24, "hidden_size": 1024, "intermediate_size": 3584, "num_attention_heads": 8}
+    | {"num_key_value_heads": 2, "head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16}
+    | {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "tie_word_embeddings": True, "eos_token_id": 0},
 }
 _TINY = {"vocab_size": 288, "hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
-_TINY |= {"num_hidden_layers": 3, "intermediate_size": 32, "moe_intermediate_size": 16}
+_TINY |= {"num_hidden_layers": 4, "intermediate_size": 32, "moe_intermediate_size": 16}
+# Of these, a tiny model takes those that its shape has.
+_TINY_PARTS = {"num_experts": 8, "num_experts_per_tok": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+_TINY_PARTS |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
 
 
 def config_of(name, is_tiny):
-    experts = {"num_experts": 8, "num_experts_per_tok": 2} if "num_experts" in SHAPES[name] else {}
-    return SHAPES[name] | (_TINY | experts if is_tiny else {})
+    shape = SHAPES[name]
+    return shape | _TINY | {key: _TINY_PARTS[key] for key in shape.keys() & _TINY_PARTS} if is_tiny else shape
 
 
 def write_folder(folder, config):
