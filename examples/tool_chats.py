@@ -1,4 +1,4 @@
-"""Generate chats in which an assistant uses three tools, into train.jsonl and eval.jsonl of a folder."""
+"""Generate chats in which an assistant uses three tools, into train.jsonl, eval.jsonl and tools.json of a folder."""
 
 import argparse
 import json
@@ -93,6 +93,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     args.folder.mkdir(parents=True)
+    (args.folder / "tools.json").write_text(json.dumps(TOOLS))
     chats = generate_chats(args.seed, HELD_OUT + TRAINING)
     for name, rows in (("eval", chats[:HELD_OUT]), ("train", chats[HELD_OUT:])):
         (args.folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -70,8 +70,16 @@ class PromptFile:
                 known = recognise(row, self._columns, needs_answer=False)
                 turns = turns_of(known, raw=raw) if self._every_turn else [(question_of(known, raw=raw), None)]
                 self.has_references |= is_answered(known)
-                questions = [Question(place, *turn, self._requests.build(turn[0], next(numbers))) for turn in turns]
+                questions = [self._question(place, *turn, next(numbers)) for turn in turns]
             yield from questions
+
+    def _question(self, place: str, asked: str | Chat, reference: Message | None, number: int) -> Question:
+        """A reference may spell its calls out in its text, as the answer will."""
+        request = self._requests.build(asked, number)
+        if reference and "tool_calls" not in reference and request.expected:
+            parsed = request.expected._replace(block="possible").message(reference["content"] or "", salt=number)
+            reference = parsed if "tool_calls" in parsed else reference
+        return Question(place, asked, reference, request)
 
     def _whole(self, file: Document, place: str) -> Document:
         """A text file is one prompt, which surprises those who wrote one on each line."""

@@ -63,7 +63,7 @@ class Body(JsonObject):
 
     without_effect: ClassVar[set[str]] = {
         *("user", "metadata", "store", "service_tier", "safety_identifier"),
-        *("prompt_cache_key", "prompt_cache_retention"),
+        *("prompt_cache_key", "prompt_cache_retention", "client_metadata"),
     }
     # These are not implemented, and are accepted with the value that changes nothing.
     neutral: ClassVar[dict[str, Any]] = {

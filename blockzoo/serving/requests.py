@@ -12,10 +12,14 @@ from blockzoo.generation.parsing.answer_grammar import AnswerRules, answer_gramm
 from blockzoo.generation.parsing.formats import answer_format
 from blockzoo.generation.parsing.schemas import Schema, closed
 from blockzoo.generation.request import EncodedPrompt, Request
-from blockzoo.generation.sampling.grammar import Grammar
+from blockzoo.generation.sampling.grammar import Grammar, SchemaError
+from blockzoo.generation.parsing.parser import ExpectedAnswer
+from blockzoo.data.chat.template import RefusedMessages
 from blockzoo.options.generation import SamplingOptions
 from blockzoo.serving.protocol import ApiError, Body, ChatBody, ChoicesBody, CompletionBody, Function, Tool
 from blockzoo.serving.responses_body import ResponsesBody
+
+_OPTIONAL = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
 class RequestParser:
@@ -63,18 +67,47 @@ class RequestParser:
         if body.tools and (body.tool_choice != "none" or form.calls):
             form.require_calls()
             row["tools"] = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in body.tools]
-        chat = recognise(row, {}, needs_answer=False)
-        assert isinstance(chat, Chat)
-        prompt = EncodedPrompt.of(self._tokenizer, chat, raw=False, variables=self._effort(body))
+        prompt = self._encoded(row, self._effort(body))
         assert prompt.expected
         grammar = None
         if rules and (rules.schema is not None or prompt.expected.formats):
-            source = answer_grammar(self._tokenizer, prompt.expected, rules)
-            grammar = Grammar(source, self._tokenizer, self._metadata.config.vocab_size)
+            grammar = self._grammar(prompt.expected, rules, strict={x.function.name for x in body.tools if x.function.strict})
             if rules.calls == "none":  # nor is JSON that looks like a call one
                 prompt = prompt._replace(expected=prompt.expected._replace(tools={}))
         count = body.max_completion_tokens or body.max_tokens or self._longest
         return self._requests(body, [prompt], count, body.top_logprobs if body.logprobs else None, grammar)
+
+    def _encoded(self, row: dict[str, Any], variables: dict[str, Any]) -> EncodedPrompt:
+        chat = recognise(row, {}, needs_answer=False)
+        assert isinstance(chat, Chat)
+        try:
+            return EncodedPrompt.of(self._tokenizer, chat, raw=False, variables=variables)
+        except RefusedMessages:  # some templates need the fields of a function that OpenAI lets it leave out
+            tools = [tool | {"function": _OPTIONAL | tool["function"]} for tool in row.get("tools", [])]
+            if tools == row.get("tools", []):
+                raise
+            return self._encoded(row | {"tools": tools}, variables)
+
+    def _grammar(self, expected: ExpectedAnswer, rules: AnswerRules, strict: set[str]) -> Grammar:
+        """A schema that cannot be enforced is refused if its tool is strict, and else held to its outline."""
+
+        def compiled(rules: AnswerRules) -> Grammar:
+            source = answer_grammar(self._tokenizer, expected, rules)
+            return Grammar(source, self._tokenizer, self._metadata.config.vocab_size)
+
+        def enforceable(name: str, schema: Schema) -> Schema:
+            try:
+                compiled(AnswerRules("required", {name: schema}, is_parallel=False, schema=None))
+            except SchemaError as error:
+                if name in strict:
+                    raise ApiError(f"The tool {name} is strict. {error}", param="tools") from None
+                return schema.outline
+            return schema
+
+        try:
+            return compiled(rules)
+        except SchemaError:
+            return compiled(rules._replace(tools={name: enforceable(name, x) for name, x in rules.tools.items()}))
 
     def _effort(self, body: ChatBody) -> dict[str, Any]:
         """`reasoning_effort`, as those of the usual variables that the chat template reads."""
@@ -141,9 +174,9 @@ def _rules(body: ChatBody) -> AnswerRules | None:
 
 def _parameters(function: Function) -> Schema:
     parameters = closed(function.parameters or {"properties": {}})
-    if parameters["type"] != "object":
+    if parameters.keywords["type"] != "object":
         raise ApiError(f"The parameters of {function.name} are no object. Give them that type.", param="tools")
-    return Schema.of(parameters)
+    return parameters
 
 
 def _with_objects_as_arguments(message: dict[str, Any]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ class Reasoning(JsonObject):
 
 class Text(JsonObject):
     format: dict[str, Any] = Field(default={"type": "text"})
-    verbosity: Literal["medium"] | None = None
+    verbosity: str | None = None  # a hint, which no template reads
 
 
 class ResponsesBody(Body):
@@ -50,7 +50,7 @@ class ResponsesBody(Body):
         kind, schema = _typed(self.text.format)
         fields = {name: getattr(self, name) for name in Body.model_fields}
         fields |= {
-            "messages": system + _messages(items),
+            "messages": _messages(system + items),
             "max_tokens": self.max_output_tokens,
             "tools": list(map(_function, self.tools)),
             "tool_choice": self.tool_choice if isinstance(self.tool_choice, str) else _function(self.tool_choice),
@@ -65,6 +65,7 @@ class ResponsesBody(Body):
 def _messages(items: list[Item]) -> list[Item]:
     """An answer's reasoning, text and calls are items of their own here, and one message in a chat."""
     messages: list[Item] = []
+    names: dict[str, str] = {}  # of the functions, by the ids of their calls
 
     def answer(*later_parts: str) -> Item:
         """The answer that the next part belongs to: the last one, unless that has got further."""
@@ -83,12 +84,16 @@ def _messages(items: list[Item]) -> list[Item]:
             case {"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments}:
                 call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
                 answer().setdefault("tool_calls", []).append(call)
+                names[str(call_id)] = name
             case {"type": "function_call_output", "call_id": call_id, "output": output}:
-                messages.append({"role": "tool", "tool_call_id": call_id, "content": output})
+                messages.append({"role": "tool", "tool_call_id": call_id, "name": names.get(str(call_id)), "content": output})
+            case {"role": "system" | "developer", "content": content} if [x["role"] for x in messages] == ["system"]:
+                # Many templates take only one system message.
+                messages[0]["content"] = [*_parts(messages[0]["content"]), *_parts("\n\n"), *_parts(content)]
             case {"role": "assistant", "content": content}:
                 answer("content")["content"] = content
             case {"role": role, "content": content}:
-                messages.append({"role": role, "content": content})
+                messages.append({"role": "system" if role == "developer" else role, "content": content})
             case _:
                 raise ApiError(
                     f"input has an item of the type {str(item.get('type'))[:50]!r} that cannot be read. Send whole "
@@ -96,6 +101,10 @@ def _messages(items: list[Item]) -> list[Item]:
                     param="input",
                 )
     return messages
+
+
+def _parts(content: Any) -> list[Any]:
+    return content if isinstance(content, list) else [{"type": "text", "text": content}]
 
 
 def _function(tool: Item) -> Item:

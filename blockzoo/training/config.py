@@ -64,7 +64,7 @@ class RunConfig:
 
 
 def resolve_task(source: Source, options: Keywords) -> Task:
-    paths = {name: options.flat[name] for name in ("draft", "teacher")}
+    paths = {name: options.flat[name] for name in ("draft", "teacher", "chat_template")}
     options = options.replace(**{name: _named(path) for name, path in paths.items() if path})
     if head_data := options[HeadOptions].head_data:
         options = options.replace(head_data=_named(head_data))

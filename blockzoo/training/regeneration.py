@@ -55,6 +55,8 @@ class Regeneration:
         self._ended_early = 0
         temperature = options[PostTrainingOptions].temperature
         self._settings = [model_digest, self._new_tokens, longest, *([temperature] if temperature else [])]
+        if options[TemplateOptions].chat_template:
+            self._settings.append(dict(metadata.files)["chat_template.jinja"].decode())
         decoding = {"batch_size": _BATCH_SIZE, "schedule": "plain", "generation_config": False}
         decoding["raw"] = bool(options[PostTrainingOptions].raw)
         decoding |= {"temperature": temperature, "seed": options[BatchOptions].seed}

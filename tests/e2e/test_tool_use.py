@@ -59,6 +59,7 @@ def test_eval_judges_every_turn_after_its_true_history(model, tmp_path):
         chat("Quiet", brew),
         {"messages": chat("Bare", pay)["messages"]},
     ]
+    rows[0]["messages"][1] = {"role": "assistant", "content": tagged(brew, pay)}  # as Hermes' own data has them
     answers = {
         "Both": f"<think>Hmm.</think>{tagged(call('pay', sum=5.0), brew)}",
         "Wrong": tagged(call("brew", cups=3)),

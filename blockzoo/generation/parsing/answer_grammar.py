@@ -32,7 +32,8 @@ def answer_grammar(tokenizer: Tokenizer, expected: ExpectedAnswer, rules: Answer
     if rules.calls != "required":
         heading = lark.literal(reasoning.channel_marks[0]) if reasoning.channel_marks else ""
         no_call = [text for form in formats for text in _call_texts(tokenizer, form, expected.tools, rules)]
-        content = lark.text([*not_reasoning, *no_call]) if rules.schema is None else lark.json(rules.schema)
+        not_empty = [r"/\s*/"] * (rules.calls == "none")
+        content = lark.text([*not_reasoning, *no_call, *not_empty]) if rules.schema is None else lark.json(rules.schema)
         endings.append(f"{heading} {content}")
     for form in formats if rules.calls != "none" else ():
         if may_speak_first and not form.is_bare:
@@ -45,7 +46,9 @@ def answer_grammar(tokenizer: Tokenizer, expected: ExpectedAnswer, rules: Answer
     thought = f"{lark.until(reasoning.closing)} {blanks if rules.schema is not None else ''}"
     if expected.block == "open":
         return lark.source(f"{thought} {ending}")
-    if expected.block == "possible" and answer_format(tokenizer).own_reasoning:
+    # A model that is kept from its call would go on to any think tag that starts alike, and call in there.
+    is_detour = rules.calls == "none" and bool(formats) and _first_tokens(tokenizer, reasoning.opening)
+    if expected.block == "possible" and answer_format(tokenizer).own_reasoning and not is_detour:
         return lark.source(f"({lark.literal(reasoning.opening)} {thought})? {ending}")
     return lark.source(ending)
 
@@ -61,7 +64,13 @@ def _call_texts(tokenizer: Tokenizer, form: CallFormat, tools: Tools, rules: Ans
     if rules.calls == "none":
         # A tag of several tokens must be ruled out at its start. A model that is stopped at its end only misspells it.
         for opening in form.openings:
-            first, *others = tokenizer.decode_each(tokenizer.encode(opening, add_special_tokens=False))
-            if others and first.startswith(("<", "[")):
-                texts += [starting_with(first), containing(first + others[0])]
+            if tokens := _first_tokens(tokenizer, opening):
+                texts += [starting_with(tokens[0]), containing("".join(tokens))]
     return texts
+
+
+def _first_tokens(tokenizer: Tokenizer, tag: str) -> list[str]:
+    """The first two tokens of a tag that is spelled in several, or else none."""
+    tokens = tokenizer.decode_each(tokenizer.encode(tag, add_special_tokens=False))
+    is_spelled = len(tokens) > 1 and tag.startswith(("<", "[")) and tokens[0] not in tokenizer.added_tokens.values()
+    return tokens[:2] if is_spelled else []

@@ -1,10 +1,11 @@
 """The ways in which a call spells its arguments. Each reads them, writes them, and gives their grammar.
 
-A grammar keeps to the template's own spelling where it can. For a value with further constraints, such as a pattern, it
-asks for JSON, which llguidance enforces in full, and which every reader here takes.
+A grammar keeps to the template's own spelling where it can. For a value with further constraints, such as a range, it
+asks for JSON, which llguidance enforces in full, and which the readers here take too.
 """
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -15,6 +16,7 @@ from blockzoo.generation.sampling.grammar import SchemaError
 from blockzoo.generation.sampling.lark import Lark, quoted
 
 _OBJECT_KEYWORDS = ("properties", "required", "additionalProperties")
+_TEXT_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
 _PYTHON_CONSTANTS = {"boolean": '"True" | "False"', "null": '"None"'}
 _NATIVE_DEPTH = 4  # deeper values are JSON, which also ends a schema that refers to itself
 
@@ -127,25 +129,41 @@ class XmlArguments:
 
     def _value(self, lark: Lark, choices: list[Schema]) -> str:
         """A value with its closing tag."""
-        if any(choice.is_plain("string") or not choice.keywords for choice in choices):
+        if any(choice.is_plain("string", "format") or not choice.keywords for choice in choices):
             return lark.until(self._CLOSING)
-        values = (quoted(x.constant_text) if x.constant_text else _json_or_constant(lark, x) for x in choices)
-        return f"{lark.either(values)} {quoted(self._CLOSING)}"
+        closing = quoted(self._CLOSING)
+        return lark.either(
+            lark.matching(_text_patterns(x), self._CLOSING)
+            if x.is_plain("string", *_TEXT_KEYWORDS)
+            else f"({quoted(x.constant_text) if x.constant_text is not None else _json_or_constant(lark, x)}) {closing}"
+            for x in choices
+        )
 
     def _typed(self, text: str, choices: list[Schema]) -> Any:
+        """The text itself, unless it spells a value of another type that the schema allows."""
         if any(choice.constant_text == text for choice in choices):
             return text
         value = value_or_text(text)
-        if any(choice.is_plain("string") for choice in choices):
-            return value if any(_is_of(choice, value) for choice in choices) and not isinstance(value, str) else text
-        is_text_only = all(choice.keywords.get("type") == "string" for choice in choices)
-        return text if is_text_only and not isinstance(value, str) else value
+        takes_text = any(x.keywords.get("type") == "string" or x.constant_text is not None for x in choices)
+        is_other = not isinstance(value, str) and (not takes_text or any(_is_of(x, value) for x in choices))
+        return value if is_other else text
 
 
 def _is_of(schema: Schema, value: Any) -> bool:
-    """Whether the value has the schema's type."""
+    """Whether the value is the schema's constant, or has its type."""
     kinds = {bool: "boolean", int: "integer number", float: "number", list: "array", dict: "object"}
-    return schema.keywords.get("type") in kinds.get(type(value), "null").split()
+    is_constant = "const" in schema.keywords and schema.keywords["const"] == value
+    return is_constant or schema.keywords.get("type") in kinds.get(type(value), "null").split()
+
+
+def _text_patterns(schema: Schema) -> list[str]:
+    """Regular expressions that all of a bare string must match. `format` only describes it, as in JSON Schema."""
+    own = schema.keywords
+    patterns = [f"(?s:.{{{own.get('minLength', 0)},{own.get('maxLength', '')}}})"]
+    if isinstance(pattern := own.get("pattern"), str):  # it may match anywhere, unless it has anchors
+        before, inner, after = re.fullmatch(r"(?s)(\^?)(.*?)((?<!\\)\$|)", pattern).groups()  # type: ignore[union-attr]
+        patterns.append("(?s:.*)" * (not before) + f"(?:{inner})" + "(?s:.*)" * (not after))
+    return patterns
 
 
 def _properties(lark: Lark, schema: Schema, pair: Callable[[str, Schema], str], separator: str) -> str:

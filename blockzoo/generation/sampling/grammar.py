@@ -161,5 +161,7 @@ def _unusable(reason: str) -> SchemaError:
             "The JSON schema has a oneOf whose choices may overlap, which cannot be followed token by token. "
             "Use anyOf, or give each choice its own type or a required const."
         )
+    if "regex parse error" in reason:
+        return SchemaError("The JSON schema has a pattern that cannot be followed, as with a lookahead. Simplify it.")
     cause = re.sub(r"^at \S+ (failed to compile JSON schema: )?", "", reason.strip().splitlines()[0])
     return SchemaError(f"The JSON schema cannot be followed ({cause[:200]}). Mend or simplify it.")

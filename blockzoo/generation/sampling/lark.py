@@ -10,6 +10,7 @@ from blockzoo.errors import BlockzooError
 from blockzoo.options.generation import LARGEST_SCHEMA
 
 ANY_TEXT = "/(?s:.*)/"  # it never matches a special token
+_IN_PATTERN = {"/": r"\/", "\n": r"\n", "\\\n": r"\n"}
 _LARGEST_GRAMMAR = 2**22  # characters
 # The lexer takes the longest match and never goes back. So a literal is cut where another, or JSON, may part from it.
 _LEXEME = re.compile(r'(\n|\{|"[^"\n]*"|[:,] )')
@@ -60,6 +61,12 @@ class Lark:
     def text(self, ruled_out: Iterable[str] = (), ending: str = "") -> str:
         """Any text with this ending, that matches none of the expressions."""
         return self._named("TEXT", f": {_without(ruled_out, ending)}")
+
+    def matching(self, patterns: Iterable[str], mark: str) -> str:
+        """A text that matches all the regular expressions, and then the first `mark`."""
+        escaped = (re.sub(r"(?s)\\.|[/\n]", lambda x: _IN_PATTERN.get(x[0], x[0]), pattern) for pattern in patterns)
+        text = " & ".join([*(f"/{pattern}/" for pattern in escaped), f"~({containing(mark.strip())})"])
+        return self._named("TEXT", f": ({text}) {quoted(mark)}")
 
     def until(self, mark: str, ruled_out: Iterable[str] = ()) -> str:
         """Any text that matches none of the expressions, and then the first `mark`."""

@@ -20,7 +20,7 @@ from blockzoo.generation.parsing.calls import FAMILIES, Call, same_calls
 from blockzoo.generation.parsing.formats import answer_format, calls_of
 from blockzoo.generation.parsing.literals import value_or_text
 from blockzoo.generation.parsing.parser import AnswerParser
-from blockzoo.generation.parsing.schemas import Schema, closed
+from blockzoo.generation.parsing.schemas import closed
 from blockzoo.generation.request import EncodedPrompt
 from blockzoo.generation.sampling.grammar import Grammar
 
@@ -43,7 +43,7 @@ TOOLS = [
     {"type": "function", "function": {"name": name, "description": "Orders.", "parameters": parameters}}
     for name, parameters in PARAMETERS.items()
 ]
-STRICT = {name: Schema.of(closed(parameters)) for name, parameters in PARAMETERS.items()}
+STRICT = {name: closed(parameters) for name, parameters in PARAMETERS.items()}
 TEA = Call("order", {"count": 2, "cups": [{"size": "s"}, {"size": "m"}], "hot": True, "note": "7", "table": None})
 TRICKY = Call("order", {"code": "12", "count": 1, "note": 'Bo\'s "thé" (a=1]}\n\\ </tool_call>'})
 ALL = Call("order_all", {})
@@ -73,7 +73,9 @@ over_templates = pytest.mark.parametrize("name", PUBLISHED)
 @cache
 def tokenizer_of(name):
     eos, *others = PUBLISHED[name][0]
-    tokenizer = with_template(CHATML if name == "chatml-tools" else real(name), eos, stops=others)
+    if name == "chatml-tools":  # as in SmolLM2's vocabulary, its tags are no tokens
+        return with_template("<|im_start|>", eos, files={"chat_template.jinja": CHATML})
+    tokenizer = with_template(real(name), eos, stops=others)
     if name == "qwen3":  # in its vocabulary, the tags are tokens that are not special
         tags = {"<tool_call>": tokenizer.size, "</tool_call>": tokenizer.size + 1}
         tokenizer = with_template(real(name), eos, files={"added_tokens.json": json.dumps(tags)})
@@ -145,7 +147,7 @@ def test_a_rendered_message_is_read_back_whole_and_by_character(name):
 @over_templates
 def test_each_choice_allows_just_its_own_answers_as_the_template_writes_them(name):
     _, reasons, is_parallel = PUBLISHED[name]
-    thought = "Hmm." * reasons
+    thought = "Hmm." * (reasons and name not in ("chatml-tools", "mistral_medium_3_5"))  # see the test of `none` below
 
     def verdicts(message, **rules):
         expected, text = written(name, message)
@@ -183,7 +185,34 @@ def test_any_answer_that_a_required_grammar_allows_has_valid_calls(name):
         _, content, calls = parts_of(expected.message(text := tokenizer.decode_after(ids[:-1]), salt=0))
         assert calls and not content, text
         for call in calls:
-            jsonschema.validate(call.arguments, closed(PARAMETERS[call.name]))
+            jsonschema.validate(call.arguments, PARAMETERS[call.name] | {"additionalProperties": False})
+
+
+@pytest.mark.parametrize(
+    ("schema", "right", "wrong"),
+    [
+        ({"anyOf": [{"type": "string", "maxLength": 8}, {"type": "null"}]}, ["12345", '{"a": 1}', None], ["x" * 9]),
+        ({"anyOf": [{"type": "string", "enum": ["1", "c"]}, {"type": "null"}]}, ["1", "c", None], ["d"]),
+        ({"type": "string", "minLength": 2, "x-widget": "line"}, ['"use strict"', "a\nb"], ["a"]),
+        ({"type": "string", "pattern": "^a/[0-9]+$", "nullable": True}, ["a/12", None], ["ba/1", "a/"]),
+        ({"type": "string", "format": "date"}, ["2024-01-02"], []),
+        ({"type": ["integer", "string"]}, [5, "five"], []),
+        ({"$ref": "#/properties/other"}, [False], ["no"]),
+    ],
+)
+def test_xml_keeps_a_values_type_and_its_own_spelling(schema, right, wrong):
+    tools = {"order": closed({"properties": {"it": schema, "other": {"type": "boolean"}}})}
+    for value in [*right, *wrong]:
+        expected, text = written("qwen3_coder", message_of(calls=[call := Call("order", {"it": value})]))
+        expected = expected._replace(tools=tools)
+        assert allows("qwen3_coder", grammar_of("qwen3_coder", expected, tools=tools), text) == (value in right)
+        assert value in wrong or calls_of(expected.message(text, salt=0)) == [call]
+
+
+def test_a_model_that_may_not_call_finds_no_other_way_to_go_on_from_the_tags_start():
+    grammar = grammar_of("chatml-tools", expected_of("chatml-tools"), "none")
+    texts = ["<think>a</think>b", "<tool>", "See <tool_cal", "", "a < b"]
+    assert [allows("chatml-tools", grammar, text) for text in texts] == [False] * 4 + [True]
 
 
 @pytest.mark.parametrize(
