@@ -172,7 +172,7 @@ def steps_of(runner):
     return program.compiled.result()
 
 
-@pytest.mark.parametrize("way", ["plain", "separate", "tail", "fused", "blocks"])
+@pytest.mark.parametrize("way", ["plain", "separate", "tail", "fused", "tree", "blocks"])
 def test_greedy_decoding_has_no_branch_and_gives_the_tokens_of_the_cpu(llama, way, tmp_path):
     if way == "blocks":
         model, options = (
