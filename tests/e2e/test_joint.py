@@ -177,7 +177,7 @@ def test_eval_judges_answers(joint, cli, tmp_path):
     (scores,), answers = result.records, blockzoo.generate(joint, [*ASKED, "Tea?", "Tea?"], max_new_tokens=24)
     tokens, passes = sum(len(a.token_ids) for a in answers), sum(1 + a.forwards for a in answers)
     assert (scores["exact_match"], scores["tokens_per_pass"]) == (2 / 3, tokens / passes)
-    assert scores["tokens_per_second"] > 0 and "1 of 4 rows end in no answer" in result.err
+    assert scores["tokens_per_second"] > 0 and "1 of 4 questions have no answer" in result.err
     kept = tiny.read_rows(tmp_path / "answers.jsonl")
     assert [row["exact_match"] for row in kept] == [True, True, False, None]
     assert kept[2] | {"prompt": 0} == {
@@ -186,6 +186,7 @@ def test_eval_judges_answers(joint, cli, tmp_path):
         "reference": "Black tea, no milk.",
         "exact_match": False,
         "stopped": True,
+        "passes": answers[2].passes,
     }
     assert (
         "exact match 100.0%\n1.00 tokens a pass"
