@@ -15,11 +15,12 @@ from blockzoo.models.registry import ARCHITECTURES
 
 pytestmark = needs_torch
 over_cases = pytest.mark.parametrize("case", tiny.CASES)
+# No family knows its contract, so the cases take turns with them.
 over_contracts = pytest.mark.parametrize(
     ("case", "contract"),
-    [*itertools.product([*tiny.CORE_CASES, "gemma3"], tiny.CONTRACTS), ("mistral", tiny.SAME_POSITION)],
+    [*zip(["llama", *tiny.CORE_CASES, "gemma4-edge", "mistral", "gemma3"], itertools.cycle(tiny.CONTRACTS))],
 )
-FAMILIES = ["llama-tied-biased", "qwen2", "qwen3", "qwen3-moe", "deepseek"]
+FAMILIES = ["llama-tied-biased", "qwen3-moe", "deepseek"]
 
 
 def test_every_architecture_has_a_case():

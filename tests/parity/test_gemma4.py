@@ -52,7 +52,7 @@ def test_heads_decode_through_a_shared_prefix_and_sharing_layers_cache_nothing(c
         folder = tiny.saved_head(heads.with_random_head(base), tmp_path / "head")
     else:
         folder = dflash_heads.write(tmp_path / "head", dflash_heads.dflash_config(), dflash_heads.tensors())
-    engine, build = online(base, draft=folder, schedule="fused")
+    engine, build = online(base, batch_size=2, draft=folder, schedule="fused")
     text = tiny.token_ids(1, 150)[0].tolist()
     jobs = finished(engine, build(text[:140], max_new_tokens=9))
     jobs += finished(engine, *(build(prompt, max_new_tokens=9) for prompt in (text, text[:3])))

@@ -126,6 +126,7 @@ def assert_adapter_is_the_export(run, base):
         ("deepseek", {"router_bias_rate": 0.01}),
         ("gemma4+towers", DIFFUSION),
         ("gemma4-moe", DIFFUSION),
+        ("nemotron-h", DIFFUSION),
     ],
     ids=str,
 )

@@ -243,7 +243,7 @@ def loaded_by_transformers(folder, **options):
     """With the family's own class, whatever model_type a block-diffusion export has."""
     import transformers
 
-    config = read_json(Path(folder, "config.json")) if Path(folder).is_dir() else {}
+    config = transformers.PreTrainedConfig.get_config_dict(folder)[0] if Path(folder).is_dir() else {}
     if family := config.get("block_diffusion", {}).get("base_model_type"):
         settings = {key.removeprefix("base_"): x for key, x in config.items() if key not in ("model_type", "auto_map")}
         options["config"] = transformers.AutoConfig.for_model(family, **settings)

@@ -181,7 +181,7 @@ class AdapterExport:
 
     def _module_name(self, tensor: str) -> str:
         """The name that transformers gives to the tensor's module in the base."""
-        module = tensor.rpartition(".")[0]
+        module = re.sub(r"^backbone\.", "model.", tensor.rpartition(".")[0])  # as Nemotron-H's files have it
         return wrapped_name(module) if self._root.is_text_part else module
 
     def _on_host(self, name: str, array: jax.Array) -> np.ndarray:
