@@ -253,10 +253,11 @@ def test_a_trained_dspark_head_accepts_what_a_slow_spelling_does(base, tmp_path)
     assert 8 < answer.forwards == passes < 25
 
 
+@pytest.mark.parametrize("case", ["gemma3", "gemma4-edge"])
 @torch.no_grad()
-def test_a_new_head_on_a_scaled_embedding_drafts_the_same_in_the_package(checkpoint, tmp_path):
+def test_a_new_head_on_a_scaled_embedding_drafts_the_same_in_the_package(checkpoint, case, tmp_path):
     """The package takes the table's bare rows, as vLLM does. A head that does not say so gets the family's scale."""
-    base, head = checkpoint("gemma3"), tmp_path / "head"
+    base, head = checkpoint(case), tmp_path / "head"
     blockzoo.train(base, tiny.CHATS, head, objective="block_draft", head_type="dflash", head_layers=1, max_steps=1)
     ids, config, models = tiny.token_ids(1, 30), tiny.read_json(head / "config.json"), their_models(base, head)
 
