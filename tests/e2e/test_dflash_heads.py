@@ -64,7 +64,7 @@ def test_a_batch_verifies_as_many_drafts_as_the_confidence_layer_trusts(base, tr
     assert losses[-1] < 0.9 * losses[0]
 
     def sure_of(bias):
-        """Each slot's acceptance, and the answers with their passes, if every draft has the same confidence."""
+        """Which slots are ever verified, if every draft has the same confidence."""
         tensors = tiny.read_tensors(head)
         layer = {"weight": 0 * tensors["confidence_head.proj.weight"], "bias": np.float32([bias])}
         edited = tiny.edited(
@@ -72,7 +72,7 @@ def test_a_batch_verifies_as_many_drafts_as_the_confidence_layer_trusts(base, tr
         )
         result = blockzoo.evaluate(base, rows, draft=edited, generate=True, max_new_tokens=24)
         assert answers(base, draft=edited)[0] == answers(base)[0]
-        return [share > 0 for share in result.acceptance]
+        return [share is not None for share in result.acceptance]
 
     # For two rows on a CPU, three drafts take a step about 1.2 times as long as one: (1 + c + c² + c³) / (1 + c).
     assert sure_of(-1) == [True, False, False]
