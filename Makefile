@@ -82,7 +82,7 @@ test-native: .venv-test/installed
 
 test-gpu-check: .venv-test/installed
 	$(MAKE) gpu-check PYTHON=.venv-test/bin/python \
-		GPU_CHECK="--tiny --minutes 30 --stages kernels decode-1.7B train decode-recurrent train-recurrent experts peer"
+		GPU_CHECK="--tiny --minutes 30 --stages kernels agreement decode-1.7B train train-recurrent experts peer"
 
 test-trackers: .venv-trackers/installed
 	.venv-trackers/bin/pytest tests/e2e/test_trackers.py

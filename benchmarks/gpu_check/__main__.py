@@ -12,15 +12,16 @@ import tempfile
 import time
 from pathlib import Path
 
-OBJECTIVES = ["joint", "block diffusion", "DSpark head"]
+OBJECTIVES = ["DSpark head", "joint", "block diffusion"]
 # Each stage's share of the time, and its arguments. One may use what those before it have left.
 STAGES = {
     "kernels": (5, ["kernels"]),
-    "decode-1.7B": (10, ["decode", "Qwen3-1.7B", "plain", "16 slots", "64 slots", "tree of 63"]),
-    "decode-8B": (11, ["decode", "Qwen3-8B", "plain", "batch", "16 slots", "64 slots"]),
+    "agreement": (3, ["agreement"]),
+    "decode-1.7B": (10, ["decode", "Qwen3-1.7B", "plain", "tree of 63", "16 slots", "64 slots"]),
+    "decode-recurrent": (5, ["decode", "Qwen3.5-0.8B", "plain"]),
     "train": (13, ["train", "Qwen3-1.7B", *OBJECTIVES]),
-    "decode-recurrent": (6, ["decode", "Qwen3.5-0.8B", "plain", "tree of 63"]),
     "train-recurrent": (5, ["train", "Qwen3.5-0.8B", "joint"]),
+    "decode-8B": (9, ["decode", "Qwen3-8B", "plain", "batch", "16 slots", "64 slots"]),
     "experts": (3, ["experts", "Qwen3-30B-A3B"]),
     "peer": (9, ["peer", "Qwen3-1.7B", *OBJECTIVES]),
 }
@@ -43,9 +44,10 @@ def run_stage(name, is_tiny, seconds):
 
 
 def tables(records):
-    speeds = {record["work"]: record.get("speed") for record in records}
+    results = [record for record in records if record["result"]]
+    speeds = {record["work"]: record.get("speed") for record in results}
     yield "| Work | Result | Tokens a second | To PyTorch |\n|---|---|---|---|"
-    for record in records:
+    for record in results:
         speed, peer = speeds[record["work"]], speeds.get(record["work"] + PEER)
         cells = f"{speed:,.0f}" if speed else "", f"{speed / peer:.2f}x" if speed and peer else ""
         result = record["result"] + ", **FAILED**" * record.get("failed", False)

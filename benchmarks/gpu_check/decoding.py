@@ -6,6 +6,7 @@ Untrained drafts pass only by chance, so it is the time of a pass that carries o
 import time
 
 import measuring
+import numpy as np
 
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.contracts.settings import SelfDraftSettings
@@ -65,5 +66,18 @@ def measure(folder, cases, backend, sizes, report):
         seconds, speed, passes = decoding.timed()
         plain_seconds = plain_seconds or seconds
         result = f"{1e3 * seconds:.2f} ms a pass, {seconds / plain_seconds:.2f} plain passes, {first:.0f} s to compile"
-        kernels = profile.by_kernel(profile.kernel_runs(decoding.answers), passes)
-        report(f"{folder.name}, {work}", result, speed=None if "drafts" in options else speed, profile=kernels)
+        result += ", as the mean of a pass that drafts and one that verifies" * ("tree_size" in options)
+        report(work := f"{folder.name}, {work}", result, speed=None if "drafts" in options else speed)
+        profile.report_on(report, work, decoding.answers, passes)
+
+
+def check(folder, backend, report):
+    """In float32, each decoder's tokens must be those that a pass without a cache finds likeliest."""
+    model = with_random_weights(CheckpointMetadata.read(folder).build(backend.for_weights_in("float32")), "float32")
+    for work, options in {"plain": {}, "tree": {"drafts": 2, "tree_size": 7}}.items():
+        answers = Decoding(model, 70, 12, rows=2, **options).answers()
+        rows = np.array([answer.prompt_token_ids + answer.token_ids for answer in answers])
+        logits = np.asarray(model(rows))[:, 69:-1]
+        regret = logits.max(-1) - np.take_along_axis(logits, rows[:, 70:, None], -1)[..., 0]
+        error = regret.max() / logits.std()
+        report(f"Paged and recurrent decoding, {work}", f"error {error:.1e}", failed=not error < 1e-3)

@@ -29,6 +29,5 @@ def measure(config, backend, sizes, report):
     seconds, step = timed(lambda x, gates, weights: mix_experts(x, gates, chosen, weights, backend), *inputs)
     kernel = backend.expert_kernel_for(weights, inputs[0], chosen).__name__
     result = f"{kernel}, {1e3 * seconds:.1f} ms, {seconds / useful:.2f}x the time of the useful products"
-    report(
-        f"{top} of {count} experts, {tokens:,} tokens", result, profile=profile.by_kernel(profile.kernel_runs(step), 1)
-    )
+    report(work := f"{top} of {count} experts, {tokens:,} tokens", result)
+    profile.report_on(report, work, step, 1)

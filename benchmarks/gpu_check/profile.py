@@ -10,6 +10,12 @@ import jax
 _SHOWN = 8
 
 
+def report_on(report, work, function, repeats):
+    """Called after the work's own report, so that a profiler that fails loses no timing."""
+    if runs := kernel_runs(function):
+        report(work, None, profile=by_kernel(runs, repeats))
+
+
 def kernel_runs(function):
     """Each kernel that the function ran, in order: its name, its start and its duration in nanoseconds."""
     options = jax.profiler.ProfileOptions()

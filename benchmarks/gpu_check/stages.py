@@ -32,7 +32,7 @@ FULL = Sizes(rows=16, length=1024, steps=5, prompt_length=128, new_tokens=256, b
 TINY = Sizes(rows=2, length=16, steps=2, prompt_length=4, new_tokens=4, batch=2)
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("stage", choices=["kernels", "experts", "decode", "train", "peer"])
+parser.add_argument("stage", choices=["kernels", "agreement", "experts", "decode", "train", "peer"])
 parser.add_argument("shape", nargs="?")
 parser.add_argument("cases", nargs="*")
 parser.add_argument("--tiny", action="store_true")
@@ -58,6 +58,13 @@ def kernels(folder):
     from gpu_check import kernels
 
     kernels.check(backend_under_test(), args.tiny, report)
+
+
+def agreement(folder):
+    from gpu_check import decoding
+
+    config = config_of("Qwen3.5-0.8B", is_tiny=True) | {"tie_word_embeddings": False}  # or it would repeat one token
+    decoding.check(write_folder(folder / "tiny", config), backend_under_test(), report)
 
 
 def experts(folder):

@@ -81,11 +81,5 @@ def measure(folder, text, objective, backend, sizes, report):
     ]
     notes += [f"{stats['peak_bytes_in_use'] / 1e9:.0f} GB"] if (stats := device.memory_stats()) else []
     notes += [f"{compiled - started:.0f} s to the first step"]
-    kernels = profile.by_kernel(profile.kernel_runs(lambda: steps(2)), 2)
-    report(
-        f"{folder.name}, {objective}",
-        ", ".join(notes),
-        speed=tokens / seconds,
-        failed=not last < first,
-        profile=kernels,
-    )
+    report(work := f"{folder.name}, {objective}", ", ".join(notes), speed=tokens / seconds, failed=not last < first)
+    profile.report_on(report, work, lambda: steps(2), 2)

@@ -148,7 +148,7 @@ class Backend:
         kernel = FUSED_KERNELS.get(self.attention_kernel)
         if kernel is None or head_size > _WIDEST_HEAD:
             return None
-        if self.compute_dtype == "float32" and not kernel.takes_float32:
+        if self.compute_dtype == "float32" and not (kernel.takes_float32 or self.interprets_kernels):
             return None
         needs_trial = self.tries_kernels and head_size > _USUAL_HEAD
         if needs_trial and not trial.attention_works(self.attention_kernel, _WIDEST_HEAD):
@@ -169,7 +169,7 @@ class Backend:
             raise BlockzooError(f"{flag} needs a {kernel.platform.upper()}. Leave the flag out.")
         if find_spec(kernel.module) is None:
             raise BlockzooError(f"{flag} needs {kernel.module}, which is not installed. {kernel.advice}")
-        if self.compute_dtype == "float32" and not kernel.takes_float32:
+        if self.compute_dtype == "float32" and not (kernel.takes_float32 or self.interprets_kernels):
             raise BlockzooError(f"{flag} cannot compute in float32. Leave one of the two flags out.")
 
     def compile_training(self, program: jax.stages.Lowered) -> jax.stages.Compiled:
@@ -202,7 +202,7 @@ class Backend:
 
 
 PORTABLE = Backend()
-GPU = Backend(platform="gpu", attention_kernel="triton")
+GPU = Backend(platform="gpu", attention_kernel="cudnn")
 TPU = Backend(platform="tpu", attention_kernel="splash", expert_kernel=grouped.ragged)
 
 # XLA's usual CPU scheduler starts every operation as early as it can, and so holds far more memory at once.

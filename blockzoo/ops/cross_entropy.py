@@ -59,10 +59,7 @@ def cross_entropy(
     backend: Backend,
     transform: Transform = jnp.asarray,
 ) -> Scores:
-    """The loss of aligned hidden states. Targets are token ids [batch, length], or a teacher's hidden states.
-
-    Against a teacher, the loss is the KL divergence from its distribution. Targets and weights get no gradient.
-    """
+    """The loss of aligned hidden states, against token ids [batch, length]. The weights get no gradient."""
     vocabulary = _vocabulary_axes(len(unembedding), weights.size)
     rows, slots = (
         dividing_axes(tuple(axis for axis in axes if axis not in vocabulary), length)
@@ -107,13 +104,10 @@ def _on_device(head: _Head, aligned: Array, unembedding: Array, targets: Array, 
 
 def _losses(head: _Head, log_probs: Array, table: Array, targets: Array) -> tuple[Array, Array]:
     """This device's part of the losses [c] of log_probs [v, c], and of the target distributions [v, c]."""
-    if targets.ndim == 1:
-        own = targets - (jax.lax.axis_index(head.axes) * len(table) if head.axes else 0)
-        picked = jnp.take_along_axis(log_probs, own[None], axis=0)[0]
-        is_held = (own >= 0) & (own < len(table)) if head.axes else True
-        return -jnp.where(is_held, picked, 0), jax.nn.one_hot(own, len(table), axis=0)
-    target = head.log_softmax(head.transform(_logits(targets, table)))
-    return jnp.sum(jnp.exp(target) * (target - log_probs), axis=0), jnp.exp(target)
+    own = targets - (jax.lax.axis_index(head.axes) * len(table) if head.axes else 0)
+    picked = jnp.take_along_axis(log_probs, own[None], axis=0)[0]
+    is_held = (own >= 0) & (own < len(table)) if head.axes else True
+    return -jnp.where(is_held, picked, 0), jax.nn.one_hot(own, len(table), axis=0)
 
 
 def _logits(hidden: Array, table: Array) -> Array:

@@ -57,8 +57,8 @@ class ExecutionOptions:
     """Default: float32 on the CPU, and bfloat16 elsewhere. The trained weights are float32 either way."""
     offload_optimizer: bool = False
     """Keep the optimizer's state in the host's memory between steps."""
-    attention: Literal["xla", "splash", "triton", "tokamax", "cudnn"] | None = None
-    """Default: the first of splash (TPU), triton, tokamax and cudnn (GPU) that works here, or else xla."""
+    attention: Literal["xla", "splash", "tokamax", "cudnn"] | None = None
+    """Default: the first of splash (TPU), tokamax and cudnn (GPU) that works here, or else xla."""
     eval_every: Count | None = None
     """Steps between held-out evaluations. Default: only before and after the run; ten with the next two flags."""
     keep_best: bool = False

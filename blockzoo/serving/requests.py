@@ -6,15 +6,15 @@ from typing import Any
 
 from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.contracts.settings import grid_of
+from blockzoo.data.chat.template import RefusedMessages
 from blockzoo.data.rows.cells import parse_cell
 from blockzoo.data.rows.formats import Chat, recognise
 from blockzoo.generation.parsing.answer_grammar import AnswerRules, answer_grammar
 from blockzoo.generation.parsing.formats import answer_format
+from blockzoo.generation.parsing.parser import ExpectedAnswer
 from blockzoo.generation.parsing.schemas import Schema, closed
 from blockzoo.generation.request import EncodedPrompt, Request
 from blockzoo.generation.sampling.grammar import Grammar, SchemaError
-from blockzoo.generation.parsing.parser import ExpectedAnswer
-from blockzoo.data.chat.template import RefusedMessages
 from blockzoo.options.generation import SamplingOptions
 from blockzoo.serving.protocol import ApiError, Body, ChatBody, ChoicesBody, CompletionBody, Function, Tool
 from blockzoo.serving.responses_body import ResponsesBody
@@ -71,7 +71,9 @@ class RequestParser:
         assert prompt.expected
         grammar = None
         if rules and (rules.schema is not None or prompt.expected.formats):
-            grammar = self._grammar(prompt.expected, rules, strict={x.function.name for x in body.tools if x.function.strict})
+            grammar = self._grammar(
+                prompt.expected, rules, strict={x.function.name for x in body.tools if x.function.strict}
+            )
             if rules.calls == "none":  # nor is JSON that looks like a call one
                 prompt = prompt._replace(expected=prompt.expected._replace(tools={}))
         count = body.max_completion_tokens or body.max_tokens or self._longest

@@ -86,7 +86,9 @@ def _messages(items: list[Item]) -> list[Item]:
                 answer().setdefault("tool_calls", []).append(call)
                 names[str(call_id)] = name
             case {"type": "function_call_output", "call_id": call_id, "output": output}:
-                messages.append({"role": "tool", "tool_call_id": call_id, "name": names.get(str(call_id)), "content": output})
+                messages.append(
+                    {"role": "tool", "tool_call_id": call_id, "name": names.get(str(call_id)), "content": output}
+                )
             case {"role": "system" | "developer", "content": content} if [x["role"] for x in messages] == ["system"]:
                 # Many templates take only one system message.
                 messages[0]["content"] = [*_parts(messages[0]["content"]), *_parts("\n\n"), *_parts(content)]

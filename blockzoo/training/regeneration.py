@@ -28,7 +28,7 @@ from blockzoo.options.model import HubOptions, MeshOptions, TemplateOptions
 from blockzoo.options.training import PostTrainingOptions, RunOptions
 from blockzoo.training.config import Task
 from blockzoo.training.evaluation.held_out import Progress
-from blockzoo.training.run.folder import ELSEWHERE, RunFolder
+from blockzoo.training.run.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class Regeneration:
         }:
             raise BlockzooError(
                 f"--regenerate would write over its own data, {self._folder.answers}. "
-                f"Give the prompts as --data, {ELSEWHERE}"
+                f"Give the prompts as --data, {self._folder.elsewhere}"
             )
         count, digest = self._check(data, source)
         done = self._rows_done(digest)
@@ -149,7 +149,7 @@ class Regeneration:
             if not self._data_may_change:
                 raise BlockzooError(
                     f"{file} answers other data, or is of another model or length. "
-                    f"Add --accept-changed-data to write it anew, {ELSEWHERE}"
+                    f"Add --accept-changed-data to write it anew, {self._folder.elsewhere}"
                 )
         if file.exists():
             log.info("Moved the earlier answers to %s.", file.replace(file.with_name(f"{file.name}.old")))

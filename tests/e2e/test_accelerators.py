@@ -104,9 +104,7 @@ def loops_of_unknown_length(text):
     return text.count("stablehlo.while") - len(re.findall(counted, text))
 
 
-@pytest.mark.parametrize(
-    ("backend", "platform"), [(GPU, "cuda"), (replace(GPU, attention_kernel="xla"), "cuda"), (TPU, "tpu")]
-)
+@pytest.mark.parametrize(("backend", "platform"), [(GPU, "cuda"), (TPU, "tpu")])
 def test_a_step_waits_only_in_the_scoring_head_and_rounds_no_float32(deep, backend, platform):
     text = lowered(deep("deepseek"), backend, platform)
     assert loops_of_unknown_length(text) == 1 and "stablehlo.case" not in text

@@ -99,8 +99,9 @@ def test_a_page_stays_small_and_says_what_it_left_out():
 
 def test_the_advice_is_the_peak_unless_plain_decoding_is_faster():
     assert "Set num_speculative_tokens to 2, for about 1.50x" in text_of(page_of(["a"]))
-    slow = text_of(page_of(["a"], speeds=[0.9, 0.8], schedule="tree"))
-    assert "No number of drafts is expected to beat" in slow and "were trees" in slow
+    assert "No number of drafts is expected to beat" in text_of(page_of(["a"], speeds=[0.9, 0.8]))
+    of_trees = text_of(page_of(["a"], speeds=[1.5, 2.0], schedule="tree"))
+    assert "were trees" in of_trees and "for about" not in of_trees
 
 
 @pytest.mark.parametrize(

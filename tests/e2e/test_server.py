@@ -209,7 +209,8 @@ def test_responses_stream_their_items_and_take_them_back(client):
     made = {"id": call.call_id, "type": "function", "function": {"name": "order", "arguments": call.arguments}}
     history = [{"role": "assistant", "content": "Sure.", "tool_calls": [made]}, {"role": "tool", "content": "Done."}]
     same = client.chat.completions.create(
-        **ASK | {"messages": [{"role": "system", "content": "Be brief.\n\nBe kind."}, *HELLO, *history], "max_tokens": 5},
+        **ASK
+        | {"messages": [{"role": "system", "content": "Be brief.\n\nBe kind."}, *HELLO, *history], "max_tokens": 5},
         tools=[{"type": "function", "function": {key: tool[key] for key in ("name", "parameters", "strict")}}],
     )
     assert (later.usage.input_tokens, later.output_text) == (same.usage.prompt_tokens, same.choices[0].message.content)
@@ -220,10 +221,16 @@ def test_responses_stream_their_items_and_take_them_back(client):
 
 def test_a_schema_that_cannot_be_enforced_is_refused_only_if_it_is_strict(client):
     tags = {"type": "array", "items": {"type": "string", "format": "path"}, "uniqueItems": True}
-    function = {"name": "tag", "parameters": {"properties": {"hot": {"type": "boolean"}, "tags": tags}, "required": ["hot"]}}
+    function = {
+        "name": "tag",
+        "parameters": {"properties": {"hot": {"type": "boolean"}, "tags": tags}, "required": ["hot"]},
+    }
     ask = ASK | {"max_tokens": 60, "tool_choice": "required"}
     reply = client.chat.completions.create(**ask, tools=[{"type": "function", "function": function}])
-    assert reply.choices[0].message.tool_calls or '{"name": "tag", "arguments": {"hot": ' in reply.choices[0].message.content
+    assert (
+        reply.choices[0].message.tool_calls
+        or '{"name": "tag", "arguments": {"hot": ' in reply.choices[0].message.content
+    )
     with pytest.raises(openai.BadRequestError, match="The tool tag is strict"):
         client.chat.completions.create(**ask, tools=[{"type": "function", "function": function | {"strict": True}}])
 

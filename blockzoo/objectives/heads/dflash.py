@@ -59,6 +59,8 @@ class DFlashDraft(BlockDraft):
         layers, slots = _DEFAULT_SIZES[max(size for size in _DEFAULT_SIZES if size <= metadata.config.hidden_size)]
         if self.draft_vocab and self.draft:
             raise BlockzooError("A stored head keeps its vocabulary. Leave --draft-vocab or --draft out.")
+        if self.head_format == 1 and (self.draft_vocab or self.head_type == "dflash2"):
+            raise BlockzooError("A head of format 1 has no --draft-vocab, and is no dflash2. Leave --head-format out.")
         return replace(
             self,
             head_layers=self.head_layers or layers,

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 from jax import Array
 
 from blockzoo.contracts.slots import Slots
-from blockzoo.ops.attention import fused, triton
+from blockzoo.ops.attention import fused
 
 
 class Kernel(Protocol):
@@ -37,7 +37,6 @@ class FusedKernel(NamedTuple):
 
 FUSED_KERNELS = {  # of those for one platform, the better comes first
     "splash": FusedKernel(fused.splash, "tpu"),
-    "triton": FusedKernel(triton.triton, "gpu", module=triton.BACKEND),
     "tokamax": FusedKernel(
         fused.tokamax, "gpu", takes_float32=False, module="tokamax", advice='Run pip install ".[gpu]" in the checkout.'
     ),

@@ -9,9 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
-from hypothesis import given
-from hypothesis import strategies as st
-from hypothesis.extra.numpy import arrays
 from steps import lowered_for_hopper, step_program
 
 import blockzoo
@@ -24,14 +21,12 @@ from blockzoo.ops import trial
 from blockzoo.ops.attention import FUSED_KERNELS, fused
 from blockzoo.ops.attention.dense import dense, in_strips
 from blockzoo.ops.attention.tiled import seen_pairs, tiled
-from blockzoo.ops.attention.triton import may_see, triton
 from blockzoo.ops.backend import GPU
 
 KERNELS = {
     "dense": dense,
     "tiled": partial(tiled, tile=128),
     "strips": partial(in_strips, tile=128),
-    "triton": partial(triton, interpret=True),
     "splash": partial(fused.splash, interpret=True),
     "cudnn": partial(fused.cudnn, interpret=True),
     "tokamax": partial(fused.tokamax, interpret=True),
@@ -90,8 +85,10 @@ def test_a_kernel_equals_the_dense_mask(name, length, block_size, window, has_si
     jax.tree.map(compare, with_gradients(KERNELS[name]), with_gradients(by_hand))
 
 
-@pytest.mark.parametrize("count", [lambda *x: seen_pairs(*x).seen, lambda *x: may_see(*x).sum()], ids=["xla", "triton"])
-def test_tiles_that_nothing_sees_are_skipped(count):
+def test_tiles_that_nothing_sees_are_skipped():
+    def count(*arguments):
+        return seen_pairs(*arguments).seen
+
     position = jnp.arange(64)[None]
     causal = Slots.at(position, 1)
     assert count(causal, causal, 8, None) == 8 * 9 // 2
@@ -102,21 +99,14 @@ def test_tiles_that_nothing_sees_are_skipped(count):
     assert count(with_canvases, with_canvases, 8, None) == 2 * (4 * 5 // 2) + 4
 
 
-@given(arrays(np.int32, (4, 1, 12), elements=st.integers(0, 3), fill=st.nothing()), st.sampled_from([None, 1, 2]))
-def test_no_tile_that_is_seen_is_skipped(fields, window):
-    slots = Slots(fields[0] - 1, *fields[1:])
-    visible = slots.sees(slots, window) & (slots.example >= 0)[..., None]
-    assert (may_see(slots, slots, 2, window) >= visible.reshape(1, 6, 2, 6, 2).any(axis=(2, 4))).all()
-
-
 def test_a_default_kernel_is_tried_first(caplog, monkeypatch):
     def causal(query, key, value, queries, keys, window, sinks):
         return dense(query, key, value, queries._replace(block=queries.position), keys, window, sinks)
 
-    for name, kernel in {"emulated": KERNELS["triton"], "causal": causal}.items():
-        monkeypatch.setitem(FUSED_KERNELS, name, FUSED_KERNELS["triton"]._replace(function=kernel))
+    for name, kernel in {"emulated": KERNELS["cudnn"], "causal": causal}.items():
+        monkeypatch.setitem(FUSED_KERNELS, name, FUSED_KERNELS["cudnn"]._replace(function=kernel))
     assert trial.attention_works("emulated", 24) and not caplog.text
-    assert not trial.attention_works("triton", 24) and "triton attention kernel fails" in caplog.text  # there is no GPU
+    assert not trial.attention_works("cudnn", 24) and "cudnn attention kernel fails" in caplog.text  # there is no GPU
     assert not trial.attention_works("causal", 24) and "results are off" in caplog.text
 
 
@@ -137,7 +127,6 @@ def test_wide_heads_get_the_fused_kernel_if_the_card_takes_them(widest, monkeypa
     [
         ("splash", "tpu", "tpu_custom_call"),
         ("cudnn", "cuda", "__cudnn$fmha"),
-        ("triton", "cuda", "triton"),
         ("tokamax", "cuda", "mosaic_gpu"),
     ],
 )
@@ -153,7 +142,7 @@ def test_the_fused_kernels_lower_for_their_hardware(name, platform, call, has_si
     gradient = jax.grad(lambda *arrays: kernel(*arrays).astype("float32").sum(), (0, 1, 2))
     slots = slots_of(packed(2304, 4))
     arrays = *inputs(2304, "bfloat16", (64, 64) if has_sinks else (192, 128)), slots, slots
-    if name in ("triton", "tokamax"):
+    if name == "tokamax":
         text = lowered_for_hopper(gradient, *arrays)
     else:
         with jax.default_matmul_precision("default"):
