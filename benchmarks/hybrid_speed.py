@@ -9,6 +9,7 @@ import json
 import shutil
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from statistics import median
 
@@ -48,12 +49,17 @@ def blockzoo_steps(folder, length):
     words = np.random.default_rng(0).choice(["tea", "and", "one", "cup", "milk"], 2 * STEPS * length)
     rows = {"batch_size": 1, "max_length": length, "row_length": length, "max_steps": STEPS}
     times = []
-    with tempfile.TemporaryDirectory() as work:
+
+    def note_time(metrics, _):
+        times.append(time.perf_counter())
+        assert metrics["num_tokens"] == len(times) * length
+        if len(times) == STEPS:
+            raise SystemExit  # before the run writes its 12 GB
+
+    with tempfile.TemporaryDirectory() as work, suppress(SystemExit):
         (text := Path(work, "text.txt")).write_text(" ".join(words))
-        note_time = lambda *_: times.append(time.perf_counter())  # noqa: E731
-        options = {"objective": "causal", "compute_dtype": "float32", "on_step": note_time, **rows}
-        metrics = blockzoo.train(folder, text, Path(work, "run"), **options).metrics
-    assert metrics[-1]["num_tokens"] == STEPS * length
+        options = {"objective": "causal_lm", "compute_dtype": "float32", "on_step": note_time, **rows}
+        blockzoo.train(folder, text, Path(work, "run"), **options)
     return times
 
 
