@@ -250,7 +250,13 @@ class CheckpointMetadata:
         return dataclasses.replace(self, config_text=json.dumps(self.json | changes))
 
     def with_long_context(self) -> "CheckpointMetadata":
-        """A copy that takes its whole context, since LongRoPE has its long factors at every length. Others stay."""
+        """A copy that takes its whole context, since LongRoPE has its long factors at every length."""
+        if self.config.rope.rope_type != "longrope":
+            raise BlockzooError(
+                f"{self.source} has no LongRoPE, so it has no long factors to switch to. Leave --long-context or "
+                'long_context out. To stretch its context with YaRN, set "rope_type": "yarn" and a "factor" in its '
+                "config.json: in rope_parameters if it has them, or else in rope_scaling."
+            )
         if not self.config.rope.longest:
             return self
         log.info("LongRoPE takes its long factors for all tokens, so short texts get other logits than before.")

@@ -51,6 +51,7 @@ class DecoderConfig:
     # its path in the model and from any name that files have for it.
     tensor_names: ClassVar[Mapping[str, str]] = {}
     not_adapted: ClassVar[tuple[str, ...]] = ()  # the linear layers that get LoRA only if --lora-targets names them
+    float32_tensors: ClassVar[tuple[str, ...]] = ()  # the endings of the paths that a 16-bit dtype must not round
     has_partial_rope: ClassVar[bool] = False  # transformers ignores partial_rotary_factor for most families
 
     vocab_size: Count

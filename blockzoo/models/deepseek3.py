@@ -30,6 +30,7 @@ _LATENT_EPSILON = 1e-6  # whatever rms_norm_eps says
 @dataclass(frozen=True, kw_only=True)
 class DeepseekV3Config(DecoderConfig):
     sharding_rules: ClassVar[ShardingRules] = {r"(q|kv)_b_proj\.weight$": BY_OUTPUT}
+    float32_tensors: ClassVar[tuple[str, ...]] = (".gate.weight",)
 
     max_position_embeddings: Count = 4096
     q_lora_rank: Count | None = 1536  # None is a plain q_proj

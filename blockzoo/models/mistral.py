@@ -50,7 +50,9 @@ class Ministral3Config(MistralConfig):
 
     @classmethod
     def read_json(cls, config: dict[str, Any]) -> dict[str, Any]:
-        return super().read_json(config | {"rope_parameters": config.get("rope_parameters") or _MINISTRAL3_ROPE})
+        """transformers takes a null `rope_scaling` for this family's YaRN, so plain RoPE is spelled out."""
+        config = super().read_json(config | {"rope_parameters": config.get("rope_parameters") or _MINISTRAL3_ROPE})
+        return config | {"rope_scaling": config["rope_scaling"] or {"rope_type": "default"}}
 
     @classmethod
     def from_json(cls, config: Mapping[str, Any]) -> Self:

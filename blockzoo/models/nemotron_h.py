@@ -54,6 +54,7 @@ class NemotronHConfig(DecoderConfig):
         r"^backbone\.norm\b": "backbone.norm_f",
     }
     not_adapted: ClassVar[tuple[str, ...]] = ("out_proj",)  # peft refuses it, since Mamba's fused kernel would skip it
+    float32_tensors: ClassVar[tuple[str, ...]] = (".gate.weight", ".A_log", ".D", ".dt_bias")
 
     num_key_value_heads: Count | None = 8
     head_dim: Count | None = 128

@@ -36,6 +36,7 @@ from blockzoo.sharding.parameters import BY_INPUT, BY_OUTPUT, ShardingRules
 class Qwen35Config(DecoderConfig):
     sharding_rules: ClassVar[ShardingRules] = {r"in_proj_(qkv|z)\.weight$": BY_OUTPUT, r"out_proj\.weight$": BY_INPUT}
     has_partial_rope: ClassVar[bool] = True
+    float32_tensors: ClassVar[tuple[str, ...]] = (".A_log", ".linear_attn.norm.weight")
 
     num_key_value_heads: Count | None = 4
     head_dim: Count | None = 256

@@ -78,9 +78,8 @@ def resolve_task(source: Source, options: Keywords) -> Task:
     metadata = metadata.with_chat_template(options[TemplateOptions].chat_template)
     if run.from_scratch:
         metadata = replace(metadata, provenance=Provenance(), wrapper=None)
-    if (options[DataOptions].max_length or 0) > metadata.config.longest_input:
-        metadata = metadata.with_long_context()
     objective = choose_objective(metadata, asked)
+    metadata = _with_rope_for_max_length(metadata, objective, options)
     defaults = {
         "objective": objective.name,
         "dtype": metadata.dtype if options[HeadOptions].with_head else "float32",
@@ -94,6 +93,23 @@ def resolve_task(source: Source, options: Keywords) -> Task:
     options = options.replace(**{name: value for name, value in defaults.items() if asked[name] is None})
     options = with_checked_lora(options, metadata)
     return Task(objective.prepare_checkpoint(metadata, options[DiffusionOptions]), objective, options)
+
+
+def _with_rope_for_max_length(
+    metadata: CheckpointMetadata, objective: Objective, options: Keywords
+) -> CheckpointMetadata:
+    """Past its original context, LongRoPE takes its long factors. That changes the model, so the run must export it."""
+    length = options[DataOptions].max_length or 0
+    longest = metadata.config.rope.longest
+    if not longest or length <= longest:
+        return metadata
+    if objective.freezes_base(options) and not objective.writes_adapter(options):
+        raise BlockzooError(
+            f"--max-length is {length:,}, and past {longest:,} tokens this base needs LongRoPE's long factors. "
+            f"The run exports only a {objective.product}, so it cannot change the base. Lower --max-length, or train "
+            "on a copy from `blockzoo convert --long-context`."
+        )
+    return metadata.with_long_context()
 
 
 def warn_of_ignored_noise(metadata: CheckpointMetadata) -> None:

@@ -36,7 +36,7 @@ def test_no_merge_may_change_and_leaves_no_stale_model(llama, tmp_path, caplog):
     tiny.edited(llama, base, merged)
     blockzoo.load(run)
     assert "has other weights" in caplog.text
-    tiny.edit_json(run / "adapter/blockzoo_adapter.json", format=3)
+    tiny.edit_json(run / "adapter/blockzoo_adapter.json", format=4)
     with pytest.raises(BlockzooError, match="Upgrade blockzoo"):
         blockzoo.load(run)
 

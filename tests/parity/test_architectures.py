@@ -58,7 +58,7 @@ def test_causal_loss_and_gradients_match_transformers(checkpoint, case, tmp_path
     reference.model.save_pretrained(tmp_path)
     theirs = tiny.read_tensors(tmp_path)
     for tensor in describe(nnx.merge(graph, gradients, rest)):
-        if tensor.is_parameter:
+        if isinstance(tensor.variable, nnx.Param):
             ours = tensor.part_of(np.asarray(tensor.variable[...])) / float(weight)
             np.testing.assert_allclose(ours, theirs[tensor.name], atol=2e-5, rtol=1e-4, err_msg=tensor.name)
 

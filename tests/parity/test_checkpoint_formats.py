@@ -24,6 +24,29 @@ def test_the_stored_type_is_kept_and_recorded(llama, dtype, tmp_path, cli):
 
 
 @pytest.mark.parametrize(
+    ("case", "wide"),
+    [
+        ("qwen3.5", ("A_log", "linear_attn.norm.weight")),
+        ("nemotron-h", ("gate.weight", "correction_bias", "A_log", ".D", "dt_bias")),
+        ("deepseek", ("gate.weight", "correction_bias")),
+    ],
+)
+def test_a_16_bit_model_keeps_its_float32_tensors(checkpoint, case, wide, tmp_path, cli):
+    tensors = tiny.read_tensors(checkpoint(case))
+    narrow = {name: x.astype(ml_dtypes.bfloat16) for name, x in tensors.items()}
+    mixed = narrow | {name: x for name, x in tensors.items() if name.endswith(wide)}
+    converted(cli, checkpoint(case), tmp_path / "cast", dtype="bfloat16")
+    converted(cli, tmp_path / "cast", tmp_path / "copied")
+    blockzoo.save(model := blockzoo.load(tmp_path / "cast"), tmp_path / "saved")
+    blockzoo.save(model, tmp_path / "saved-cast", dtype="bfloat16")
+    for folder in list(tmp_path.iterdir()):
+        tiny.assert_same_tensors(tiny.read_tensors(folder), mixed)
+        assert tiny.read_json(folder / "config.json")["torch_dtype"] == "bfloat16"
+    source = tiny.edited(checkpoint(case), tmp_path / "narrow", narrow)
+    tiny.assert_same_tensors(converted(cli, source, tmp_path / "exact").tensors, narrow)
+
+
+@pytest.mark.parametrize(
     "scaling",
     [
         {"type": "linear", "factor": 3.0},

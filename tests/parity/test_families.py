@@ -62,6 +62,30 @@ def test_a_run_past_longropes_original_context_exports_the_long_factors(checkpoi
     for folder in (tmp_path, tmp_path / "adapter"):
         config = CheckpointMetadata.read(folder).config
         assert (config.rope.short_factor, config.longest_input) == ((2, 5), 256)
+    assert tiny.read_json(tmp_path / "adapter/blockzoo_adapter.json")["format"] == 3  # which earlier releases refuse
+
+
+def test_a_head_cannot_switch_the_factors_of_its_base(checkpoint, tmp_path):
+    with pytest.raises(BlockzooError, match=r"--max-length is 129.*convert --long-context"):
+        blockzoo.train(checkpoint("phi3"), tiny.CHATS, tmp_path, max_length=129, objective="block_draft")
+    assert not list(tmp_path.iterdir())
+
+
+def test_long_context_needs_longrope(llama, tmp_path, cli):
+    with pytest.raises(BlockzooError, match=r"has no LongRoPE.*YaRN"):
+        blockzoo.load(llama, long_context=True)
+    assert "has no LongRoPE" in cli("convert", model=llama, output_dir=tmp_path / "out", long_context=True).err
+    assert not (tmp_path / "out").exists()
+
+
+def test_ministral3_keeps_plain_rope(checkpoint, tmp_path, cli):
+    from transformers import AutoConfig
+
+    plain = {"rope_type": "default", "rope_theta": 70.0}
+    source = tiny.edited(checkpoint("ministral3"), tmp_path / "plain", rope_parameters=plain)
+    converted(cli, source, out := tmp_path / "out")
+    assert CheckpointMetadata.read(out).config == CheckpointMetadata.read(source).config
+    assert AutoConfig.from_pretrained(out).rope_parameters == plain
 
 
 @pytest.mark.parametrize(("original", "context"), [(256, 1024), (None, 1024), (24, 256)])
@@ -150,3 +174,11 @@ def test_a_setting_that_cannot_be_followed_is_named(case, changes, named, tmp_pa
     (tmp_path / "config.json").write_text(json.dumps(tiny.config_of(case, **changes)))
     result = cli("inspect", model=tmp_path)
     assert result.status == 2 and named in result.err
+
+
+def test_gemma4_takes_its_experts_only_fused(checkpoint, tmp_path):
+    tensors = tiny.read_tensors(checkpoint("gemma4-moe"))
+    fused = "model.layers.0.experts.down_proj"
+    separate = {f"model.layers.0.experts.{i}.down_proj.weight": x for i, x in enumerate(tensors.pop(fused))}
+    with pytest.raises(BlockzooError, match=rf"Missing \(1\): {fused}"):
+        blockzoo.load(tiny.edited(checkpoint("gemma4-moe"), tmp_path / "separate", tensors | separate))

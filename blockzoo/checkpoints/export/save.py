@@ -155,7 +155,7 @@ def _write(
         if name not in plan.tensors:
             return plan.copied.read(name)
         values = values_of(plan.tensors[name])
-        if plan.tensors[name].is_parameter:
+        if not plan.tensors[name].stays_float32:
             dtypes.add(values.dtype.name)
         return values
 

@@ -85,7 +85,7 @@ class AdapterExport:
             peft.MASK_TOKENS_KEY: self._mask_tokens,
         }
         if metadata.config.rope.rope_type == "longrope" and not metadata.config.rope.longest:
-            record[peft.LONG_CONTEXT_KEY] = True
+            record |= {"format": peft.LONG_CONTEXT_FORMAT, peft.LONG_CONTEXT_KEY: True}
         resizes = metadata.config.vocab_size != metadata.root_vocab_size and not self._mask_rows
         with staged_export(run / peft.SUBFOLDER, config=peft.ADAPTER_CONFIG) as staging:
             shards.write_shards({peft.ADAPTER_WEIGHTS: list(self._tensors)}, self._tensors.__getitem__, staging)

@@ -22,6 +22,7 @@ MASK_ROWS = "blockzoo_mask_rows.safetensors"  # of a joint model; vLLM refuses a
 MASK_TOKENS_KEY = "mask_token_indices"  # in the record: for those rows, what trainable_token_indices is in the config
 LONG_CONTEXT_KEY = "long_context"  # in the record, if the run gave LongRoPE its long factors
 FORMAT = 2  # 1 is the same, without `MASK_ROWS`
+LONG_CONTEXT_FORMAT = 3  # only with `LONG_CONTEXT_KEY`, which a reader of format 2 would ignore
 SUBFOLDER = "adapter"  # the adapter's place in a run's folder
 PREFIX = "base_model.model."  # starts each tensor's name
 
@@ -56,8 +57,8 @@ class StoredAdapter:
                 "it can run code. If you trust it, load it in peft and call save_pretrained."
             )
         record = read_json(folder, RECORD, source) if (folder / RECORD).is_file() else None
-        if record is not None and record.get("format") != 1:
-            check_format_version(record, FORMAT, f"{source}/{RECORD}")
+        if record is not None and record.get("format") not in (1, FORMAT):
+            check_format_version(record, LONG_CONTEXT_FORMAT, f"{source}/{RECORD}")
         tensors = list(shards.tensors_in(folder / ADAPTER_WEIGHTS))
         if record and record.get(MASK_TOKENS_KEY):
             if not (folder / MASK_ROWS).is_file():

@@ -30,6 +30,7 @@ class Tensor:
     variable: nnx.Variable
     path: str  # of the variable in the model
     expert: int | None = None
+    stays_float32: bool = False  # in a model of 16 bits
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -58,13 +59,9 @@ class Tensor:
             return rearrange(values, "e (half n) d -> e (n half) d", half=2)
         return values.mT if self._is_transposed else values
 
-    @property
-    def is_parameter(self) -> bool:
-        return isinstance(self.variable, nnx.Param)
-
     def dtype_for(self, asked: str | None) -> str | None:
-        """The type to cast to, if any. State that is no parameter, such as a router's bias, stays float32."""
-        return asked if self.is_parameter or asked is None else "float32"
+        """The type to cast to, if any."""
+        return "float32" if asked and self.stays_float32 else asked
 
 
 def describe(model: LanguageModel) -> list[Tensor]:
@@ -78,7 +75,9 @@ def describe(model: LanguageModel) -> list[Tensor]:
                 Tensor(named(f"{owner}.{i}.{projection}.weight"), variable, name, i) for i in range(variable.shape[0])
             ]
         else:
-            tensors.append(Tensor(named(name), variable, name))
+            is_state = not isinstance(variable, nnx.Param)  # such as a router's bias
+            stays_float32 = is_state or name.endswith(model.config.float32_tensors)
+            tensors.append(Tensor(named(name), variable, name, stays_float32=stays_float32))
     return tensors
 
 

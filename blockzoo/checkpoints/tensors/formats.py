@@ -62,6 +62,7 @@ class WeightFormat:
         return False
 
 
+@dataclass(frozen=True)
 class TensorFP8(WeightFormat):
     """FP8 with one scale for a whole matrix, or one for each of its rows."""
 
@@ -86,12 +87,13 @@ class BlockFP8(TensorFP8):
 
     rows: int
     columns: int
+    suffix: str = "_scale_inv"  # of the scales' name
 
     def parts(self, name: str, shape: tuple[int, ...], stored: Mapping[str, StoredTensor]) -> list[Part]:
         if name not in stored or stored[name].stored_type != FP8 or len(shape) != 2:
             return super().parts(name, shape, stored)
         tiles = math.ceil(shape[0] / self.rows), math.ceil(shape[1] / self.columns)
-        return [Part(name, shape, (FP8,)), Part(f"{name}_scale_inv", tiles)]
+        return [Part(name, shape, (FP8,)), Part(name + self.suffix, tiles)]
 
     def widen(self, values: StoredTensor, scales: StoredTensor) -> np.ndarray:
         wide = values.read().astype(np.float32)
@@ -130,6 +132,14 @@ def format_of(config: Mapping[str, Any]) -> WeightFormat:
             return BlockFP8(rows, columns)
         case {"quant_method": "fp8"} as fp8 if fp8.get("weight_block_size") is None:
             return TensorFP8()
+        case {"format": "float-quantized", "config_groups": dict(groups)} if groups:
+            formats = set(map(_format_of_group, groups.values()))
+            if len(formats) > 1:
+                raise BlockzooError(
+                    "The config_groups in config.json scale FP8 weights by blocks of different sizes, or only some by "
+                    "blocks, which cannot be read. Use the model's unquantized checkpoint."
+                )
+            return formats.pop()
         case {"quant_algo": "FP8"} | {"quant_method": "fbgemm_fp8"} | {"format": "float-quantized"}:
             return TensorFP8()
         case {"quant_method": "mxfp4"}:
@@ -140,3 +150,14 @@ def format_of(config: Mapping[str, Any]) -> WeightFormat:
                 f"The weights are quantized with {method!r}. Only FP8 and MXFP4 can be read. "
                 "Use the model's unquantized checkpoint."
             )
+
+
+def _format_of_group(group: Any) -> TensorFP8:
+    """The format of a group of layers, as compressed-tensors describes it."""
+    match group:
+        case {"weights": {"block_structure": [int(rows), int(columns)]}} if min(rows, columns) > 0:
+            return BlockFP8(rows, columns, "_scale")
+        case {"weights": {"strategy": "block"}}:
+            raise BlockzooError("'block_structure' in config.json must be two sizes, such as [128, 128]. Correct it.")
+        case _:
+            return TensorFP8()

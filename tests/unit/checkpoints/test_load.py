@@ -25,25 +25,45 @@ def test_all_faulty_tensors_are_reported_at_once(llama, tmp_path):
         blockzoo.load(tiny.edited(llama, tmp_path / "bad", tensors))
 
 
-def test_block_scaled_fp8_with_a_partial_block_and_a_prediction_layer(checkpoint, tmp_path, cli):
+def compressed(*weights):
+    groups = {f"group_{index}": {"weights": x} for index, x in enumerate(weights)}
+    return {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": groups}
+
+
+BLOCKS = {"strategy": "block", "block_structure": [7, 5]}
+ROWS = {"strategy": "channel", "block_structure": None}
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"), [([BLOCKS, ROWS], "only some by blocks"), ([{"strategy": "block"}], "must be two sizes")]
+)
+def test_fp8_without_one_block_size_is_refused(llama, weights, message, tmp_path):
+    with pytest.raises(BlockzooError, match=message):
+        blockzoo.load(tiny.edited(llama, tmp_path / "fp8", quantization_config=compressed(*weights)))
+
+
+@pytest.mark.parametrize(
+    ("quantization", "scale"),
+    [({"quant_method": "fp8", "weight_block_size": [7, 5]}, "scale_inv"), (compressed(BLOCKS, BLOCKS), "scale")],
+)
+def test_block_scaled_fp8_with_a_partial_block_and_a_prediction_layer(checkpoint, quantization, scale, tmp_path, cli):
     rng, stored, expected = np.random.default_rng(0), {}, {}
     for name, tensor in tiny.read_tensors(checkpoint("deepseek")).items():
         stored[name] = expected[name] = tensor if "correction" in name else tensor.astype(ml_dtypes.bfloat16)
         if "_proj" in name:
             scales = rng.uniform(0.5, 2, (-(-len(tensor) // 7), -(-tensor.shape[1] // 5))).astype("f")
-            stored |= {name: tensor.astype(ml_dtypes.float8_e4m3fn), f"{name}_scale_inv": scales}
+            stored |= {name: tensor.astype(ml_dtypes.float8_e4m3fn), f"{name}_{scale}": scales}
             whole = np.kron(scales, np.ones((7, 5), "f"))[: len(tensor), : tensor.shape[1]]
             expected[name] = (stored[name].astype("f") * whole).astype(ml_dtypes.bfloat16)
     stored["model.layers.2.embed_tokens.weight"] = stored[EMBEDDING]
-    quantization = {"quant_method": "fp8", "weight_block_size": [7, 5]}
     source = tiny.edited(checkpoint("deepseek"), tmp_path / "fp8", stored, quantization_config=quantization)
     out = converted(cli, source, tmp_path / "out")
     tiny.assert_same_tensors(out.tensors, expected)
     assert "quantization_config" not in out.config and out.config["torch_dtype"] == "bfloat16"
     assert "multi-token-prediction" in out.err
 
-    del stored["model.layers.0.mlp.up_proj.weight_scale_inv"]
-    with pytest.raises(BlockzooError, match=r"Missing \(1\).*scale_inv"):
+    del stored[f"model.layers.0.mlp.up_proj.weight_{scale}"]
+    with pytest.raises(BlockzooError, match=rf"Missing \(1\).*{scale}"):
         blockzoo.load(tiny.edited(source, tmp_path / "no-scale", stored))
 
 
@@ -51,7 +71,7 @@ def test_block_scaled_fp8_with_a_partial_block_and_a_prediction_layer(checkpoint
     ("quantization", "scale", "by_row", "unused"),
     [
         ({"quant_method": "fp8", "weight_block_size": None}, "weight_scale_inv", False, "activation_scale"),
-        ({"quant_method": "compressed-tensors", "format": "float-quantized"}, "weight_scale", True, "input_scale"),
+        (compressed(ROWS), "weight_scale", True, "input_scale"),
         ({"quant_algo": "FP8"}, "weight_scale", False, "k_scale"),
     ],
 )
