@@ -115,7 +115,7 @@ def test_each_draft_and_each_choice_is_penalised_for_the_drafts_before_it(llama,
     assert (answer.token_ids, answer.forwards) == (list(range(8, 29)), forwards)
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("schedule", CHAINS)
 def test_samples_have_the_bases_distribution(parrot, schedule):
     """Every continuation of four tokens, against its chance under uncached passes of the base."""
     base, head = parrot("llama-tied-biased")

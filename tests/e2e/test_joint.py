@@ -174,25 +174,26 @@ def test_eval_judges_answers(joint, cli, tmp_path):
     rows = [*ROWS, tiny.chat("Tea?", "Black tea, no milk."), tiny.chat("Tea?")]
     flags = {"model": joint, "data": tiny.write_rows(tmp_path / "rows.jsonl", rows), "max_new_tokens": 24}
     result = cli("eval", generate=True, json=True, output=tmp_path / "answers.jsonl", **flags)
-    (scores,), answers = result.records, blockzoo.generate(joint, [*ASKED, "Tea?", "Tea?"], max_new_tokens=24)
+    turns = ["Tea?", "Hi", ASKED[1], "Tea?", "Tea?"]
+    (scores,), answers = result.records, blockzoo.generate(joint, turns, max_new_tokens=24)
     tokens, passes = sum(len(a.token_ids) for a in answers), sum(1 + a.forwards for a in answers)
-    assert (scores["exact_match"], scores["tokens_per_pass"]) == (2 / 3, tokens / passes)
-    assert scores["tokens_per_second"] > 0 and "1 of 4 questions have no answer" in result.err
+    assert (scores["exact_match"], scores["tokens_per_pass"]) == (3 / 4, tokens / passes)
+    assert scores["tokens_per_second"] > 0 and "1 of 5 questions have no answer" in result.err
     kept = tiny.read_rows(tmp_path / "answers.jsonl")
-    assert [row["exact_match"] for row in kept] == [True, True, False, None]
-    assert kept[2] | {"prompt": 0} == {
+    assert [row["exact_match"] for row in kept] == [True, True, True, False, None]
+    assert kept[3] | {"prompt": 0} == {
         "prompt": 0,
-        "answer": answers[2].text,
+        "answer": answers[3].text,
         "reference": "Black tea, no milk.",
         "exact_match": False,
         "stopped": True,
-        "passes": answers[2].passes,
+        "passes": answers[3].passes,
     }
     assert (
         "exact match 100.0%\n1.00 tokens a pass"
-        in cli("eval", generate=True, answer_pattern=r" (\w+)", schedule="plain", **flags).out
+        in cli("eval", generate=True, answer_pattern=r"(?:^H| )(\w+)", schedule="plain", **flags).out
     )
-    assert "4 of 4 answers reached --max-new-tokens" in cli("eval", generate=True, **flags | {"max_new_tokens": 2}).err
+    assert "5 of 5 answers reached --max-new-tokens" in cli("eval", generate=True, **flags | {"max_new_tokens": 2}).err
     for mistake, message in [
         ({"generate": True, "answer_pattern": "tea"}, "line 2: --answer-pattern finds nothing"),
         ({"generate": True, "answer_pattern": "("}, "no regular expression"),

@@ -98,7 +98,7 @@ def _evaluate_answers(
     drafts = setup.can_draft and options[DraftOptions].schedule != "plain" and not setup.metadata.diffusion
     if scoring.report is not None and not drafts:
         raise BlockzooError(
-            "--report shows drafts, so it needs a joint model or a draft head, and no --schedule plain. "
+            "--report shows drafts, so it needs a model that drafts or a draft head, and no --schedule plain. "
             "Add --draft, or use --output for the answers alone."
         )
     data = list(data) if isinstance(data, Iterator) else data  # it is read several times
