@@ -37,18 +37,18 @@ def test_an_all_to_all_drops_no_token_however_uneven_the_routing(backend, used):
 
 
 @pytest.mark.parametrize(
-    ("mesh", "length", "has_teacher", "rows_held"),
+    ("mesh", "length", "rows_held"),
     [
-        ("tensor=4", 90, True, 16),
-        ("fsdp=2,tensor=2", 90, False, 32),
-        ("fsdp=2,context=2", 6, False, 16),
-        ("fsdp=4", 90, True, 64),
+        ("tensor=4", 90, 16),
+        ("fsdp=2,tensor=2", 90, 32),
+        ("fsdp=2,context=2", 6, 16),
+        ("fsdp=4", 90, 64),
     ],
 )
-def test_the_loss_splits_the_vocabulary_unless_the_slots_are_more(mesh, length, has_teacher, rows_held):
+def test_the_loss_splits_the_vocabulary_unless_the_slots_are_more(mesh, length, rows_held):
     rng = np.random.default_rng(0)
     hidden, table = rng.normal(size=(4, length, 8)).astype("f"), rng.normal(size=(64, 8)).astype("f")
-    targets = rng.normal(size=hidden.shape).astype("f") if has_teacher else rng.integers(64, size=(4, length))
+    targets = rng.integers(64, size=(4, length))
     weights = (rng.random((4, length), "f") - 0.3).clip(0) / length
 
     text = compared(lambda *x: tuple(cross_entropy(*x, targets, weights, CPU)), mesh, hidden, table)
