@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 
 from blockzoo.contracts import ancestry
 from blockzoo.contracts.slots import CLEAN, Slots
@@ -134,8 +134,32 @@ def _weights(steps: Steps, ancestors: Array) -> _Weights:
     solver = None
     if steps.rate is not None:
         lower = jnp.where(ancestors, steps.rate[:, None] * between * (steps.key @ steps.key.T), 0)
-        solver = solve_triangular(lower, identity, lower=True, unit_diagonal=True) * steps.rate
+        solver = _unit_inverse(lower) * steps.rate
     return _Weights(jnp.exp(decays.sum(axis=1, keepdims=True)), between, between * (steps.query @ steps.key.T), solver)
+
+
+@jax.custom_jvp
+def _unit_inverse(lower: Array) -> Array:
+    """The inverse of I plus a strictly lower matrix, from those of its diagonal blocks, which double in size.
+
+    `solve_triangular` can hang on a CPU: each of its calls waits for the pool of threads that it runs on.
+    """
+    index = np.arange(len(lower))
+    inverse = jnp.eye(len(lower))
+    for level in range((len(lower) - 1).bit_length()):
+        joins_two_blocks = (index[:, None] ^ index) >> level == 1
+        inverse -= _sandwich(inverse, jnp.where(joins_two_blocks, lower, 0))
+    return inverse
+
+
+@_unit_inverse.defjvp
+def _unit_inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    inverse = _unit_inverse(*primals)
+    return inverse, -_sandwich(inverse, *tangents)
+
+
+def _sandwich(outer: Array, inner: Array) -> Array:
+    return jnp.matmul(jnp.matmul(outer, inner, precision="highest"), outer, precision="highest")
 
 
 def _outputs(steps: Steps, weights: _Weights, recall: Callable[[Array], Array]) -> tuple[Array, Array]:
