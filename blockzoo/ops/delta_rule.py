@@ -149,7 +149,9 @@ def _unit_inverse(lower: Array) -> Array:
     for level in range((len(lower) - 1).bit_length()):
         joins_two_blocks = (index[:, None] ^ index) >> level == 1
         inverse -= _sandwich(inverse, jnp.where(joins_two_blocks, lower, 0))
-    return inverse
+    # A step of Newton's method takes back the rounding that the levels have added up.
+    residual = jnp.eye(len(lower)) - inverse - jnp.matmul(lower, inverse, precision="highest")
+    return inverse + jnp.matmul(inverse, residual, precision="highest")
 
 
 @_unit_inverse.defjvp
