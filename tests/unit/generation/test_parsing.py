@@ -260,6 +260,7 @@ TAGGED = '<tool_call>\n{"name": "order_all"}\n</tool_call>'
         ("Mistral", "[TOOL_CALLS]order_all[CALL_ID]a1b2c3d4e[ARGS]{}", "", 1),
         ("Mistral Nemo", '[TOOL_CALLS] [{"name": "order_all", "arguments": {}, "id": "a1b2c3d4e"}]', "", 1),
         ("Phi-4", f"functools[{BARE},{BARE}]", "", 2),
+        ("Nemotron Nano 2", f"<TOOLCALL>[{BARE}, {BARE}]</TOOLCALL>", "", 2),
         ("gpt-oss", "<|channel|>commentary to=functions.order_all <|constrain|>json<|message|>{}", "", 1),
         (
             "Kimi K2",
