@@ -68,10 +68,10 @@ class AnswerFormat:
     @cached_property
     def calls(self) -> tuple[CallFormat, ...]:
         """The formats that the template writes. If it writes no call, those whose tag it or the vocabulary has."""
-        if _SAMPLE in (answer := self._answer({"content": "", "tool_calls": [_SAMPLE_CALL]})):
-            return next((forms for forms in FAMILIES.values() if _reads_sample(forms[0], answer)), ())
-        prompt = self._rendered([_QUESTION], _OFFER)
-        return next((forms for forms in FAMILIES.values() if self._knows(forms[0].openings[0], prompt)), ())
+        families = FAMILIES.values()
+        if self._writes_calls:
+            return next((forms for forms in families if _reads_sample(forms[0], self._sample_call)), ())
+        return next((forms for forms in families if self._knows(forms[0].openings[0], self._sample_prompt)), ())
 
     def require_calls(self) -> None:
         if not self.calls:
@@ -113,8 +113,16 @@ class AnswerFormat:
         return message
 
     @cached_property
+    def _sample_prompt(self) -> str:
+        return self._rendered([_QUESTION], _OFFER)
+
+    @cached_property
+    def _sample_call(self) -> str:
+        return self._answer({"content": "", "tool_calls": [_SAMPLE_CALL]})
+
+    @property
     def _writes_calls(self) -> bool:
-        return _SAMPLE in self._answer({"content": "", "tool_calls": [_SAMPLE_CALL]})
+        return _SAMPLE in self._sample_call
 
     @cached_property
     def _writes_reasoning(self) -> bool:
@@ -122,9 +130,9 @@ class AnswerFormat:
         answers = {"content": "Hello"}, {"content": "", "tool_calls": [_SAMPLE_CALL]}
         return any("Hmm" in self._answer({**answer, "reasoning_content": "Hmm"}) for answer in answers)
 
-    @cached_property
+    @property
     def _lists_tools(self) -> bool:
-        return _SAMPLE in self._rendered([_QUESTION], _OFFER)
+        return _SAMPLE in self._sample_prompt
 
     @cached_property
     def _tools_key(self) -> str | None:
@@ -153,7 +161,7 @@ class AnswerFormat:
     def _answer(self, answer: Mapping[str, Any]) -> str:
         """What the template writes for this answer, after the prompt."""
         whole = self._rendered([_QUESTION, {"role": "assistant", **answer}], _OFFER)
-        prompt = self._rendered([_QUESTION], _OFFER)
+        prompt = self._sample_prompt
         return whole.removeprefix(prompt) if whole.startswith(prompt) else whole.rpartition(_QUESTION["content"])[2]
 
     def _rendered(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
