@@ -17,8 +17,8 @@ SOURCES = Path(__file__).parent / "blockzoo" / "ops" / "cpu"
 # It stands beside the package, so that each editable install has its own, and the source tree stays clean.
 LIBRARY = "_blockzoo_kernels.so"
 FLAGS = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fPIC", "-pthread", "-fvisibility=hidden", "-w"]
-X86_FLAGS = {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mfma"]}
-AMX_FLAGS = [*X86_FLAGS["avx512"], "-mavx512bw", "-mamx-tile", "-mamx-bf16", "-mamx-int8"]
+X86_FLAGS = {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mavx512bw", "-mfma"]}
+AMX_FLAGS = [*X86_FLAGS["avx512"], "-mamx-tile", "-mamx-bf16", "-mamx-int8"]
 
 
 def compile_with_kernels(main: Path, output: Path, *flags: str) -> None:

@@ -4,7 +4,7 @@ A drafter is a head's type or `joint`, with any flags of `train`, as in dspark,d
 It may also be the folder of a head. The answers are written once, and do not count as training time. Repeat the command
 to resume it, or to measure again.
 
-"Alone" is a named schedule, with all slots and no prompt lookup for a head, as in other engines. Prefills count. The
+A named schedule takes all slots, and no prompt lookup for a head, as in other engines. Prefills count. The
 contenders take turns on every few chats. llama.cpp's plain speed is that of llama-bench, at their mean lengths.
 """
 
@@ -17,7 +17,8 @@ from collections import Counter, defaultdict
 from functools import partial
 from itertools import islice, pairwise
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
+from typing import get_args
 
 import loky
 import yaml
@@ -31,9 +32,10 @@ from blockzoo.generation.prompt_file import PromptFile
 from blockzoo.options.data import SourceOptions
 from blockzoo.options.generation import GENERATION_GROUPS
 from blockzoo.options.keywords import Keywords
+from blockzoo.options.types import Quantization
 
 CHATS_A_TURN = 4
-TRIAL_STEPS = 12
+TRIAL_STEPS = 4
 
 
 def parse_arguments():
@@ -50,7 +52,8 @@ def parse_arguments():
     parser.add_argument("--count", type=int, default=16, help="of held-out chats")
     parser.add_argument("--new-tokens", type=int, default=200)
     parser.add_argument("--batch-size", type=int, default=1, help="in decoding")
-    parser.add_argument("--quantize", choices=["int8"])
+    parser.add_argument("--schedules", nargs="+", default=["separate"], help="names, tree:SIZE, or default")
+    parser.add_argument("--quantize", choices=get_args(Quantization))
     parser.add_argument("--llama-cpp", type=Path, help="a checkout with llama-bench and llama-speculative-simple built")
     args = parser.parse_args()
     if not args.data and not all(map(is_finished, map(Path, args.drafters))):
@@ -95,7 +98,7 @@ def trained(args, drafter):
     if not steps:
         with tempfile.TemporaryDirectory() as trial:
             train(args, answers_for(args), trial, TRIAL_STEPS, flags)
-            steps = max(round(60 * args.minutes / mean(seconds_by_step(Path(trial)))), 1)
+            steps = max(round(60 * args.minutes / median(seconds_by_step(Path(trial)))), 1)
     train(args, answers_for(args), folder, steps, flags)
     return folder
 
@@ -104,11 +107,16 @@ def training_of(folder):
     if not (folder / "metrics.jsonl").is_file():
         return ""
     seconds = seconds_by_step(folder)
-    return f"{len(seconds) + 1:,} steps, {sum(seconds) / 60:.1f} min"
+    return f"{len(seconds) + 1:,} steps, {(len(seconds) + 1) * median(seconds) / 60:.1f} min"
 
 
 def is_joint(folder):
     return "self_draft" in json.loads((folder / "config.json").read_text())
+
+
+def schedule_options(schedule):
+    name, _, size = schedule.partition(":")
+    return {"schedule": None if name == "default" else name, "tree_size": int(size) if size else None}
 
 
 def contenders(args, folders):
@@ -126,8 +134,8 @@ def contenders(args, folders):
         if is_joint(folder):
             source, options, model = folder, {}, setup(folder).load_model()
             generators[name, "plain"] = setup(source, schedule="plain").generator(model)
-        generators[name, "alone"] = setup(source, schedule="separate", **options).generator(model)
-        generators[name, "default"] = setup(source, **options).generator(model)
+        for schedule in args.schedules:
+            generators[name, schedule] = setup(source, **options, **schedule_options(schedule)).generator(model)
     source = SourceOptions()
     chats = PromptFile(plain.requests, partial(read_rows, args.chats, source), source.column_names)
     return [question.request for question in islice(chats.questions(), args.count)], generators
@@ -182,7 +190,7 @@ def llama_cpp_turn(args, folders, scratch):
             for answer in plain:
                 prompt = tokenizer.decode(answer.prompt_token_ids, skip_special_tokens=False)
                 counts = in_llama_cpp(args.llama_cpp, base, *head, prompt, args.new_tokens)
-                totals["llama.cpp", name, "alone"].update(counts)
+                totals["llama.cpp", name, "separate"].update(counts)
 
     return take_turn
 
@@ -218,4 +226,5 @@ def main():
     report(totals, folders)
 
 
-main()
+if __name__ == "__main__":
+    main()

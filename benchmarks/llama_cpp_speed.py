@@ -17,8 +17,9 @@ from huggingface_hub import snapshot_download
 from measuring import MASK_ID, MODEL, print_row, read_chats
 
 import blockzoo
+from blockzoo.models.decoding_weights import quantized
 
-GGUF_TYPES = ("f16", "bf16", "q8_0")
+PEERS = {"bfloat16": ("f16", "bf16"), "int8": ("q8_0",), "int4": ("q4_0",)}
 
 
 def folder_of(model):
@@ -30,6 +31,17 @@ def convert(llama_cpp, model, kind, folder, *flags):
     command = [sys.executable, script, folder_of(model), "--outtype", kind, "--outfile", file, *flags]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     return sys.exit(done.stderr) if done.returncode else file
+
+
+def gguf_of(llama_cpp, model, kind, folder):
+    """The model as KIND.gguf in the folder, which is written if it is not there yet."""
+    if (file := folder / f"{kind}.gguf").exists():
+        return file
+    if kind == "f16":
+        return convert(llama_cpp, model, kind, folder).rename(file)
+    command = [llama_cpp / "build/bin/llama-quantize", gguf_of(llama_cpp, model, "f16", folder), file, kind]
+    subprocess.run(command, capture_output=True, check=True)
+    return file
 
 
 def theirs(llama_cpp, file, prompt_length, count):
@@ -47,41 +59,46 @@ def ours(model, prompts, **options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("llama_cpp", type=Path, help="a checkout of llama.cpp, with llama-bench built in build/bin")
-    parser.add_argument("--model", default=MODEL, help="with bfloat16 weights")
-    parser.add_argument("--chats", type=Path, help="answer eight of these, so that a joint model can draft")
     parser.add_argument(
-        "--gguf", type=Path, help="a folder that has the model converted already, as f16.gguf and so on"
+        "llama_cpp", type=Path, help="a checkout of llama.cpp, with llama-bench and llama-quantize in build/bin"
     )
-    parser.add_argument("--new-tokens", type=int, default=128)
+    parser.add_argument("--model", default=MODEL, help="with bfloat16 weights")
+    parser.add_argument("--chats", type=Path, help="answer eight of these, so that a model can draft")
+    parser.add_argument("--gguf", type=Path, help="a folder that keeps the converted model, as f16.gguf and so on")
+    parser.add_argument("--weights", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--prompt-tokens", type=int, default=96, help="without --chats")
+    parser.add_argument("--new-tokens", type=int, default=128, help="with 1, only the prompt is timed")
     parser.add_argument("--runs", type=int, default=5)
     args = parser.parse_args()
 
-    model, prompts = blockzoo.load(args.model), [list(range(1000, 1096))]
+    model = blockzoo.load(args.model)
+    prompts = [list(range(1000, 1000 + args.prompt_tokens))]
     if args.chats:
         prompts = [chat[:-1] for chat in read_chats(args.chats)[:8]]
     else:
         model.origin.tokenizer.stop_ids = (MASK_ID,)  # never written, so the answer has its full length
-    answers = blockzoo.generate(model, prompts, max_new_tokens=args.new_tokens, batch_size=1)
+    models = {name: model if name == "bfloat16" else quantized(model, name) for name in args.weights}
+    decoding = {"max_new_tokens": args.new_tokens, "prefix_cache": 0}
+    answers = blockzoo.generate(models[args.weights[-1]], prompts, batch_size=1, **decoding)
     prompt_length = round(mean(len(answer.prompt_token_ids) for answer in answers))
     count = round(mean(len(answer.token_ids) for answer in answers))
 
     with tempfile.TemporaryDirectory() as folder:
-        files = {
-            kind: args.gguf / f"{kind}.gguf" if args.gguf else convert(args.llama_cpp, args.model, kind, Path(folder))
-            for kind in GGUF_TYPES
-        }
-        contenders = {kind: partial(theirs, args.llama_cpp, files[kind], prompt_length, count) for kind in files}
-        decode = partial(ours, model, prompts, max_new_tokens=args.new_tokens)
-        contenders |= {"bfloat16": decode, "int8": partial(decode, quantize="int8")}
+        contenders = {}
+        for name in args.weights:
+            for kind in PEERS[name]:
+                file = gguf_of(args.llama_cpp, args.model, kind, args.gguf or Path(folder))
+                contenders[kind] = partial(theirs, args.llama_cpp, file, prompt_length, count)
+            contenders[name] = partial(ours, models[name], prompts, **decoding)
         runs = [{name: contender() for name, contender in contenders.items()} for _ in range(args.runs)]
 
     print(f"{prompt_length} tokens of prompt and {count} new ones")
     print_row("Weights", "llama.cpp, tokens/s", "blockzoo, tokens/s", "Ratio")
-    for name, peers in (("bfloat16", ("f16", "bf16")), ("int8", ("q8_0",))):
-        peer = max(peers, key=lambda kind: median(run[kind] for run in runs))
+    counted = prompt_length if count == 1 else 1
+    for name in args.weights:
+        peer = max(PEERS[name], key=lambda kind: median(run[kind] for run in runs))
         ratios = [run[name] / run[peer] for run in runs]
-        speeds = (f"{median(run[key] for run in runs):.1f}" for key in (peer, name))
+        speeds = (f"{counted * median(run[key] for run in runs):.1f}" for key in (peer, name))
         print_row(f"{name}, to {peer}", *speeds, f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
 
 

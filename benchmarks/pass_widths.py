@@ -3,6 +3,7 @@
 import argparse
 import time
 from statistics import median
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
@@ -13,17 +14,18 @@ import blockzoo
 from blockzoo.generation.decoders.block import run_next
 from blockzoo.generation.sampling.sampler import argmax
 from blockzoo.models.decoding_weights import for_decoding, quantized
+from blockzoo.options.types import Quantization
 
 WIDTHS, CACHED, CAPACITY = (1, 4, 8, 16), 160, 256
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default=MODEL)
-parser.add_argument("--quantize", choices=["int8"])
+parser.add_argument("--quantize", choices=get_args(Quantization))
 parser.add_argument("--runs", type=int, default=30)
 args = parser.parse_args()
 
 model = blockzoo.load(args.model)
-model = for_decoding(quantized(model) if args.quantize else model)
+model = for_decoding(quantized(model, args.quantize) if args.quantize else model)
 graph, weights = nnx.split(model)
 cache = model.allocate_cache(1, CAPACITY).commit(jnp.ones((1, CACHED), bool))
 

@@ -1,12 +1,13 @@
 """From a Hugging Face checkpoint to an NNX model."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from itertools import groupby
 from typing import Any, TypeVar, get_args
 
-import jax
 import numpy as np
+from flax import nnx
+from jax import Array
 from jax.sharding import Mesh
 
 from blockzoo.checkpoints.diffusion import open_checkpoint
@@ -14,15 +15,15 @@ from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
 from blockzoo.checkpoints.tensors.description import EMBEDDING, OUTPUT_MATRIX, Tensor, describe
 from blockzoo.checkpoints.tensors.reader import WeightReader
 from blockzoo.errors import BlockzooError
+from blockzoo.layers.base import LowPrecisionParam
 from blockzoo.models.base import Model
-from blockzoo.models.decoding_weights import quantized, read_by_kernels, staying_in_bfloat16
+from blockzoo.models.decoding_weights import quantized, read_by_kernels, staying_in_bfloat16, with_quantized_kernels
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.ops.backend import Backend, choose_backend
-from blockzoo.ops.quantized import to_int8
 from blockzoo.options.keywords import Keywords
 from blockzoo.options.model import DiffusionOptions, MeshOptions
 from blockzoo.options.types import Dtype, Quantization
-from blockzoo.sharding.mesh import make_mesh
+from blockzoo.sharding.mesh import make_mesh, mesh_of
 from blockzoo.sharding.parameters import Placement
 
 M = TypeVar("M", bound=Model)
@@ -66,8 +67,9 @@ def load_weights(
     model = reader.metadata.build(backend or choose_backend().for_weights_in(output_dtype))
     placement = Placement(mesh, config.sharding_rules)
     rounded = read_by_kernels(model) if quantize else {}
-    groups = {path: list(tensors) for path, tensors in groupby(describe(model), key=lambda tensor: tensor.path)}
-    in_bfloat16 = {path for path, tensors in groups.items() if all(x.name in reader.bfloat16_names for x in tensors)}
+    groups = _tensors_by_path(model)
+    bfloat16_names = reader.bfloat16_names
+    in_bfloat16 = {path for path, tensors in groups.items() if all(x.name in bfloat16_names for x in tensors)}
     as_stored = rounded or (staying_in_bfloat16(model, in_bfloat16, mesh) if only_decodes else {})
     for path, tensors in groups.items():
         asked = None if path in as_stored else dtype
@@ -76,12 +78,39 @@ def load_weights(
             asked = "float32" if choose_backend().widens_weights else reader.stored_dtype(tensors[0].name)
         variable = tensors[0].variable
         part = _slicer(reader, tensors, asked)
-        weight = placement.allocate(path, variable.shape, part)
-        if path in rounded:
-            rounded[path].store_narrow(jax.block_until_ready(to_int8(weight)))
+        weight = placement.allocate(path, variable.shape, part, is_read_only=only_decodes or path in rounded)
+        if quantize and path in rounded:
+            rounded[path].store_rounded(weight, quantize)
         else:
             variable.set_value(weight)
+    return with_quantized_kernels(model, mesh) if quantize else model
+
+
+class _UnroundedParam(LowPrecisionParam):
+    """A quantized weight whose value is read from its checkpoint each time, so the wide model is never in memory."""
+
+    def get_value(self, *, index: Any = ...) -> Array:
+        return self.read()[index]
+
+
+def with_unrounded_weights(model: LanguageModel, reader: WeightReader) -> LanguageModel:
+    """A copy to export, in which the quantized weights have their values from before rounding."""
+    placement = Placement(mesh_of(model), model.config.sharding_rules)
+    model = nnx.clone(model)
+    groups = _tensors_by_path(model)
+
+    def read(path: str) -> Array:
+        return placement.allocate(path, groups[path][0].variable.shape, _slicer(reader, groups[path], "float32"))
+
+    for path, ref in read_by_kernels(model).items():
+        if isinstance(ref.variable, LowPrecisionParam):
+            metadata: dict[str, Any] = ref.variable.get_metadata() | {"read": partial(read, path)}
+            ref.replace_by(_UnroundedParam(ref.variable.get_raw_value(), **metadata))
     return model
+
+
+def _tensors_by_path(model: LanguageModel) -> dict[str, list[Tensor]]:
+    return {path: list(tensors) for path, tensors in groupby(describe(model), key=lambda tensor: tensor.path)}
 
 
 def _slicer(reader: WeightReader, tensors: list[Tensor], dtype: str | None) -> Callable[[tuple], np.ndarray]:
@@ -105,7 +134,7 @@ def for_inference(
     if isinstance(model, Model):
         if mesh:
             raise BlockzooError("A loaded model stays where it is. Pass the mesh to blockzoo.load instead.")
-        return quantized(model) if quantize else model
+        return quantized(model, quantize) if quantize else model
     devices = make_mesh(mesh, default_axis)
     dtype = "float32" if choose_backend().widens_weights else None
     return load_weights(WeightReader(metadata), dtype, devices, only_decodes=only_decodes, quantize=quantize)

@@ -65,6 +65,7 @@ class TrainingFlags(NamedTuple):
     head: Head = HeadOptions()
     post_training: PostTraining = PostTrainingOptions()
     diffusion: Diffusion = DiffusionOptions()
+    weights: Weights = WeightOptions()
     source: Source = SourceOptions()
     reading: Reading = DataOptions()
     batching: Batching = BatchOptions()

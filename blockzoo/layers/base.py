@@ -34,7 +34,7 @@ class BackendLayer(nnx.Module):
 
 
 class LowPrecisionParam(nnx.Param):
-    """A bfloat16 or int8 weight that our kernels read as it is. Other readers, such as a plug-in's layer, see float32.
+    """A bfloat16 or quantized weight that our kernels read as it is. Other readers, such as a plug-in, see float32.
 
     So a family needs to declare nothing: it gets the fast path wherever it calls our layers, and is exact elsewhere.
     """

@@ -13,7 +13,7 @@ from blockzoo.ops.quantized import format_of
 
 class Matrix(BackendLayer):
     weight: nnx.Param
-    narrow_weights: tuple[str, ...] = ("weight",)  # may stay bfloat16 or int8: the matmul kernel casts as it reads
+    narrow_weights: tuple[str, ...] = ("weight",)  # may be bfloat16 or quantized: the matmul kernel reads those
 
     @property
     def matrix(self) -> Array:

@@ -33,7 +33,7 @@ class Model(BackendLayer):
         self.config = config
         self.diffusion = diffusion
         self.origin = origin  # the metadata of its checkpoint, with the tokenizer
-        self._set_backend(backend)
+        self.set_backend(backend)
 
     def __call__(self, token_ids: ArrayLike) -> Array:
         """Logits [batch, length, vocab]: causal, or block-causal for a diffusion model."""
@@ -83,7 +83,7 @@ class Model(BackendLayer):
 
     def with_backend(self, backend: Backend) -> Self:
         model = nnx.clone(self)
-        model._set_backend(backend)
+        model.set_backend(backend)
         return model
 
     def with_diffusion(self, diffusion: DiffusionSettings | None) -> Self:
@@ -97,7 +97,7 @@ class Model(BackendLayer):
         model.origin = None
         return model
 
-    def _set_backend(self, backend: Backend) -> None:
+    def set_backend(self, backend: Backend) -> None:
         for _, module in nnx.iter_modules(self):
             if isinstance(module, BackendLayer):
                 module.backend = backend

@@ -1,36 +1,50 @@
 """Which type each weight has while a model decodes, and which kernels read it."""
 
 from collections import defaultdict
-from collections.abc import Set
+from collections.abc import Callable, Set
 from typing import NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import Array
 from jax.sharding import Mesh
 
 from blockzoo.errors import BlockzooError
 from blockzoo.layers.base import LowPrecisionParam
-from blockzoo.layers.linear import Matrix
+from blockzoo.layers.linear import AbsorbedLinear, Embedding, Matrix
 from blockzoo.layers.moe import Experts
 from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
-from blockzoo.ops.quantized import Stored, to_int8
+from blockzoo.ops.int4 import to_int4
+from blockzoo.ops.quantized import QuantizedWeight, Stored, to_int8
+from blockzoo.options.types import Quantization
 from blockzoo.sharding.mesh import mesh_of
 from blockzoo.sharding.parameters import named_variables
 
 M = TypeVar("M", bound=Model)
 
+_ROUNDINGS: dict[Quantization, Callable[[Array], QuantizedWeight]] = {"int8": to_int8, "int4": to_int4}
+
 
 class WeightRef(NamedTuple):
     """A weight, and where a model keeps it. A family may tie it to several layers."""
 
+    name: str
     variable: nnx.Variable
     places: list[tuple[nnx.Module, str]]  # each layer, and the name of its attribute
 
-    def store_narrow(self, weight: Stored) -> None:
-        narrow = LowPrecisionParam(weight, **self.variable.get_metadata())
+    def replace_by(self, variable: nnx.Variable) -> None:
         for layer, attribute in self.places:
-            setattr(layer, attribute, narrow)
+            setattr(layer, attribute, variable)
+
+    def store_narrow(self, weight: Stored) -> None:
+        self.replace_by(LowPrecisionParam(weight, **self.variable.get_metadata()))
+
+    def store_rounded(self, weight: Array, quantize: Quantization) -> None:
+        """Tables of tokens keep 8 bits, since their errors reach the logits undamped."""
+        is_table = self.name.endswith("lm_head.weight") or any(isinstance(x, Embedding) for x, _ in self.places)
+        self.store_narrow(jax.block_until_ready(_ROUNDINGS["int8" if is_table else quantize](weight)))
 
 
 def read_by_kernels(model: Model) -> dict[str, WeightRef]:
@@ -40,7 +54,7 @@ def read_by_kernels(model: Model) -> dict[str, WeightRef]:
         for attribute, value in vars(layer).items():
             places[id(value)].append((layer, attribute))
     return {
-        name: WeightRef(variable, places[id(variable)])
+        name: WeightRef(name, variable, places[id(variable)])
         for name, variable in named_variables(model).items()
         if any(
             isinstance(layer, Matrix | Experts) and attribute in layer.narrow_weights
@@ -60,14 +74,31 @@ def staying_in_bfloat16(model: LanguageModel, bfloat16_names: Set[str], mesh: Me
     return {name: ref for name, ref in refs.items() if len(ref.variable.shape) == 2}
 
 
-def quantized(model: M) -> M:
-    """A copy of the model with its matrices in int8. Norms, biases, routers and adapters stay as they are."""
+def quantized(model: M, quantize: Quantization, mesh: Mesh | None = None) -> M:
+    """A copy of the model with its matrices rounded. Norms, biases, routers and adapters stay as they are.
+
+    `mesh` is for a model that is only traced, and so shows none.
+    """
+    mesh = mesh or mesh_of(model)
     model = nnx.clone(model)
     if not (refs := read_by_kernels(model)):
         raise BlockzooError("--quantize rounds the layers of blockzoo's own models, and this has none. Leave it out.")
     for ref in refs.values():
-        ref.store_narrow(to_int8(ref.variable[...]))
-    return model
+        ref.store_rounded(ref.variable[...], quantize)
+    return with_quantized_kernels(model, mesh)
+
+
+def with_quantized_kernels(model: M, mesh: Mesh | None) -> M:
+    """A copy whose kernels read quantized weights, and round their inputs too if drafts then stay exact.
+
+    Rounding would magnify a difference in the last bit. A ring, a recurrent state and absorbed attention each sum in
+    an order that depends on the pass, so such a model keeps its inputs.
+    """
+    if mesh is not None or not isinstance(model, LanguageModel):
+        return model
+    is_paged = all(kind.is_pooled for kind in model.model.cache_kinds)
+    absorbs = any(isinstance(layer, AbsorbedLinear) for _, layer in nnx.iter_modules(model))
+    return model.with_backend(model.backend.for_quantized_weights(rounds_inputs=is_paged and not absorbs))
 
 
 def for_decoding(model: LanguageModel) -> LanguageModel:
@@ -81,4 +112,6 @@ def for_decoding(model: LanguageModel) -> LanguageModel:
             staying[name].store_narrow(variable[...])
         elif jnp.issubdtype(variable.dtype, jnp.floating):
             variable.set_value(variable[...].astype(jnp.promote_types(variable.dtype, model.backend.compute_dtype)))
-    return model.with_backend(model.backend.for_decoding()) if mesh is None else model
+    if mesh is None:
+        model.set_backend(model.backend.for_decoding())
+    return model

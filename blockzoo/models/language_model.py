@@ -21,6 +21,7 @@ from blockzoo.layers.stack import ModelOutput
 from blockzoo.models.base import Model
 from blockzoo.models.config import DecoderConfig
 from blockzoo.ops.backend import Backend
+from blockzoo.ops.quantized import Int8Weight, to_int8
 
 
 class LanguageModel(Model):
@@ -80,7 +81,8 @@ class LanguageModel(Model):
         set to the mean embedding. That happens once.
         """
         for table in (self.model.embed_tokens.weight, *([self.lm_head.weight] if self.lm_head else [])):
-            table.set_value(with_rows(table[...], config.vocab_size))
+            if table.shape[0] != config.vocab_size:
+                table.set_value(with_rows(table[...], config.vocab_size))
         if diffusion.fresh_mask_token:
             self.initialise_token(diffusion.mask_token_id)
         self.config = config
@@ -90,7 +92,9 @@ class LanguageModel(Model):
     def initialise_token(self, token_id: int) -> None:
         """Set an unused token's embedding to the mean one, in place."""
         embedding = self.model.embed_tokens.weight
-        embedding[...] = embedding[...].at[token_id].set(_mean_row(embedding[...]))
+        table = embedding[...]
+        table = table.at[token_id].set(_mean_row(table))
+        embedding.set_value(to_int8(table) if isinstance(as_stored(embedding), Int8Weight) else table)
 
 
 def with_rows(table: Any, rows: int) -> Any:

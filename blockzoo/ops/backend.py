@@ -27,10 +27,11 @@ from blockzoo.ops.attention.paged import gathered_attention
 from blockzoo.ops.attention.tiled import tiled
 from blockzoo.ops.cpu import native
 from blockzoo.ops.cpu.delta_rule import NativeDeltaRule
+from blockzoo.ops.cpu.products import NativeDot, NativeMatmul
 from blockzoo.ops.delta_rule import from_memory, over_rows
 from blockzoo.ops.experts import grouped, tiles
 from blockzoo.ops.host_memory import free_host_memory
-from blockzoo.ops.matmul import Matmul, cpu_bfloat16_matmul, cpu_matmul, plain_matmul
+from blockzoo.ops.matmul import Dot, Matmul, cpu_bfloat16_matmul, cpu_matmul, plain_dot, plain_matmul
 from blockzoo.options.training import ExecutionOptions
 from blockzoo.options.types import Schedule
 
@@ -54,8 +55,10 @@ class Backend:
 
     # Kernels
     matmul: Matmul = plain_matmul
+    dot: Dot = plain_dot  # in losses and in the optimizer
     bfloat16_matmul: Matmul | None = None  # for decoding: float32 arithmetic on weights that stay in bfloat16
     has_native_kernels: bool = False  # if they were compiled on installing
+    rounds_inputs: bool = False  # in those kernels, where a weight is quantized
     paged_attention: Callable[..., Array] = gathered_attention
     delta_rule: Callable[..., Any] = from_memory  # of a decoding pass
     empty: Callable[..., Array] = jnp.zeros  # allocates the KV cache, whose first values are never used
@@ -101,13 +104,21 @@ class Backend:
         kernels = self.native_kernels() if mesh is None and dtype == "float32" else None
         default_applies = replace(self, compute_dtype=dtype)._fused(head_size=0) is not None
         return replace(
-            self,
+            self._with_products_of(kernels),
             compute_dtype=dtype,
             attention_kernel=options.attention or (self.attention_kernel if default_applies else "xla"),
             native_attention=NativeAttention(kernels) if kernels else None,
             native_delta_rule=NativeDeltaRule(kernels) if kernels else None,
             remat=options.remat,
         )
+
+    def for_quantized_weights(self, *, rounds_inputs: bool) -> Self:
+        """For one device. A loss is then that of the arithmetic which decoding has."""
+        backend = replace(self, rounds_inputs=rounds_inputs)
+        return backend._with_products_of(backend.native_kernels())
+
+    def _with_products_of(self, kernels: native.NativeKernels | None) -> Self:
+        return replace(self, matmul=NativeMatmul(kernels), dot=NativeDot(kernels)) if kernels else self
 
     def without_gradients(self) -> Self:
         """For a model in training that is only run."""
@@ -116,6 +127,8 @@ class Backend:
     def for_decoding(self) -> Self:
         """With the kernels for passes on one device that need no gradient."""
         if kernels := self.native_kernels():
+            # YNNPACK takes only large sums, so a norm's last bit would depend on the pass's size.
+            options = (_ONE_THREAD, _NO_YNNPACK) if self.rounds_inputs else (_ONE_THREAD,)
             return replace(
                 self,
                 matmul=kernels.matmul,
@@ -123,7 +136,7 @@ class Backend:
                 delta_rule=kernels.delta_rule,
                 empty=kernels.empty,
                 prefill_chunk=8,  # a row costs no copy of its keys here, so this only saves padding
-                decoding_compiler_options=(*self.decoding_compiler_options, _ONE_THREAD),
+                decoding_compiler_options=(*self.decoding_compiler_options, *options),
             )
         return replace(self, matmul=self.bfloat16_matmul) if self.bfloat16_matmul and self.reads_bfloat16() else self
 
@@ -179,7 +192,7 @@ class Backend:
         return program.compile(dict(self.decoding_compiler_options) or None)
 
     def native_kernels(self) -> native.NativeKernels | None:
-        return native.choose_kernels() if self.has_native_kernels else None
+        return native.choose_kernels(rounds_inputs=self.rounds_inputs) if self.has_native_kernels else None
 
     def reads_bfloat16(self) -> bool:
         """Whether the matmul of `for_decoding` takes a bfloat16 weight without copying it."""

@@ -17,7 +17,7 @@ from jax import Array
 
 from blockzoo.contracts.slots import Slots, source_slots
 from blockzoo.ops.backend import Backend
-from blockzoo.ops.matmul import precision_for
+from blockzoo.ops.matmul import Dot, precision_for
 from blockzoo.options.model import MESH_AXES
 from blockzoo.sharding.mesh import HEADS, ROWS, SLOTS, STORAGE, current_mesh, device_count
 from blockzoo.sharding.specs import dividing_axes, on_each_device, spec
@@ -32,6 +32,7 @@ class Scores(NamedTuple):
 
 class _Head(NamedTuple):
     transform: Transform
+    dot: Dot
     chunk: int
     axes: tuple[str, ...]  # the mesh axes that split the vocabulary
 
@@ -65,7 +66,7 @@ def cross_entropy(
         dividing_axes(tuple(axis for axis in axes if axis not in vocabulary), length)
         for axes, length in zip((ROWS, (*SLOTS, *HEADS)), weights.shape, strict=True)
     )
-    head = _Head(transform, backend.loss_chunk, vocabulary)
+    head = _Head(transform, backend.dot, backend.loss_chunk, vocabulary)
     own = spec(rows, slots)
     specs = (own, spec(vocabulary), own, own), (spec(rows, slots, vocabulary), own)
     totals, per_slot = on_each_device(partial(_on_device, head), *specs)(aligned, unembedding, targets, weights)
@@ -110,11 +111,6 @@ def _losses(head: _Head, log_probs: Array, table: Array, targets: Array) -> tupl
     return -jnp.where(is_held, picked, 0), jax.nn.one_hot(own, len(table), axis=0)
 
 
-def _logits(hidden: Array, table: Array) -> Array:
-    """The logits [v, c]. On a CPU, the transposed product `hidden @ table.T` takes four times as long."""
-    return jnp.matmul(table, hidden.T, preferred_element_type=jnp.float32)
-
-
 Gradients = tuple[Array, Array]  # of the total, by hidden [n, d] and by unembedding [v, d]
 
 
@@ -134,14 +130,16 @@ def _loop_over_chunks(
         chosen = chunks[index]
         x = hidden[chosen]
         weight = weights[chosen]
-        logits, pull_back = jax.vjp(head.transform, _logits(x, table))
+        # The logits are [v, c]. On a CPU, XLA takes four times as long for the transposed product.
+        logits, pull_back = jax.vjp(head.transform, head.dot(table, x, (1, 1)))
         log_probs = head.log_softmax(logits)
         chunk_losses, target = _losses(head, log_probs, table, targets[chosen])
         losses = losses.at[chosen].set(jnp.where(weight != 0, chunk_losses, 0))
         if gradients is not None:
             error = pull_back((jnp.exp(log_probs) - target) * weight)[0].astype(x.dtype)
-            by_table = jnp.matmul(error, x, preferred_element_type=jnp.float32)
-            gradients = gradients[0].at[chosen].set(error.T @ table), gradients[1] + by_table.astype(unembedding.dtype)
+            by_x = head.dot(error, table, (0, 0)).astype(x.dtype)
+            by_table = head.dot(error, x, (1, 0)).astype(unembedding.dtype)
+            gradients = gradients[0].at[chosen].set(by_x), gradients[1] + by_table
         return losses, gradients
 
     needed = -(-jnp.count_nonzero(weights) // chunks.shape[1])

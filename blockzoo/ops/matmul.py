@@ -18,6 +18,8 @@ from blockzoo.ops.quantized import Weight, widen
 from blockzoo.sharding.mesh import current_mesh
 
 Matmul = Callable[[Array, Weight], Array]
+Axes = tuple[int, int]
+Dot = Callable[[Array, Array, Axes], Array]
 
 _FEW_TOKENS = 128  # up to this many, the weight goes on the left
 
@@ -26,6 +28,11 @@ def precision_for(dtype: DTypeLike) -> AbstractContextManager:
     """Asks for true float32 products, unless the user set a precision. A TPU defaults to bfloat16, a GPU to TF32."""
     is_open = jnp.dtype(dtype) == jnp.float32 and jax.default_matmul_precision.value is None
     return jax.default_matmul_precision("highest") if is_open else nullcontext()
+
+
+def plain_dot(left: Array, right: Array, axes: Axes) -> Array:
+    """The product in float32, summed along one axis of each. `right` may have more than two, if that is its last."""
+    return jnp.tensordot(left, right, ([axes[0]], [axes[1]]), preferred_element_type=jnp.float32)
 
 
 def plain_matmul(x: Array, weight: Weight) -> Array:

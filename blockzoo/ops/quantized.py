@@ -1,11 +1,11 @@
-"""The formats in which a weight [out, in] is stored. To add one, subclass `WeightFormat` here.
+"""The formats in which a weight [out, in] is stored. To add one, subclass `QuantizedWeight`, as int4.py does.
 
 A plain array is passed around as it is, and `format_of` gives it the same methods as a quantized weight.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,8 @@ from blockzoo.sharding.specs import Partition, constrain, spec
 
 _LARGEST_INT8 = 127
 
-# Multiplies x [tokens, in] by the matrix at an index of raw values [..., out, in].
-RawMatmul = Callable[[Array, Array, Array | int], Array]
+# Takes the name of a handler in handlers.cc and the arrays of a stack, and gives a product [tokens, out].
+NativeProduct = Callable[..., Array]
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class WeightFormat:
 
     values: Array  # [..., out, in]
 
+    inputs_a_group: ClassVar[int] = 1  # which a mesh cannot part
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self.values.shape
@@ -34,9 +36,9 @@ class WeightFormat:
     def astype(self, dtype: DTypeLike) -> Array:
         return self.values.astype(dtype)
 
-    def matmul(self, x: Array, index: Array | int, kernel: RawMatmul) -> Array:
-        """The product of x and the matrix at `index`, by a kernel that reads `values` as they are stored."""
-        return kernel(x, self.values, index)
+    def matmul(self, kernel: NativeProduct, index: Array | int) -> Array:
+        """The product with the matrix at `index`, by a native kernel that reads it as it is stored."""
+        return kernel("matmul", self.values.reshape(-1, *self.shape[-2:]))
 
     def rows(self, token_ids: Array) -> Array:
         """Looks up embeddings. Under jit an id cannot be checked, so one outside the table gives NaN."""
@@ -61,41 +63,47 @@ class WeightFormat:
         return bits.sum(dtype=jnp.uint32)
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Int8Weight(WeightFormat):
-    """Each row is its int8 `values` times its scale."""
+class QuantizedWeight(WeightFormat):
+    """Integers with scales. Every array but the checksum leads with the axes of the stack, if it is one."""
 
-    scales: Array  # [..., out], in float32
     original_checksum: Array  # of the weight before rounding, so that a draft head still knows its base
 
-    def __getitem__(self, index: Any) -> "Int8Weight":
-        """Indexes the first axis."""
-        return Int8Weight(self.values[index], self.scales[index], self.original_checksum)
-
-    def astype(self, dtype: DTypeLike) -> Array:
-        return (self.values * self.scales[..., None]).astype(dtype)
-
-    def matmul(self, x: Array, index: Array | int, kernel: RawMatmul) -> Array:
-        return kernel(x, self.values, index) * self.scales.reshape(-1, self.shape[-2])[index]
-
-    def rows(self, token_ids: Array) -> Array:
-        return _take(self.values, token_ids) * _take(self.scales, token_ids)[..., None]
+    def __getitem__(self, index: Any) -> Self:
+        """Indexes the first axis of a stack."""
+        return replace(self, **{name: x[index] for name, x in vars(self).items() if name != "original_checksum"})
 
     def widen(self, x: Array) -> tuple[Array, Array]:
         # Without the barrier, XLA might widen the weight once, and keep that copy for the whole decoding loop.
         x, weight = jax.lax.optimization_barrier((x, self))
         return x, weight.astype(x.dtype)
 
-    def specs(self, partition: Partition) -> Any:
-        specs: tuple[Any, ...] = (spec(*partition), spec(*partition[:-1]), spec())
-        return Int8Weight(*specs)
-
     def checksum(self) -> Array:
         return self.original_checksum
 
 
-Stored: TypeAlias = Array | Int8Weight
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Int8Weight(QuantizedWeight):
+    """Each row is its int8 `values` times its scale."""
+
+    scales: Array  # [..., out], in float32
+
+    def astype(self, dtype: DTypeLike) -> Array:
+        return (self.values * self.scales[..., None]).astype(dtype)
+
+    def matmul(self, kernel: NativeProduct, index: Array | int) -> Array:
+        return super().matmul(kernel, index) * self.scales.reshape(-1, self.shape[-2])[index]
+
+    def rows(self, token_ids: Array) -> Array:
+        return _take(self.values, token_ids) * _take(self.scales, token_ids)[..., None]
+
+    def specs(self, partition: Partition) -> Any:
+        specs: tuple[Any, ...] = spec(*partition), spec(), spec(*partition[: len(self.shape) - 1])
+        return Int8Weight(*specs)
+
+
+Stored: TypeAlias = Array | QuantizedWeight
 
 
 @jax.tree_util.register_dataclass
@@ -129,7 +137,7 @@ def to_int8(weight: Array) -> Int8Weight:
     # A vectorised maximum may skip NaN, which would then be rounded to 0 and never show.
     scales = jnp.where(jnp.isnan(wide), jnp.inf, jnp.abs(wide)).max(axis=-1) / _LARGEST_INT8
     values = jnp.round(wide / jnp.where(scales > 0, scales, 1)[..., None])
-    return Int8Weight(values.astype(jnp.int8), scales, checksum_of(weight))
+    return Int8Weight(values.astype(jnp.int8), checksum_of(weight), scales)
 
 
 @jax.jit

@@ -35,7 +35,7 @@ class DiffusionOptions:
 @dataclass(frozen=True, kw_only=True)
 class WeightOptions:
     quantize: Quantization | None = None
-    """Round the matrices to 8 bits while loading: less memory, faster decoding on a CPU, a slightly higher loss."""
+    """Round the matrices while loading: less memory, faster on a CPU, a higher loss. In training, a frozen base."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -107,8 +107,8 @@ class RunOptions:
     """The kind of draft head. Other engines run all but adapter. Default: dspark, or adapter with --lora-rank."""
     head_layers: Annotated[int, Field(ge=1, le=64)] | None = None
     """The layers of a dflash, dflash2 or dspark head. Default: 2 to 5, by the base's size."""
-    draft_vocab: Count | None = None
-    """Let such a head draft only this many tokens, the commonest in its data's answers. Default: all tokens."""
+    draft_vocab: Natural | None = None
+    """Draft only this many of the answers' commonest tokens. Default: 0 for all; a sixth for a small base's dspark."""
     slot_weights: SlotWeights | None = None
     """Weigh a head's slots by a fixed decay, or by the chance that decoding reaches them. Default: decay."""
     head_format: Annotated[int, Field(ge=1, le=2)] | None = None
@@ -260,6 +260,7 @@ TRAINING_GROUPS = (
     HeadOptions,
     PostTrainingOptions,
     DiffusionOptions,
+    WeightOptions,
     *BATCH_GROUPS,
     OptimizerOptions,
     ExecutionOptions,

@@ -23,8 +23,9 @@ from blockzoo.ops.backend import choose_backend
 from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.functions import PassedFunction
 from blockzoo.options.keywords import Keywords
-from blockzoo.options.model import DiffusionOptions, HubOptions, TemplateOptions
+from blockzoo.options.model import DiffusionOptions, HubOptions, TemplateOptions, WeightOptions
 from blockzoo.options.training import ExecutionOptions, HeadOptions, OptimizerOptions, RunOptions
+from blockzoo.options.types import Quantization
 from blockzoo.training.run.record import RunRecord
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,11 @@ class Task(NamedTuple):
     @property
     def row_builder(self) -> RowBuilder:
         return self.objective.row_builder(self.metadata, self.options[DataOptions].scope)
+
+    @property
+    def quantize(self) -> Quantization | None:
+        """The format of the frozen base. A full fine-tune has none, and passes --quantize on to its head."""
+        return self.options[WeightOptions].quantize if self.objective.freezes_base(self.options) else None
 
 
 @dataclass(frozen=True)
@@ -92,6 +98,10 @@ def resolve_task(source: Source, options: Keywords) -> Task:
     }
     options = options.replace(**{name: value for name, value in defaults.items() if asked[name] is None})
     options = with_checked_lora(options, metadata)
+    if options[WeightOptions].quantize and not (objective.freezes_base(options) or options[HeadOptions].with_head):
+        raise BlockzooError(
+            "--quantize is for a frozen base, and this run trains all weights. Add --lora-rank, or leave it out."
+        )
     return Task(objective.prepare_checkpoint(metadata, options[DiffusionOptions]), objective, options)
 
 

@@ -63,6 +63,7 @@ class Run:
     def __init__(self, run_config: RunConfig, folder: RunFolder, setup: ModelSetup) -> None:
         self._config = run_config
         self._folder = folder
+        self._setup = setup
         self._execution = run_config.options[ExecutionOptions]
         objective = run_config.objective
         data = run_config.data
@@ -96,7 +97,7 @@ class Run:
         with ExitStack() as stack:
             self._listeners = [*self._dashboards(record, stack), on_step]
             self._run_steps(record.stages)
-        _export(self._trainer, self._config.objective, self._config.options, folder, history)
+        _export(self._trainer, self._setup, self._config.objective, self._config.options, folder, history)
         self._draw()
         folder.update_record(finished=True, stopped_at=self._done if self._done < record.steps else None)
         assert folder.record
@@ -250,7 +251,7 @@ def export_saved(objective: Objective, options: Keywords, folder: RunFolder, set
     trainer = Trainer(setup.model(), objective, options, (options[BatchOptions].rows, record.row_length))
     _restore(trainer, folder)
     folder.refuse_older_export()  # again, since damage to a step without checksums shows only when it is read
-    _export(trainer, objective, options, folder, folder.saved_history)
+    _export(trainer, setup, objective, options, folder, folder.saved_history)
     if record.finished and folder.saved_step < record.last_step:
         log.warning(
             "The export is now that of step %d, though the run had reached step %d. "
@@ -267,7 +268,12 @@ def _restore(trainer: Trainer, folder: RunFolder) -> int:
 
 
 def _export(
-    trainer: Trainer, objective: Objective, options: Keywords, folder: RunFolder, history: list[Metrics]
+    trainer: Trainer,
+    setup: ModelSetup,
+    objective: Objective,
+    options: Keywords,
+    folder: RunFolder,
+    history: list[Metrics],
 ) -> None:
     """Exports the saved step, which the trainer holds, or with --keep-best an earlier one."""
     step = folder.saved_step
@@ -276,7 +282,7 @@ def _export(
         log.info("Step %d has the lowest held-out loss of those that are saved.", step)
     if step != folder.saved_step:
         trainer.restore(lambda shapes: folder.store.restore_earlier(step, shapes | {"num_tokens": 0}))
-    objective.export(trainer.model(), folder.path, options)
+    objective.export(setup.for_export(trainer.model()), folder.path, options)
     if hosts.is_leader():
         set_card_section(folder.path, TRAINING_SECTION, _described(objective, step, history))
     hosts.gathered(0)  # a barrier, so that no process returns before the export is there

@@ -11,6 +11,7 @@ from flax import nnx
 from blockzoo.checkpoints.metadata import CheckpointMetadata, Source
 from blockzoo.checkpoints.tensors.description import count_parameters
 from blockzoo.errors import BlockzooError
+from blockzoo.models.decoding_weights import quantized
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.objectives.registry import choose_objective
 from blockzoo.ops.backend import CPU, LIKE_AN_ACCELERATOR
@@ -44,10 +45,11 @@ def plan_memory(source: Source, options: Keywords, *, for_accelerator: bool) -> 
     """Estimates a run's memory. This must be the process's first use of JAX, since it sets the count of devices."""
     spec = options[MeshOptions].mesh
     mesh = make_mesh(spec, None, _simulated_devices(spec))
-    metadata, objective, options = _task(source, options)
+    metadata, objective, options = task = _task(source, options)
     shape = objective.planned_shape(metadata, options)
 
     def prepared(model: LanguageModel) -> LanguageModel:
+        model = quantized(model, task.quantize, mesh) if task.quantize else model
         objective.prepare_model(model, options)
         return model
 

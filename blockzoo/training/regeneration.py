@@ -24,7 +24,7 @@ from blockzoo.objectives.training_data import is_stream, max_length
 from blockzoo.options.data import BatchOptions, DataOptions, SourceOptions
 from blockzoo.options.generation import DEFAULT_NEW_TOKENS, GENERATION_GROUPS
 from blockzoo.options.keywords import Keywords, flatten
-from blockzoo.options.model import HubOptions, MeshOptions, TemplateOptions
+from blockzoo.options.model import HubOptions, MeshOptions, TemplateOptions, WeightOptions
 from blockzoo.options.training import PostTrainingOptions, RunOptions
 from blockzoo.training.config import Task
 from blockzoo.training.evaluation.held_out import Progress
@@ -57,10 +57,12 @@ class Regeneration:
         self._settings = [model_digest, self._new_tokens, longest, *([temperature] if temperature else [])]
         if options[TemplateOptions].chat_template:
             self._settings.append(dict(metadata.files)["chat_template.jinja"].decode())
+        if task.quantize:
+            self._settings.append(task.quantize)
         decoding = {"batch_size": _BATCH_SIZE, "schedule": "plain", "generation_config": False}
         decoding["raw"] = bool(options[PostTrainingOptions].raw)
         decoding |= {"temperature": temperature, "seed": options[BatchOptions].seed}
-        opening = flatten(options[HubOptions], options[TemplateOptions], options[MeshOptions])
+        opening = flatten(options[HubOptions], options[TemplateOptions], options[WeightOptions], options[MeshOptions])
         keywords = Keywords(opening | decoding, *GENERATION_GROUPS)
         self._setup = GenerationSetup(metadata.source, keywords)
 

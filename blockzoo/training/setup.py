@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from blockzoo.checkpoints.export.copied import CopiedParts
 from blockzoo.checkpoints.hf_config import as_digested
-from blockzoo.checkpoints.load import load_weights
+from blockzoo.checkpoints.load import load_weights, with_unrounded_weights
 from blockzoo.checkpoints.tensors.reader import WeightReader
 from blockzoo.errors import BlockzooError
 from blockzoo.models.language_model import LanguageModel
@@ -67,10 +67,15 @@ class ModelSetup:
         else:
             # Trained weights are float32. Frozen ones may stay as they are stored, if the device computes in that type.
             keeps_type = objective.freezes_base(options) and not self._backend.widens_weights
-            model = load_weights(self._reader, None if keeps_type else "float32", self._mesh, self._backend)
+            dtype = None if keeps_type else "float32"
+            model = load_weights(self._reader, dtype, self._mesh, self._backend, quantize=self._task.quantize)
         objective.prepare_model(model, options)
         Placement(self._mesh, model.config.sharding_rules).move(model)
         return model
+
+    def for_export(self, model: LanguageModel) -> LanguageModel:
+        """Adapters are merged into the checkpoint's own weights, so that an export keeps no error of --quantize."""
+        return with_unrounded_weights(model, self._reader) if self._reader and self._task.quantize else model
 
 
 def initialise(model: LanguageModel, seed: int, mesh: Mesh | None = None) -> LanguageModel:

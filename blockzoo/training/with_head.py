@@ -19,8 +19,8 @@ from blockzoo.errors import BlockzooError
 from blockzoo.objectives.heads.base import BlockDraft
 from blockzoo.objectives.registry import choose_objective
 from blockzoo.options.generation import DEFAULT_NEW_TOKENS
-from blockzoo.options.keywords import Keywords
-from blockzoo.options.model import MeshOptions
+from blockzoo.options.keywords import Keywords, flatten
+from blockzoo.options.model import MeshOptions, WeightOptions
 from blockzoo.options.training import TRAINING_GROUPS, HeadOptions, RunOptions
 from blockzoo.training.config import Task, resolve_task
 from blockzoo.training.evaluation.speed_up import measure_speed_up
@@ -34,8 +34,8 @@ log = logging.getLogger(__name__)
 
 _STAGES = "1/4 Fine-tuning", "2/4 Answering the head's prompts", "3/4 Training the head", "4/4 Measuring"
 # What the head's run takes over from the fine-tune's options.
-_SHARED = """head_layers draft_slots draft_vocab slot_weights head_format max_length seed mesh remat compute_dtype
-    offload_optimizer attention save_every keep_checkpoints tensorboard report_to""".split()  # noqa: SIM905
+_SHARED = """head_layers draft_slots draft_vocab slot_weights head_format max_length seed mesh quantize remat
+    compute_dtype offload_optimizer attention save_every keep_checkpoints tensorboard report_to""".split()  # noqa: SIM905
 
 
 def train_with_head(
@@ -82,16 +82,16 @@ def train_with_head(
                 folder.path,
                 tuning.held_out,
                 task.options[RunOptions].max_new_tokens or DEFAULT_NEW_TOKENS,
-                task.options[MeshOptions].mesh,
+                flatten(task.options[MeshOptions], task.options[WeightOptions]),
                 lambda done, total: listeners.on_progress(_STAGES[3], done, total, ""),
             )
         else:
             log.warning("This run began without held-out data, so the head is not measured. Use `eval --generate`.")
         drafts = speed_up.best_drafts if speed_up else head_task.options[RunOptions].draft_slots
         assert drafts
-        section = own_head_section(speed_up.describe() if speed_up else [], _commands(task, Path(), drafts))
+        section = own_head_section(speed_up.describe() if speed_up else [], _commands(head_task, Path(), drafts))
         set_card_section(folder.path, HEAD_SECTION, section)
-    return replace(tuned, head=HeadResult(head.metrics, speed_up, _commands(task, folder.path, drafts)))
+    return replace(tuned, head=HeadResult(head.metrics, speed_up, _commands(head_task, folder.path, drafts)))
 
 
 def _check(task: Task) -> None:
@@ -115,7 +115,13 @@ def _set_outdated_head_aside(folder: RunFolder, base: CheckpointMetadata) -> Non
 
 
 def _commands(task: Task, folder: Path, drafts: int) -> dict[str, str]:
-    family = task.metadata.architecture.model_type
-    kind = str(task.options[HeadOptions].with_head).removesuffix("2")  # engines tell DFlash 2 by its config
-    others = serving_commands(family, str(folder), str(folder / HEAD_FOLDER), kind, drafts)
-    return {"blockzoo": f"blockzoo serve --model {shlex.quote(str(folder))}"} | others
+    """For the head's task."""
+    run = task.options[RunOptions]
+    others = serving_commands(
+        task.metadata.architecture.model_type,
+        *(str(folder), str(folder / HEAD_FOLDER), str(run.head_type), drafts),
+        drafts_all_tokens=not 0 < (run.draft_vocab or 0) < task.metadata.config.vocab_size,
+    )
+    quantize = task.options[WeightOptions].quantize
+    own = ["blockzoo", "serve", "--model", str(folder), *(["--quantize", quantize] if quantize else [])]
+    return {"blockzoo": shlex.join(own)} | others

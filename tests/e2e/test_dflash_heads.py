@@ -2,6 +2,8 @@
 
 import json
 from collections import Counter
+from dataclasses import replace
+from types import SimpleNamespace
 
 import dflash_heads
 import jax
@@ -15,8 +17,14 @@ import blockzoo
 from blockzoo import BlockzooError
 from blockzoo.checkpoints.heads.dflash_config import read_config, written_config
 from blockzoo.checkpoints.heads.stored import open_head
+from blockzoo.checkpoints.metadata import CheckpointMetadata
 from blockzoo.generation.drafters.dflash import propose
 from blockzoo.models.decoding_weights import for_decoding, quantized
+from blockzoo.objectives.registry import choose_objective
+from blockzoo.ops import backend
+from blockzoo.options.keywords import Keywords
+from blockzoo.options.training import TRAINING_GROUPS
+from blockzoo.training.run.migrations import with_earlier_defaults
 
 PROMPTS = ["Tea?", "Two coffees, please, and a bun"]
 ROWS = [{"prompt": prompt} for prompt in PROMPTS]
@@ -45,6 +53,25 @@ def test_a_head_saves_passes_and_changes_no_token(base, trained):
         (expected, plain), (found, forwards) = answers(base, **options), answers(base, draft=trained[1], **options)
         assert found == expected and sum(forwards) < (1 if options else 0.7) * sum(plain)
     assert answers(base, draft=trained[1], schedule="plain") == answers(base)
+
+
+def test_a_default_tree_changes_no_token(base, trained, monkeypatch):
+    monkeypatch.setattr(backend, "CPU", replace(backend.CPU, ridge_slots=256))
+    result = blockzoo.evaluate(base, ROWS, draft=trained[1], generate=True, max_new_tokens=24)
+    assert result.schedule == "tree" and answers(base, draft=trained[1])[0] == answers(base)[0]
+
+
+def test_a_small_bases_dspark_head_drafts_a_sixth_of_the_tokens_but_a_stored_run_keeps_all(base):
+    metadata = CheckpointMetadata.read(base).with_config(vocab_size=49152)
+
+    def vocabulary(metadata, **options):
+        return choose_objective(metadata, {"objective": "block_draft"} | options).head_config(metadata).draft_vocab_size
+
+    assert vocabulary(metadata) == 8192
+    assert vocabulary(metadata, draft_vocab=0) is vocabulary(metadata, head_type="dflash") is None
+    assert vocabulary(metadata.with_config(hidden_size=1024)) is None
+    stored = SimpleNamespace(settings={"head_type": "dspark", "draft_vocab": None})
+    assert with_earlier_defaults(Keywords({}, *TRAINING_GROUPS), stored).flat["draft_vocab"] == 0
 
 
 def test_a_tree_saves_more_passes_than_a_chain_and_changes_no_token(base, trained):
@@ -96,7 +123,7 @@ def test_a_draft_vocabulary_holds_the_commonest_tokens_and_is_all_that_drafting_
     blockzoo.train(base, [], head, export_only=True, **options)  # the checkpoint knows the vocabulary without the data
     tiny.assert_same_tensors(tiny.read_tensors(head), tensors)
 
-    model = quantized(blockzoo.load(base))
+    model = quantized(blockzoo.load(base), "int8")
     graph, weights = nnx.split(for_decoding(open_head(str(head), model.origin).attached(model)))
     logits = jax.jit(lambda weights: propose(nnx.merge(graph, weights), jax.numpy.ones((1, 3, 32))).logits)
     program = logits.lower(weights).as_text()

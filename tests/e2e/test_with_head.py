@@ -161,7 +161,8 @@ def test_engines_that_take_no_head_are_named_first_and_get_no_command(checkpoint
     with pytest.raises(BlockzooError, match="no data file"):
         run(checkpoint("gemma3"), tmp_path / "out", head_data="missing.jsonl")
     assert "runs without its head in vLLM and SGLang" in caplog.text
-    assert list(serving_commands("qwen2", "a", "b", "dspark", 3)) == ["vLLM", "llama.cpp"]
+    assert list(serving_commands("qwen2", "a", "b", "dspark", 3, drafts_all_tokens=True)) == ["vLLM", "llama.cpp"]
+    assert list(serving_commands("llama", "a", "b", "dflash", 3, drafts_all_tokens=False)) == ["vLLM"]
 
 
 def test_a_notebook_gets_a_bar(llama, tmp_path, monkeypatch, capsys):

@@ -132,6 +132,15 @@ def test_int8_weights_on_a_mesh(checkpoint, case, mesh):
     assert many.token_ids == one.token_ids
 
 
+def test_lora_on_an_int4_base_on_a_mesh(tmp_path):
+    base = tiny.write(tmp_path / "base", "mixtral", intermediate_size=64, num_local_experts=4)
+    options = {"quantize": "int4", "lora_rank": 2, "max_steps": 2, "batch_size": 2, "learning_rate": 0.01}
+    for name, mesh in (("one", "data=1"), ("many", "expert=2,tensor=2")):
+        blockzoo.train(base, tiny.CHATS, tmp_path / name, mesh=mesh, **options)
+    one, many = ([x["loss"] for x in tiny.read_rows(tmp_path / name / "metrics.jsonl")] for name in ("one", "many"))
+    assert many == pytest.approx(one, abs=1e-4)
+
+
 def test_a_run_uses_all_devices_and_resumes_on_another_mesh(llama, tmp_path):
     def run(name, steps, **options):
         options |= {"objective": "block_diffusion", "warmup_steps": 9, "learning_rate": 0.01, "lora_rank": 4}

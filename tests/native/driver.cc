@@ -21,8 +21,30 @@ template <class Weight>
 void check_matmul(const Kernels& kernels, Weight two, int64_t tokens, int64_t inputs, int64_t outputs) {
   std::vector<float> x(tokens * inputs, 3), y(tokens * outputs);
   std::vector<Weight> weight(outputs * inputs, two);
-  matmul(kernels, 3, Matmul<Weight>{x.data(), weight.data(), y.data(), tokens, inputs, outputs});
+  matmul(kernels, 3, Matmul<Weight>{x.data(), weight.data(), y.data(), tokens, inputs, outputs, tokens % 9 != 0});
   for (float sum : y) require(sum == 6 * inputs, "matmul");
+}
+
+// Every value is 3, with a step of 16 and a zero point of 1.
+void check_int4(const Kernels& kernels, int64_t tokens, int64_t groups, int64_t blocks) {
+  const int64_t inputs = groups * kInt4Group, outputs = blocks * kInt4Rows;
+  std::vector<float> x(tokens * inputs, 3), y(tokens * outputs), row_scales(outputs, 0.0625), column_scales(inputs, 1);
+  std::vector<uint8_t> values(outputs * inputs / 2, 0x33), steps_and_zeros(2 * outputs * groups, 16);
+  const Int4 weight{values.data(), steps_and_zeros.data(), row_scales.data(), column_scales.data()};
+  for (bool rounds_inputs : {false, true}) {
+    matmul(kernels, 3, Matmul<Int4>{x.data(), &weight, y.data(), tokens, inputs, outputs, rounds_inputs});
+    for (float sum : y) require(std::abs(sum - 6 * inputs) < 1e-3, "int4");
+  }
+}
+
+void check_gemm(const Kernels& kernels, int64_t rows, int64_t columns, int64_t depth) {
+  std::vector<float> left(rows * depth, 3), right(columns * depth, 2), result(rows * columns);
+  const Strided by_rows[] = {{left.data(), depth, 1}, {right.data(), depth, 1}};
+  const Strided by_terms[] = {{left.data(), 1, rows}, {right.data(), 1, columns}};
+  for (const Strided* operands : {by_rows, by_terms}) {
+    gemm(kernels, 4, {operands[0], operands[1], result.data(), rows, columns, depth, columns});
+    for (float sum : result) require(sum == 6 * depth, "gemm");
+  }
 }
 
 void check_attention(const Kernels& kernels, int64_t slots, int64_t length, int64_t size) {
@@ -104,6 +126,8 @@ void check_delta_rule(const Kernels& kernels, int64_t slots, int64_t size) {
 void check_all() {
   for (const Kernels* kernels : usable_kernels()) {
     for (int64_t tokens : {1, 3, 9, 35}) {
+      check_int4(*kernels, tokens, 3, 5);
+      check_gemm(*kernels, tokens, 200 / tokens, 401);
       for (int64_t size : {1, 15, 33, 64, 200}) {
         if (tokens < 35 && size < (tokens < 9 ? 200 : 64)) check_delta_rule(*kernels, tokens, size + 1);
         for (int64_t count : {1, 7, 65, 131}) {

@@ -110,10 +110,13 @@ def draft_head_card(base: CheckpointMetadata) -> str:
 
 
 def dflash_card(base: CheckpointMetadata, config: DFlashConfig) -> str:
-    kind, name = ("dspark", "DSpark") if config.markov_rank else ("dflash", "DFlash")
+    name = "DSpark" if config.markov_rank else "DFlash"
     name += " 2" if config.selector_rank else ""
     count = config.draft_count
-    commands = serving_commands(base.architecture.model_type, "BASE", ".", kind, count)
+    family = base.architecture.model_type
+    commands = serving_commands(
+        family, "BASE", ".", config.head_type, count, drafts_all_tokens=not config.draft_vocab_size
+    )
     return f"""{draft_head_card(base)}
 It is a {name} head of {config.num_hidden_layers} layers that drafts {count} tokens, in the layout of {name}'s authors.
 BASE is the base's folder.

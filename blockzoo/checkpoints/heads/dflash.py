@@ -69,7 +69,7 @@ class StoredDFlashHead:
         }
 
     def attached(self, base: LanguageModel) -> LanguageModel:
-        """A model that shares the base's weights, with this head, quantized if they are. The base is left as it is."""
+        """A copy of the base that shares its weights, with this head. If those are quantized, the head's are int8."""
         model = nnx.clone(base)
         self.add_to(model)
         if isinstance(as_stored(base.model.embed_tokens.weight), WeightFormat):

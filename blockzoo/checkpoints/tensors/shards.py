@@ -68,7 +68,12 @@ class StoredTensor:
         return np.array_equal(self.read(), other.read())
 
     def _bytes(self, count: int) -> np.ndarray:
-        return np.fromfile(self.file, np.uint8, count, offset=self.offset)
+        """They start at a multiple of 64, where XLA can use them without a copy."""
+        room = np.empty(count + 64, np.uint8)
+        with self.file.open("rb") as stream:
+            stream.seek(self.offset)
+            aligned = room[-room.ctypes.data % 64 :][:count]
+            return aligned[: stream.readinto(aligned.data)]
 
 
 def fetch(source: str, commit: str) -> Path:

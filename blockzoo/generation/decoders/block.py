@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from blockzoo.contracts.settings import Grid
-from blockzoo.contracts.slots import Slots
+from blockzoo.contracts.slots import PADDING, Slots
 from blockzoo.generation.decoders.base import DecodeState, RowState, Sequences, repeat_while, window
 from blockzoo.generation.sampling.grammar import MAX_MASKS, Constraint
 from blockzoo.generation.sampling.sampler import SamplingParams, argmax, penalise, restrict, sample
@@ -64,7 +64,8 @@ class BlockDecoder:
 def run_next(model: LanguageModel, token_ids: Array, cache: KVCache) -> ModelOutput:
     """A pass over the clean tokens [b, n] that follow each row's committed ones."""
     slots = Slots.at(cache.length[:, None] + jnp.arange(token_ids.shape[1]), model.grid.block_size)
-    return model.run(token_ids, slots, cache)
+    is_empty = cache.addresses.rows[:, None] >= cache.layout.size.rows
+    return model.run(token_ids, slots._replace(example=jnp.where(is_empty, PADDING, slots.example)), cache)
 
 
 def reopened(model: LanguageModel, row: RowState, position: int, end: int) -> RowState:

@@ -8,6 +8,7 @@ import numpy as np
 from blockzoo.contracts.settings import CAUSAL
 from blockzoo.generation.decoders.base import Decoder
 from blockzoo.generation.decoders.speculative import Speculation, SpeculativeDecoder
+from blockzoo.generation.decoders.tree import TreeDecoder
 from blockzoo.ops.backend import Backend
 from blockzoo.options.types import Schedule
 
@@ -15,6 +16,7 @@ FORCED_DRAFTS = 3  # with the newest token they make four slots, which cost litt
 _PRIOR_ROUNDS = 2  # drafts start with the credit of this many rounds in which all were accepted
 _HALF_LIFE = 256  # steps. As the counts fade the credit returns, so plain decoding tries drafts again now and then.
 _MIN_STEPS = 8
+_TREE_GAIN = 1.1  # in tokens a pass, of a tree with twice the slots of its chain. It is the least that was measured.
 
 
 class Policy:
@@ -67,9 +69,10 @@ class NamedSchedule(Policy):
         return [float(kept / count) if count else None for kept, count in zip(self.accepted, self.offered, strict=True)]
 
     def expected_speeds(self, backend: Backend) -> list[float]:
-        """One row's speed over plain decoding with 1, 2, ... drafts, by the acceptance of the slots that were used."""
+        """One row's speed over plain decoding with 1, 2, ... drafts, for the slots that were used."""
         chain = self.decoder.chain()
-        tokens = chain.tokens_a_pass(np.cumsum([share for share in self.acceptance if share is not None]))
+        # Every round counts, also for a slot past its answer's end, since a pass is no cheaper for that.
+        tokens = chain.tokens_a_pass(np.cumsum(self.accepted[self.offered > 0]) / max(self.offered[0], 1))
         costs = [replace(chain, limit=count).cost(backend.ridge_slots, 1) for count in range(1, len(tokens) + 1)]
         return (tokens / costs).tolist()
 
@@ -142,8 +145,16 @@ class DefaultSchedule(NamedSchedule):
             for count in (allowed, min(allowed, 7), min(allowed, 3)):
                 decoder = replace(self.decoder, schedule=schedule, limit=count, shortens=shortens)
                 if batch_size * decoder.slots(CAUSAL) <= self._backend.max_verified_slots:
-                    return decoder
+                    return self._tree_if_it_pays(decoder, batch_size)
         return self._plain
+
+    def _tree_if_it_pays(self, chain: SpeculativeDecoder, batch_size: int) -> SpeculativeDecoder:
+        """Only for a head with layers. Other drafters would need a second pass of the base, which `fused` saves."""
+        if not chain.drafter.own_slots:
+            return chain
+        tree = TreeDecoder(chain.drafter, limit=chain.limit, size=2 * chain.draft_count + 1)
+        ridge = self._backend.ridge_slots
+        return tree if tree.cost(ridge, batch_size) < _TREE_GAIN * chain.cost(ridge, batch_size) else chain
 
     def _tokens_a_pass(self, decoder: SpeculativeDecoder) -> float:
         accepted = (self._gained + _PRIOR_ROUNDS * decoder.draft_count) / (self._rounds + _PRIOR_ROUNDS)

@@ -137,8 +137,7 @@ class BlockDraft(Objective):
     def distilled(
         self, model: LanguageModel, student: Output, teacher: Output, link: Link | None, targets: Targets
     ) -> Distilled:
-        by_reach = self.slot_weights == "reach"
-        return distil(student, teacher, link, targets, by_reach=by_reach, chunk=model.backend.loss_chunk)
+        return distil(student, teacher, link, targets, model.backend, by_reach=self.slot_weights == "reach")
 
 
 @dataclass(frozen=True, kw_only=True)

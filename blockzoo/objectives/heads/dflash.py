@@ -4,7 +4,7 @@ import logging
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jax import Array
 
 from blockzoo.adapters.dflash import DFlashConfig, DFlashHead, HeadMatrix, add_dflash_head, stack_of
 from blockzoo.checkpoints.diffusion import pick_mask_token
-from blockzoo.checkpoints.export.engines import engines_without_heads
+from blockzoo.checkpoints.export.engines import NEED_ALL_TOKENS, engines_without_heads
 from blockzoo.checkpoints.heads.dflash import FORMAT, StoredDFlashHead, export_dflash_head
 from blockzoo.checkpoints.heads.stored import open_head
 from blockzoo.checkpoints.metadata import CheckpointMetadata
@@ -41,6 +41,7 @@ log = logging.getLogger(__name__)
 
 # From a hidden size on: the default layers and drafts. A small base cannot pay for more, and a large one for fewer.
 _DEFAULT_SIZES = {0: (2, 3), 1024: (3, 7), 2560: (5, 15)}
+_SMALL_BASE, _LARGE_VOCABULARY = 1024, 32_000
 _TARGET_LAYERS = 4
 _SAMPLE_LENGTH = 128
 _FIRST_LOGITS = 2.0  # their standard deviation, before training
@@ -50,8 +51,6 @@ _START_AT_ZERO = ("markov_w2", "confidence_head", "successor_codebook", "kernel_
 @dataclass(frozen=True, kw_only=True)
 class DFlashDraft(BlockDraft):
     product = "DFlash head"
-    # Those that run such a head, but not with a vocabulary of its own. This was read from their sources.
-    needs_all_tokens_in: ClassVar[str | None] = "llama.cpp and the dflash package"
 
     def sized_for(self, metadata: CheckpointMetadata) -> Self:
         if metadata.config.num_hidden_layers < 2:
@@ -65,8 +64,12 @@ class DFlashDraft(BlockDraft):
             self,
             head_layers=self.head_layers or layers,
             draft_slots=self.draft_slots or slots,
+            draft_vocab=self.default_vocab(metadata) if self.draft_vocab is None else self.draft_vocab,
             head_format=self.head_format or FORMAT,
         )
+
+    def default_vocab(self, metadata: CheckpointMetadata) -> int:
+        return 0
 
     def defaults(self, metadata: CheckpointMetadata, options: Keywords) -> dict[str, Any]:
         if options[RunOptions].lora_rank:
@@ -77,8 +80,11 @@ class DFlashDraft(BlockDraft):
         family = metadata.architecture.model_type
         if engines := engines_without_heads(family):
             log.warning("A %s model runs without its head in %s.", family, " and ".join(engines))
-        if self.draft_vocab and self.needs_all_tokens_in:
-            log.warning("With --draft-vocab, a %s does not run in %s.", self.product, self.needs_all_tokens_in)
+        if self.head_config(metadata).draft_vocab_size:
+            log.warning(
+                "This %s drafts %s tokens of the vocabulary, and so does not run in %s. --draft-vocab 0 keeps all.",
+                *(self.product, f"{self.draft_vocab:,}", " or ".join(NEED_ALL_TOKENS[self.head_type])),
+            )
 
     @property
     def tokens_per_canvas(self) -> int:
@@ -159,14 +165,13 @@ class DFlashDraft(BlockDraft):
             mask_token_id=min(mask_token_id, base.vocab_size - 1),
             # Engines disagree on whether a head gets Gemma's scale by default. All run one that asks for bare rows.
             input_embedding_scale=None if self.head_format == 1 else 1.0,
-            draft_vocab_size=self.draft_vocab if (self.draft_vocab or 0) < base.vocab_size else None,
+            draft_vocab_size=self.draft_vocab if 0 < (self.draft_vocab or 0) < base.vocab_size else None,
         )
 
 
 @dataclass(frozen=True, kw_only=True)
 class DFlash2Draft(DFlashDraft):
     product = "DFlash 2 head"
-    needs_all_tokens_in = "other engines"
 
     def head_config(self, metadata: CheckpointMetadata) -> DFlashConfig:
         size = metadata.config.hidden_size
@@ -178,7 +183,13 @@ class DFlash2Draft(DFlashDraft):
 @dataclass(frozen=True, kw_only=True)
 class DSparkDraft(DFlashDraft):
     product = "DSpark head"
-    needs_all_tokens_in = None
+
+    def default_vocab(self, metadata: CheckpointMetadata) -> int:
+        """A sixth of the tokens, where their output matrix would be most of a draft's cost."""
+        base = metadata.config
+        is_new = self.draft is None and self.head_format != 1
+        pays = base.hidden_size < _SMALL_BASE and base.vocab_size >= _LARGE_VOCABULARY
+        return math.ceil(base.vocab_size / 6 / 1024) * 1024 if is_new and pays else 0
 
     def head_config(self, metadata: CheckpointMetadata) -> DFlashConfig:
         return replace(

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from blockzoo.ops.backend import Backend
 from blockzoo.ops.cross_entropy import Transform
-from blockzoo.ops.matmul import precision_for
+from blockzoo.ops.matmul import Dot, precision_for
 from blockzoo.sharding.mesh import ROWS, SLOTS, WHOLE, current_mesh, device_count
 from blockzoo.sharding.specs import constrain
 
@@ -50,16 +51,17 @@ class Distilled(NamedTuple):
 
 
 def distil(
-    student: Output, teacher: Output, link: Link | None, targets: Targets, *, by_reach: bool, chunk: int
+    student: Output, teacher: Output, link: Link | None, targets: Targets, backend: Backend, *, by_reach: bool
 ) -> Distilled:
-    """`chunk` counts the slots of one device.
+    """With `by_reach`, the gradient follows `reach_weights`.
 
-    With `by_reach`, the gradient follows `reach_weights`. The total keeps the fixed ones, so that it falls as a head
-    learns, and so that runs can be compared.
+    The total keeps the fixed weights, so that it falls as a head learns, and so that runs can be compared.
     """
     rows, count, drafts = targets.weights.shape
     mesh = current_mesh()
-    width = min(max(chunk * device_count(ROWS, mesh) // (rows * drafts), 1) * device_count(SLOTS, mesh), count)
+    dot = backend.dot
+    on_each_device = max(backend.loss_chunk * device_count(ROWS, mesh) // (rows * drafts), 1)
+    width = min(on_each_device * device_count(SLOTS, mesh), count)
     trained = student.hidden, link and link.query, link and link.successors
     hidden, query, successors = jax.lax.stop_gradient(trained)
     table, teacher_table = jax.lax.stop_gradient([x.table.astype(hidden.dtype) for x in (student, teacher)])
@@ -72,11 +74,11 @@ def distil(
         return x.swapaxes(0, 1).reshape(rows, -1, *x.shape[3:])[:, :count]
 
     def of_chunk(hidden: Array, query: Any, teacher_hidden: Array, targets: Targets) -> tuple:
-        wanted = jax.nn.log_softmax(teacher.transform(_products(teacher_table, teacher_hidden)), axis=0)
+        wanted = jax.nn.log_softmax(teacher.transform(_products(dot, teacher_table, teacher_hidden)), axis=0)
 
         def minimised(hidden: Array, query: Any, successors: Any) -> tuple[Array, tuple[Array, Array]]:
             own_link = link and Link(query, successors, link.candidates)
-            found = _compare(Output(hidden, table, student.transform), own_link, wanted, targets.labels)
+            found = _compare(dot, Output(hidden, table, student.transform), own_link, wanted, targets.labels)
             weights = reach_weights(found.chance, targets.weights) if by_reach else targets.weights
             return jnp.sum(found.minimised * weights), (found.losses, found.overlap * (targets.labels >= 0))
 
@@ -124,11 +126,11 @@ class _Comparison(NamedTuple):
     overlap: Array
 
 
-def _compare(student: Output, link: Link | None, wanted: Array, labels: Array) -> _Comparison:
+def _compare(dot: Dot, student: Output, link: Link | None, wanted: Array, labels: Array) -> _Comparison:
     """`wanted` [v, b, n, k] are the teacher's log-probabilities."""
-    products = _products(student.table, student.hidden)
+    products = _products(dot, student.table, student.hidden)
     if link and not link.candidates:
-        products += _products(link.successors.astype(link.query.dtype), link.query)
+        products += _products(dot, link.successors.astype(link.query.dtype), link.query)
     logits = student.transform(products)
     by_logits = _compare_scores(logits, wanted, labels)
     if not (link and link.candidates):
@@ -162,6 +164,6 @@ def _compare_scores(scores: Array, wanted: Array, labels: Array) -> _Comparison:
     )
 
 
-def _products(table: Array, hidden: Array) -> Array:
-    """[v, b, n, k]. On a CPU, the transposed product takes four times as long."""
-    return jnp.einsum("vd,bnkd->vbnk", table, hidden, preferred_element_type=jnp.float32)
+def _products(dot: Dot, table: Array, hidden: Array) -> Array:
+    """[v, b, n, k]. On a CPU, XLA takes four times as long for the transposed product."""
+    return dot(table, hidden, (1, 3))

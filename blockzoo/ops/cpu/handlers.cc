@@ -16,9 +16,17 @@ const std::vector<const Kernels*> usable = usable_kernels();
 
 const Kernels& kernels_for(int32_t instructions) { return *usable[std::min<size_t>(instructions, usable.size() - 1)]; }
 
+using Matrix = ffi::BufferR2<ffi::F32>;
+using Index = ffi::BufferR0<ffi::S32>;
+
+template <class Buffer>
+bool starts_with(const Buffer& buffer, std::initializer_list<int64_t> shape) {
+  return std::equal(shape.begin(), shape.end(), buffer.dimensions().begin());
+}
+
 // x is [tokens, inputs], and `weights` [matrices, outputs, inputs]. `index` picks the matrix, which is not copied.
-ffi::Error run_matmul(ffi::BufferR2<ffi::F32> x, ffi::AnyBuffer weights, ffi::BufferR0<ffi::S32> index,
-                      ffi::ResultBufferR2<ffi::F32> y, int32_t instructions, int32_t threads) {
+ffi::Error run_matmul(Matrix x, Index index, ffi::AnyBuffer weights, ffi::Result<Matrix> y, bool rounds_inputs,
+                      int32_t instructions, int32_t threads) {
   const auto shape = weights.dimensions();
   const int64_t matrix = *index.typed_data();
   if (shape.size() != 3 || shape[2] != x.dimensions()[1] || matrix < 0 || matrix >= shape[0]) {
@@ -27,8 +35,8 @@ ffi::Error run_matmul(ffi::BufferR2<ffi::F32> x, ffi::AnyBuffer weights, ffi::Bu
   const auto with = [&](auto element) {
     using Weight = decltype(element);
     const Weight* weight = static_cast<const Weight*>(weights.untyped_data()) + matrix * shape[1] * shape[2];
-    const Matmul<Weight> product{x.typed_data(), weight, y->typed_data(), x.dimensions()[0], shape[2], shape[1]};
-    matmul(kernels_for(instructions), threads, product);
+    matmul<Weight>(kernels_for(instructions), threads,
+                   {x.typed_data(), weight, y->typed_data(), x.dimensions()[0], shape[2], shape[1], rounds_inputs});
     return ffi::Error::Success();
   };
   switch (weights.element_type()) {
@@ -37,6 +45,42 @@ ffi::Error run_matmul(ffi::BufferR2<ffi::F32> x, ffi::AnyBuffer weights, ffi::Bu
     case ffi::S8: return with(int8_t{});
     default: return ffi::Error::InvalidArgument("The weights are not float32, bfloat16 or int8.");
   }
+}
+
+using Blocks = ffi::BufferR4<ffi::U8>;
+
+// The same for the arrays of an `Int4Weight`, which all lead with [matrices].
+ffi::Error run_matmul_int4(Matrix x, Index index, Blocks values, Blocks groups, Matrix row_scales, Matrix column_scales,
+                           ffi::Result<Matrix> y, bool rounds_inputs, int32_t instructions, int32_t threads) {
+  const auto shape = values.dimensions();
+  const int64_t matrix = *index.typed_data(), outputs = shape[1] * kInt4Rows, inputs = shape[2] * kInt4Group;
+  const bool same_blocks = shape[3] == kInt4Rows * kInt4Group / 2 &&
+                           starts_with(groups, {shape[0], shape[1], shape[2], 2 * kInt4Rows});
+  const bool has_scales = starts_with(row_scales, {shape[0], outputs}) && starts_with(column_scales, {shape[0], inputs});
+  if (!same_blocks || !has_scales || inputs != x.dimensions()[1] || matrix < 0 || matrix >= shape[0]) {
+    return ffi::Error::InvalidArgument("The weights do not fit x, or lack this index.");
+  }
+  const auto own = [&](auto stack) { return stack.typed_data() + stack.element_count() / shape[0] * matrix; };
+  const Int4 weight{own(values), own(groups), own(row_scales), own(column_scales)};
+  matmul<Int4>(kernels_for(instructions), threads,
+               {x.typed_data(), &weight, y->typed_data(), x.dimensions()[0], inputs, outputs, rounds_inputs});
+  return ffi::Error::Success();
+}
+
+// The product of two matrices, summed along one axis of each.
+ffi::Error run_gemm(Matrix left, Matrix right, ffi::Result<Matrix> result, int32_t left_axis, int32_t right_axis,
+                    int32_t instructions, int32_t threads) {
+  const auto strided = [](Matrix x, int axis) {
+    return axis ? Strided{x.typed_data(), x.dimensions()[1], 1} : Strided{x.typed_data(), 1, x.dimensions()[1]};
+  };
+  const int64_t rows = left.dimensions()[!left_axis], columns = right.dimensions()[!right_axis];
+  const int64_t depth = left.dimensions()[!!left_axis];
+  if (!depth || depth != right.dimensions()[!!right_axis] || !starts_with(*result, {rows, columns})) {
+    return ffi::Error::InvalidArgument("The matrices do not fit each other.");
+  }
+  gemm(kernels_for(instructions), threads,
+       {strided(left, left_axis), strided(right, right_axis), result->typed_data(), rows, columns, depth, columns});
+  return ffi::Error::Success();
 }
 
 using ByQueryHead = ffi::Buffer<ffi::F32, 5>;  // [rows, heads, groups, slots, size]
@@ -67,11 +111,6 @@ ffi::Error run_attention(ByHead query, ByHead key, ByHead value, Sinks sinks, ff
 using Gates = ffi::BufferR3<ffi::F32>;  // [rows, slots, heads]
 using BySlot = ffi::BufferR4<ffi::F32>;  // [rows, slots, heads, size]
 using Moves = ffi::BufferR3<ffi::S32>;   // [rows, slots, 3]
-
-template <class Buffer>
-bool starts_with(const Buffer& buffer, std::initializer_list<int64_t> shape) {
-  return std::equal(shape.begin(), shape.end(), buffer.dimensions().begin());
-}
 
 // The steps, if their arrays fit each other. `rate` may be empty.
 std::optional<StepRows> rows_of(BySlot query, BySlot key, BySlot value, Gates decay, Gates rate) {
@@ -193,6 +232,8 @@ auto with_kernels(Binding binding) {
   return std::move(binding).template Attr<int32_t>("instructions").template Attr<int32_t>("threads");
 }
 
+auto bind_product() { return ffi::Ffi::Bind().Arg<Matrix>().Arg<Index>(); }
+
 auto bind_rows() {
   return ffi::Ffi::Bind().Arg<ByQueryHead>().Arg<ByHead>().Arg<ByHead>().Arg<Sinks>().Arg<ffi::BufferR3<ffi::U32>>();
 }
@@ -207,11 +248,11 @@ EXPORTED int blockzoo_instruction_sets() { return usable.size(); }
   EXPORTED XLA_FFI_Error* blockzoo_##name(XLA_FFI_CallFrame*); \
   XLA_FFI_DEFINE_HANDLER_SYMBOL(blockzoo_##name, run_##name, with_kernels(binding))
 
-HANDLER(matmul, ffi::Ffi::Bind()
-                    .Arg<ffi::BufferR2<ffi::F32>>()
-                    .Arg<ffi::AnyBuffer>()
-                    .Arg<ffi::BufferR0<ffi::S32>>()
-                    .Ret<ffi::BufferR2<ffi::F32>>());
+HANDLER(matmul, bind_product().Arg<ffi::AnyBuffer>().Ret<Matrix>().Attr<bool>("rounds_inputs"));
+HANDLER(matmul_int4,
+        bind_product().Arg<Blocks>().Arg<Blocks>().Arg<Matrix>().Arg<Matrix>().Ret<Matrix>().Attr<bool>("rounds_inputs"));
+HANDLER(gemm,
+        ffi::Ffi::Bind().Arg<Matrix>().Arg<Matrix>().Ret<Matrix>().Attr<int32_t>("left_axis").Attr<int32_t>("right_axis"));
 HANDLER(attention, ffi::Ffi::Bind()
                        .Arg<ByHead>()
                        .Arg<ByHead>()

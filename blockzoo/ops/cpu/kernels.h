@@ -14,6 +14,28 @@ struct Matmul {
   const Weight* weight;
   float* y;
   int64_t tokens, inputs, outputs;
+  bool rounds_inputs = false;  // to integers, which is faster with integer weights; otherwise x keeps 21 bits or more
+};
+
+// The arrays of `Int4Weight` in int4.py, which gives their layout.
+constexpr int kInt4Rows = 16, kInt4Group = 32;
+struct Int4 {
+  const uint8_t *values, *groups;
+  const float *row_scales, *column_scales;
+};
+
+// A matrix whose value (row, term) is at row * row_step + term * term_step. So it may be a transpose.
+struct Strided {
+  const float* values;
+  int64_t row_step, term_step;
+};
+
+// result [rows, columns] = left [rows, depth] times the transpose of right [columns, depth]. Either step of each is 1.
+struct Gemm {
+  Strided left, right;
+  float* result;
+  int64_t rows, columns, depth;
+  int64_t result_step;  // from one row to the next
 };
 
 // One key-value head of one row of the batch. Its queries are those of each query head in turn.
@@ -86,7 +108,7 @@ struct Move {
 constexpr int kNoState = 2;
 constexpr int kLongestChunk = 256;  // of moves, whose states the gradient holds at once
 
-constexpr int kQueryTile = 4;
+constexpr int kQueryTile = 12;
 constexpr int kMaxLanes = 16;
 
 // The kernels for one instruction set. Each `matmul` computes the outputs from `first` to before `last`.
@@ -94,6 +116,8 @@ struct Kernels {
   void (*matmul_float32)(const Matmul<float>&, int64_t first, int64_t last);
   void (*matmul_bfloat16)(const Matmul<Bfloat16>&, int64_t first, int64_t last);
   void (*matmul_int8)(const Matmul<int8_t>&, int64_t first, int64_t last);
+  void (*matmul_int4)(const Matmul<Int4>&, int64_t first, int64_t last);  // in multiples of kInt4Rows
+  void (*gemm)(const Gemm&);
   // A tile of queries from `first` on. `scratch` holds kQueryTile * (capacity + kMaxLanes) floats.
   void (*attend)(const Attention&, int64_t first, float* scratch);
 

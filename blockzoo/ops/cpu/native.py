@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +29,8 @@ log = logging.getLogger(__name__)
 INSTRUCTION_SETS = ("portable", "avx2", "avx512", "amx")  # in the order of `usable_kernels` in threaded.h
 _HANDLERS = (
     "matmul",
+    "matmul_int4",
+    "gemm",
     "attention",
     "empty",
     "row_attention",
@@ -37,25 +40,27 @@ _HANDLERS = (
     "delta_rule_gradients",
 )
 _SWITCH = "BLOCKZOO_CPU_KERNELS"
-_WEIGHT_TYPES = (jnp.float32, jnp.bfloat16, jnp.int8)
 
 
 @dataclass(frozen=True)
 class NativeKernels:
     instructions: str
     threads: int
+    rounds_inputs: bool = False  # of a product with a quantized weight, to 8 bits for int4 and to 16 for int8
 
     def matmul(self, x: Array, weight: Weight) -> Array:
         stack, index = (weight.stack, weight.index) if isinstance(weight, OneOf) else (weight, 0)
         stored = format_of(stack)
-        if x.dtype != jnp.float32 or stored.values.dtype not in _WEIGHT_TYPES or not x.size:
+        if x.dtype != jnp.float32 or stored.values.dtype == jnp.float16 or not x.size:
             return cpu_matmul(x, weight)
         outputs, inputs = stored.shape[-2:]
+        flat = x.reshape(-1, inputs)
 
-        def kernel(x: Array, values: Array, index: Array | int) -> Array:
-            return self.call("matmul", [(len(x), outputs)], x, values.reshape(-1, outputs, inputs), jnp.int32(index))[0]
+        def kernel(name: str, *arrays: Array) -> Array:
+            shapes = [(len(flat), outputs)]
+            return self.call(name, shapes, flat, jnp.int32(index), *arrays, rounds_inputs=self.rounds_inputs)[0]
 
-        return stored.matmul(x.reshape(-1, inputs), index, kernel).reshape(*x.shape[:-1], outputs)
+        return stored.matmul(kernel, index).reshape(*x.shape[:-1], outputs)
 
     def attend(
         self, query: Array, pages: PagedStates, queries: Slots, keys: Slots, window: int | None, sinks: Array | None
@@ -83,7 +88,12 @@ class NativeKernels:
         return self.call("empty", [shape])[0].astype(dtype)
 
     def call(
-        self, name: str, shapes: Sequence[tuple[int, ...]], *arrays: Array, in_place: dict[int, int] | None = None
+        self,
+        name: str,
+        shapes: Sequence[tuple[int, ...]],
+        *arrays: Array,
+        in_place: dict[int, int] | None = None,
+        **attributes: Any,
     ) -> Sequence[Array]:
         """Run a handler of handlers.cc, whose results are float32 arrays of these shapes.
 
@@ -92,7 +102,7 @@ class NativeKernels:
         results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
         call = jax.ffi.ffi_call(f"blockzoo_{name}", results, vmap_method="sequential", input_output_aliases=in_place)
         instructions = INSTRUCTION_SETS.index(self.instructions)
-        return call(*arrays, instructions=np.int32(instructions), threads=np.int32(self.threads))
+        return call(*arrays, **attributes, instructions=np.int32(instructions), threads=np.int32(self.threads))
 
 
 def step_arrays(steps: Steps) -> tuple[Array, ...]:
@@ -105,13 +115,13 @@ def sink_scores(sinks: Array | None, query: Array) -> Array:
     return jnp.full(query.shape[1:3], -jnp.inf, jnp.float32) if sinks is None else sinks.astype(jnp.float32)
 
 
-def choose_kernels() -> NativeKernels | None:
+def choose_kernels(*, rounds_inputs: bool = False) -> NativeKernels | None:
     """The kernels for the widest instructions that this CPU has. None means that XLA's kernels serve."""
     wanted = os.environ.get(_SWITCH)
     usable = () if wanted == "xla" else usable_instruction_sets()
     if wanted and wanted not in (*usable, "xla"):
         raise BlockzooError(f"{_SWITCH} cannot be {wanted!r} here. Choose from: {', '.join((*usable, 'xla'))}.")
-    return _kernels(wanted or usable[-1]) if usable else None
+    return _kernels(wanted or usable[-1], rounds_inputs) if usable else None
 
 
 @cache
@@ -134,5 +144,5 @@ def usable_instruction_sets() -> tuple[str, ...]:
 
 
 @cache  # bound methods are equal only if they are of one object, and compiled programs are looked up by them
-def _kernels(instructions: str) -> NativeKernels:
-    return NativeKernels(instructions, threads=loky.cpu_count(only_physical_cores=True))
+def _kernels(instructions: str, rounds_inputs: bool) -> NativeKernels:
+    return NativeKernels(instructions, loky.cpu_count(only_physical_cores=True), rounds_inputs)

@@ -13,26 +13,6 @@ namespace {
 constexpr int kTile = kMaskBits;
 constexpr int kBand = kRegisters / 4, kWidth = 2 * kLanes;  // the rows and columns of sums that stay in registers
 
-int64_t round_up(int64_t count, int64_t multiple) { return (count + multiple - 1) / multiple * multiple; }
-
-// Zeros that start on a vector's boundary. A standard container would share its code between instruction sets.
-class Scratch {
- public:
-  explicit Scratch(int64_t count) : vectors_(new Floats[round_up(count, kLanes) / kLanes]()) {}
-  Scratch(const Scratch&) = delete;
-  ~Scratch() { delete[] vectors_; }
-  operator float*() const { return reinterpret_cast<float*>(vectors_); }
-
- private:
-  Floats* const vectors_;
-};
-
-// A matrix whose value (row, term) is at row * row_step + term * term_step. So it may be a transpose.
-struct Strided {
-  const float* values;
-  int64_t row_step, term_step;
-};
-
 // result [rows, columns] = left [rows, depth] times right [depth, columns], in whole bands and widths.
 void product(Strided left, const float* right, int64_t rows, int64_t depth, int64_t columns, float* result) {
   for (int64_t row = 0; row < rows; row += kBand, left.values += kBand * left.row_step) {

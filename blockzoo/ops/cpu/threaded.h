@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 #include <type_traits>
 #include <vector>
 
@@ -18,7 +19,7 @@ inline bool may_use_amx() {
   constexpr unsigned kTypes = 1 << 22 | 1 << 25;  // bfloat16 and int8
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
   unsigned a, b, c, d;
-  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & kTypes) == kTypes && __builtin_cpu_supports("avx512bw") &&
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & kTypes) == kTypes &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 #endif
@@ -28,7 +29,7 @@ inline std::vector<const Kernels*> usable_kernels() {
   std::vector<const Kernels*> usable{&portable};
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back(&avx2);
-  if (usable.size() == 2 && __builtin_cpu_supports("avx512f")) usable.push_back(&avx512);
+  if (usable.size() == 2 && __builtin_cpu_supports("avx512bw")) usable.push_back(&avx512);
 #endif
 #ifdef WITH_AMX
   static const Kernels amx = [] {
@@ -51,11 +52,44 @@ void in_ranges(int64_t count, int64_t work, int threads, const Job& job) {
 }
 
 template <class Weight>
-void matmul(const Kernels& kernels, int threads, const Matmul<Weight>& m) {
-  in_ranges(m.outputs, m.tokens * m.inputs * m.outputs, threads, [&](int64_t first, int64_t last) {
+void matmul(const Kernels& kernels, int threads, Matmul<Weight> m) {
+  // The padding at the end of a pass is all zeros, and takes no arithmetic.
+  const auto is_zero = [](float x) { return x == 0; };
+  while (m.tokens && std::all_of(m.x + (m.tokens - 1) * m.inputs, m.x + m.tokens * m.inputs, is_zero)) {
+    std::fill_n(m.y + --m.tokens * m.outputs, m.outputs, 0);
+  }
+  constexpr int unit = std::is_same_v<Weight, Int4> ? kInt4Rows : 1;
+  in_ranges(m.outputs / unit, m.tokens * m.inputs * m.outputs, threads, [&](int64_t first, int64_t last) {
     if constexpr (std::is_same_v<Weight, float>) kernels.matmul_float32(m, first, last);
     if constexpr (std::is_same_v<Weight, Bfloat16>) kernels.matmul_bfloat16(m, first, last);
     if constexpr (std::is_same_v<Weight, int8_t>) kernels.matmul_int8(m, first, last);
+    if constexpr (std::is_same_v<Weight, Int4>) kernels.matmul_int4(m, first * unit, last * unit);
+  });
+}
+
+// Each thread takes a rectangle of the result, and copies its own operands. So the rectangles are as square as can be.
+inline void gemm(const Kernels& kernels, int threads, const Gemm& all) {
+  int down = 1;
+  const auto perimeter = [&](int parts) { return all.rows / parts + all.columns / (threads / parts); };
+  for (int parts = 2; parts <= threads; ++parts) {
+    if (threads % parts == 0 && perimeter(parts) < perimeter(down)) down = parts;
+  }
+  const int across = threads / down;
+  const auto edge = [](int64_t size, int64_t part, int parts) {
+    return std::min(size, (size * part / parts + 2 * kMaxLanes - 1) / (2 * kMaxLanes) * 2 * kMaxLanes);
+  };
+  in_ranges(threads, all.rows * all.columns * all.depth, threads, [&](int64_t part, int64_t last) {
+    for (; part < last; ++part) {
+      const int64_t row = edge(all.rows, part / across, down), column = edge(all.columns, part % across, across);
+      Gemm own = all;
+      own.rows = edge(all.rows, part / across + 1, down) - row;
+      own.columns = edge(all.columns, part % across + 1, across) - column;
+      if (!own.rows || !own.columns) continue;
+      own.left.values += row * all.left.row_step;
+      own.right.values += column * all.right.row_step;
+      own.result += row * all.result_step + column;
+      kernels.gemm(own);
+    }
   });
 }
 
@@ -64,7 +98,7 @@ inline void attend(const Kernels& kernels, int threads, const Attention& all, in
   const int64_t tiles = (all.queries + kQueryTile - 1) / kQueryTile, count = rows * all.heads * tiles;
   const int64_t work = count * kQueryTile * all.capacity * (all.key_size + all.value_size);
   in_ranges(count, work, threads, [&](int64_t first, int64_t last) {
-    std::vector<float> scratch(kQueryTile * (all.capacity + kMaxLanes));
+    const std::unique_ptr<float[]> scratch(new float[kQueryTile * (all.capacity + kMaxLanes)]);
     for (int64_t tile = first; tile < last; ++tile) {
       const int64_t index = tile / tiles, row = index / all.heads, head = index % all.heads;
       Attention one = all;
@@ -75,7 +109,7 @@ inline void attend(const Kernels& kernels, int threads, const Attention& all, in
       one.sinks += head * (all.queries / all.slots);
       one.visible += row * all.slots * all.capacity;
       one.mixed += index * all.queries * all.value_size;
-      kernels.attend(one, tile % tiles * kQueryTile, scratch.data());
+      kernels.attend(one, tile % tiles * kQueryTile, scratch.get());
     }
   });
 }

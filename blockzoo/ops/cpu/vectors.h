@@ -14,6 +14,21 @@
 namespace {  // Nothing here may be shared by the linker, since each instruction set compiles its own copy.
 
 int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+int64_t round_up(int64_t count, int64_t multiple) { return (count + multiple - 1) / multiple * multiple; }
+
+template <int Value>
+struct Count {
+  constexpr operator int() const { return Value; }
+};
+
+// Call job with `count`, or with Most if that is less, as a constant. So its sums can stay in registers.
+template <int Most, class Job>
+void with_count(int64_t count, const Job& job) {
+  if constexpr (Most > 1) {
+    if (count < Most) return with_count<Most - 1>(count, job);
+  }
+  job(Count<Most>());
+}
 
 #if defined(__AVX512F__)
 constexpr int kLanes = 16, kRegisters = 32;
@@ -25,6 +40,21 @@ constexpr int kLanes = 4, kRegisters = 16;
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef double Doubles __attribute__((vector_size(8 * kLanes)));
+
+// Zeros that start on a vector's boundary. A standard container would share its code between instruction sets.
+template <class T>
+class Buffer {
+ public:
+  explicit Buffer(int64_t count) : vectors_(new Floats[count * sizeof(T) / sizeof(Floats) + 1]()) {}
+  Buffer(const Buffer&) = delete;
+  ~Buffer() { delete[] vectors_; }
+  operator T*() const { return reinterpret_cast<T*>(vectors_); }
+
+ private:
+  Floats* const vectors_;
+};
+using Scratch = Buffer<float>;
 
 template <class To, class From>
 To read_as(const From* source) {
@@ -63,7 +93,8 @@ float sum(Floats v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 #endif
 
 // Or GCC would load the values again for each use, and the loads would take longer than the arithmetic.
-Floats in_register(Floats values) {
+template <class Vector>
+Vector in_register(Vector values) {
 #ifdef __AVX2__
   asm("" : "+v"(values));
 #endif
@@ -88,8 +119,9 @@ Floats exp_of_negative(Floats x) {
   // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to a whole number, which the low bits then hold.
   const Floats shifted = x * 1.44269504f + 12582912.0f, n = shifted - 12582912.0f;
   const Floats r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // ln 2 in two parts, so that the first is exact
-  Floats series = Floats{} + 1.0f;
-  for (int degree = 7; degree > 0; --degree) series = 1.0f + series * r * (1.0f / degree);
+  constexpr float kFactorials[] = {720, 120, 24, 6, 2, 1, 1};
+  Floats series = Floats{} + 1.0f / 5040;
+  UNROLLED for (float factorial : kFactorials) series = series * r + 1 / factorial;
   const Ints power_of_two = (((Ints)shifted + 127) & 255) << 23;
   return (Floats)((Ints)(series * (Floats)power_of_two) & ~underflows);
 }

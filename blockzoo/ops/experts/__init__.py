@@ -34,7 +34,7 @@ def mix_experts(
     A choice of e, one past the last expert, is skipped.
     """
     experts = dividing_axes(EXPERTS, weights[0].shape[0])
-    inner = dividing_axes(HEADS, weights[-1].shape[2])
+    inner = dividing_axes(HEADS, weights[-1].shape[2] // format_of(weights[-1]).inputs_a_group)
     rows = dividing_axes(ROWS, len(x))
     tokens = spec(rows, dividing_axes(SLOTS, x.shape[1]))
     # With too few rows to split, as in decoding, each device has all tokens, and the devices' results are summed.

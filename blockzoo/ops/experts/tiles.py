@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from blockzoo.ops.matmul import Matmul
-from blockzoo.ops.quantized import OneOf, Stored, Weight
+from blockzoo.ops.quantized import OneOf, Stored, Weight, WeightFormat
 
 Weights = tuple[Stored, ...]  # the last is [e, d, inner]; the others are [e, inner, d], or biases [e, inner]
 Expert = Callable[[Matmul, Array, Sequence[Weight]], Array]  # from x [t, d] and one expert's weights to [t, d]
@@ -87,14 +87,20 @@ def mix_tiles(compute: Compute, x: Array, gates: Array, weights: Weights, tiles:
 
 def _backward(compute: Compute, saved: tuple[Array, Array, Weights, Tiles], cotangent: Array) -> tuple:
     x, gates, weights, tiles = saved
+    inputs = x, gates, tuple(None if isinstance(weight, WeightFormat) else weight for weight in weights)
 
     def add_tile(index: Array, gradients: Any) -> Any:
         tokens, assignment, expert = _places(x, gates, tiles, index)
-        places = tokens, assignment, (expert,) * len(weights)
-        pull_back = jax.vjp(partial(gated, compute), *jax.tree.map(take, (x, gates, weights), places))[1]
+
+        def of_tile(x: Array, gates: Array, plain: tuple) -> Array:  # a quantized weight is frozen
+            own = [OneOf(stack, expert) if one is None else one for one, stack in zip(plain, weights, strict=True)]
+            return gated(compute, x, gates, own)
+
+        places = tokens, assignment, jax.tree.map(lambda _: expert, inputs[2])
+        pull_back = jax.vjp(of_tile, *jax.tree.map(take, inputs, places))[1]
         return jax.tree.map(_add, gradients, places, pull_back(take(cotangent, tokens)))
 
-    return *jax.lax.fori_loop(0, tiles.turns, add_tile, jax.tree.map(jnp.zeros_like, (x, gates, weights))), None
+    return *jax.lax.fori_loop(0, tiles.turns, add_tile, jax.tree.map(jnp.zeros_like, inputs)), None
 
 
 mix_tiles.defvjp(lambda compute, *inputs: (mix_tiles(compute, *inputs), inputs), _backward)

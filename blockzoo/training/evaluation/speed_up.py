@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import islice, takewhile
 from pathlib import Path
+from typing import Any
 
 from blockzoo.data.batches.store import ExampleStore
 from blockzoo.data.example import Example
@@ -46,9 +47,14 @@ class SpeedUp:
 
 
 def measure_speed_up(
-    folder: Path, held_out: ExampleStore, max_new_tokens: int, mesh: str | None, progress: Callable[[int, int], None]
+    folder: Path,
+    held_out: ExampleStore,
+    max_new_tokens: int,
+    opening: dict[str, Any],
+    progress: Callable[[int, int], None],
 ) -> SpeedUp:
-    options = Keywords({"batch_size": 1, "generation_config": False, "mesh": mesh}, *GENERATION_GROUPS)
+    """`opening` has the options with which the model is loaded."""
+    options = Keywords(opening | {"batch_size": 1, "generation_config": False}, *GENERATION_GROUPS)
     setup = GenerationSetup(folder, options)
     model = setup.load_model()
     alone = setup.generator(model, uses_all_drafts=True)

@@ -25,9 +25,9 @@ _FIRST_SETTINGS = """
     save_every keep_checkpoints tensorboard mesh
 """
 # Options that came later, and that must not be set on a run from before them.
-_UNSET_BEFORE = {"chat_template": None, "lora_targets": None, "noise": None, "draft_vocab": None}
+_UNSET_BEFORE = dict.fromkeys(("chat_template", "lora_targets", "noise", "draft_vocab", "quantize"))
 # How a head with layers was trained before these options came.
-_FIRST_HEADS = {"head_format": 1, "slot_weights": "decay"}
+_FIRST_HEADS = {"head_format": 1, "slot_weights": "decay", "draft_vocab": 0}
 
 
 def read_record(file: Path) -> RunRecord:
@@ -46,9 +46,7 @@ def with_earlier_defaults(options: Keywords, record: RunRecord | None) -> Keywor
     earlier = record.settings if record else {}
     if options.flat["with_head"] and not options.flat["dtype"]:
         options = options.replace(dtype=earlier.get("dtype"))
-    if earlier.get("head_type") not in (None, "adapter"):
-        kept = {name: earlier.get(name, first) for name, first in _FIRST_HEADS.items() if options.flat[name] is None}
-        options = options.replace(**kept)
+    options = options.replace(**{name: x for name, x in _head_settings(earlier).items() if options.flat[name] is None})
     name = options.flat["objective"]
     is_adapter_head = (
         name and name == earlier.get("objective") and earlier["lora_rank"] and get_objective(name).imitates_base
@@ -58,7 +56,13 @@ def with_earlier_defaults(options: Keywords, record: RunRecord | None) -> Keywor
 
 def recorded_settings(record: RunRecord, current: dict[str, Any]) -> dict[str, Any]:
     """The settings of a stored run. An option that its release lacked counts as unchanged from `current`."""
-    return current | _UNSET_BEFORE | record.settings
+    return current | _UNSET_BEFORE | record.settings | _head_settings(record.settings)
+
+
+def _head_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    if settings.get("head_type") in (None, "adapter"):
+        return {}
+    return {name: settings.get(name) or first for name, first in _FIRST_HEADS.items()}
 
 
 def encoded_differently(record: RunRecord) -> bool:

@@ -49,6 +49,21 @@ def test_only_a_batch_on_a_device_with_free_branches_shortens_its_drafts():
     assert not confident_policy(GPU).choose(2, [None] * 2).shortens
 
 
+def test_a_tree_is_taken_only_where_its_wider_pass_costs_less_than_it_gains():
+    """With 16 slots for 8, a GPU's pass costs 272 / 264 for one row and 384 / 320 for eight, and a CPU's 28 / 20."""
+    tree = confident_policy(GPU).choose(1, [None])
+    assert (tree.schedule, tree.size) == ("tree", 15)
+    assert confident_policy(GPU).choose(1, [0]).schedule != "tree"
+    assert confident_policy(GPU).choose(8, [None] * 8).schedule == "separate"
+    assert confident_policy(CPU).choose(1, [None]).schedule == "separate"
+
+
+def test_the_expected_speed_counts_the_rounds_that_an_answers_end_cut_short():
+    policy = NamedSchedule(SpeculativeDecoder(DFlashDrafter(7, own_slots=7), "separate"))
+    observe(policy, 1, offered=[10, 5, 0, 0, 0, 0, 0], accepted=[10, 5, 0, 0, 0, 0, 0])
+    assert policy.expected_speeds(CPU) == pytest.approx([2 * 13 / 14, 2.5 * 13 / 15])
+
+
 @pytest.mark.parametrize(("verified", "schedule"), [(1, "separate"), (7, "plain")])
 def test_shortened_drafts_are_charged_only_for_what_was_verified(verified, schedule):
     """1.5 tokens pay for a pass of 2 slots in each of 3 rows, which costs 18 / 15, and not for one of 8."""

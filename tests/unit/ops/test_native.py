@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from blockzoo.errors import BlockzooError
 from blockzoo.ops.attention.dense import dense
 from blockzoo.ops.attention.paged import PagedStates, gathered_attention
 from blockzoo.ops.cpu import native
+from blockzoo.ops.cpu.products import NativeDot
 from blockzoo.ops.matmul import cpu_matmul
 from blockzoo.ops.quantized import Int8Weight, OneOf, to_int8
 
@@ -24,9 +26,10 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="they are
 STORED = {"float32": jnp.asarray, "bfloat16": lambda weight: jnp.asarray(weight, jnp.bfloat16), "int8": to_int8}
 
 
-def every_kernel():
+def every_kernel(*, rounds_inputs=False):
     assert native.usable_instruction_sets(), "install blockzoo with a C++ compiler at hand"
-    return [native.NativeKernels(name, threads) for name in native.usable_instruction_sets() for threads in (1, 3)]
+    sets = native.usable_instruction_sets()
+    return [native.NativeKernels(name, threads, rounds_inputs) for name in sets for threads in (1, 3)]
 
 
 def normal(*shape, seed=0):
@@ -68,17 +71,53 @@ def test_int8_weights_keep_22_bits_of_a_tokens_largest_input(tokens, inputs, out
         * np.logspace(-20, 20, tokens, dtype="f")[:, None]
     )
     picked = np.arange(inputs - outputs, inputs)
-    weight = Int8Weight(jnp.asarray(-np.eye(inputs)[picked], jnp.int8), jnp.ones(outputs), jnp.uint32(0))
+    weight = Int8Weight(jnp.asarray(-np.eye(inputs)[picked], jnp.int8), jnp.uint32(0), jnp.ones(outputs))
     for kernels in every_kernel():
         error = np.abs(kernels.matmul(x, weight) + x[:, picked])
         assert (error <= 2**-22 * np.abs(x).max(axis=1, keepdims=True)).all()
+
+
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 7, 5), (6, 193, 33), (5, 9000, 4)])
+def test_rounded_inputs_keep_14_bits_and_their_sums_do_not_overflow(tokens, inputs, outputs):
+    rng = np.random.default_rng(0)
+    x, values = rng.integers(-(2**14) + 1, 2**14, (tokens, inputs)), rng.integers(-127, 128, (outputs, inputs))
+    x[0], values[0], values[1] = 2**14 - 2, 127, np.arange(inputs) == 3
+    weight = Int8Weight(jnp.asarray(values, jnp.int8), jnp.uint32(0), jnp.ones(outputs))
+    floats = normal(tokens, inputs)
+    for kernels in every_kernel(rounds_inputs=True):
+        np.testing.assert_allclose(kernels.matmul(x.astype("f") / 8, weight), x @ values.T / 8, rtol=1e-6, atol=8)
+        together = np.asarray(kernels.matmul(floats, weight))
+        assert (np.abs(together[:, 1] - floats[:, 3]) <= 2**-14 * np.abs(floats).max(axis=1)).all()
+        np.testing.assert_array_equal(together[-1], kernels.matmul(floats[-1], weight))
+
+
+@pytest.mark.parametrize("axes", [(0, 0), (0, 1), (1, 0), (1, 1)])
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 3, 2), (307, 70, 401), (13, 2100, 9)])
+def test_trainings_products_and_their_gradients(axes, rows, columns, depth):
+    left, right, by_result = normal(rows, depth), normal(columns, depth, seed=1), normal(rows, columns, seed=2)
+
+    def laid_out(*matrices):
+        return [x if axis else x.T for x, axis in zip(matrices, axes, strict=True)]
+
+    @jax.jit
+    def results(left, right, by_result):
+        found = [jax.vjp(partial(NativeDot(kernels), axes=axes), left, right) for kernels in every_kernel()]
+        return [(result, *pull_back(by_result)) for result, pull_back in found]
+
+    expected = (
+        left.astype(float) @ right.T,
+        *laid_out(by_result.astype(float) @ right, by_result.T.astype(float) @ left),
+    )
+    for found in results(*laid_out(left, right), by_result):
+        for ours, theirs in zip(found, expected, strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", STORED)
 def test_a_value_that_is_not_finite_spoils_its_own_token_only(kind):
     x, weight = np.zeros((4, 64), "f"), STORED[kind](normal(32, 64))
     x[1, 5], x[2, 63] = np.nan, -np.inf
-    for kernels in every_kernel():
+    for kernels in every_kernel() + every_kernel(rounds_inputs=True):
         y = np.asarray(kernels.matmul(x, weight))
         assert not y[[0, 3]].any() and not np.isfinite(y[1:3]).any()
 
