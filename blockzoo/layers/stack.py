@@ -89,7 +89,7 @@ class LayerStack(BackendLayer):
     def __call__(self, token_ids: Array, slots: Slots, cache: Cache, taps: tuple[int, ...] = ()) -> ModelOutput:
         """One pass through all layers. `taps` are the layers whose outputs a draft head reads."""
         x = constrain(self.embed_tokens(token_ids).astype(self.backend.compute_dtype), ROWS, SLOTS)
-        x = jnp.where((slots.example == PADDING)[..., None], 0, x)  # it stays 0, which the native products skip
+        x = jnp.where((slots.example == PADDING)[..., None], 0, x)  # decoding's kernels skip zeros at a pass's end
         apply = _apply_layer_with_remat if self.backend.remat else apply_layer
         keys = cache.keys(slots)
         results: dict[int, _Result] = {}

@@ -55,7 +55,7 @@ class Backend:
 
     # Kernels
     matmul: Matmul = plain_matmul
-    dot: Dot = plain_dot  # in losses and in the optimizer
+    dot: Dot = plain_dot  # for the logits of a loss
     bfloat16_matmul: Matmul | None = None  # for decoding: float32 arithmetic on weights that stay in bfloat16
     has_native_kernels: bool = False  # if they were compiled on installing
     rounds_inputs: bool = False  # in those kernels, where a weight is quantized

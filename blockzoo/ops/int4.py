@@ -35,7 +35,7 @@ class Int4Weight(QuantizedWeight):
     row_scales: Array  # [..., out], in float32
     column_scales: Array  # [..., in], likewise
 
-    inputs_a_group = _GROUP
+    block = _ROWS, _GROUP
 
     @property
     def shape(self) -> tuple[int, ...]:

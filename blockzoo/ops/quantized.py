@@ -27,7 +27,7 @@ class WeightFormat:
 
     values: Array  # [..., out, in]
 
-    inputs_a_group: ClassVar[int] = 1  # which a mesh cannot part
+    block: ClassVar[tuple[int, int]] = 1, 1  # the outputs and inputs that are stored together, which no mesh can part
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -49,6 +49,10 @@ class Task(NamedTuple):
         """The format of the frozen base. A full fine-tune has none, and passes --quantize on to its head."""
         return self.options[WeightOptions].quantize if self.objective.freezes_base(self.options) else None
 
+    def quantize_of(self, reference: CheckpointMetadata | None) -> Quantization | None:
+        """As a reference, the run's own base is rounded too, or the two would differ at once. A teacher is not."""
+        return self.quantize if reference is self.metadata else None
+
 
 @dataclass(frozen=True)
 class RunConfig:

@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -57,8 +58,11 @@ def plan_memory(source: Source, options: Keywords, *, for_accelerator: bool) -> 
     backend = backend.for_training(options[ExecutionOptions], mesh)
     model = nnx.eval_shape(prepared, metadata.build(backend))
     Placement(mesh, model.config.sharding_rules).move(model)
-    checkpoint = objective.reference_checkpoint(metadata)
-    if reference := checkpoint.build(backend) if checkpoint else None:
+    reference = None
+    if checkpoint := objective.reference_checkpoint(metadata):
+        reference = checkpoint.build(backend)
+        if quantize := task.quantize_of(checkpoint):
+            reference = nnx.eval_shape(partial(quantized, quantize=quantize, mesh=mesh), reference)
         Placement(mesh, reference.config.sharding_rules).move(reference)
     step = StepProgram(model, objective, options, mesh, shape, reference)
     temporary = step.compile().memory_analysis().temp_size_in_bytes  # type: ignore[union-attr]

@@ -41,6 +41,7 @@ class ModelSetup:
         if self._reader and not (task.objective.imitates_base or options[RunOptions].no_merge):
             CopiedParts(self._reader.metadata)  # refuses now what would stop the export
         self._reference_reader = WeightReader(reference) if reference else None
+        self._reference_format = task.quantize_of(reference)
 
     @cached_property
     def digest(self) -> str:
@@ -58,7 +59,7 @@ class ModelSetup:
         if self._reference_reader is None:
             return None
         dtype = "float32" if self._backend.widens_weights else None
-        return load_weights(self._reference_reader, dtype, self._mesh, self._backend)
+        return load_weights(self._reference_reader, dtype, self._mesh, self._backend, quantize=self._reference_format)
 
     def model(self) -> LanguageModel:
         metadata, objective, options = self._task

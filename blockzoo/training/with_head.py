@@ -50,7 +50,11 @@ def train_with_head(
         "learning_rate": asked.head_learning_rate,
     }
     _check(task)
-    choose_objective(task.metadata, head_options).warn_before_training(task.metadata)
+    head_path = folder.path / HEAD_FOLDER
+    # Another --output-dir, which a run's messages usually advise, would repeat the fine-tune.
+    head_folder = RunFolder(head_path, elsewhere=f"or remove {head_path} to train a new head.")
+    planned = with_earlier_defaults(Keywords(head_options, *TRAINING_GROUPS), head_folder.stored_record())
+    choose_objective(task.metadata, planned.flat).warn_before_training(task.metadata)
     head_data = HeadData(task, data, eval_data)
 
     with claimed(task, folder):
@@ -60,9 +64,6 @@ def train_with_head(
         )
         gc.collect()  # the fine-tune's weights and moments make room for the head's
 
-        head_path = folder.path / HEAD_FOLDER
-        # Another --output-dir, which a run's messages usually advise, would repeat the fine-tune.
-        head_folder = RunFolder(head_path, elsewhere=f"or remove {head_path} to train a new head.")
         _set_outdated_head_aside(head_folder, CheckpointMetadata.read(folder.path))
         inputs = head_data.after(tuning, tuned.metrics[-1]["num_tokens"])
         keywords = Keywords(head_options | inputs.options, *TRAINING_GROUPS)

@@ -113,6 +113,14 @@ def test_a_head_learns_what_the_rounded_base_writes(in_blocks, tmp_path, caplog)
     assert drafted.token_ids == plain.token_ids and drafted.passes < plain.passes and "other weights" not in caplog.text
 
 
+def test_grpo_starts_at_no_divergence_from_its_rounded_base(in_blocks, tmp_path):
+    options = {"objective": "grpo", "reward": "json", "kl_weight": 0.1, "lora_rank": 2, "group_size": 2}
+    options |= {"max_steps": 1, "max_new_tokens": 4, "batch_size": 1, "quantize": "int4", "block_size": 2}
+    blockzoo.save(blockzoo.to_block_diffusion(blockzoo.load(in_blocks("llama")), block_size=2), tmp_path / "base")
+    (metrics,) = blockzoo.train(tmp_path / "base", [{"prompt": "Tea?"}], tmp_path / "out", **options).metrics
+    assert metrics["kl"] == pytest.approx(0, abs=1e-5)
+
+
 def test_training_refuses_it_without_a_frozen_base_and_a_plan_counts_it(in_blocks, tmp_path, cli):
     with pytest.raises(blockzoo.BlockzooError, match="--quantize is for a frozen base"):
         blockzoo.train(in_blocks("llama"), tiny.CHATS, tmp_path / "out", quantize="int8")

@@ -132,6 +132,13 @@ def test_int8_weights_on_a_mesh(checkpoint, case, mesh):
     assert many.token_ids == one.token_ids
 
 
+def test_int4_experts_stay_whole_where_a_mesh_would_part_their_blocks(tmp_path):
+    base = tiny.write(tmp_path / "base", "mixtral", intermediate_size=48, num_hidden_layers=1)
+    options = {"quantize": "int4", "max_new_tokens": 4}
+    one, many = (blockzoo.generate(base, "Tea?", mesh=spec, **options) for spec in ("data=1", "tensor=2"))
+    assert many.token_ids == one.token_ids
+
+
 def test_lora_on_an_int4_base_on_a_mesh(tmp_path):
     base = tiny.write(tmp_path / "base", "mixtral", intermediate_size=64, num_local_experts=4)
     options = {"quantize": "int4", "lora_rank": 2, "max_steps": 2, "batch_size": 2, "learning_rate": 0.01}

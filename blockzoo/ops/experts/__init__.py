@@ -3,6 +3,7 @@
 Shapes: b rows, n tokens, k choices a token, e experts, d hidden size. An assignment is one choice of one token.
 """
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -34,7 +35,8 @@ def mix_experts(
     A choice of e, one past the last expert, is skipped.
     """
     experts = dividing_axes(EXPERTS, weights[0].shape[0])
-    inner = dividing_axes(HEADS, weights[-1].shape[2] // format_of(weights[-1]).inputs_a_group)
+    *ups, down = map(format_of, weights)
+    inner = dividing_axes(HEADS, math.gcd(down.shape[2] // down.block[1], *(x.shape[1] // x.block[0] for x in ups)))
     rows = dividing_axes(ROWS, len(x))
     tokens = spec(rows, dividing_axes(SLOTS, x.shape[1]))
     # With too few rows to split, as in decoding, each device has all tokens, and the devices' results are summed.

@@ -83,6 +83,7 @@ class StoredRun:
             free |= {"draft"}
         if earlier["with_head"] or current["with_head"]:  # the head's own run compares these
             free |= set(HEAD_FLAGS) - field_names(type(task.objective))
+            free |= set() if task.objective.freezes_base(task.options) else {"quantize"}
         if changes := [
             f"{flag(name)} was {_shown(earlier[name])} and is now {_shown(value)}"
             for name, value in current.items()
