@@ -52,4 +52,4 @@ def test_the_loss_splits_the_vocabulary_unless_the_slots_are_more(mesh, length, 
     weights = (rng.random((4, length), "f") - 0.3).clip(0) / length
 
     text = compared(lambda *x: tuple(cross_entropy(*x, targets, weights, CPU)), mesh, hidden, table)
-    assert re.search(rf"dot_general.*\(tensor<{rows_held}x8xf32>, tensor<8x", text)
+    assert re.search(rf"dot_general.*= \[1\] x \[1\].*\(tensor<{rows_held}x8xf32>, ", text)

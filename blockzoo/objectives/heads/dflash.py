@@ -82,8 +82,8 @@ class DFlashDraft(BlockDraft):
             log.warning("A %s model runs without its head in %s.", family, " and ".join(engines))
         if self.head_config(metadata).draft_vocab_size:
             log.warning(
-                "This %s drafts %s tokens of the vocabulary, and so does not run in %s. --draft-vocab 0 keeps all.",
-                *(self.product, f"{self.draft_vocab:,}", " or ".join(NEED_ALL_TOKENS[self.head_type])),
+                "This %s drafts only %s of the vocabulary's tokens. For %s, give --draft-vocab 0.",
+                *(self.product, f"{self.draft_vocab:,}", ", ".join(NEED_ALL_TOKENS[self.head_type])),
             )
 
     @property

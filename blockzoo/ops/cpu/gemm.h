@@ -1,4 +1,4 @@
-// Products of large float32 matrices, for training. Blocks of both are copied into the order in which a tile reads them.
+// Products of large float32 matrices, for training. Blocks of both are copied into the order that a tile reads.
 #pragma once
 
 #include "vectors.h"
@@ -56,7 +56,10 @@ void pack(Strided matrix, int64_t row, int64_t count, int64_t term, int64_t dept
 // The product of two strips, which replaces the result's first `rows` and `columns` or `adds` to them.
 void gemm_tile(const float* left, const float* right, int64_t depth, float* result, int64_t step, int64_t rows,
                int64_t columns, bool adds) {
-  for (int i = 0; i < rows; ++i) __builtin_prefetch(result + i * step), __builtin_prefetch(result + i * step + columns - 1);
+  for (int i = 0; i < rows; ++i) {
+    __builtin_prefetch(result + i * step);
+    __builtin_prefetch(result + i * step + columns - 1);
+  }
   Floats sums[kGemmRows][2] = {};
   _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; ++k, left += kGemmRows, right += kGemmColumns) {
     const Floats low = load(right), high = load(right + kLanes);

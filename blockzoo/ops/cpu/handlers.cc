@@ -56,7 +56,8 @@ ffi::Error run_matmul_int4(Matrix x, Index index, Blocks values, Blocks groups, 
   const int64_t matrix = *index.typed_data(), outputs = shape[1] * kInt4Rows, inputs = shape[2] * kInt4Group;
   const bool same_blocks = shape[3] == kInt4Rows * kInt4Group / 2 &&
                            starts_with(groups, {shape[0], shape[1], shape[2], 2 * kInt4Rows});
-  const bool has_scales = starts_with(row_scales, {shape[0], outputs}) && starts_with(column_scales, {shape[0], inputs});
+  const bool has_scales = starts_with(row_scales, {shape[0], outputs}) &&
+                          starts_with(column_scales, {shape[0], inputs});
   if (!same_blocks || !has_scales || inputs != x.dimensions()[1] || matrix < 0 || matrix >= shape[0]) {
     return ffi::Error::InvalidArgument("The weights do not fit x, or lack this index.");
   }
@@ -249,10 +250,14 @@ EXPORTED int blockzoo_instruction_sets() { return usable.size(); }
   XLA_FFI_DEFINE_HANDLER_SYMBOL(blockzoo_##name, run_##name, with_kernels(binding))
 
 HANDLER(matmul, bind_product().Arg<ffi::AnyBuffer>().Ret<Matrix>().Attr<bool>("rounds_inputs"));
-HANDLER(matmul_int4,
-        bind_product().Arg<Blocks>().Arg<Blocks>().Arg<Matrix>().Arg<Matrix>().Ret<Matrix>().Attr<bool>("rounds_inputs"));
-HANDLER(gemm,
-        ffi::Ffi::Bind().Arg<Matrix>().Arg<Matrix>().Ret<Matrix>().Attr<int32_t>("left_axis").Attr<int32_t>("right_axis"));
+HANDLER(matmul_int4, bind_product()
+                         .Arg<Blocks>().Arg<Blocks>().Arg<Matrix>().Arg<Matrix>()
+                         .Ret<Matrix>()
+                         .Attr<bool>("rounds_inputs"));
+HANDLER(gemm, ffi::Ffi::Bind()
+                  .Arg<Matrix>().Arg<Matrix>()
+                  .Ret<Matrix>()
+                  .Attr<int32_t>("left_axis").Attr<int32_t>("right_axis"));
 HANDLER(attention, ffi::Ffi::Bind()
                        .Arg<ByHead>()
                        .Arg<ByHead>()

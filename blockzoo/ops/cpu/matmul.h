@@ -36,7 +36,8 @@ struct InShorts {
   static constexpr int kRows = kRegisters / 8, kTokens = 4, kStep = 2 * kLanes;
   static constexpr int64_t kLongestSum = 255 * kStep;  // a step adds less than 2^23 to a lane
 
-  explicit InShorts(const Matmul<int8_t>& m) : stride(round_up(m.inputs, kStep)), x(m.tokens * stride), units(m.tokens) {
+  explicit InShorts(const Matmul<int8_t>& m)
+      : stride(round_up(m.inputs, kStep)), x(m.tokens * stride), units(m.tokens) {
     for (int64_t token = 0; token < m.tokens; ++token) {
       const float* own = m.x + token * m.inputs;
       const float bound = largest_magnitude(own, m.inputs) / 16383;

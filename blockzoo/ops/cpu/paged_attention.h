@@ -87,7 +87,8 @@ void add_values(const float* values, int64_t count, int64_t size, const float* w
 }
 
 // mixed [queries, value_size] = the sum of the first `count` values, by weights [queries, stride].
-void mix_values(const Attention& a, const float* weights, int64_t stride, int64_t queries, int64_t count, float* mixed) {
+void mix_values(const Attention& a, const float* weights, int64_t stride, int64_t queries, int64_t count,
+                float* mixed) {
   const auto values_from = [&](int64_t entry) {
     return a.value + (a.table[entry / a.page_size] * a.heads * a.page_size + entry % a.page_size) * a.value_size;
   };
