@@ -41,14 +41,12 @@ def main():
     print_row("Head", "Tokens a pass", "Drafts accepted, by slot")
     show("Before the fine-tune", base, head, demo / "eval.jsonl")
     with tempfile.TemporaryDirectory() as folder:
-        tuned, refitted, new = (Path(folder, name) for name in ("tuned", "refitted", "new"))
+        tuned, refitted = Path(folder, "tuned"), Path(folder, "refitted")
         blockzoo.train(base, rows, tuned, **TUNING)
         show("After it", tuned, head, held_out)
         training = {"objective": "block_draft", "max_steps": steps}
         blockzoo.train(tuned, rows[-4 * steps :], refitted, draft=head, regenerate=True, max_new_tokens=48, **training)
         show(f"Refitted for {steps} steps", tuned, refitted, held_out)
-        blockzoo.train(tuned, refitted / "answers.jsonl", new, draft_slots=7, **training)
-        show(f"A new one of {steps} steps", tuned, new, held_out)
 
 
 if __name__ == "__main__":
