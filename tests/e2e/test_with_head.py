@@ -108,8 +108,9 @@ def test_with_lora_the_head_learns_the_merged_models_own_answers_but_not_the_hel
     assert len(answered) == 4 and [row["completion"] for row in answered] == [answer.text for answer in own]
     again = cli("train", config=out / "train_config.yaml")
     assert again.status == 0 and again.err.count("finished already") == 2 and "blockzoo serve" in again.out
-    assert "vllm serve" not in again.out  # it takes no DFlash 2 head with a smaller vocabulary
-    assert "--spec-type draft-dflash " in again.out
+    assert "vllm serve" not in again.out and "llama-server" not in again.out  # they need all of DFlash 2's tokens
+    whole = serving_commands("llama", "a", "b", "dflash2", 3, drafts_all_tokens=True)
+    assert "--spec-type draft-dflash " in whole["llama.cpp"]
     assert tiny.read_json(out / "draft/config.json")["draft_vocab_size"] == 50
 
 
