@@ -44,8 +44,8 @@ def main():
         tuned, refitted = Path(folder, "tuned"), Path(folder, "refitted")
         blockzoo.train(base, rows, tuned, **TUNING)
         show("After it", tuned, head, held_out)
-        training = {"objective": "block_draft", "max_steps": steps}
-        blockzoo.train(tuned, rows[-4 * steps :], refitted, draft=head, regenerate=True, max_new_tokens=48, **training)
+        training = {"objective": "block_draft", "draft": head, "regenerate": True, "max_new_tokens": 48}
+        blockzoo.train(tuned, rows[-4 * steps :], refitted, max_steps=steps, **training)
         show(f"Refitted for {steps} steps", tuned, refitted, held_out)
 
 

@@ -17,7 +17,7 @@ from blockzoo.checkpoints.tensors.reader import WeightReader
 from blockzoo.errors import BlockzooError
 from blockzoo.layers.base import LowPrecisionParam
 from blockzoo.models.base import Model
-from blockzoo.models.decoding_weights import quantized, read_by_kernels, staying_in_bfloat16, with_quantized_kernels
+from blockzoo.models.decoding_weights import quantized, read_by_kernels, staying_in_bfloat16, use_quantized_kernels
 from blockzoo.models.language_model import LanguageModel
 from blockzoo.ops.backend import Backend, choose_backend
 from blockzoo.options.keywords import Keywords
@@ -83,7 +83,9 @@ def load_weights(
             rounded[path].store_rounded(weight, quantize)
         else:
             variable.set_value(weight)
-    return with_quantized_kernels(model, mesh) if quantize else model
+    if quantize:
+        use_quantized_kernels(model, mesh)
+    return model
 
 
 class _UnroundedParam(LowPrecisionParam):

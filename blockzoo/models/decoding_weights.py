@@ -85,20 +85,21 @@ def quantized(model: M, quantize: Quantization, mesh: Mesh | None = None) -> M:
         raise BlockzooError("--quantize rounds the layers of blockzoo's own models, and this has none. Leave it out.")
     for ref in refs.values():
         ref.store_rounded(ref.variable[...], quantize)
-    return with_quantized_kernels(model, mesh)
+    use_quantized_kernels(model, mesh)
+    return model
 
 
-def with_quantized_kernels(model: M, mesh: Mesh | None) -> M:
-    """A copy whose kernels read quantized weights, and round their inputs too if drafts then stay exact.
+def use_quantized_kernels(model: Model, mesh: Mesh | None) -> None:
+    """Switches to the kernels that read quantized weights. They round their inputs too, if drafts then stay exact.
 
     Rounding would magnify a difference in the last bit. A ring, a recurrent state and absorbed attention each sum in
     an order that depends on the pass, so such a model keeps its inputs.
     """
     if mesh is not None or not isinstance(model, LanguageModel):
-        return model
+        return
     is_paged = all(kind.is_pooled for kind in model.model.cache_kinds)
     absorbs = any(isinstance(layer, AbsorbedLinear) for _, layer in nnx.iter_modules(model))
-    return model.with_backend(model.backend.for_quantized_weights(rounds_inputs=is_paged and not absorbs))
+    model.set_backend(model.backend.for_quantized_weights(rounds_inputs=is_paged and not absorbs))
 
 
 def for_decoding(model: LanguageModel) -> LanguageModel:
