@@ -16,6 +16,7 @@ from blockzoo.layers.linear import AbsorbedLinear, Embedding, Matrix
 from blockzoo.layers.moe import Experts
 from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
+from blockzoo.ops.cpu.native import NativeKernels
 from blockzoo.ops.int4 import to_int4
 from blockzoo.ops.quantized import QuantizedWeight, Stored, to_int8
 from blockzoo.options.types import Quantization
@@ -24,7 +25,10 @@ from blockzoo.sharding.parameters import named_variables
 
 M = TypeVar("M", bound=Model)
 
-_ROUNDINGS: dict[Quantization, Callable[[Array], QuantizedWeight]] = {"int8": to_int8, "int4": to_int4}
+_ROUNDINGS: dict[Quantization, Callable[[Array, NativeKernels | None], QuantizedWeight]] = {
+    "int8": lambda weight, _: to_int8(weight),
+    "int4": to_int4,
+}
 
 
 class WeightRef(NamedTuple):
@@ -41,10 +45,10 @@ class WeightRef(NamedTuple):
     def store_narrow(self, weight: Stored) -> None:
         self.replace_by(LowPrecisionParam(weight, **self.variable.get_metadata()))
 
-    def store_rounded(self, weight: Array, quantize: Quantization) -> None:
+    def store_rounded(self, weight: Array, quantize: Quantization, kernels: NativeKernels | None) -> None:
         """Tables of tokens keep 8 bits, since their errors reach the logits undamped."""
         is_table = self.name.endswith("lm_head.weight") or any(isinstance(x, Embedding) for x, _ in self.places)
-        self.store_narrow(jax.block_until_ready(_ROUNDINGS["int8" if is_table else quantize](weight)))
+        self.store_narrow(jax.block_until_ready(_ROUNDINGS["int8" if is_table else quantize](weight, kernels)))
 
 
 def read_by_kernels(model: Model) -> dict[str, WeightRef]:
@@ -83,8 +87,9 @@ def quantized(model: M, quantize: Quantization, mesh: Mesh | None = None) -> M:
     model = nnx.clone(model)
     if not (refs := read_by_kernels(model)):
         raise BlockzooError("--quantize rounds the layers of blockzoo's own models, and this has none. Leave it out.")
+    kernels = None if mesh else model.backend.native_kernels()
     for ref in refs.values():
-        ref.store_rounded(ref.variable[...], quantize)
+        ref.store_rounded(ref.variable[...], quantize, kernels)
     use_quantized_kernels(model, mesh)
     return model
 

@@ -8,6 +8,7 @@ Shapes: b blocks of 16 rows, r rows in a block, g groups, e the entries of a gro
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from einops import rearrange
 from jax import Array
 from jax.typing import DTypeLike
 
+from blockzoo.ops.cpu.native import NativeKernels
 from blockzoo.ops.quantized import NativeProduct, QuantizedWeight, checksum_of, to_int8
 from blockzoo.sharding.mesh import WHOLE
 from blockzoo.sharding.specs import Partition, spec
@@ -61,16 +63,25 @@ class Int4Weight(QuantizedWeight):
         return Int4Weight(*specs)
 
 
-@jax.jit
-def to_int4(weight: Array) -> QuantizedWeight:
+@partial(jax.jit, static_argnums=1)
+def to_int4(weight: Array, kernels: NativeKernels | None = None) -> QuantizedWeight:
     """Round a matrix, or each of a stack. One that does not divide into blocks is rounded to int8."""
     if weight.shape[-2] % _ROWS or weight.shape[-1] % _GROUP:
         return to_int8(weight)
     wide = weight.astype(jnp.float32)
     column_scales = _rms(wide / _rms(wide, axis=-1), axis=-2)  # NaN and infinity show here
-    # With a group's entries on the first axis, its sums are those of whole vectors.
-    entries = rearrange(wide / column_scales, "... o (g e) -> e ... o g", e=_GROUP)
+    wide /= column_scales
+    if kernels:  # XLA takes a minute for a billion weights on a CPU
+        values, groups, row_scales = kernels.call("round_int4", jax.eval_shape(_rounded, wide), wide)
+    else:
+        values, groups, row_scales = _rounded(wide)
+    return Int4Weight(values, checksum_of(weight), groups, row_scales, column_scales[..., 0, :])
 
+
+def _rounded(weight: Array) -> tuple[Array, Array, Array]:
+    """The values, groups and row scales. round_int4.h has the same steps and constants."""
+    # With a group's entries on the first axis, its sums are those of whole vectors.
+    entries = rearrange(weight, "... o (g e) -> e ... o g", e=_GROUP)
     step, mean_value = _fitted(entries)
     row_scales = step.max(axis=-1, keepdims=True) / 255
     steps = jnp.maximum(jnp.round(step / row_scales), 1)
@@ -79,12 +90,10 @@ def to_int4(weight: Array) -> QuantizedWeight:
 
     values = _nearest(entries + zeros / 16).astype(jnp.uint8)
     packed = values[: _GROUP // 2] | values[_GROUP // 2 :] << 4
-    return Int4Weight(
-        values=rearrange(packed, "(word at) ... (b r) g -> ... b g (word r at)", at=4, r=_ROWS),
-        original_checksum=checksum_of(weight),
-        groups=rearrange(jnp.stack([steps, zeros]).astype(jnp.uint8), "two ... (b r) g -> ... b g (two r)", r=_ROWS),
-        row_scales=row_scales[..., 0],
-        column_scales=column_scales[..., 0, :],
+    return (
+        rearrange(packed, "(word at) ... (b r) g -> ... b g (word r at)", at=4, r=_ROWS),
+        rearrange(jnp.stack([steps, zeros]).astype(jnp.uint8), "two ... (b r) g -> ... b g (two r)", r=_ROWS),
+        row_scales[..., 0],
     )
 
 

@@ -25,6 +25,17 @@ void check_matmul(const Kernels& kernels, Weight two, int64_t tokens, int64_t in
   for (float sum : y) require(sum == 6 * inputs, "matmul");
 }
 
+// The weight's groups hold each of its 16 values twice, so they are rounded without loss.
+void check_round_int4(const Kernels& kernels, int64_t groups, int64_t blocks) {
+  const int64_t inputs = groups * kInt4Group, outputs = blocks * kInt4Rows;
+  std::vector<float> matrix(outputs * inputs), row_scales(outputs);
+  for (size_t at = 0; at < matrix.size(); ++at) matrix[at] = at % 16 - 7.5f;
+  std::vector<uint8_t> values(matrix.size() / 2), steps_and_zeros(2 * outputs * groups);
+  round_int4(kernels, 3, {matrix.data(), values.data(), steps_and_zeros.data(), row_scales.data(), outputs, inputs});
+  for (size_t at = 0; at < values.size(); ++at) require(values[at] == 0x11 * (at / 64 % 4 * 4 + at % 4), "rounding");
+  for (float scale : row_scales) require(std::abs(255 * scale - 1) < 1e-4, "the row scales");
+}
+
 // Every value is 3, with a step of 16 and a zero point of 1.
 void check_int4(const Kernels& kernels, int64_t tokens, int64_t groups, int64_t blocks) {
   const int64_t inputs = groups * kInt4Group, outputs = blocks * kInt4Rows;
@@ -126,6 +137,7 @@ void check_delta_rule(const Kernels& kernels, int64_t slots, int64_t size) {
 void check_all() {
   for (const Kernels* kernels : usable_kernels()) {
     for (int64_t tokens : {1, 3, 9, 35}) {
+      check_round_int4(*kernels, tokens, 5);
       check_int4(*kernels, tokens, 3, 5);
       check_gemm(*kernels, tokens, 200 / tokens, 401);
       for (int64_t size : {1, 15, 33, 64, 200}) {

@@ -54,7 +54,7 @@ ffi::Error run_matmul_int4(Matrix x, Index index, Blocks values, Blocks groups, 
                            ffi::Result<Matrix> y, bool rounds_inputs, int32_t instructions, int32_t threads) {
   const auto shape = values.dimensions();
   const int64_t matrix = *index.typed_data(), outputs = shape[1] * kInt4Rows, inputs = shape[2] * kInt4Group;
-  const bool same_blocks = shape[3] == kInt4Rows * kInt4Group / 2 &&
+  const bool same_blocks = shape[3] == kInt4BlockBytes &&
                            starts_with(groups, {shape[0], shape[1], shape[2], 2 * kInt4Rows});
   const bool has_scales = starts_with(row_scales, {shape[0], outputs}) &&
                           starts_with(column_scales, {shape[0], inputs});
@@ -65,6 +65,21 @@ ffi::Error run_matmul_int4(Matrix x, Index index, Blocks values, Blocks groups, 
   const Int4 weight{own(values), own(groups), own(row_scales), own(column_scales)};
   matmul<Int4>(kernels_for(instructions), threads,
                {x.typed_data(), &weight, y->typed_data(), x.dimensions()[0], inputs, outputs, rounds_inputs});
+  return ffi::Error::Success();
+}
+
+// `matrices` is [..., outputs, inputs], and the results are those arrays of its `Int4Weight`.
+ffi::Error run_round_int4(ffi::Buffer<ffi::F32> matrices, ffi::ResultBuffer<ffi::U8> values,
+                          ffi::ResultBuffer<ffi::U8> groups, ffi::ResultBuffer<ffi::F32> row_scales,
+                          int32_t instructions, int32_t threads) {
+  const size_t size = matrices.element_count(), outputs = row_scales->element_count();
+  const bool has_blocks = size && outputs && outputs % kInt4Rows == 0 && size % (outputs * kInt4Group) == 0;
+  if (!has_blocks || values->element_count() != size / 2 || groups->element_count() != 2 * size / kInt4Group) {
+    return ffi::Error::InvalidArgument("The matrices do not divide into these blocks.");
+  }
+  round_int4(kernels_for(instructions), threads,
+             {matrices.typed_data(), values->typed_data(), groups->typed_data(), row_scales->typed_data(),
+              int64_t(outputs), int64_t(size / outputs)});
   return ffi::Error::Success();
 }
 
@@ -254,6 +269,9 @@ HANDLER(matmul_int4, bind_product()
                          .Arg<Blocks>().Arg<Blocks>().Arg<Matrix>().Arg<Matrix>()
                          .Ret<Matrix>()
                          .Attr<bool>("rounds_inputs"));
+HANDLER(round_int4, ffi::Ffi::Bind()
+                        .Arg<ffi::Buffer<ffi::F32>>()
+                        .Ret<ffi::Buffer<ffi::U8>>().Ret<ffi::Buffer<ffi::U8>>().Ret<ffi::Buffer<ffi::F32>>());
 HANDLER(gemm, ffi::Ffi::Bind()
                   .Arg<Matrix>().Arg<Matrix>()
                   .Ret<Matrix>()

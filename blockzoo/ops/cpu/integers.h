@@ -48,9 +48,9 @@ float largest_magnitude(const float* x, int64_t count) {
   return read_as<float>(&largest);
 }
 
-// The nearest integer, for magnitudes under 2^22. Adding 1.5 * 2^23 rounds, and the low bits then hold the result.
+// The nearest integer, for magnitudes under 2^22.
 int32_t nearest(float x) {
-  x += 12582912.0f;
+  x += kRoundingShift;
   return (read_as<int32_t>(&x) & 0x7fffff) - 0x400000;
 }
 

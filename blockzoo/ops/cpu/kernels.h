@@ -18,10 +18,18 @@ struct Matmul {
 };
 
 // The arrays of `Int4Weight` in int4.py, which gives their layout.
-constexpr int kInt4Rows = 16, kInt4Group = 32;
+constexpr int kInt4Rows = 16, kInt4Group = 32, kInt4BlockBytes = kInt4Rows * kInt4Group / 2;
 struct Int4 {
   const uint8_t *values, *groups;
   const float *row_scales, *column_scales;
+};
+
+// From a matrix [outputs, inputs], which was divided by its column scales, to the other arrays of `Int4`.
+struct Int4Rounding {
+  const float* matrix;
+  uint8_t *values, *groups;
+  float* row_scales;
+  int64_t outputs, inputs;
 };
 
 // A matrix whose value (row, term) is at row * row_step + term * term_step. So it may be a transpose.
@@ -117,6 +125,7 @@ struct Kernels {
   void (*matmul_bfloat16)(const Matmul<Bfloat16>&, int64_t first, int64_t last);
   void (*matmul_int8)(const Matmul<int8_t>&, int64_t first, int64_t last);
   void (*matmul_int4)(const Matmul<Int4>&, int64_t first, int64_t last);  // in multiples of kInt4Rows
+  void (*round_int4)(const Int4Rounding&, int64_t first, int64_t last);   // likewise
   void (*gemm)(const Gemm&);
   // A tile of queries from `first` on. `scratch` holds kQueryTile * (capacity + kMaxLanes) floats.
   void (*attend)(const Attention&, int64_t first, float* scratch);

@@ -5,7 +5,6 @@
 
 namespace {
 
-constexpr int kInt4BlockBytes = kInt4Rows * kInt4Group / 2;
 constexpr int kInt4Tokens = kRegisters / 4;  // of a tile
 
 // A group of one token's inputs, as multiples of `unit`.

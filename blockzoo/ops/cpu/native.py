@@ -30,6 +30,7 @@ INSTRUCTION_SETS = ("portable", "avx2", "avx512", "amx")  # in the order of `usa
 _HANDLERS = (
     "matmul",
     "matmul_int4",
+    "round_int4",
     "gemm",
     "attention",
     "empty",
@@ -90,16 +91,16 @@ class NativeKernels:
     def call(
         self,
         name: str,
-        shapes: Sequence[tuple[int, ...]],
+        shapes: Sequence[tuple[int, ...] | jax.ShapeDtypeStruct],
         *arrays: Array,
         in_place: dict[int, int] | None = None,
         **attributes: Any,
     ) -> Sequence[Array]:
-        """Run a handler of handlers.cc, whose results are float32 arrays of these shapes.
+        """Run a handler of handlers.cc, whose results have these shapes. They are float32 where no type is given.
 
         `in_place` maps the index of an array to that of the result which takes over its memory.
         """
-        results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+        results = [jax.ShapeDtypeStruct(x, jnp.float32) if isinstance(x, tuple) else x for x in shapes]
         call = jax.ffi.ffi_call(f"blockzoo_{name}", results, vmap_method="sequential", input_output_aliases=in_place)
         instructions = INSTRUCTION_SETS.index(self.instructions)
         return call(*arrays, **attributes, instructions=np.int32(instructions), threads=np.int32(self.threads))

@@ -67,6 +67,11 @@ void matmul(const Kernels& kernels, int threads, Matmul<Weight> m) {
   });
 }
 
+inline void round_int4(const Kernels& kernels, int threads, const Int4Rounding& r) {
+  in_ranges(r.outputs / kInt4Rows, r.outputs * r.inputs, threads,
+            [&](int64_t first, int64_t last) { kernels.round_int4(r, first * kInt4Rows, last * kInt4Rows); });
+}
+
 // Each thread takes a rectangle of the result, and copies its own operands. So the rectangles are as square as can be.
 inline void gemm(const Kernels& kernels, int threads, const Gemm& all) {
   int down = 1;

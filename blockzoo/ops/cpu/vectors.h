@@ -112,12 +112,13 @@ Floats load(const T* source, int64_t count) {
 // The first `count` values alone.
 void store(float* target, Floats values, int64_t count) { memcpy(target, &values, count * sizeof(float)); }
 
+constexpr float kRoundingShift = 3 << 22;  // adding it rounds to a whole number, which the low bits then hold
+
 // e^x for x <= 0, to a few units in the last place. It is 0 below the normal floats, and NaN for NaN.
 Floats exp_of_negative(Floats x) {
   const Ints underflows = x < -87.0f;
   x = (Floats)((Ints)x & ~underflows);
-  // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to a whole number, which the low bits then hold.
-  const Floats shifted = x * 1.44269504f + 12582912.0f, n = shifted - 12582912.0f;
+  const Floats shifted = x * 1.44269504f + kRoundingShift, n = shifted - kRoundingShift;  // x = n ln 2 + r
   const Floats r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // ln 2 in two parts, so that the first is exact
   constexpr float kFactorials[] = {720, 120, 24, 6, 2, 1, 1};
   Floats series = Floats{} + 1.0f / 5040;

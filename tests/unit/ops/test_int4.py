@@ -56,13 +56,23 @@ def test_it_rounds_more_finely_than_by_the_range_and_most_in_small_columns():
     assert ours < 0.1 * usual
 
 
+def test_the_native_kernels_round_as_xla_does_but_for_ties():
+    stack = normal(3, *SHAPE) ** 3
+    expected = to_int4(stack)
+    for kernels in kernels_that(round_inputs=False):
+        found = to_int4(stack, kernels)
+        np.testing.assert_allclose(found.row_scales, expected.row_scales, rtol=1e-4)
+        assert np.mean(found.groups == expected.groups) > 0.99 and np.mean(found.values == expected.values) > 0.999
+
+
 def test_zeros_stay_and_nan_shows():
-    weight = normal(*SHAPE)
-    weight[3], weight[:, 7], weight[5, 32:64] = 0, 0, 0
-    assert np.abs(widened(to_int4(weight))[weight == 0]).max() < 1e-3
-    assert np.abs(widened(to_int4(weight * 0))).max() < 1e-20
-    weight[9, 9] = np.nan
-    assert np.isnan(widened(to_int4(weight))[9, 9])
+    for kernels in (None, *kernels_that(round_inputs=False)):
+        weight = normal(*SHAPE)
+        weight[3], weight[:, 7], weight[5, 32:64] = 0, 0, 0
+        assert np.abs(widened(to_int4(weight, kernels))[weight == 0]).max() < 1e-3
+        assert np.abs(widened(to_int4(weight * 0, kernels))).max() < 1e-20
+        weight[9, 9] = np.nan
+        assert np.isnan(widened(to_int4(weight, kernels))[9, 9])
 
 
 def test_a_matrix_without_whole_blocks_keeps_8_bits_and_both_keep_their_checksum():
