@@ -65,7 +65,8 @@ class Rope:
         """
         size = self.rotated_size(x.shape[-1])
         angle = position[:, None, :, None].astype(jnp.float32) * self.frequencies(size)
-        cos, sin = jnp.cos(angle) * self.amplitude, jnp.sin(angle) * self.amplitude
+        # The remainder changes nothing. XLA takes sines for cheap, and without it computes them again in every layer.
+        cos, sin = (jnp.fmod(wave(angle), 2) * self.amplitude for wave in (jnp.cos, jnp.sin))
         first, second = x[..., : size // 2], x[..., size // 2 : size]
         rest = [x[..., size:]] if size < x.shape[-1] else []
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, *rest], axis=-1).astype(x.dtype)

@@ -9,8 +9,6 @@ constexpr int kGemmRows = kRegisters * 3 / 8, kGemmColumns = 2 * kLanes;  // of 
 // A strip of the right block stays in the first cache, and the left block in the second.
 constexpr int64_t kBlockDepth = 3072 / kLanes < 384 ? 3072 / kLanes : 384, kBlockRows = 144, kBlockColumns = 1024;
 
-typedef float Quad __attribute__((vector_size(16)));
-
 // Four terms of four rows, as four rows of a strip. It writes four values to each.
 void transpose_quads(const float* source, int64_t source_step, float* target, int64_t target_step) {
   Quad rows[4];

@@ -5,7 +5,7 @@
 
 namespace {
 
-constexpr int64_t kPanelBytes = 64 << 10;  // of weights that stay in the cache while all tokens pass over them
+constexpr int64_t kPanelBytes = 24 << 10;  // of weights that stay in the cache while all tokens pass over them
 constexpr int64_t kPrefetchBytes = 4 << 10;
 
 // An arithmetic says how x is held, and how a vector of it is multiplied with one of weights. A tile has kRows rows and
@@ -21,9 +21,10 @@ struct InFloats {
   template <class... Count>  // of values, if they fill no whole vector
   static Vector weights(const Weight* from, Count... count) { return load(from, count...); }
   template <class... Count>
-  Vector inputs(int64_t token, int64_t at, Count... count) const { return load(x + token * stride + at, count...); }
+  static Vector inputs(const float* from, Count... count) { return load(from, count...); }
   static Sums product(Vector a, Vector b) { return a * b; }
-  float total(Sums sums, int64_t) const { return sum(sums); }
+  static Floats floats(Sums sums) { return sums; }
+  float unit(int64_t) const { return 1; }
 
   const float* x;
   const int64_t stride;
@@ -53,9 +54,10 @@ struct InShorts {
     int8_t padded[kStep] = {};
     return load_shorts(static_cast<int8_t*>(memcpy(padded, from, count)));
   }
-  Vector inputs(int64_t token, int64_t at, int64_t = 0) const { return read_as<Shorts>(x + token * stride + at); }
+  static Vector inputs(const int16_t* from, int64_t = 0) { return read_as<Shorts>(from); }
   static Sums product(Vector a, Vector b) { return pair_products(a, b); }
-  float total(Sums sums, int64_t token) const { return sum(to_floats(sums)) * units[token]; }
+  static Floats floats(Sums sums) { return to_floats(sums); }
+  float unit(int64_t token) const { return units[token]; }
 
   const int64_t stride;
   const Buffer<int16_t> x;
@@ -68,14 +70,20 @@ void matmul_tile(const Matmul<Weight>& m, const Arithmetic& how, int64_t row, in
   const Weight* weight = m.weight + row * inputs;
   // Rows follow each other in memory, so one stream runs ahead of them all. It may pass the end, which is harmless.
   uintptr_t ahead = reinterpret_cast<uintptr_t>(weight) + prefetch_bytes;
-  constexpr int kStep = Arithmetic::kStep, kStepBytes = Rows * kStep * sizeof(Weight);
+  constexpr int kStep = Arithmetic::kStep, kStepBytes = Rows * kStep * sizeof(Weight), kResults = Rows * Tokens;
+  decltype(how.x + 0) x[Tokens];
+  UNROLLED for (int t = 0; t < Tokens; ++t) {
+    x[t] = how.x + (token + t) * how.stride;
+    asm("" : "+r"(x[t]));  // or GCC would work out each address again in every step
+  }
+  Quad totals[(kResults + 3) / 4] = {};
   for (int64_t first = 0; first < inputs; first += Arithmetic::kLongestSum) {
     typename Arithmetic::Sums sums[Rows][Tokens] = {};
     const auto add = [&](int64_t at, auto... count) __attribute__((always_inline)) {
       typename Arithmetic::Vector weights[Rows];
       UNROLLED for (int r = 0; r < Rows; ++r) weights[r] = how.weights(weight + r * inputs + at, count...);
       UNROLLED for (int t = 0; t < Tokens; ++t) {
-        const auto values = in_register(how.inputs(token + t, at, count...));
+        const auto values = in_register(how.inputs(x[t] + at, count...));
         UNROLLED for (int r = 0; r < Rows; ++r) sums[r][t] = in_register(sums[r][t] + how.product(weights[r], values));
       }
     };
@@ -86,10 +94,14 @@ void matmul_tile(const Matmul<Weight>& m, const Arithmetic& how, int64_t row, in
       add(at);
     }
     if (at < end) add(at, end - at);
-    UNROLLED for (int t = 0; t < Tokens; ++t) {
-      float* y = m.y + (token + t) * m.outputs + row;
-      UNROLLED for (int r = 0; r < Rows; ++r) y[r] = how.total(sums[r][t], token + t) + (first ? y[r] : 0);
-    }
+    Floats by_result[kResults + 3] = {};
+    UNROLLED for (int i = 0; i < kResults; ++i) by_result[i] = how.floats(sums[i % Rows][i / Rows]);
+    UNROLLED for (int i = 0; i < kResults; i += 4) totals[i / 4] += sums_of_four(by_result + i);
+  }
+  UNROLLED for (int t = 0; t < Tokens; ++t) {
+    const float unit = how.unit(token + t);
+    float* y = m.y + (token + t) * m.outputs + row;
+    UNROLLED for (int r = 0; r < Rows; ++r) y[r] = totals[(t * Rows + r) / 4][(t * Rows + r) % 4] * unit;
   }
 }
 

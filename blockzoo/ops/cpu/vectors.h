@@ -9,7 +9,7 @@
 #include <immintrin.h>
 #endif
 
-#define UNROLLED _Pragma("GCC unroll 16")  // early enough for an array of vectors to stay in registers
+#define UNROLLED _Pragma("GCC unroll 32")  // early enough for an array of vectors to stay in registers
 
 namespace {  // Nothing here may be shared by the linker, since each instruction set compiles its own copy.
 
@@ -40,6 +40,7 @@ constexpr int kLanes = 4, kRegisters = 16;
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef float Quad __attribute__((vector_size(16)));
 typedef double Doubles __attribute__((vector_size(8 * kLanes)));
 
 // Zeros that start on a vector's boundary. A standard container would share its code between instruction sets.
@@ -72,7 +73,10 @@ Floats load(const Bfloat16* p) { return (Floats)_mm512_slli_epi32(_mm512_cvtepu1
 Floats load(const int8_t* p) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read_as<__m128i>(p))); }
 float sum(Floats v) { return _mm512_reduce_add_ps(v); }
 #elif defined(__AVX2__)
-Floats load(const Bfloat16* p) { return (Floats)_mm256_slli_epi32(_mm256_cvtepu16_epi32(read_as<__m128i>(p)), 16); }
+Floats load(const Bfloat16* p) {  // one shuffle, since widening and shifting would hold up the multipliers
+  const Ints places = Ints{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+  return (Floats)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read_as<__m128i>(p)), (__m256i)places);
+}
 Floats load(const int8_t* p) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(p))); }
 float sum(Floats v) {
   __m128 half = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
@@ -91,6 +95,32 @@ Floats load(const int8_t* p) {
 }
 float sum(Floats v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 #endif
+
+// In each four lanes, the even ones of x and then of y, and likewise the odd ones.
+#if defined(__AVX512F__)
+Floats evens(Floats x, Floats y) { return _mm512_shuffle_ps(x, y, 0x88); }
+Floats odds(Floats x, Floats y) { return _mm512_shuffle_ps(x, y, 0xdd); }
+#elif defined(__AVX2__)
+Floats evens(Floats x, Floats y) { return _mm256_shuffle_ps(x, y, 0x88); }
+Floats odds(Floats x, Floats y) { return _mm256_shuffle_ps(x, y, 0xdd); }
+#else
+Floats evens(Floats x, Floats y) { return Floats{x[0], x[2], y[0], y[2]}; }
+Floats odds(Floats x, Floats y) { return Floats{x[1], x[3], y[1], y[3]}; }
+#endif
+
+// Joins the lanes of each of four vectors, all in the same order. One at a time, they take twice the instructions.
+template <class Join>
+Quad reduce_four(const Floats* vectors, const Join& join) {
+  const auto neighbours = [&](Floats x, Floats y) { return join(evens(x, y), odds(x, y)); };
+  const Floats all = neighbours(neighbours(vectors[0], vectors[1]), neighbours(vectors[2], vectors[3]));
+  Quad result = {all[0], all[1], all[2], all[3]};
+  UNROLLED for (int i = 4; i < kLanes; i += 4) result = join(result, Quad{all[i], all[i + 1], all[i + 2], all[i + 3]});
+  return result;
+}
+
+Quad sums_of_four(const Floats* vectors) {
+  return reduce_four(vectors, [](auto a, auto b) { return a + b; });
+}
 
 // Or GCC would load the values again for each use, and the loads would take longer than the arithmetic.
 template <class Vector>
