@@ -28,6 +28,7 @@ void pack(Strided matrix, int64_t row, int64_t count, int64_t term, int64_t dept
   if (step == 1) {
     for (int64_t k = 0; k < depth; ++k) {
       for (int64_t at = 0; at < whole; at += Width) {
+        prefetch(source + k * matrix.term_step + at, 4 * sizeof(float) * matrix.term_step);
         memcpy(strips + at * depth + k * Width, source + k * matrix.term_step + at, sizeof(float) * Width);
       }
     }
@@ -35,6 +36,9 @@ void pack(Strided matrix, int64_t row, int64_t count, int64_t term, int64_t dept
     copied = depth / 4 * 4;
     for (int64_t at = 0; at < whole; at += Width) {
       for (int64_t k = 0; k < copied; k += 4) {
+        UNROLLED for (int i = 0; i < Width; i += 4) {  // the next strip's rows take turns, as a line holds 16 terms
+          prefetch(source + at * step + k, (Width + i + k / 4 % 4) * sizeof(float) * step);
+        }
         UNROLLED for (int quad = 0; quad < Width; quad += 4) {
           const int i = quad + 4 <= Width ? quad : Width - 4;  // the last quad may overlap the one before
           transpose_quads(source + (at + i) * step + k, step, strips + at * depth + k * Width + i, Width);
@@ -84,7 +88,8 @@ int64_t block_size(int64_t size, int64_t most, int64_t multiple) {
 }
 
 void gemm(const Gemm& g) {
-  static thread_local const Scratch left(kBlockRows * kBlockDepth), right(kBlockColumns * kBlockDepth);
+  static thread_local const Scratch blocks((kBlockRows + kBlockColumns) * kBlockDepth);
+  float *const right = blocks, *const left = right + kBlockColumns * kBlockDepth;
   const int64_t most_columns = block_size(g.columns, kBlockColumns, kGemmColumns);
   const int64_t most_depth = block_size(g.depth, kBlockDepth, 4), most_rows = block_size(g.rows, kBlockRows, kGemmRows);
   for (int64_t column = 0; column < g.columns; column += most_columns) {

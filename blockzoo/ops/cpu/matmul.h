@@ -65,11 +65,9 @@ struct InShorts {
 };
 
 template <int Rows, int Tokens, class Arithmetic, class Weight>
-void matmul_tile(const Matmul<Weight>& m, const Arithmetic& how, int64_t row, int64_t token, int64_t prefetch_bytes) {
+void matmul_tile(const Matmul<Weight>& m, const Arithmetic& how, int64_t row, int64_t token, int64_t ahead) {
   const int64_t inputs = m.inputs;
   const Weight* weight = m.weight + row * inputs;
-  // Rows follow each other in memory, so one stream runs ahead of them all. It may pass the end, which is harmless.
-  uintptr_t ahead = reinterpret_cast<uintptr_t>(weight) + prefetch_bytes;
   constexpr int kStep = Arithmetic::kStep, kStepBytes = Rows * kStep * sizeof(Weight), kResults = Rows * Tokens;
   decltype(how.x + 0) x[Tokens];
   UNROLLED for (int t = 0; t < Tokens; ++t) {
@@ -90,7 +88,8 @@ void matmul_tile(const Matmul<Weight>& m, const Arithmetic& how, int64_t row, in
     const int64_t end = least(first + Arithmetic::kLongestSum, inputs);
     int64_t at = first;
     for (; at + kStep <= end; at += kStep, ahead += kStepBytes) {
-      for (int line = 0; line < kStepBytes; line += 64) __builtin_prefetch(reinterpret_cast<void*>(ahead + line), 0, 2);
+      // Rows follow each other in memory, so one stream runs ahead of them all.
+      for (int line = 0; line < kStepBytes; line += 64) prefetch(weight, ahead + line);
       add(at);
     }
     if (at < end) add(at, end - at);
@@ -115,12 +114,12 @@ void matmul(const Matmul<Weight>& m, int64_t first, int64_t last) {
     for (int64_t group = 0; group < groups; ++group) {
       const int64_t token = m.tokens * group / groups, count = m.tokens * (group + 1) / groups - token;
       // Later groups find this panel in the cache, so they fetch the next one.
-      const int64_t prefetch = group ? tiles * tile_bytes : tile_bytes + kPrefetchBytes;
+      const int64_t ahead = group ? tiles * tile_bytes : tile_bytes + kPrefetchBytes;
       const int64_t end = least(row + tiles * kRows, last);
       with_count<kTokens>(count, [&](auto tokens) {
         int64_t at = row;
-        for (; at + kRows <= end; at += kRows) matmul_tile<kRows, tokens>(m, how, at, token, prefetch);
-        for (; at < end; ++at) matmul_tile<1, tokens>(m, how, at, token, prefetch);
+        for (; at + kRows <= end; at += kRows) matmul_tile<kRows, tokens>(m, how, at, token, ahead);
+        for (; at < end; ++at) matmul_tile<1, tokens>(m, how, at, token, ahead);
       });
     }
   }

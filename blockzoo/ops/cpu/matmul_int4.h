@@ -41,16 +41,13 @@ void round_groups(const Matmul<Int4>& m, int digits, RoundedGroup* rounded) {
 
 // results [Tokens, kInt4Rows] of one row of blocks, before their row scales. x is [Tokens, groups].
 template <int Tokens>
-void int4_tile(const uint8_t* values, const uint8_t* scales, const RoundedGroup* x, int64_t groups, int64_t prefetch,
+void int4_tile(const uint8_t* values, const uint8_t* scales, const RoundedGroup* x, int64_t groups, int64_t ahead,
                float* results) {
   constexpr int kVectors = kInt4Rows / kLanes;
   Floats sums[Tokens][kVectors] = {};
   for (int64_t group = 0; group < groups; ++group, ++x, values += kInt4BlockBytes, scales += 2 * kInt4Rows) {
-    const auto fetch = [](const uint8_t* from, int64_t ahead) {  // past the end too, which is harmless
-      __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from) + ahead), 0, 2);
-    };
-    UNROLLED for (int line = 0; line < kInt4BlockBytes; line += 64) fetch(values, prefetch + line);
-    fetch(scales, prefetch / 8);
+    UNROLLED for (int line = 0; line < kInt4BlockBytes; line += 64) prefetch(values, ahead + line);
+    prefetch(scales, ahead / 8);
 
     Shorts dots[Tokens][kVectors] = {};  // 16 products of at most 15 * 127 fit a lane
     UNROLLED for (int word = 0; word < 4; ++word) {
@@ -92,10 +89,10 @@ void matmul_int4(const Matmul<Int4>& m, int64_t first, int64_t last) {
     for (int64_t tile = 0; tile < tiles; ++tile) {
       const int64_t column = columns * tile / tiles, count = columns * (tile + 1) / tiles - column;
       // Later tiles find these blocks in the cache, so they fetch the next ones.
-      const int64_t prefetch = tile ? groups * kInt4BlockBytes : 4 << 10;
+      const int64_t ahead = tile ? groups * kInt4BlockBytes : 4 << 10;
       with_count<kInt4Tokens>(count, [&](auto tokens) {
         int4_tile<tokens>(m.weight->values + block * kInt4BlockBytes, m.weight->groups + block * 2 * kInt4Rows,
-                          x + column * groups, groups, prefetch, results + column * kInt4Rows);
+                          x + column * groups, groups, ahead, results + column * kInt4Rows);
       });
     }
     for (int64_t token = 0; token < m.tokens; ++token) {

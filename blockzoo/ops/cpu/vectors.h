@@ -64,6 +64,11 @@ To read_as(const From* source) {
   return result;
 }
 
+// The address may be past the array's end, which is harmless.
+void prefetch(const void* from, int64_t bytes_ahead) {
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from) + bytes_ahead), 0, 2);
+}
+
 Floats load(const float* source) { return read_as<Floats>(source); }
 void store(float* target, Floats values) { memcpy(target, &values, sizeof values); }
 
