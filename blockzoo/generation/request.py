@@ -73,6 +73,8 @@ class RequestBuilder:
             answer_format(metadata.tokenizer).require_calls()
             self.variables = self.variables | {"tools": options.tools}
         self.raw = options.raw or metadata.tokenizer.template is None
+        if metadata.tokenizer.template and not self.raw:
+            metadata.tokenizer.template.prepare()
         schema = options.json_schema
         vocab_size = metadata.config.vocab_size
         self.grammar = None if schema is None else Grammar.of_schema(schema, metadata.tokenizer, vocab_size)

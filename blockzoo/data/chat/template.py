@@ -34,6 +34,10 @@ class ChatTemplate:
         self._now = now
         self._names: dict[str, frozenset[str]] = {}
 
+    def prepare(self) -> None:
+        """Start the process that renders, so that it is ready for the first chat."""
+        _worker.start()
+
     def at(self, now: datetime) -> "ChatTemplate":
         later = copy.copy(self)
         later._now = now
@@ -109,7 +113,11 @@ class _Worker:
             )
         return reply
 
-    def _exchange(self, line: bytes) -> bytes:
+    def start(self) -> None:
+        with self._lock:
+            self._running()
+
+    def _running(self) -> subprocess.Popen[bytes]:
         if self._process is None or self._process.poll() is not None:
             self._stop()
             self._process = subprocess.Popen(
@@ -119,13 +127,17 @@ class _Worker:
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C is for the command to handle
             )
-        assert self._process.stdin and self._process.stdout
+        return self._process
+
+    def _exchange(self, line: bytes) -> bytes:
+        process = self._running()
+        assert process.stdin and process.stdout
         answer = b""
         try:
             with suppress(BrokenPipeError):
-                self._process.stdin.write(line)
-                self._process.stdin.flush()
-                answer = self._process.stdout.readline()
+                process.stdin.write(line)
+                process.stdin.flush()
+                answer = process.stdout.readline()
             return answer
         finally:
             if not answer.endswith(b"\n"):  # after an interruption, a late reply would be taken for the next one

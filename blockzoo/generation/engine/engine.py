@@ -198,7 +198,7 @@ class Engine:
         return limit
 
     def _features(self, jobs: list[Job]) -> StepFeatures:
-        return self._fixed_features or StepFeatures.of(jobs, can_branch=self.runner.model.backend.has_free_loops)
+        return self._fixed_features or StepFeatures.of(jobs)
 
     @contextmanager
     def _alone(self, job: Job) -> Iterator[None]:

@@ -31,13 +31,13 @@ class StepFeatures(NamedTuple):
     temperature: bool = True
 
     @classmethod
-    def of(cls, jobs: list["Job"], *, can_branch: bool) -> "StepFeatures":
-        """Where branches are cheap, one program serves every penalty and temperature."""
+    def of(cls, jobs: list["Job"]) -> "StepFeatures":
+        """Only the stages that these jobs use, since the sampler takes as long to compile as the model."""
         return cls(
             logprobs=any(job.logprobs is not None for job in jobs),
             masks=any(job.constraint for job in jobs),
-            penalty=can_branch or any(job.params.has_penalty for job in jobs),
-            temperature=can_branch or any(job.params.temperature for job in jobs),
+            penalty=any(job.params.has_penalty for job in jobs),
+            temperature=any(job.params.temperature for job in jobs),
         )
 
 
