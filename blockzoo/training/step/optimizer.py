@@ -51,7 +51,8 @@ def _scale_by_muon() -> Any:
 def orthogonalised(matrices: Any) -> Any:
     """Muon's direction for each matrix of a tree: the same singular vectors, with about equal singular values.
 
-    Matrices of one shape are stacked. One at a time, they would make compiling slower with every layer of the model.
+    Matrices of one shape go through one loop. Apart, they would make compiling slower with every layer of the model.
+    As a batch, they would take four times their memory.
     """
     axes = optax.contrib.MuonDimensionNumbers(-2, -1)
     muon = optax.contrib.scale_by_muon(beta=0, nesterov=False, eps=1e-12, weight_dimension_numbers=axes)
@@ -61,7 +62,7 @@ def orthogonalised(matrices: Any) -> Any:
         by_shape[matrix.shape].append(index)
     for shape, indices in by_shape.items():
         stacked = jnp.stack([leaves[index] for index in indices])
-        directions = muon.update(stacked, muon.init(stacked))[0] * _MUON_RMS * max(shape[-2:]) ** 0.5
+        directions = jax.lax.map(lambda matrix: muon.update(matrix, muon.init(matrix))[0], stacked)
         for index, direction in zip(indices, directions, strict=True):
-            leaves[index] = direction
+            leaves[index] = direction * _MUON_RMS * max(shape[-2:]) ** 0.5
     return jax.tree.unflatten(structure, leaves)
