@@ -61,11 +61,11 @@ class BlockDecoder:
         return constraint.look_ahead([], min(grid.block_size, MAX_MASKS) - 1)[1], None
 
 
-def run_next(model: LanguageModel, token_ids: Array, cache: KVCache) -> ModelOutput:
-    """A pass over the clean tokens [b, n] that follow each row's committed ones."""
+def run_next(model: LanguageModel, token_ids: Array, cache: KVCache, is_real: Array | bool = True) -> ModelOutput:
+    """A pass over the clean tokens [b, n] that follow each row's committed ones. Padding may come after them."""
     slots = Slots.at(cache.length[:, None] + jnp.arange(token_ids.shape[1]), model.grid.block_size)
-    is_empty = cache.addresses.rows[:, None] >= cache.layout.size.rows
-    return model.run(token_ids, slots._replace(example=jnp.where(is_empty, PADDING, slots.example)), cache)
+    is_real &= cache.addresses.rows[:, None] < cache.layout.size.rows
+    return model.run(token_ids, slots._replace(example=jnp.where(is_real, slots.example, PADDING)), cache)
 
 
 def reopened(model: LanguageModel, row: RowState, position: int, end: int) -> RowState:

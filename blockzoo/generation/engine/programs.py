@@ -52,7 +52,8 @@ def prefill(
     """Cache chunks of prompts, one in each row. Returns the outputs of the block at `last_block`, and of all slots."""
     model = graph.filled(weights)
     in_chunks = layout._replace(size=layout.size._replace(has_chunks=True))
-    output = run_next(model, token_ids, KVCache(in_chunks, buffers, addresses))
+    is_real = jnp.arange(token_ids.shape[1]) < last_block[:, None] + model.grid.block_size
+    output = run_next(model, token_ids, KVCache(in_chunks, buffers, addresses), is_real)
     last = window(output.hidden, last_block, model.grid.block_size)
     return _by_head(output.cache.layers), constrain(last), constrain(output.hidden)
 

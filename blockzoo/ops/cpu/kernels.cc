@@ -11,6 +11,5 @@
 #include "round_int4.h"
 #include "row_attention.h"
 
-const Kernels KERNELS = {matmul<float>, matmul<Bfloat16>, matmul_int8,         matmul_int4,   round_int4,  gemm,
-                         attend,        attend_row,       attention_gradients, continue_rule, rule_on_row,
-                         rule_gradients};
+const Kernels KERNELS = {matmul<float>, matmul<Bfloat16>, matmul_int8, round_inputs, matmul_int4, round_int4, gemm,
+                         attend, attend_row, attention_gradients, continue_rule, rule_on_row, rule_gradients};

@@ -24,6 +24,18 @@ struct Int4 {
   const float *row_scales, *column_scales;
 };
 
+// A group of one token's inputs, as multiples of `unit`.
+struct RoundedGroup {
+  int8_t values[kInt4Group];
+  float unit;
+  float sum;  // of what the values stand for, over 16, since a zero point counts sixteenths
+};
+
+struct Int4Matmul : Matmul<Int4> {
+  int digits;             // of 8 bits, for each input. A further one rounds what those before it left over.
+  RoundedGroup* rounded;  // x as [tokens, digits, groups]
+};
+
 // From a matrix [outputs, inputs], which was divided by its column scales, to the other arrays of `Int4`.
 struct Int4Rounding {
   const float* matrix;
@@ -124,8 +136,9 @@ struct Kernels {
   void (*matmul_float32)(const Matmul<float>&, int64_t first, int64_t last);
   void (*matmul_bfloat16)(const Matmul<Bfloat16>&, int64_t first, int64_t last);
   void (*matmul_int8)(const Matmul<int8_t>&, int64_t first, int64_t last);
-  void (*matmul_int4)(const Matmul<Int4>&, int64_t first, int64_t last);  // in multiples of kInt4Rows
-  void (*round_int4)(const Int4Rounding&, int64_t first, int64_t last);   // likewise
+  void (*round_inputs)(const Int4Matmul&, int64_t first, int64_t last);  // of these tokens
+  void (*matmul_int4)(const Int4Matmul&, int64_t first, int64_t last);   // in multiples of kInt4Rows
+  void (*round_int4)(const Int4Rounding&, int64_t first, int64_t last);  // likewise
   void (*gemm)(const Gemm&);
   // A tile of queries from `first` on. `scratch` holds kQueryTile * (capacity + kMaxLanes) floats.
   void (*attend)(const Attention&, int64_t first, float* scratch);

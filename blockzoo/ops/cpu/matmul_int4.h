@@ -7,23 +7,15 @@ namespace {
 
 constexpr int kInt4Tokens = kRegisters / 4;  // of a tile
 
-// A group of one token's inputs, as multiples of `unit`.
-struct RoundedGroup {
-  int8_t values[kInt4Group];
-  float unit;
-  float sum;  // of what the values stand for, over 16, since a zero point counts sixteenths
-};
-
-// x as [tokens, digits, groups]. A digit is 8 bits, and a further one rounds what those before it left over.
-void round_groups(const Matmul<Int4>& m, int digits, RoundedGroup* rounded) {
+void round_inputs(const Int4Matmul& m, int64_t first, int64_t last) {
   const int64_t groups = m.inputs / kInt4Group;
-  for (int64_t token = 0; token < m.tokens; ++token) {
+  for (int64_t token = first; token < last; ++token) {
     for (int64_t group = 0; group < groups; ++group) {
       const float* x = m.x + token * m.inputs + group * kInt4Group;
       float left[kInt4Group];
       for (int i = 0; i < kInt4Group; ++i) left[i] = x[i] * m.weight->column_scales[group * kInt4Group + i];
-      for (int digit = 0; digit < digits; ++digit) {
-        RoundedGroup& own = rounded[(token * digits + digit) * groups + group];
+      for (int digit = 0; digit < m.digits; ++digit) {
+        RoundedGroup& own = m.rounded[(token * m.digits + digit) * groups + group];
         const float unit = largest_magnitude(left, kInt4Group) / 127, factor = 1 / unit;
         int32_t total = 0;
         _Pragma("GCC unroll 1") for (int i = 0; i < kInt4Group; ++i) {
@@ -41,10 +33,10 @@ void round_groups(const Matmul<Int4>& m, int digits, RoundedGroup* rounded) {
 
 // results [Tokens, kInt4Rows] of one row of blocks, before their row scales. x is [Tokens, groups].
 template <int Tokens>
-void int4_tile(const uint8_t* values, const uint8_t* scales, const RoundedGroup* x, int64_t groups, int64_t ahead,
-               float* results) {
+__attribute__((noinline)) void int4_tile(const uint8_t* values, const uint8_t* scales, const RoundedGroup* x,
+                                         int64_t groups, int64_t ahead, float* results) {
   constexpr int kVectors = kInt4Rows / kLanes;
-  Floats sums[Tokens][kVectors] = {};
+  memset(results, 0, sizeof(float) * Tokens * kInt4Rows);  // they stay in memory, since the dots fill the registers
   for (int64_t group = 0; group < groups; ++group, ++x, values += kInt4BlockBytes, scales += 2 * kInt4Rows) {
     UNROLLED for (int line = 0; line < kInt4BlockBytes; line += 64) prefetch(values, ahead + line);
     prefetch(scales, ahead / 8);
@@ -64,26 +56,30 @@ void int4_tile(const uint8_t* values, const uint8_t* scales, const RoundedGroup*
         }
       }
     }
+    Shorts step_pairs[kVectors];
+    Floats offsets[kVectors];
     UNROLLED for (int v = 0; v < kVectors; ++v) {
       const Ints steps = load_ints(scales + v * kLanes), zeros = load_ints(scales + kInt4Rows + v * kLanes);
-      const Shorts step_pairs = (Shorts)(steps | steps << 16);
-      const Floats offsets = to_floats(pair_products((Shorts)steps, (Shorts)zeros));
-      UNROLLED for (int t = 0; t < Tokens; ++t) {
-        const Floats with_dots = sums[t][v] + to_floats(pair_products(dots[t][v], step_pairs)) * x[t * groups].unit;
-        sums[t][v] = in_register(with_dots) - offsets * x[t * groups].sum;
+      step_pairs[v] = (Shorts)(steps | steps << 16);
+      offsets[v] = to_floats(pair_products((Shorts)steps, (Shorts)zeros));
+    }
+    UNROLLED for (int t = 0; t < Tokens; ++t) {
+      const float unit = x[t * groups].unit, sum = x[t * groups].sum;
+      UNROLLED for (int v = 0; v < kVectors; ++v) {
+        float* own = results + t * kInt4Rows + v * kLanes;
+        const Floats with_dots = load(own) + to_floats(pair_products(dots[t][v], step_pairs[v])) * unit;
+        store(own, in_register(with_dots) - offsets[v] * sum);
       }
+      asm volatile("" ::: "memory");  // or GCC would start on all tokens at once, and run out of registers
     }
   }
-  memcpy(results, sums, sizeof sums);
 }
 
-void matmul_int4(const Matmul<Int4>& m, int64_t first, int64_t last) {
-  const int digits = m.rounds_inputs ? 1 : 3;
+void matmul_int4(const Int4Matmul& m, int64_t first, int64_t last) {
+  const int digits = m.digits;
   const int64_t groups = m.inputs / kInt4Group, columns = m.tokens * digits;  // a tile takes each digit as a token
   const int64_t tiles = (columns + kInt4Tokens - 1) / kInt4Tokens;
-  const Buffer<RoundedGroup> x(columns * groups);
   const Scratch results(columns * kInt4Rows);
-  round_groups(m, digits, x);
   for (int64_t row = first; row < last; row += kInt4Rows) {
     const int64_t block = row / kInt4Rows * groups;
     for (int64_t tile = 0; tile < tiles; ++tile) {
@@ -92,7 +88,7 @@ void matmul_int4(const Matmul<Int4>& m, int64_t first, int64_t last) {
       const int64_t ahead = tile ? groups * kInt4BlockBytes : 4 << 10;
       with_count<kInt4Tokens>(count, [&](auto tokens) {
         int4_tile<tokens>(m.weight->values + block * kInt4BlockBytes, m.weight->groups + block * 2 * kInt4Rows,
-                          x + column * groups, groups, ahead, results + column * kInt4Rows);
+                          m.rounded + column * groups, groups, ahead, results + column * kInt4Rows);
       });
     }
     for (int64_t token = 0; token < m.tokens; ++token) {

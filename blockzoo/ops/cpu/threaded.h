@@ -51,20 +51,38 @@ void in_ranges(int64_t count, int64_t work, int threads, const Job& job) {
   Pool::run(parts, [&](int part) { job(count * part / parts, count * (part + 1) / parts); });
 }
 
+// The padding at the end of a pass is all zeros, and takes no arithmetic. This writes its results.
 template <class Weight>
-void matmul(const Kernels& kernels, int threads, Matmul<Weight> m) {
-  // The padding at the end of a pass is all zeros, and takes no arithmetic.
-  const auto is_zero = [](float x) { return x == 0; };
-  while (m.tokens && std::all_of(m.x + (m.tokens - 1) * m.inputs, m.x + m.tokens * m.inputs, is_zero)) {
-    std::fill_n(m.y + --m.tokens * m.outputs, m.outputs, 0);
-  }
-  constexpr int unit = std::is_same_v<Weight, Int4> ? kInt4Rows : 1;
-  in_ranges(m.outputs / unit, m.tokens * m.inputs * m.outputs, threads, [&](int64_t first, int64_t last) {
+Matmul<Weight> without_padding(Matmul<Weight> m) {
+  const auto is_zero = [&](const float* x) {
+    int any = 0;
+    for (int64_t at = 0; at < m.inputs; ++at) any |= x[at] != 0;  // without an early end, so that it is vectorised
+    return !any;
+  };
+  while (m.tokens && is_zero(m.x + (m.tokens - 1) * m.inputs)) std::fill_n(m.y + --m.tokens * m.outputs, m.outputs, 0);
+  return m;
+}
+
+template <class Weight>
+void matmul(const Kernels& kernels, int threads, const Matmul<Weight>& padded) {
+  const Matmul<Weight> m = without_padding(padded);
+  in_ranges(m.outputs, m.tokens * m.inputs * m.outputs, threads, [&](int64_t first, int64_t last) {
     if constexpr (std::is_same_v<Weight, float>) kernels.matmul_float32(m, first, last);
     if constexpr (std::is_same_v<Weight, Bfloat16>) kernels.matmul_bfloat16(m, first, last);
     if constexpr (std::is_same_v<Weight, int8_t>) kernels.matmul_int8(m, first, last);
-    if constexpr (std::is_same_v<Weight, Int4>) kernels.matmul_int4(m, first * unit, last * unit);
   });
+}
+
+template <>
+inline void matmul(const Kernels& kernels, int threads, const Matmul<Int4>& padded) {
+  constexpr int kRoundingWork = 16;  // of an input, in multiplications
+  Int4Matmul m{without_padding(padded), padded.rounds_inputs ? 1 : 3, nullptr};
+  const std::unique_ptr<RoundedGroup[]> rounded(new RoundedGroup[m.tokens * m.digits * m.inputs / kInt4Group]);
+  m.rounded = rounded.get();
+  in_ranges(m.tokens, kRoundingWork * m.tokens * m.inputs, threads,
+            [&](int64_t first, int64_t last) { kernels.round_inputs(m, first, last); });
+  in_ranges(m.outputs / kInt4Rows, m.tokens * m.inputs * m.outputs, threads,
+            [&](int64_t first, int64_t last) { kernels.matmul_int4(m, first * kInt4Rows, last * kInt4Rows); });
 }
 
 inline void round_int4(const Kernels& kernels, int threads, const Int4Rounding& r) {

@@ -165,6 +165,7 @@ def test_attention_stays_finite_without_keys_and_passes_nan_on():
     hidden = slots._replace(example=jnp.full((1, 16), PADDING))
     for kernels in every_kernel():
         assert np.isfinite(kernels.attend(query, pages, slots, hidden, None, None)).all()
+        assert not kernels.attend(query, pages, hidden, hidden, None, None).any()  # so padding costs no products
         assert np.isnan(kernels.attend(query * np.nan, pages, slots, slots, None, None)).all()
 
 
