@@ -1,6 +1,7 @@
 """How much each format raises the held-out loss, beside llama.cpp's formats, for a model of the Llama family.
 
 llama.cpp's weights are widened and scored here, on the same tokens. So they are spared its rounding of the activations.
+Rounding may lower a loss by chance. It cannot lower the divergence from the 16-bit model, so that is given too.
 """
 
 import argparse
@@ -19,6 +20,8 @@ from blockzoo.checkpoints.tensors.description import count_parameters
 from blockzoo.models.decoding_weights import quantized
 from blockzoo.sharding.parameters import named_variables
 
+DIVERGENCE_TOKENS = 1024  # of the chats' text
+
 
 def take_weights_of(file, model):
     """Returns their bits a weight."""
@@ -35,6 +38,10 @@ def take_weights_of(file, model):
     return 8 * sum(x.n_bytes for x in tensors.values()) / sum(x.n_elements for x in tensors.values())
 
 
+def log_probabilities(model, token_ids):
+    return jax.nn.log_softmax(model(token_ids))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_cpp", type=Path, help="a checkout of llama.cpp, with llama-quantize in build/bin")
@@ -47,9 +54,12 @@ def main():
     sys.path.append(str(args.llama_cpp / "gguf-py"))
 
     rows = [{"messages": chat} for chat in read_chats(args.chats)[: args.count]]
-    exact = blockzoo.evaluate(args.model, rows).loss
-    print_row("Format", "Loss", "Rise", "Bits a weight")
-    print_row("16 bits", f"{exact:.4f}", "", 16)
+    model = blockzoo.load(args.model)
+    texts = ["\n".join(message["content"] for message in row["messages"]) for row in rows]
+    token_ids = jnp.array([model.tokenizer.encode("\n\n".join(texts))[:DIVERGENCE_TOKENS]])
+    exact, expected = blockzoo.evaluate(model, rows).loss, log_probabilities(model, token_ids)
+    print_row("Format", "Loss", "Rise", "KL divergence", "Bits a weight")
+    print_row("16 bits", f"{exact:.4f}", "", "", 16)
     with tempfile.TemporaryDirectory() as folder:
         for name in args.formats:
             model = blockzoo.load(args.model)
@@ -59,7 +69,8 @@ def main():
             else:
                 bits = take_weights_of(gguf_of(args.llama_cpp, args.model, name, args.gguf or Path(folder)), model)
             loss = blockzoo.evaluate(model, rows).loss
-            print_row(name, f"{loss:.4f}", f"{loss - exact:+.4f}", f"{bits:.1f}")
+            divergence = (jnp.exp(expected) * (expected - log_probabilities(model, token_ids))).sum(-1).mean()
+            print_row(name, f"{loss:.4f}", f"{loss - exact:+.4f}", f"{divergence:.4f}", f"{bits:.1f}")
 
 
 if __name__ == "__main__":

@@ -69,7 +69,9 @@ def to_int4(weight: Array, kernels: NativeKernels | None = None) -> QuantizedWei
     if weight.shape[-2] % _ROWS or weight.shape[-1] % _GROUP:
         return to_int8(weight)
     wide = weight.astype(jnp.float32)
-    column_scales = _rms(wide / _rms(wide, axis=-1), axis=-2)  # NaN and infinity show here
+    sizes = _rms(wide / _rms(wide, axis=-1), axis=-2)  # about 1. NaN and infinity show here.
+    # A power of 1.5 loses less than one of 1. The clip keeps a column of almost zeros from taking a group's range.
+    column_scales = sizes * jnp.sqrt(jnp.clip(sizes, 1 / 4, 2))
     wide /= column_scales
     if kernels:  # XLA takes a minute for a billion weights on a CPU
         values, groups, row_scales = kernels.call("round_int4", jax.eval_shape(_rounded, wide), wide)
