@@ -83,7 +83,7 @@ class StateStore:
         partial = (self._folder / f"{step}.partial").resolve()
         try:
             self._remove_unfinished()
-            with closing(ocp.Checkpointer(ocp.CompositeCheckpointHandler())) as checkpointer:
+            with closing(ocp.Checkpointer(_writer_for(arrays))) as checkpointer:
                 items = ocp.args.Composite(**{_ITEM: ocp.args.StandardSave(arrays)})
                 checkpointer.save(partial, args=items, force=True, custom_metadata=_MARK)
             with hosts.together():
@@ -174,6 +174,14 @@ class StateStore:
         for pattern in _UNFINISHED if hosts.is_leader() else ():
             for path in self._folder.glob(pattern):
                 shutil.rmtree(path, ignore_errors=True)
+
+
+def _writer_for(arrays: dict[str, Any]) -> ocp.CompositeCheckpointHandler:
+    """By default, Orbax holds an encoded copy of all arrays at once. Its limit must leave room for the largest."""
+    gigabytes = 1 + max(getattr(x, "nbytes", 0) for x in arrays.values()) // 10**9
+    registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    registry.add(_ITEM, ocp.args.StandardSave, ocp.StandardCheckpointHandler(save_concurrent_gb=gigabytes))
+    return ocp.CompositeCheckpointHandler(handler_registry=registry)
 
 
 class _Checksums(pydantic.BaseModel, strict=True):

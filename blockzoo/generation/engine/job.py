@@ -32,7 +32,7 @@ class StepFeatures(NamedTuple):
 
     @classmethod
     def of(cls, jobs: list["Job"]) -> "StepFeatures":
-        """Only the stages that these jobs use, since the sampler takes as long to compile as the model."""
+        """Only the stages that these jobs use, since each takes time to trace and compile."""
         return cls(
             logprobs=any(job.logprobs is not None for job in jobs),
             masks=any(job.constraint for job in jobs),
