@@ -57,7 +57,8 @@ def main():
     model = blockzoo.load(args.model)
     texts = ["\n".join(message["content"] for message in row["messages"]) for row in rows]
     token_ids = jnp.array([model.tokenizer.encode("\n\n".join(texts))[:DIVERGENCE_TOKENS]])
-    exact, expected = blockzoo.evaluate(model, rows).loss, log_probabilities(model, token_ids)
+    exact = blockzoo.evaluate(model, rows).loss
+    expected = log_probabilities(model, token_ids)
     print_row("Format", "Loss", "Rise", "KL divergence", "Bits a weight")
     print_row("16 bits", f"{exact:.4f}", "", "", 16)
     with tempfile.TemporaryDirectory() as folder:

@@ -80,7 +80,7 @@ def load_weights(
         part = _slicer(reader, tensors, asked)
         weight = placement.allocate(path, variable.shape, part, is_read_only=only_decodes or path in rounded)
         if quantize and path in rounded:
-            rounded[path].store_rounded(weight, quantize, None if mesh else model.backend.native_kernels())
+            rounded[path].store_rounded(weight, quantize, model.backend, mesh)
         else:
             variable.set_value(weight)
     if quantize:

@@ -177,8 +177,8 @@ class StateStore:
 
 
 def _writer_for(arrays: dict[str, Any]) -> ocp.CompositeCheckpointHandler:
-    """By default, Orbax holds an encoded copy of all arrays at once. Its limit must leave room for the largest."""
-    gigabytes = 1 + max(getattr(x, "nbytes", 0) for x in arrays.values()) // 10**9
+    """A handler that encodes about a gigabyte at a time. Orbax's own would hold a copy of all arrays at once."""
+    gigabytes = 1 + max(getattr(x, "nbytes", 0) for x in arrays.values()) // 10**9  # the largest array must fit
     registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
     registry.add(_ITEM, ocp.args.StandardSave, ocp.StandardCheckpointHandler(save_concurrent_gb=gigabytes))
     return ocp.CompositeCheckpointHandler(handler_registry=registry)

@@ -65,7 +65,7 @@ class Rope:
         """
         size = self.rotated_size(x.shape[-1])
         angle = position[:, None, :, None].astype(jnp.float32) * self.frequencies(size)
-        # The remainder changes nothing. XLA takes sines for cheap, and without it computes them again in every layer.
+        # XLA treats sines as cheap, and would compute them again in every layer. `fmod` stops that and changes nothing.
         cos, sin = (jnp.fmod(wave(angle), 2) * self.amplitude for wave in (jnp.cos, jnp.sin))
         first, second = x[..., : size // 2], x[..., size // 2 : size]
         rest = [x[..., size:]] if size < x.shape[-1] else []

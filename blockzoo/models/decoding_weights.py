@@ -16,6 +16,7 @@ from blockzoo.layers.linear import AbsorbedLinear, Embedding, Matrix
 from blockzoo.layers.moe import Experts
 from blockzoo.models.base import Model
 from blockzoo.models.language_model import LanguageModel
+from blockzoo.ops.backend import Backend
 from blockzoo.ops.cpu.native import NativeKernels
 from blockzoo.ops.int4 import to_int4
 from blockzoo.ops.quantized import QuantizedWeight, Stored, to_int8
@@ -45,9 +46,10 @@ class WeightRef(NamedTuple):
     def store_narrow(self, weight: Stored) -> None:
         self.replace_by(LowPrecisionParam(weight, **self.variable.get_metadata()))
 
-    def store_rounded(self, weight: Array, quantize: Quantization, kernels: NativeKernels | None) -> None:
+    def store_rounded(self, weight: Array, quantize: Quantization, backend: Backend, mesh: Mesh | None) -> None:
         """Tables of tokens keep 8 bits, since their errors reach the logits undamped."""
         is_table = self.name.endswith("lm_head.weight") or any(isinstance(x, Embedding) for x, _ in self.places)
+        kernels = None if mesh else backend.native_kernels()  # those run on one device
         self.store_narrow(jax.block_until_ready(_ROUNDINGS["int8" if is_table else quantize](weight, kernels)))
 
 
@@ -87,9 +89,8 @@ def quantized(model: M, quantize: Quantization, mesh: Mesh | None = None) -> M:
     model = nnx.clone(model)
     if not (refs := read_by_kernels(model)):
         raise BlockzooError("--quantize rounds the layers of blockzoo's own models, and this has none. Leave it out.")
-    kernels = None if mesh else model.backend.native_kernels()
     for ref in refs.values():
-        ref.store_rounded(ref.variable[...], quantize, kernels)
+        ref.store_rounded(ref.variable[...], quantize, model.backend, mesh)
     use_quantized_kernels(model, mesh)
     return model
 

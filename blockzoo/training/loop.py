@@ -19,7 +19,7 @@ from blockzoo.objectives.base import Objective
 from blockzoo.options.data import BatchOptions
 from blockzoo.options.functions import FunctionError
 from blockzoo.options.keywords import Keywords
-from blockzoo.options.training import EvalOptions, ExecutionOptions, OptimizerOptions
+from blockzoo.options.training import EvalOptions, ExecutionOptions, OptimizerOptions, RunOptions
 from blockzoo.sharding import hosts
 from blockzoo.training.config import RunConfig
 from blockzoo.training.evaluation.held_out import Evaluator
@@ -287,7 +287,7 @@ def _export(
         set_card_section(folder.path, TRAINING_SECTION, _described(objective, step, history))
     hosts.gathered(0)  # a barrier, so that no process returns before the export is there
     folder.update_record(exported_step=step)
-    log.info("Exported the %s to %s.", objective.product, folder.path)
+    log.info("Exported the %s to %s.", "adapter" if options[RunOptions].no_merge else objective.product, folder.path)
 
 
 def _described(objective: Objective, step: int, history: list[Metrics]) -> str:

@@ -49,7 +49,10 @@ def prefill(
     token_ids: Array,
     last_block: Array,
 ) -> tuple[Buffers, Array, Array]:
-    """Cache chunks of prompts, one in each row. Returns the outputs of the block at `last_block`, and of all slots."""
+    """Cache chunks of prompts, one in each row. Returns the outputs of each row's last block, and of all slots.
+
+    `last_block` is the slot at which that block starts. The slots after it are padding.
+    """
     model = graph.filled(weights)
     in_chunks = layout._replace(size=layout.size._replace(has_chunks=True))
     is_real = jnp.arange(token_ids.shape[1]) < last_block[:, None] + model.grid.block_size

@@ -1,6 +1,6 @@
 """From logits to tokens: a grammar's masks, the penalties, temperature, top-k and top-p.
 
-The parameters are arrays with one value a row, so rows of a batch may differ, and a new value compiles nothing.
+The parameters are arrays with one value a row, so rows may differ, and another value of one compiles nothing.
 A batch skips a stage that no row uses: by a branch, or by a program without it if its parameter is None.
 Shapes: b rows, n slots, v vocabulary, t tokens of a row.
 """

@@ -89,7 +89,8 @@ int64_t block_size(int64_t size, int64_t most, int64_t multiple) {
 
 void gemm(const Gemm& g) {
   static thread_local const Scratch blocks((kBlockRows + kBlockColumns) * kBlockDepth);
-  float *const right = blocks, *const left = right + kBlockColumns * kBlockDepth;
+  float* const right = blocks;
+  float* const left = right + kBlockColumns * kBlockDepth;
   const int64_t most_columns = block_size(g.columns, kBlockColumns, kGemmColumns);
   const int64_t most_depth = block_size(g.depth, kBlockDepth, 4), most_rows = block_size(g.rows, kBlockRows, kGemmRows);
   for (int64_t column = 0; column < g.columns; column += most_columns) {

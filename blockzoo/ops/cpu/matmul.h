@@ -12,6 +12,7 @@ constexpr int64_t kPrefetchBytes = 4 << 10;
 // kTokens tokens. Its sums, a vector of each of its rows and one of x fit in the registers.
 template <class Weight>
 struct InFloats {
+  using Input = float;
   using Vector = Floats;
   using Sums = Floats;
   static constexpr int kRows = 3, kTokens = kRegisters / 4, kStep = kLanes;
@@ -32,6 +33,7 @@ struct InFloats {
 
 // For int8 weights. A token is rounded to 16-bit integers, which keep at least 14 bits of its largest input.
 struct InShorts {
+  using Input = int16_t;
   using Vector = Shorts;
   using Sums = Ints;
   static constexpr int kRows = kRegisters / 8, kTokens = 4, kStep = 2 * kLanes;
@@ -69,7 +71,7 @@ void matmul_tile(const Matmul<Weight>& m, const Arithmetic& how, int64_t row, in
   const int64_t inputs = m.inputs;
   const Weight* weight = m.weight + row * inputs;
   constexpr int kStep = Arithmetic::kStep, kStepBytes = Rows * kStep * sizeof(Weight), kResults = Rows * Tokens;
-  decltype(how.x + 0) x[Tokens];
+  const typename Arithmetic::Input* x[Tokens];
   UNROLLED for (int t = 0; t < Tokens; ++t) {
     x[t] = how.x + (token + t) * how.stride;
     asm("" : "+r"(x[t]));  // or GCC would work out each address again in every step
@@ -93,7 +95,7 @@ void matmul_tile(const Matmul<Weight>& m, const Arithmetic& how, int64_t row, in
       add(at);
     }
     if (at < end) add(at, end - at);
-    Floats by_result[kResults + 3] = {};
+    Floats by_result[kResults + 3] = {};  // zeros fill up the last four
     UNROLLED for (int i = 0; i < kResults; ++i) by_result[i] = how.floats(sums[i % Rows][i / Rows]);
     UNROLLED for (int i = 0; i < kResults; i += 4) totals[i / 4] += sums_of_four(by_result + i);
   }

@@ -6,6 +6,9 @@
 
 namespace {
 
+constexpr float kFirstSteps = 15.6f;
+constexpr int kFits = 2;
+
 Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
 // The nearest whole number from 0 to `largest`, and 0 for NaN.
@@ -25,9 +28,9 @@ GroupFit fit_group(const Floats* entries) {
     above = larger(entries[e], above);
     mean += entries[e] / kInt4Group;
   }
-  Floats step = larger((above + below) / 15.6f, Floats{} + 1e-30f);
+  Floats step = larger((above + below) / kFirstSteps, Floats{} + 1e-30f);
   Floats mean_value = 7.5f + (mean - (above - below) / 2) / step;
-  for (int fit = 0; fit < 2; ++fit) {
+  for (int fit = 0; fit < kFits; ++fit) {
     const Floats factor = 1 / step;
     Floats sum = {}, squares = {}, products = {};
     for (int e = 0; e < kInt4Group; ++e) {

@@ -113,18 +113,13 @@ Floats evens(Floats x, Floats y) { return Floats{x[0], x[2], y[0], y[2]}; }
 Floats odds(Floats x, Floats y) { return Floats{x[1], x[3], y[1], y[3]}; }
 #endif
 
-// Joins the lanes of each of four vectors, all in the same order. One at a time, they take twice the instructions.
-template <class Join>
-Quad reduce_four(const Floats* vectors, const Join& join) {
-  const auto neighbours = [&](Floats x, Floats y) { return join(evens(x, y), odds(x, y)); };
-  const Floats all = neighbours(neighbours(vectors[0], vectors[1]), neighbours(vectors[2], vectors[3]));
-  Quad result = {all[0], all[1], all[2], all[3]};
-  UNROLLED for (int i = 4; i < kLanes; i += 4) result = join(result, Quad{all[i], all[i + 1], all[i + 2], all[i + 3]});
-  return result;
-}
-
+// The sum of each of four vectors, all added in the same order. One at a time, they take twice the instructions.
 Quad sums_of_four(const Floats* vectors) {
-  return reduce_four(vectors, [](auto a, auto b) { return a + b; });
+  const auto neighbours = [](Floats x, Floats y) { return evens(x, y) + odds(x, y); };
+  const Floats all = neighbours(neighbours(vectors[0], vectors[1]), neighbours(vectors[2], vectors[3]));
+  Quad sums = {all[0], all[1], all[2], all[3]};
+  UNROLLED for (int i = 4; i < kLanes; i += 4) sums += Quad{all[i], all[i + 1], all[i + 2], all[i + 3]};
+  return sums;
 }
 
 // Or GCC would load the values again for each use, and the loads would take longer than the arithmetic.

@@ -30,6 +30,11 @@ def state(tmp_path):
     return tmp_path
 
 
+def test_an_array_may_be_larger_than_what_is_encoded_at_a_time(tmp_path):
+    StateStore(tmp_path).save(1, {"weights": np.broadcast_to(np.float32(1), (1000, 250_001))}, keep=1)
+    assert opened(tmp_path).step == 1
+
+
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_damage_to_any_file_of_a_step_is_caught(state, damage):
     files = files_in(state / "3")
