@@ -136,13 +136,14 @@ def test_a_family_may_own_its_stack_and_declare_its_caches(checkpoint, monkeypat
 
 
 @pytest.mark.parametrize("options", [{"model": FIXTURES / "export"}, {"model": BASE, "draft": FIXTURES / "head"}])
-def test_other_sampling_parameters_trace_and_compile_nothing(options):
+def test_other_values_of_sampling_parameters_trace_and_compile_nothing(options):
     events = []
 
     def note(event, _seconds, **_):
         events.append(event)
 
-    blockzoo.generate(prompts=PROMPTS, max_new_tokens=20, **options)
+    for stages in ({}, {"temperature": 2}, {"presence_penalty": 1}):  # each has a program of its own
+        blockzoo.generate(prompts=PROMPTS, max_new_tokens=20, **options, **stages)
     jax.monitoring.register_event_duration_secs_listener(note)
     try:
         for sampling in [
