@@ -26,12 +26,13 @@ args = parser.parse_args()
 
 model = blockzoo.load(args.model)
 model = for_decoding(quantized(model, args.quantize) if args.quantize else model)
-graph, weights = nnx.split(model)
+graph, state = nnx.split(model)
+weights, structure = jax.tree.flatten(state)  # as the engine passes them; a nested state adds time to every call
 cache = model.allocate_cache(1, CAPACITY).commit(jnp.ones((1, CACHED), bool))
 
 
 def one_pass(width, weights, cache):
-    model = nnx.merge(graph, weights)
+    model = nnx.merge(graph, jax.tree.unflatten(structure, weights))
     output = run_next(model, jnp.arange(width)[None], cache)
     return argmax(model.logits(output.hidden)), output.cache
 
