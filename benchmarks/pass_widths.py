@@ -12,6 +12,7 @@ from measuring import MODEL, print_row
 
 import blockzoo
 from blockzoo.generation.decoders.block import run_next
+from blockzoo.generation.engine.programs import ModelGraph
 from blockzoo.generation.sampling.sampler import argmax
 from blockzoo.models.decoding_weights import for_decoding, quantized
 from blockzoo.options.types import Quantization
@@ -32,7 +33,7 @@ cache = model.allocate_cache(1, CAPACITY).commit(jnp.ones((1, CACHED), bool))
 
 
 def one_pass(width, weights, cache):
-    model = nnx.merge(graph, jax.tree.unflatten(structure, weights))
+    model = ModelGraph(graph, structure).filled(weights)
     output = run_next(model, jnp.arange(width)[None], cache)
     return argmax(model.logits(output.hidden)), output.cache
 

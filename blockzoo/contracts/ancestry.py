@@ -16,7 +16,7 @@ NONE = -1  # the index of a parent that does not exist
 def ancestors(slots: Slots, others: Slots) -> Array:
     """[..., slots, others]: which of the `others` are ancestors of each slot."""
     is_earlier = others.position[..., None, :] < slots.position[..., :, None]
-    return slots.sees(others) & is_earlier & (slots.example != PADDING)[..., None]
+    return slots.sees_unless_padding(others) & is_earlier
 
 
 def reading_order(row: Slots) -> Array:

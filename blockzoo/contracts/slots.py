@@ -46,6 +46,10 @@ class Slots(NamedTuple):
         visible = (key.example == query.example) & (history | own_block)
         return visible if window is None else visible & (query.position - key.position < window)
 
+    def sees_unless_padding(self, keys: "Slots", window: int | None = None) -> Array:
+        """As `sees`, but padding sees nothing. It is for kernels that then give it zeros, and skip its work."""
+        return self.sees(keys, window) & (self.example != PADDING)[..., None]
+
     def joined(self, others: "Slots") -> "Slots":
         return Slots(*(jnp.concatenate(pair, axis=1) for pair in zip(self, others, strict=True)))
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from einops import rearrange
 from jax import Array
 
-from blockzoo.contracts.slots import PADDING, Slots
+from blockzoo.contracts.slots import Slots
 from blockzoo.ops.cpu.native import NativeKernels, sink_scores
 
 _MASK_BITS = 32  # kMaskBits in kernels.h
@@ -39,7 +39,7 @@ def _mask_words(queries: Slots, keys: Slots, window: int | None) -> Array:
     """[b, tiles of 32 queries, k]: the mask, with a bit for each query. No byte for each pair is ever stored."""
 
     def of_tile(tile: Slots) -> Array:
-        visible = tile.sees(keys, window) & (tile.example != PADDING)[:, :, None]
+        visible = tile.sees_unless_padding(keys, window)
         return (visible.astype(jnp.uint32) << jnp.arange(_MASK_BITS, dtype=jnp.uint32)[:, None]).sum(1, jnp.uint32)
 
     tiles = jax.tree.map(lambda field: rearrange(field, "b (n t) -> n b t", t=_MASK_BITS), queries.padded(_MASK_BITS))

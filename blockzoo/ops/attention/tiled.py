@@ -14,7 +14,7 @@ from einops import rearrange
 from jax import Array
 from jax.typing import DTypeLike
 
-from blockzoo.contracts.slots import PADDING, Slots
+from blockzoo.contracts.slots import Slots
 
 _LOWEST = -1e30
 
@@ -58,7 +58,7 @@ def seen_pairs(queries: Slots, keys: Slots, size: int, window: int | None = None
     key_tiles = keys.example.shape[1] // size
 
     def seen_by(tile: Slots) -> Array:
-        return _visible(tile, keys, window).reshape(batch, size, key_tiles, size).any(axis=(1, 3))
+        return tile.sees_unless_padding(keys, window).reshape(batch, size, key_tiles, size).any(axis=(1, 3))
 
     by_tile = jax.tree.map(lambda field: rearrange(field, "b (n t) -> n b t", t=size), queries)
     seen = jax.lax.map(seen_by, by_tile).swapaxes(0, 1)  # [b, query tiles, key tiles]
@@ -67,14 +67,10 @@ def seen_pairs(queries: Slots, keys: Slots, size: int, window: int | None = None
     return _Pairs(queries, keys, seen.sum(), row * seen.shape[1] + query_tile, row * key_tiles + key_tile)
 
 
-def _visible(queries: Slots, keys: Slots, window: int | None) -> Array:
-    return queries.sees(keys, window) & (queries.example != PADDING)[:, :, None]
-
-
 def _seen(pairs: _Pairs, i: Array, j: Array, length: int, window: int | None) -> Array:
     """[1, m, t]: whether the m queries of tile i see the keys of tile j."""
     queries, keys = (Slots(*(x[at][None] for x in slots)) for slots, at in ((pairs.queries, i), (pairs.keys, j)))
-    return jnp.tile(_visible(queries, keys, window), (1, length // queries.example.shape[1], 1))
+    return jnp.tile(queries.sees_unless_padding(keys, window), (1, length // queries.example.shape[1], 1))
 
 
 def _product(left: Array, right: Array, dtype: DTypeLike) -> Array:

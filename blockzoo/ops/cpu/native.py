@@ -17,7 +17,7 @@ from einops import rearrange
 from jax import Array
 from jax.typing import DTypeLike
 
-from blockzoo.contracts.slots import PADDING, Slots
+from blockzoo.contracts.slots import Slots
 from blockzoo.errors import BlockzooError
 from blockzoo.ops.attention.paged import PagedStates, gathered_attention
 from blockzoo.ops.delta_rule import Memory, Span, Steps
@@ -73,8 +73,7 @@ class NativeKernels:
         folded = rearrange(query, "b h g q d -> b h (g q) d")
         shape = *folded.shape[:3], value.shape[3]
         table = jnp.minimum(pages.table, len(key) - 1)
-        # Padding gets zeros, which the products after this skip.
-        visible = queries.sees(keys, window) & (queries.example != PADDING)[..., None]
+        visible = queries.sees_unless_padding(keys, window)  # the products after this skip padding's zeros
         (mixed,) = self.call("attention", [shape], folded, key, value, sink_scores(sinks, query), visible, table)
         return rearrange(mixed, "b h (g q) e -> b h g q e", g=query.shape[2])
 

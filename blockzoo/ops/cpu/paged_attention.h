@@ -108,7 +108,7 @@ float unscaled_softmax(float* scores, const bool* visible, int64_t count, float 
   for (int64_t k = 0; k < count; ++k) scores[k] = is_visible[k] ? scores[k] : -INFINITY;
   for (int64_t k = count; k < padded; ++k) scores[k] = -INFINITY;
   Floats highs = Floats{} + (sink > -3e38f ? sink : -3e38f);
-  for (int64_t k = 0; k < padded; k += kLanes) highs = load(scores + k) > highs ? load(scores + k) : highs;
+  for (int64_t k = 0; k < padded; k += kLanes) highs = larger(load(scores + k), highs);
   float highest = highs[0];
   for (int lane = 1; lane < kLanes; ++lane) highest = highs[lane] > highest ? highs[lane] : highest;
   for (int64_t k = 0; k < padded; k += kLanes) store(scores + k, exp_of_negative(load(scores + k) - highest));

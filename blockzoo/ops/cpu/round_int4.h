@@ -9,8 +9,6 @@ namespace {
 constexpr float kFirstSteps = 15.6f;
 constexpr int kFits = 2;
 
-Floats larger(Floats a, Floats b) { return a > b ? a : b; }
-
 // The nearest whole number from 0 to `largest`, and 0 for NaN.
 Floats nearest_up_to(float largest, Floats x) {
   const Floats clipped = -larger(-larger(x, Floats{}), Floats{} - largest);

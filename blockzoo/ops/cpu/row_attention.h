@@ -121,7 +121,7 @@ void softmax_by_query(const SeenKeys& seen, float* scores) {
     for (int64_t i = 0; i < seen.count; ++i) {
       const Floats score = (own & seen.mask[seen.index[i]]) != 0 ? load(scores + i * kTile) : Floats{} - INFINITY;
       store(scores + i * kTile, score);
-      highest = score > highest ? score : highest;
+      highest = larger(score, highest);
     }
     for (int64_t i = 0; i < seen.count; ++i) {
       const Floats weight = exp_of_negative(load(scores + i * kTile) - highest);

@@ -72,6 +72,8 @@ void prefetch(const void* from, int64_t bytes_ahead) {
 Floats load(const float* source) { return read_as<Floats>(source); }
 void store(float* target, Floats values) { memcpy(target, &values, sizeof values); }
 
+Floats larger(Floats a, Floats b) { return a > b ? a : b; }  // b, if either is NaN
+
 // A bfloat16 is the upper half of a float32.
 #if defined(__AVX512F__)
 Floats load(const Bfloat16* p) { return (Floats)_mm512_slli_epi32(_mm512_cvtepu16_epi32(read_as<__m256i>(p)), 16); }
